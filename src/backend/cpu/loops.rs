@@ -1,0 +1,283 @@
+//! The vector loop of each map and each fold.
+
+use super::{element::with_lane, math, simd::widest};
+use crate::{
+    DType,
+    graph::{Fold, MapOp},
+};
+use half::{bf16, f16};
+use std::slice;
+
+/// `(target, operands, count)`. The target overlaps no operand; an operand that is not used may dangle.
+pub(super) type Map = unsafe fn(*mut u8, [*const u8; 3], usize);
+
+pub(super) struct Folds {
+    /// `(target, source, rows, columns)`: folds each row into its element of the target.
+    pub rows: unsafe fn(*mut u8, *const u8, usize, usize),
+    /// Likewise, each column.
+    pub columns: unsafe fn(*mut u8, *const u8, usize, usize),
+}
+
+/// The loop of `|a: A, b: B, c: C| -> O`, in as many operands as are given.
+macro_rules! map {
+    (|$($operand:ident: $lane:ty),+| -> $result:ty $body:block) => {{
+        #[inline(always)]
+        fn over(target: &mut [$result], $($operand: &[$lane]),+) {
+            for (at, result) in target.iter_mut().enumerate() {
+                // SAFETY: all the slices have one length.
+                $(let $operand = unsafe { *$operand.get_unchecked(at) };)+
+                *result = $body;
+            }
+        }
+        unsafe fn run(target: *mut u8, [$($operand),+, ..]: [*const u8; 3], count: usize) {
+            // SAFETY: the caller gives `count` lanes of each type, and a target that is apart from them.
+            let (target, $($operand),+) = unsafe {
+                (slice::from_raw_parts_mut(target.cast(), count), $(slice::from_raw_parts($operand.cast(), count)),+)
+            };
+            widest(#[inline(always)] || over(target, $($operand),+));
+        }
+        run as Map
+    }};
+}
+
+/// The ops whose spelling is the same for every lane type, then the given arms.
+macro_rules! ordered {
+    ($op:expr, $T:ty, $($arms:tt)+) => {
+        match $op {
+            MapOp::Eq => map!(|a: $T, b: $T| -> u8 { u8::from(a == b) }),
+            MapOp::Ne => map!(|a: $T, b: $T| -> u8 { u8::from(a != b) }),
+            MapOp::Lt => map!(|a: $T, b: $T| -> u8 { u8::from(a < b) }),
+            MapOp::Le => map!(|a: $T, b: $T| -> u8 { u8::from(a <= b) }),
+            MapOp::Max => map!(|a: $T, b: $T| -> $T { a.greater(b) }),
+            MapOp::Min => map!(|a: $T, b: $T| -> $T { a.lesser(b) }),
+            MapOp::Add => map!(|a: $T, b: $T| -> $T { a.plus(b) }),
+            MapOp::Mul => map!(|a: $T, b: $T| -> $T { a.times(b) }),
+            MapOp::Select => map!(|mask: u8, a: $T, b: $T| -> $T { if mask != 0 { a } else { b } }),
+            $($arms)+
+            op => unreachable!("{op:?} is not defined on {}", stringify!($T)),
+        }
+    };
+}
+
+macro_rules! floats {
+    ($op:expr, $T:ty, $exp:expr, $log:expr, $tanh:expr, $sigmoid:expr, $erf:expr) => {
+        ordered!($op, $T,
+            MapOp::Neg => map!(|x: $T| -> $T { -x }),
+            MapOp::Abs => map!(|x: $T| -> $T { x.abs() }),
+            MapOp::Floor => map!(|x: $T| -> $T { x.floor() }),
+            MapOp::Ceil => map!(|x: $T| -> $T { x.ceil() }),
+            MapOp::Trunc => map!(|x: $T| -> $T { x.trunc() }),
+            MapOp::Round => map!(|x: $T| -> $T { x.round_ties_even() }),
+            MapOp::Sqrt => map!(|x: $T| -> $T { x.sqrt() }),
+            MapOp::Rsqrt => map!(|x: $T| -> $T { 1.0 / x.sqrt() }),
+            MapOp::Exp => map!(|x: $T| -> $T { $exp(x) }),
+            MapOp::Exp2 => map!(|x: $T| -> $T { x.exp2() }),
+            MapOp::Expm1 => map!(|x: $T| -> $T { x.exp_m1() }),
+            MapOp::Log => map!(|x: $T| -> $T { $log(x) }),
+            MapOp::Log2 => map!(|x: $T| -> $T { x.log2() }),
+            MapOp::Log10 => map!(|x: $T| -> $T { x.log10() }),
+            MapOp::Log1p => map!(|x: $T| -> $T { x.ln_1p() }),
+            MapOp::Sin => map!(|x: $T| -> $T { x.sin() }),
+            MapOp::Cos => map!(|x: $T| -> $T { x.cos() }),
+            MapOp::Tan => map!(|x: $T| -> $T { x.tan() }),
+            MapOp::Asin => map!(|x: $T| -> $T { x.asin() }),
+            MapOp::Acos => map!(|x: $T| -> $T { x.acos() }),
+            MapOp::Atan => map!(|x: $T| -> $T { x.atan() }),
+            MapOp::Sinh => map!(|x: $T| -> $T { x.sinh() }),
+            MapOp::Cosh => map!(|x: $T| -> $T { x.cosh() }),
+            MapOp::Tanh => map!(|x: $T| -> $T { $tanh(x) }),
+            MapOp::Sigmoid => map!(|x: $T| -> $T { $sigmoid(x) }),
+            MapOp::Erf => map!(|x: $T| -> $T { $erf(x) }),
+            MapOp::Sub => map!(|a: $T, b: $T| -> $T { a - b }),
+            MapOp::Div => map!(|a: $T, b: $T| -> $T { a / b }),
+            MapOp::Rem => map!(|a: $T, b: $T| -> $T { a % b }),
+            MapOp::Pow => map!(|a: $T, b: $T| -> $T { a.powf(b) }),
+            MapOp::Atan2 => map!(|a: $T, b: $T| -> $T { a.atan2(b) }),
+        )
+    };
+}
+
+macro_rules! integers {
+    ($op:expr, $T:ty) => {
+        ordered!($op, $T,
+            MapOp::Neg => map!(|x: $T| -> $T { x.wrapping_neg() }),
+            MapOp::Abs => map!(|x: $T| -> $T { x.abs_diff(0) as $T }),
+            MapOp::Not => map!(|x: $T| -> $T { !x }),
+            MapOp::Sub => map!(|a: $T, b: $T| -> $T { a.wrapping_sub(b) }),
+            MapOp::Div => map!(|a: $T, b: $T| -> $T { if b == 0 { 0 } else { a.wrapping_div(b) } }),
+            MapOp::Rem => map!(|a: $T, b: $T| -> $T { a.checked_rem(b).unwrap_or(0) }),
+            MapOp::Pow => map!(|a: $T, b: $T| -> $T { integer_power(a.into(), b.into()) as $T }),
+            MapOp::And => map!(|a: $T, b: $T| -> $T { a & b }),
+            MapOp::Or => map!(|a: $T, b: $T| -> $T { a | b }),
+            MapOp::Xor => map!(|a: $T, b: $T| -> $T { a ^ b }),
+            MapOp::Shl => map!(|a: $T, b: $T| -> $T { a.unbounded_shl(b.try_into().unwrap_or(u32::MAX)) }),
+            MapOp::Shr => map!(|a: $T, b: $T| -> $T { a.unbounded_shr(b.try_into().unwrap_or(u32::MAX)) }),
+        )
+    };
+}
+
+/// Wraps. A negative exponent gives the truncated quotient.
+fn integer_power(base: i128, exponent: i128) -> u64 {
+    if exponent < 0 && base.abs() != 1 {
+        return 0;
+    }
+    let bits = (0..64).rev().map(|bit| exponent.unsigned_abs() >> bit & 1);
+    bits.fold(1u64, |power, bit| power.wrapping_mul(power).wrapping_mul(if bit == 1 { base as u64 } else { 1 }))
+}
+
+/// The loop of an op on operands of `source`, before its result is rounded or wrapped to `target`.
+pub(super) fn map(op: MapOp, source: DType, target: DType) -> Map {
+    match source {
+        _ if op == MapOp::Cast => cast(source, target),
+        DType::F16 | DType::BF16 | DType::F32 => {
+            floats!(op, f32, math::exp, math::log, math::tanh, math::sigmoid, math::erf)
+        }
+        DType::F64 => floats!(op, f64, f64::exp, f64::ln, f64::tanh, wide_sigmoid, libm::erf),
+        DType::U64 => integers!(op, u64),
+        DType::Bool => ordered!(op, u8,
+            MapOp::Not => map!(|x: u8| -> u8 { x ^ 1 }),
+            MapOp::And => map!(|a: u8, b: u8| -> u8 { a & b }),
+            MapOp::Or => map!(|a: u8, b: u8| -> u8 { a | b }),
+            MapOp::Xor => map!(|a: u8, b: u8| -> u8 { a ^ b }),
+        ),
+        _ => integers!(op, i64),
+    }
+}
+
+fn wide_sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+#[allow(clippy::unnecessary_cast, reason = "the macro spells every pair of lane types")]
+fn cast(source: DType, target: DType) -> Map {
+    match target {
+        DType::Bool => with_lane!(source, A => map!(|x: A| -> u8 { u8::from(x != A::default()) })),
+        _ => with_lane!(source, A => with_lane!(target, B => map!(|x: A| -> B { x as B }))),
+    }
+}
+
+/// The loop that rounds or wraps lanes to a dtype that is narrower than they are.
+pub(super) fn narrowing(dtype: DType) -> Option<Map> {
+    Some(match dtype {
+        DType::F16 => map!(|x: f32| -> f32 { f16::from_f32(x).to_f32() }),
+        DType::BF16 => map!(|x: f32| -> f32 { bf16::from_f32(x).to_f32() }),
+        DType::U8 => map!(|x: i64| -> i64 { (x as u8).into() }),
+        DType::U16 => map!(|x: i64| -> i64 { (x as u16).into() }),
+        DType::U32 => map!(|x: i64| -> i64 { (x as u32).into() }),
+        DType::I8 => map!(|x: i64| -> i64 { (x as i8).into() }),
+        DType::I16 => map!(|x: i64| -> i64 { (x as i16).into() }),
+        DType::I32 => map!(|x: i64| -> i64 { (x as i32).into() }),
+        DType::Bool | DType::U64 | DType::I64 | DType::F32 | DType::F64 => return None,
+    })
+}
+
+/// The four ops that reductions fold with.
+trait Lane: Copy + PartialOrd {
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+
+    #[inline(always)]
+    fn is_unordered(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    #[inline(always)]
+    fn greater(self, other: Self) -> Self {
+        if (self > other) | self.is_unordered() { self } else { other }
+    }
+
+    #[inline(always)]
+    fn lesser(self, other: Self) -> Self {
+        if (self < other) | self.is_unordered() { self } else { other }
+    }
+
+    #[inline(always)]
+    fn fold<const FOLD: u8>(self, other: Self) -> Self {
+        match FOLD {
+            SUM => self.plus(other),
+            PROD => self.times(other),
+            MAX => self.greater(other),
+            _ => self.lesser(other),
+        }
+    }
+}
+
+const SUM: u8 = 0;
+const PROD: u8 = 1;
+const MAX: u8 = 2;
+const MIN: u8 = 3;
+
+macro_rules! lanes {
+    ($($lane:ty),+: $plus:expr, $times:expr) => {$(
+        impl Lane for $lane {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                $times(self, other)
+            }
+        }
+    )+};
+}
+
+lanes!(f32, f64: std::ops::Add::add, std::ops::Mul::mul);
+lanes!(i64, u64: Self::wrapping_add, Self::wrapping_mul);
+lanes!(u8: std::ops::BitOr::bitor, std::ops::BitAnd::bitand);
+
+pub(super) fn folds(fold: Fold, dtype: DType) -> Folds {
+    fn of<T: Lane, const FOLD: u8>() -> Folds {
+        Folds { rows: fold_rows::<T, FOLD>, columns: fold_columns::<T, FOLD> }
+    }
+    with_lane!(dtype, T => match fold {
+        Fold::Sum => of::<T, SUM>(),
+        Fold::Prod => of::<T, PROD>(),
+        Fold::Max => of::<T, MAX>(),
+        Fold::Min => of::<T, MIN>(),
+    })
+}
+
+unsafe fn fold_rows<T: Lane, const FOLD: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
+    // The same on every processor, so that the order of a sum is too.
+    const WIDTH: usize = 16;
+    // SAFETY: the caller gives this many lanes in two separate ranges.
+    let (target, source): (&mut [T], &[T]) = unsafe {
+        (slice::from_raw_parts_mut(target.cast(), rows), slice::from_raw_parts(source.cast(), rows * columns))
+    };
+    widest(
+        #[inline(always)]
+        || {
+            for (result, row) in target.iter_mut().zip(source.chunks_exact(columns)) {
+                let (vectors, rest) = row.as_chunks::<WIDTH>();
+                if let Some((&(mut lanes), vectors)) = vectors.split_first() {
+                    for vector in vectors {
+                        (0..WIDTH).for_each(|at| lanes[at] = lanes[at].fold::<FOLD>(vector[at]));
+                    }
+                    // Opaque, or the compiler narrows the loop above to suit the halving below.
+                    let mut lanes = std::hint::black_box(lanes);
+                    for half in [8, 4, 2, 1] {
+                        (0..half).for_each(|at| lanes[at] = lanes[at].fold::<FOLD>(lanes[at + half]));
+                    }
+                    *result = result.fold::<FOLD>(lanes[0]);
+                }
+                *result = rest.iter().fold(*result, |folded, &x| folded.fold::<FOLD>(x));
+            }
+        },
+    );
+}
+
+unsafe fn fold_columns<T: Lane, const FOLD: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
+    // SAFETY: the caller gives this many lanes in two separate ranges.
+    let (target, source): (&mut [T], &[T]) = unsafe {
+        (slice::from_raw_parts_mut(target.cast(), columns), slice::from_raw_parts(source.cast(), rows * columns))
+    };
+    widest(
+        #[inline(always)]
+        || {
+            for row in source.chunks_exact(columns) {
+                target.iter_mut().zip(row).for_each(|(result, &x)| *result = result.fold::<FOLD>(x));
+            }
+        },
+    );
+}

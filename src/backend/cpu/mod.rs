@@ -1,0 +1,151 @@
+//! The CPU: fused kernels run over cache-sized tiles, an instruction at a time, each a vector loop.
+
+mod element;
+mod loops;
+mod math;
+mod matmul;
+mod parallel;
+mod philox;
+mod program;
+#[cfg(test)]
+mod replay;
+mod simd;
+mod tile;
+mod walk;
+
+use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault};
+use crate::{
+    Result,
+    memory::{ALIGNMENT, Address, Allocator},
+    plan::{Capabilities, Plan, Routine, Work},
+};
+use program::Program;
+use std::{
+    alloc::{self, Layout},
+    ptr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub(super) struct Cpu {
+    faults: Vec<Fault>,
+}
+
+impl Cpu {
+    pub fn new() -> Cpu {
+        Cpu { faults: (0..FAULT_ENTRIES).map(|_| Fault::default()).collect() }
+    }
+}
+
+fn pointer<T>(address: Address) -> *mut T {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+struct Heap;
+
+impl Allocator for Heap {
+    fn allocate(&self, bytes: usize) -> Option<Address> {
+        // SAFETY: the pool never asks for zero bytes.
+        let block = unsafe { alloc::alloc(Layout::from_size_align(bytes, ALIGNMENT).ok()?) };
+        (!block.is_null()).then(|| block.expose_provenance() as Address)
+    }
+
+    fn free(&self, address: Address, bytes: usize) {
+        // SAFETY: `allocate` made this block, with this layout.
+        unsafe { alloc::dealloc(pointer(address), Layout::from_size_align_unchecked(bytes, ALIGNMENT)) }
+    }
+}
+
+impl Backend for Cpu {
+    fn name(&self) -> String {
+        format!("CPU with {} threads", rayon::current_num_threads())
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::CPU
+    }
+
+    fn allocator(&self) -> Box<dyn Allocator> {
+        Box::new(Heap)
+    }
+
+    fn faults(&self) -> &[Fault] {
+        &self.faults
+    }
+
+    fn upload(&self, bytes: &[u8], to: Address) -> Result<()> {
+        self.copy(bytes.as_ptr().expose_provenance() as Address, to, bytes.len())
+    }
+
+    fn download(&self, from: Address, into: &mut [u8]) -> Result<()> {
+        self.copy(from, into.as_mut_ptr().expose_provenance() as Address, into.len())
+    }
+
+    fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the runtime passes two live, distinct blocks of at least this size.
+        unsafe { ptr::copy_nonoverlapping(pointer::<u8>(from), pointer(to), bytes) };
+        Ok(())
+    }
+
+    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>> {
+        let programs = plan.steps.iter().map(|step| match &step.work {
+            Work::Kernel(kernel, members) => Some(Program::new(kernel, members[0].extent)),
+            Work::Call(_) => None,
+        });
+        Ok(Box::new(Compiled { plan: plan.clone(), programs: programs.collect(), faults: &self.faults }))
+    }
+
+    fn kernels_compiled(&self) -> u64 {
+        0
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn pace(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let start = Instant::now();
+        launch().map(|()| start.elapsed())
+    }
+}
+
+#[derive(Clone)]
+struct Compiled {
+    plan: Arc<Plan>,
+    programs: Arc<[Option<Program>]>,
+    faults: &'static [Fault],
+}
+
+impl Executable for Compiled {
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
+        match (&self.plan.steps[step].work, &self.programs[step]) {
+            (Work::Kernel(_, members), Some(program)) => tile::run(program, members, bindings, self.faults),
+            (Work::Call(call), _) if matches!(call.routine, Routine::Matmul { .. }) => matmul::run(call, bindings),
+            _ => unreachable!("the CPU's capabilities offer no other routine"),
+        }
+        Ok(())
+    }
+
+    /// Replay gains a CPU nothing. The unit tests use it, to find its faults without a GPU.
+    fn can_capture(&self) -> bool {
+        cfg!(test)
+    }
+
+    #[cfg(test)]
+    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
+        Ok(Box::new(replay::Shuffled { compiled: self.clone(), bindings: bindings.clone() }))
+    }
+
+    #[cfg(not(test))]
+    fn capture(&mut self, _: &Bindings) -> Result<Box<dyn Captured>> {
+        unreachable!("the CPU says that it cannot capture")
+    }
+}

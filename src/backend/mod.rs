@@ -1,0 +1,90 @@
+//! What runs a plan. Each back end does its work in the order that it was given.
+
+mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+
+use crate::{
+    Device, Error, Result,
+    memory::{Address, Allocator},
+    plan::{Capabilities, Place, Plan},
+};
+use std::{
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+/// Threads report bad indices to separate entries, so that each hears of its own.
+pub(crate) const FAULT_ENTRIES: usize = 1024;
+
+/// A kernel that meets a bad index writes it to `index`, and then the low half of its ticket to `site`. The high half
+/// chooses the entry.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Fault {
+    pub site: AtomicU64,
+    pub index: AtomicU64,
+}
+
+pub(crate) trait Backend: Send + Sync {
+    fn name(&self) -> String;
+    fn capabilities(&self) -> Capabilities;
+    fn allocator(&self) -> Box<dyn Allocator>;
+    fn faults(&self) -> &[Fault];
+
+    fn upload(&self, bytes: &[u8], to: Address) -> Result<()>;
+    /// Returns once the bytes have arrived.
+    fn download(&self, from: Address, into: &mut [u8]) -> Result<()>;
+    fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
+
+    /// Readies every step. After [`Error::Backend`], a plan for conservative capabilities may still succeed.
+    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>>;
+    fn kernels_compiled(&self) -> u64;
+
+    /// Waits for all the work given so far.
+    fn wait(&self) -> Result<()>;
+    /// Marks the end of a plan, and waits until at most two are unfinished.
+    fn pace(&self) -> Result<()>;
+    /// The device's time for the work that `launch` gives it.
+    fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+}
+
+pub(crate) trait Executable: Send {
+    /// Memory that the back end needs beside the plan's own.
+    fn scratch_bytes(&self) -> usize;
+    fn launch(&self, step: usize, bindings: &Bindings) -> Result<()>;
+    fn can_capture(&self) -> bool;
+    /// All the steps as one launch, fixed to these addresses. It may overwrite temporaries and fresh outputs.
+    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>>;
+}
+
+pub(crate) trait Captured: Send {
+    fn launch(&self) -> Result<()>;
+}
+
+/// Where a plan's storages are in one run. Each is as large as the plan says, and lives until the run is over.
+#[derive(Clone)]
+pub(crate) struct Bindings {
+    pub storages: Vec<Address>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the CPU needs no scratch"))]
+    pub scratch: Address,
+}
+
+impl Bindings {
+    pub fn address(&self, place: Place) -> Address {
+        self.storages[place.storage] + place.offset as Address
+    }
+}
+
+pub(crate) fn open(device: Device) -> Result<Box<dyn Backend>> {
+    let unavailable = |reason: &str| Err(Error::Unavailable { device, reason: reason.to_owned() });
+    match device {
+        Device::Cpu => Ok(Box::new(cpu::Cpu::new())),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(ordinal) => Ok(Box::new(cuda::Cuda::open(ordinal)?)),
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda(_) => unavailable("oxyfuse was built without its `cuda` feature; turn that on in Cargo.toml"),
+        Device::Wgpu(_) if cfg!(feature = "wgpu") => unavailable("this version has no wgpu back end; use cuda or cpu"),
+        Device::Wgpu(_) => unavailable("oxyfuse was built without its `wgpu` feature; turn that on in Cargo.toml"),
+    }
+}

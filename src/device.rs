@@ -1,0 +1,65 @@
+//! Where a tensor lives, and what a device has done so far.
+
+use crate::Error;
+use std::{fmt, str::FromStr};
+
+/// Where a tensor lives and its ops run.
+///
+/// Parses from and prints as `cpu`, `cuda`, `cuda:1`, `wgpu`, `wgpu:1`. Every variant exists in every build.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The processor, on all its cores.
+    Cpu,
+    /// An NVIDIA GPU, by its CUDA ordinal.
+    Cuda(usize),
+    /// A Vulkan, Metal or DirectX 12 adapter, by its place in the list of adapters.
+    Wgpu(usize),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Device::Cpu => f.pad("cpu"),
+            Device::Cuda(0) => f.pad("cuda"),
+            Device::Wgpu(0) => f.pad("wgpu"),
+            Device::Cuda(index) => f.pad(&format!("cuda:{index}")),
+            Device::Wgpu(index) => f.pad(&format!("wgpu:{index}")),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Device, Error> {
+        let name = text.trim().to_ascii_lowercase();
+        let (kind, index) = name.split_once(':').unwrap_or((&name, "0"));
+        match (kind, index.parse()) {
+            ("cpu", Ok(0)) => Ok(Device::Cpu),
+            ("cuda", Ok(index)) => Ok(Device::Cuda(index)),
+            ("wgpu", Ok(index)) => Ok(Device::Wgpu(index)),
+            _ => Err(Error::UnknownDevice { name: text.to_owned() }),
+        }
+    }
+}
+
+/// A device's totals since the process began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Kernels and library calls started, replayed ones included.
+    pub launches: u64,
+    /// Kernels compiled. One that came from a cache does not count.
+    pub kernels_compiled: u64,
+    /// Misses of the plan cache.
+    pub plans_built: u64,
+    /// Plans started as one captured graph.
+    pub graph_replays: u64,
+    /// Blocks of memory asked of the driver or the system, as opposed to reused.
+    pub allocations: u64,
+    /// Bytes that tensors and captured graphs hold now.
+    pub bytes_in_use: usize,
+    /// The most that `bytes_in_use` has been, the temporaries of running plans included.
+    pub peak_bytes: usize,
+}

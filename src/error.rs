@@ -1,0 +1,126 @@
+//! What can go wrong with files, devices and memory. Mistakes in shapes, dtypes and devices panic instead.
+
+use crate::Device;
+use std::{fmt, panic::Location, path::PathBuf};
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure that a correct program can meet. `Debug` prints the message, as `main` shows errors that way.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A device's name did not parse.
+    #[error("unknown device {name:?}: say cpu, cuda, cuda:1, wgpu or wgpu:1")]
+    #[non_exhaustive]
+    UnknownDevice {
+        /// The text that was given.
+        name: String,
+    },
+    /// A device cannot be used in this build or on this machine.
+    #[error("{device} is unavailable: {reason}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// The device that was asked for.
+        device: Device,
+        /// What is missing, and how to get it.
+        reason: String,
+    },
+    /// A driver or one of its libraries reported a failure.
+    #[error("{device} failed: {reason}")]
+    #[non_exhaustive]
+    Backend {
+        /// The device that failed.
+        device: Device,
+        /// The call and its status.
+        reason: String,
+    },
+    /// An allocation failed, or would have passed [`Device::set_memory_limit`].
+    #[error(
+        "out of memory on {device}: {requested} bytes were asked for with {in_use} in use{}{}",
+        limit.map(|limit| format!(" and a limit of {limit}")).unwrap_or_default(),
+        needed_by.as_ref().map(|op| format!("; the largest value is from {op}")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The device that is full.
+        device: Device,
+        /// The size of the allocation that failed.
+        requested: usize,
+        /// The bytes that were in use.
+        in_use: usize,
+        /// The limit, if one is set.
+        limit: Option<usize>,
+        /// The op that needed the most, and its line.
+        needed_by: Option<String>,
+    },
+    /// A kernel met an index or a label outside its dimension. It loaded zero and stored nothing.
+    #[error("{op} at {location}: index {index} is out of range for a dimension of size {size}")]
+    #[non_exhaustive]
+    IndexOutOfRange {
+        /// The op that was given the index.
+        op: &'static str,
+        /// Where the op was called.
+        location: &'static Location<'static>,
+        /// One of the bad indices.
+        index: i64,
+        /// The size of the indexed dimension.
+        size: usize,
+    },
+    /// A file could not be read, understood or written.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The cause.
+        reason: String,
+    },
+    /// A state dict does not fit the model or optimizer. Nothing was loaded.
+    #[error(
+        "the state dict does not fit{}{}{}",
+        list("missing", missing),
+        list("unexpected", unexpected),
+        list("misshapen", misshapen)
+    )]
+    #[non_exhaustive]
+    StateMismatch {
+        /// Keys that the destination has and the state dict lacks.
+        missing: Vec<String>,
+        /// Keys that the destination has no place for.
+        unexpected: Vec<String>,
+        /// Keys whose shapes differ, each with both shapes.
+        misshapen: Vec<String>,
+    },
+}
+
+fn list(kind: &str, keys: &[String]) -> String {
+    if keys.is_empty() { String::new() } else { format!("; {kind}: {}", keys.join(", ")) }
+}
+
+impl Error {
+    pub(crate) fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Error {
+        Error::File { path: path.into(), reason: reason.to_string() }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// For calls whose signature has no room for an error.
+pub(crate) trait OrPanic<T> {
+    fn or_panic(self) -> T;
+}
+
+impl<T> OrPanic<T> for Result<T> {
+    #[track_caller]
+    fn or_panic(self) -> T {
+        match self {
+            Ok(value) => value,
+            Err(error) => panic!("{error}"),
+        }
+    }
+}

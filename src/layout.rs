@@ -1,0 +1,106 @@
+//! Arithmetic on sizes and strides.
+
+use smallvec::{SmallVec, smallvec};
+
+pub(crate) const MAX_RANK: usize = 16;
+
+pub(crate) type Sizes = SmallVec<[usize; 4]>;
+/// In elements.
+pub(crate) type Strides = SmallVec<[i64; 4]>;
+
+pub(crate) fn numel(sizes: &[usize]) -> usize {
+    sizes.iter().product()
+}
+
+/// Whether there are at most 2⁴⁸ elements, which keeps all arithmetic on addresses far from overflow.
+pub(crate) fn is_addressable(sizes: &[usize]) -> bool {
+    sizes.iter().try_fold(1u64, |product, &size| product.checked_mul(size.max(1) as u64)).is_some_and(|n| n <= 1 << 48)
+}
+
+pub(crate) fn gcd(a: i64, b: i64) -> i64 {
+    if b == 0 { a.abs() } else { gcd(b, a % b) }
+}
+
+/// NumPy's broadcasting: shapes align at their last dimension, and a size of one stretches.
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Sizes> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut sizes = Sizes::from_slice(long);
+    for (size, &other) in sizes.iter_mut().rev().zip(short.iter().rev()) {
+        match *size {
+            1 => *size = other,
+            _ if other == 1 || other == *size => {}
+            _ => return None,
+        }
+    }
+    Some(sizes)
+}
+
+pub(crate) fn row_major(sizes: &[usize]) -> Strides {
+    dense(sizes, &(0..sizes.len()).collect::<Sizes>())
+}
+
+/// Strides without gaps, for dimensions listed from the outermost to the innermost.
+pub(crate) fn dense(sizes: &[usize], order: &[usize]) -> Strides {
+    let mut strides: Strides = smallvec![0; sizes.len()];
+    let mut stride = 1;
+    for &dim in order.iter().rev() {
+        strides[dim] = stride;
+        stride *= sizes[dim].max(1) as i64;
+    }
+    strides
+}
+
+/// The dimensions from the outermost to the innermost. One that is broadcast or of size one keeps its place.
+pub(crate) fn memory_order(sizes: &[usize], strides: &[i64]) -> Sizes {
+    let mut order: Sizes = (0..sizes.len()).collect();
+    let places: Sizes = (0..sizes.len()).filter(|&dim| sizes[dim] > 1 && strides[dim] != 0).collect();
+    let mut sorted = places.clone();
+    sorted.sort_by_key(|&dim| std::cmp::Reverse(strides[dim].abs()));
+    for (place, dim) in places.into_iter().zip(sorted) {
+        order[place] = dim;
+    }
+    order
+}
+
+pub(crate) fn same_strides(sizes: &[usize], a: &[i64], b: &[i64]) -> bool {
+    sizes.iter().zip(a.iter().zip(b)).all(|(&size, (a, b))| size <= 1 || a == b)
+}
+
+/// The strides that show the same elements in another shape, if any do.
+pub(crate) fn reshaped(sizes: &[usize], strides: &[i64], target: &[usize]) -> Option<Strides> {
+    let mut source = sizes.iter().zip(strides).rev().filter(|(size, _)| **size != 1);
+    let mut result: Strides = smallvec![0; target.len()];
+    // A run of evenly spaced source elements that the target's dimensions have not used up.
+    let (mut run, mut stride) = (1, 1);
+    for (dim, &size) in target.iter().enumerate().rev() {
+        while run % size.max(1) != 0 {
+            let (&outer, &outer_stride) = source.next()?;
+            if run == 1 {
+                stride = outer_stride;
+            } else if outer_stride != stride * run as i64 {
+                return None;
+            }
+            run *= outer;
+        }
+        result[dim] = stride;
+        run /= size.max(1);
+        stride *= size as i64;
+    }
+    Some(result)
+}
+
+/// The permutation that undoes `order`.
+pub(crate) fn inverse(order: &[usize]) -> Sizes {
+    let mut inverse: Sizes = smallvec![0; order.len()];
+    for (place, &dim) in order.iter().enumerate() {
+        inverse[dim] = place;
+    }
+    inverse
+}
+
+/// The sizes with one of them replaced.
+pub(crate) fn resized(sizes: &[usize], dim: usize, size: usize) -> Sizes {
+    let mut sizes = Sizes::from_slice(sizes);
+    sizes[dim] = size;
+    sizes
+}

@@ -1,0 +1,95 @@
+//! Deep learning with a plain PyTorch-style loop. Underneath, each step is fused into compiled kernels and, on CUDA,
+//! replayed as one graph.
+//!
+//! ```
+//! use oxyfuse::prelude::*;
+//!
+//! #[derive(Module)]
+//! struct Net {
+//!     hidden: Linear,
+//!     head: Linear,
+//! }
+//!
+//! impl Forward for Net {
+//!     fn forward(&self, x: &Tensor) -> Tensor {
+//!         self.head.forward(&self.hidden.forward(x).gelu())
+//!     }
+//! }
+//!
+//! let device = Device::best();
+//! let x = Tensor::linspace(-3.0, 3.0, 256).reshape((-1, 1)).to(device);
+//! let y = (2.0 * &x).sin() + &x * 0.5;
+//!
+//! let model = Net { hidden: Linear::new(1, 64), head: Linear::new(64, 1) }.to(device);
+//! let mut optimizer = AdamW::new(model.parameters(), 1e-2);
+//! for _ in 0..500 {
+//!     let loss = mse_loss(&model.forward(&x), &y);
+//!     optimizer.zero_grad();
+//!     loss.backward();
+//!     optimizer.step();
+//! }
+//! assert!(mse_loss(&model.forward(&x), &y).item() < 0.1);
+//! ```
+//!
+//! Names, argument order, defaults, broadcasting and type promotion are PyTorch's. A wrong shape, dtype or device
+//! panics at the caller's line; files, devices and memory give a [`Result`].
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `OXYFUSE_DEVICE` | What [`Device::best`] returns |
+//! | `OXYFUSE_EAGER=1` | Each op runs at once, unfused and without replay |
+//! | `OXYFUSE_CACHE` | The folder of compiled kernels; `oxyfuse` in the platform's cache folder by default |
+//! | `OXYFUSE_CUDA_LIBS` | Folders to search for NVRTC, cuBLASLt and cuDNN, such as pip's `nvidia` folder |
+
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+#![deny(unsafe_code)]
+
+#[cfg(not(target_endian = "little"))]
+compile_error!("oxyfuse needs a little-endian target");
+
+// The derive's output names the crate, here as elsewhere.
+extern crate self as oxyfuse;
+
+#[allow(unsafe_code)]
+mod backend;
+mod device;
+mod dtype;
+mod error;
+mod graph;
+mod io;
+mod layout;
+mod memory;
+pub mod models;
+mod nn;
+mod optim;
+mod origin;
+mod plan;
+mod runtime;
+mod tensor;
+#[cfg(test)]
+mod tests;
+
+/// All that a program usually needs.
+pub mod prelude {
+    pub use crate::{
+        device::{Device, Stats},
+        dtype::DType,
+        error::{Error, Result},
+        io::*,
+        nn::*,
+        optim::*,
+        runtime::profile,
+        tensor::{
+            AttentionOptions, Tensor, allow_tf32, autocast, cross_entropy, dropout, embedding, explain, grad,
+            layer_norm, linear, manual_seed, mse_loss, no_grad, realize, scaled_dot_product_attention,
+        },
+    };
+    pub use half::{bf16, f16};
+    pub use oxyfuse_derive::Module;
+}
+
+pub use dtype::{Element, Scalar};
+#[doc(inline)]
+pub use prelude::*;
+pub use runtime::{Explanation, Profile};
+pub use tensor::{Dim, Dims, Operand, Ranges, Shape};

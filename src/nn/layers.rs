@@ -1,0 +1,144 @@
+//! The basic layers, with PyTorch's parameter names and initial values.
+
+use crate::{
+    Forward, Mode, Module, Param, Tensor, dropout, embedding, layer_norm, linear,
+    origin::{enter, require},
+};
+
+/// `x · weightᵀ + bias` on the last dimension.
+#[derive(Debug, Module)]
+#[non_exhaustive]
+pub struct Linear {
+    /// `[outputs, inputs]`
+    pub weight: Param,
+    /// `[outputs]`
+    pub bias: Option<Param>,
+}
+
+impl Linear {
+    /// With a bias. Both parameters start uniform within ±1/√inputs.
+    #[track_caller]
+    pub fn new(inputs: usize, outputs: usize) -> Linear {
+        Linear { weight: Linear::initial(&[outputs, inputs], inputs), bias: None }.bias(true)
+    }
+
+    /// With a bias or without one.
+    #[must_use]
+    pub fn bias(self, present: bool) -> Linear {
+        let weight = self.weight.tensor();
+        let fresh = || Linear::initial(&[weight.size(0)], weight.size(1)).to(weight.device()).to_dtype(weight.dtype());
+        Linear { bias: present.then(|| self.bias.unwrap_or_else(fresh)), ..self }
+    }
+
+    #[track_caller]
+    fn initial(shape: &[usize], inputs: usize) -> Param {
+        let bound = if inputs == 0 { 0.0 } else { (inputs as f64).sqrt().recip() };
+        Param::new(Tensor::uniform(shape, -bound, bound))
+    }
+}
+
+impl Forward for Linear {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        linear(x, &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref())
+    }
+}
+
+/// Looks up a vector for each integer.
+#[derive(Debug, Module)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// `[entries, features]`
+    pub weight: Param,
+}
+
+impl Embedding {
+    /// The weight starts standard normal.
+    #[track_caller]
+    pub fn new(entries: usize, features: usize) -> Embedding {
+        Embedding { weight: Param::new(Tensor::randn([entries, features])) }
+    }
+}
+
+impl Forward for Embedding {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        embedding(x, &self.weight.tensor())
+    }
+}
+
+/// Standardises the last dimension, then scales and shifts it.
+#[derive(Debug, Module)]
+#[non_exhaustive]
+pub struct LayerNorm {
+    /// `[size]`, starting at one.
+    pub weight: Param,
+    /// `[size]`, starting at zero.
+    pub bias: Option<Param>,
+    eps: f64,
+}
+
+impl LayerNorm {
+    /// With a bias, and an `eps` of 1e-5.
+    #[track_caller]
+    pub fn new(size: usize) -> LayerNorm {
+        LayerNorm { weight: Param::new(Tensor::ones([size])), bias: None, eps: 1e-5 }.bias(true)
+    }
+
+    /// What is added to the variance.
+    #[must_use]
+    pub fn eps(self, eps: f64) -> LayerNorm {
+        LayerNorm { eps, ..self }
+    }
+
+    /// With a bias or without one.
+    #[must_use]
+    pub fn bias(self, present: bool) -> LayerNorm {
+        let zeros = Param::new(Tensor::zeros_like(&self.weight.tensor()));
+        LayerNorm { bias: present.then(|| self.bias.unwrap_or(zeros)), ..self }
+    }
+}
+
+impl Forward for LayerNorm {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let weight = self.weight.tensor();
+        layer_norm(x, weight.shape(), Some(&weight), self.bias.as_ref().map(Param::tensor).as_ref(), self.eps)
+    }
+}
+
+/// While training, zeroes each element with some probability and scales the others to keep the mean.
+#[derive(Debug, Module)]
+pub struct Dropout {
+    p: f64,
+    mode: Mode,
+}
+
+impl Dropout {
+    /// Drops each element with probability `p`.
+    #[track_caller]
+    pub fn new(p: f64) -> Dropout {
+        let _op = enter("Dropout::new");
+        require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
+        Dropout { p, mode: Mode::new() }
+    }
+}
+
+impl Forward for Dropout {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        dropout(x, self.p, self.mode.is_training())
+    }
+}
+
+macro_rules! activations {
+    ($($layer:ident $op:ident),+) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($op), "`] as a layer.")]
+        #[derive(Debug, Default, Module)]
+        pub struct $layer;
+
+        impl Forward for $layer {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                x.$op()
+            }
+        }
+    )+};
+}
+
+activations!(Relu relu, Gelu gelu, Silu silu, Sigmoid sigmoid, Tanh tanh);

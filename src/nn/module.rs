@@ -1,0 +1,204 @@
+//! The trait that finds a model's state, and all that follows from that.
+
+use super::{Buffer, Mode, Param, StateDict, state_dict};
+use crate::{
+    DType, Device, Result, Tensor,
+    error::OrPanic,
+    origin::{enter, require},
+};
+use rustc_hash::FxHashSet;
+use std::sync::Arc;
+
+/// Anything that holds parameters, buffers or a mode. Write `#[derive(Module)]`, or implement [`visit`](Module::visit).
+///
+/// ```compile_fail
+/// use oxyfuse::prelude::*;
+///
+/// #[derive(Module)]
+/// struct Scale {
+///     factor: Tensor, // This would be neither trained, moved nor saved: it must be a `Param` or a `Buffer`.
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "keep a tensor in a `Param` or a `Buffer`, derive `Module` for a part of the model, and mark any other field `#[module(skip)]`"
+)]
+pub trait Module: Send + Sync {
+    /// Shows the visitor each child, in a fixed order.
+    fn visit(&self, visitor: &mut Visitor<'_>);
+
+    /// Every parameter, frozen ones too, each once however often it is shared.
+    fn parameters(&self) -> Vec<Param> {
+        self.named_parameters().into_iter().map(|(_, parameter)| parameter).collect()
+    }
+
+    /// The [`parameters`](Module::parameters), each under its first dotted path.
+    fn named_parameters(&self) -> Vec<(String, Param)> {
+        let (mut named, mut seen) = (Vec::new(), FxHashSet::default());
+        walk(self, |path, leaf| match leaf {
+            Leaf::Param(parameter) if seen.insert(parameter.identity()) => {
+                named.push((path.to_owned(), parameter.clone()))
+            }
+            _ => {}
+        });
+        named
+    }
+
+    /// A snapshot of the parameters and persistent buffers. A tied parameter is there under each of its names.
+    fn state_dict(&self) -> StateDict {
+        state_dict::variables(self).into_iter().map(|(name, variable)| (name, variable.tensor().detach())).collect()
+    }
+
+    /// Loads all or nothing: the error lists the missing, extra and misshapen keys.
+    ///
+    /// Values take the destination's dtype and device. A tied parameter loads from any of its names.
+    fn load_state_dict(&self, state: &StateDict) -> Result<()> {
+        state_dict::load(self, state)
+    }
+
+    /// Moves the shared values and their gradients, so an optimizer that was made earlier follows.
+    #[track_caller]
+    fn to(self, device: Device) -> Self
+    where
+        Self: Sized,
+    {
+        let _op = enter("to");
+        device.check().or_panic();
+        convert(&self, |tensor| tensor.to(device));
+        self
+    }
+
+    /// Casts the float parameters and buffers.
+    #[track_caller]
+    fn to_dtype(self, dtype: DType) -> Self
+    where
+        Self: Sized,
+    {
+        let _op = enter("to_dtype");
+        require!(dtype.is_float(), "a module's dtype must be a float, not {dtype}");
+        convert(&self, |tensor| {
+            let cast = if tensor.dtype().is_float() { tensor.to_dtype(dtype) } else { tensor };
+            crate::realize(&[&cast]);
+            cast
+        });
+        self
+    }
+
+    /// Turns on what only training does, such as dropout.
+    fn train(&self) {
+        set_training(self, true);
+    }
+
+    /// Turns off what only training does.
+    fn eval(&self) {
+        set_training(self, false);
+    }
+}
+
+/// A module that maps one tensor to another.
+pub trait Forward: Module {
+    /// Applies the module.
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Tensor;
+}
+
+/// What [`Module::visit`] shows its children to.
+pub struct Visitor<'a> {
+    path: String,
+    found: &'a mut dyn FnMut(&str, Leaf<'_>),
+}
+
+pub(super) enum Leaf<'a> {
+    Param(&'a Param),
+    Buffer(&'a Buffer),
+    Mode(&'a Mode),
+}
+
+impl Visitor<'_> {
+    /// Visits a child, whose state is named `name.…` under this module's path.
+    pub fn child(&mut self, name: &str, module: &dyn Module) {
+        let parent = self.path.len();
+        if parent > 0 && !name.is_empty() {
+            self.path.push('.');
+        }
+        self.path.push_str(name);
+        module.visit(self);
+        self.path.truncate(parent);
+    }
+}
+
+pub(super) fn walk(module: &(impl Module + ?Sized), mut found: impl FnMut(&str, Leaf<'_>)) {
+    module.visit(&mut Visitor { path: String::new(), found: &mut found });
+}
+
+fn convert(module: &impl Module, change: impl Fn(Tensor) -> Tensor) {
+    walk(module, |_, leaf| match leaf {
+        Leaf::Param(parameter) => {
+            parameter.variable.replace(&change(parameter.tensor().detach()));
+            parameter.set_grad(parameter.grad().map(&change));
+        }
+        Leaf::Buffer(buffer) => buffer.variable.replace(&change(buffer.tensor())),
+        Leaf::Mode(_) => {}
+    });
+}
+
+fn set_training(module: &(impl Module + ?Sized), training: bool) {
+    walk(module, |_, leaf| {
+        if let Leaf::Mode(mode) = leaf {
+            mode.set_training(training);
+        }
+    });
+}
+
+macro_rules! leaves {
+    ($($leaf:ident),+) => {$(
+        impl Module for $leaf {
+            fn visit(&self, visitor: &mut Visitor<'_>) {
+                (visitor.found)(&visitor.path, Leaf::$leaf(self));
+            }
+        }
+    )+};
+}
+
+leaves!(Param, Buffer, Mode);
+
+macro_rules! pointers {
+    ($($pointer:ty),+) => {$(
+        impl<M: Module + ?Sized> Module for $pointer {
+            fn visit(&self, visitor: &mut Visitor<'_>) {
+                M::visit(self, visitor);
+            }
+        }
+
+        impl<M: Forward + ?Sized> Forward for $pointer {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                M::forward(self, x)
+            }
+        }
+    )+};
+}
+
+pointers!(Box<M>, Arc<M>, &M);
+
+impl<M: Module> Module for Option<M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.iter().for_each(|module| module.visit(visitor));
+    }
+}
+
+impl<M: Module> Module for [M] {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.iter().enumerate().for_each(|(index, module)| visitor.child(&index.to_string(), module));
+    }
+}
+
+impl<M: Module> Module for Vec<M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self[..].visit(visitor);
+    }
+}
+
+impl<M: Module, const N: usize> Module for [M; N] {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self[..].visit(visitor);
+    }
+}

@@ -1,0 +1,49 @@
+//! Layers in a row.
+
+use super::{Forward, Module, Visitor};
+use crate::Tensor;
+use std::fmt;
+
+/// Applies its layers in order. Their state is named by position: `0.weight`, `2.bias`.
+#[derive(Default)]
+pub struct Sequential {
+    layers: Vec<Box<dyn Forward>>,
+}
+
+impl Sequential {
+    /// With no layers, which is the identity.
+    pub fn new() -> Sequential {
+        Sequential::default()
+    }
+
+    /// Adds a layer at the end.
+    #[must_use]
+    #[expect(clippy::should_implement_trait, reason = "this adds a layer, as PyTorch's `add_module` does")]
+    pub fn add(mut self, layer: impl Forward + 'static) -> Sequential {
+        self.layers.push(Box::new(layer));
+        self
+    }
+}
+
+impl Module for Sequential {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.layers.visit(visitor);
+    }
+}
+
+impl Forward for Sequential {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        // A loop, as a closure would hide the caller's line from the layers' messages.
+        let mut x = x.clone();
+        for layer in &self.layers {
+            x = layer.forward(&x);
+        }
+        x
+    }
+}
+
+impl fmt::Debug for Sequential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sequential").field(&self.named_parameters()).finish()
+    }
+}

@@ -1,0 +1,228 @@
+//! The only things that are shared and mutable: parameters, buffers and the training mode.
+
+use crate::{
+    Tensor,
+    graph::{Node, Value},
+    origin::{enter, require},
+    runtime::{self, Journaled},
+    tensor::GradCell,
+};
+use parking_lot::Mutex;
+use std::{
+    fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+/// A tensor that can be replaced. The next step computes the replacement or, short of memory, takes it back.
+pub(super) struct Variable(Mutex<Current>);
+
+struct Current {
+    tensor: Tensor,
+    /// Where gradients go, unless it is frozen or a buffer.
+    sink: Option<Arc<GradCell>>,
+    /// What a failed step goes back to. It is weak so that an update can overwrite it; until then the update holds it.
+    fallback: Weak<Node>,
+    journal: Option<usize>,
+}
+
+impl Current {
+    fn hold(&mut self, value: &Tensor) {
+        self.tensor = match &self.sink {
+            Some(sink) if value.dtype().is_float() => value.leaf(sink.clone()),
+            _ => value.detach(),
+        };
+    }
+}
+
+impl Variable {
+    fn new(value: &Tensor, sink: Option<Arc<GradCell>>) -> Arc<Variable> {
+        let mut current = Current { tensor: value.detach(), sink, fallback: Weak::new(), journal: None };
+        current.hold(value);
+        Arc::new(Variable(Mutex::new(current)))
+    }
+
+    pub fn tensor(&self) -> Tensor {
+        self.0.lock().tensor.clone()
+    }
+
+    #[track_caller]
+    fn set(self: &Arc<Self>, value: &Tensor) {
+        let (_op, mut current) = (enter("set"), self.0.lock());
+        require_same_type(value, &current.tensor);
+        if current.journal.is_none() || current.tensor.value.pending_op().is_none() {
+            current.fallback = current.tensor.value.downgrade();
+        }
+        current.hold(value);
+        runtime::note_change(self, &mut current.journal);
+    }
+
+    /// Takes a value of any dtype and device, for good.
+    pub fn replace(&self, value: &Tensor) {
+        let mut current = self.0.lock();
+        current.hold(value);
+        current.fallback = Weak::new();
+    }
+}
+
+#[track_caller]
+fn require_same_type(new: &Tensor, old: &Tensor) {
+    let describe = |x: &Tensor| format!("{}{:?} on {}", x.dtype(), x.shape(), x.device());
+    let same = (new.shape(), new.dtype(), new.device()) == (old.shape(), old.dtype(), old.device());
+    require!(same, "the value is {}, but it must be {}", describe(new), describe(old));
+}
+
+impl Journaled for Variable {
+    fn current(&self) -> Option<Value> {
+        Some(self.0.lock().tensor.value.clone())
+    }
+
+    fn settle(&self, holds: bool) {
+        let mut current = self.0.lock();
+        current.journal = None;
+        let fallback = std::mem::take(&mut current.fallback);
+        if !holds && let Some(earlier) = Value::upgrade(&fallback) {
+            current.hold(&Tensor::untracked(earlier));
+        }
+    }
+}
+
+/// A tensor that is trained. A clone shares the value and the gradient, which is how weights are tied.
+#[derive(Clone)]
+pub struct Param {
+    pub(super) variable: Arc<Variable>,
+    grad: Arc<GradCell>,
+}
+
+impl Param {
+    /// A parameter that starts at `value`, without its history.
+    #[track_caller]
+    pub fn new(value: Tensor) -> Param {
+        let (_op, grad) = (enter("Param::new"), Arc::<GradCell>::default());
+        require!(value.dtype().is_float(), "only floats can be trained, not {}. Use a `Buffer`", value.dtype());
+        Param { variable: Variable::new(&value, Some(grad.clone())), grad }
+    }
+
+    /// The current value: the same leaf until the next [`set`](Param::set), and tracked unless frozen.
+    pub fn tensor(&self) -> Tensor {
+        self.variable.tensor()
+    }
+
+    /// Replaces the value, without its history.
+    ///
+    /// # Panics
+    /// On another shape, dtype or device.
+    #[track_caller]
+    pub fn set(&self, value: Tensor) {
+        self.variable.set(&value);
+    }
+
+    /// The sum of the gradients since they were last cleared.
+    pub fn grad(&self) -> Option<Tensor> {
+        self.grad.lock().clone()
+    }
+
+    /// Replaces or clears the gradient.
+    ///
+    /// # Panics
+    /// On another shape, dtype or device than the value's.
+    #[track_caller]
+    pub fn set_grad(&self, grad: Option<Tensor>) {
+        let _op = enter("set_grad");
+        if let Some(grad) = &grad {
+            require_same_type(grad, &self.tensor());
+        }
+        *self.grad.lock() = grad.as_ref().map(Tensor::detach);
+    }
+
+    /// Freezes the parameter or thaws it. A frozen one gets no gradient, so optimizers pass over it.
+    pub fn set_requires_grad(&self, on: bool) {
+        let mut current = self.variable.0.lock();
+        if current.sink.is_some() != on {
+            current.sink = on.then(|| self.grad.clone());
+            let value = current.tensor.clone();
+            current.hold(&value);
+        }
+    }
+
+    /// The same for a parameter and all its clones.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.variable).addr()
+    }
+}
+
+/// State that is moved and saved but not trained, such as a running mean. A clone shares the value.
+#[derive(Clone)]
+pub struct Buffer {
+    pub(super) variable: Arc<Variable>,
+    pub(super) saved: bool,
+}
+
+impl Buffer {
+    /// A buffer that starts at `value`, without its history.
+    pub fn new(value: Tensor) -> Buffer {
+        Buffer { variable: Variable::new(&value, None), saved: true }
+    }
+
+    /// Whether it is in the state dict, as it is by default.
+    #[must_use]
+    pub fn persistent(self, saved: bool) -> Buffer {
+        Buffer { saved, ..self }
+    }
+
+    /// The current value.
+    pub fn tensor(&self) -> Tensor {
+        self.variable.tensor()
+    }
+
+    /// Replaces the value, without its history.
+    ///
+    /// # Panics
+    /// On another shape, dtype or device.
+    #[track_caller]
+    pub fn set(&self, value: Tensor) {
+        self.variable.set(&value);
+    }
+}
+
+/// The field that [`Module::train`](crate::Module::train) and [`Module::eval`](crate::Module::eval) switch.
+#[derive(Clone, Debug, Default)]
+pub struct Mode {
+    evaluating: Arc<AtomicBool>,
+}
+
+impl Mode {
+    /// Starts in training.
+    pub fn new() -> Mode {
+        Mode::default()
+    }
+
+    /// Whether layers such as dropout are active.
+    pub fn is_training(&self) -> bool {
+        !self.evaluating.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_training(&self, training: bool) {
+        self.evaluating.store(!training, Ordering::Relaxed);
+    }
+}
+
+macro_rules! handles {
+    ($($name:ident),+) => {$(
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let value = self.tensor();
+                write!(f, "{}({}{:?} on {})", stringify!($name), value.dtype(), value.shape(), value.device())
+            }
+        }
+
+        // Every check comes before the change that it guards.
+        impl UnwindSafe for $name {}
+        impl RefUnwindSafe for $name {}
+    )+};
+}
+
+handles!(Param, Buffer);

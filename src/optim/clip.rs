@@ -1,0 +1,30 @@
+//! Gradient clipping.
+
+use crate::{
+    Param, Tensor,
+    origin::{enter, require},
+};
+use rustc_hash::FxHashSet;
+
+/// Scales the gradients so that their joint 2-norm is at most `max_norm`.
+///
+/// Gives the norm from before that, as a tensor, so that the step does not wait for it.
+#[track_caller]
+pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
+    let _op = enter("clip_grad_norm");
+    require!(max_norm >= 0.0, "the norm {max_norm} is negative");
+    let mut seen = FxHashSet::default();
+    let distinct = parameters.iter().filter(|parameter| seen.insert(parameter.identity()));
+    let gradients: Vec<(&Param, Tensor)> =
+        distinct.filter_map(|parameter| Some((parameter, parameter.grad()?))).collect();
+    if gradients.is_empty() {
+        return Tensor::scalar(0.0).to(parameters.first().map_or(crate::Device::Cpu, |first| first.tensor().device()));
+    }
+    let squares: Vec<Tensor> = gradients.iter().map(|(_, gradient)| gradient.widened().square().sum()).collect();
+    let norm = Tensor::stack(&squares, 0).sum().sqrt();
+    let scale = (max_norm / (&norm + 1e-6)).minimum(1.0);
+    for (parameter, gradient) in gradients {
+        parameter.set_grad(Some((&gradient * &scale).to_dtype(gradient.dtype())));
+    }
+    norm
+}

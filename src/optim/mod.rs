@@ -1,0 +1,58 @@
+//! Optimizers. An update only records, so it is planned together with the forward and backward passes.
+
+mod adam;
+mod clip;
+mod members;
+mod sgd;
+
+pub use adam::{Adam, AdamW};
+pub use clip::clip_grad_norm;
+pub use members::ParamGroup;
+pub use sgd::Sgd;
+
+use crate::{Param, Result, StateDict, error::OrPanic, no_grad, runtime};
+
+/// Turns gradients into updates. An implementation of your own is fused and replayed like the built-in ones.
+pub trait Optimizer: Send {
+    /// Sets each parameter that has a gradient to its next value. Only records.
+    fn update(&mut self);
+
+    /// The parameters that it updates.
+    fn parameters(&self) -> Vec<Param>;
+
+    /// The base learning rate. A parameter group holds a multiple of it.
+    fn lr(&self) -> f64;
+
+    /// Sets the base learning rate. This is run-time data, so a schedule builds no new plans.
+    fn set_lr(&mut self, lr: f64);
+
+    /// A snapshot of the learning rate and of all that it keeps for each parameter.
+    fn state_dict(&self) -> StateDict;
+
+    /// Loads a [`state_dict`](Optimizer::state_dict), all or nothing.
+    fn load_state_dict(&mut self, state: &StateDict) -> Result<()>;
+
+    /// Clears the gradients.
+    fn zero_grad(&mut self) {
+        self.parameters().iter().for_each(|parameter| parameter.set_grad(None));
+    }
+
+    /// Updates, and starts the whole step without waiting for it.
+    ///
+    /// On [`Error::OutOfMemory`](crate::Error::OutOfMemory) the step has not happened: parameters, buffers and the
+    /// optimizer's state are as they were.
+    #[track_caller]
+    fn try_step(&mut self) -> Result<()> {
+        {
+            let _op = crate::origin::enter("step");
+            no_grad(|| self.update());
+        }
+        runtime::step()
+    }
+
+    /// As [`try_step`](Optimizer::try_step), but panics on an error.
+    #[track_caller]
+    fn step(&mut self) {
+        self.try_step().or_panic();
+    }
+}

@@ -1,0 +1,71 @@
+//! The public op being recorded and the line that called it, for messages, `explain` and `profile`.
+
+use std::{cell::Cell, fmt, panic::Location};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Origin {
+    pub op: &'static str,
+    pub location: &'static Location<'static>,
+    /// Recorded by the op's derivative.
+    pub backward: bool,
+}
+
+thread_local! {
+    static CURRENT: Cell<Option<Origin>> = const { Cell::new(None) };
+}
+
+impl Origin {
+    #[track_caller]
+    pub fn current() -> Origin {
+        CURRENT.get().unwrap_or(Origin { op: "tensor", location: Location::caller(), backward: false })
+    }
+
+    /// Makes this the origin of all that is recorded while the scope lives.
+    pub fn resume(self) -> Scope {
+        Scope(CURRENT.replace(Some(self)))
+    }
+
+    pub fn name(&self) -> String {
+        if self.backward { format!("{}.backward", self.op) } else { self.op.to_owned() }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.name(), self.location)
+    }
+}
+
+#[must_use]
+pub(crate) struct Scope(Option<Origin>);
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        CURRENT.set(self.0);
+    }
+}
+
+/// Names the op being recorded. The outermost name wins, so a composition speaks as the op that the user called.
+#[track_caller]
+pub(crate) fn enter(op: &'static str) -> Scope {
+    CURRENT.get().unwrap_or(Origin { op, location: Location::caller(), backward: false }).resume()
+}
+
+/// Panics at the user's line, with the op's name before the message.
+macro_rules! fail {
+    ($($message:tt)+) => {
+        panic!("{}: {}", $crate::origin::Origin::current().name(), format_args!($($message)+))
+    };
+}
+
+/// Calls `fail!` unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            $crate::origin::fail!($($message)+)
+        }
+    };
+}
+
+pub(crate) use {fail, require};

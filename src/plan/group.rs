@@ -1,0 +1,225 @@
+//! Fuses stages into kernels. A stage joins those that it reads, and those that read what it reads.
+
+use super::{
+    Capabilities, Domain, Index, Var,
+    lower::{Lowering, swept},
+    terms::{Id, Kind, Terms},
+};
+use crate::graph::Op;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+const KERNEL_VALUES: usize = 400;
+const KERNEL_ARGUMENTS: usize = 64;
+/// How far the search for a cycle goes. Stages further apart than this stay apart.
+const SEARCHED_GROUPS: usize = 48;
+/// How many of a term's latest readers a new one tries to join.
+const SIBLINGS: usize = 4;
+
+pub(super) struct Group {
+    /// In order.
+    pub stages: Vec<Id>,
+    /// `None` for a call.
+    pub sweep: Option<Sweep>,
+    /// The groups whose results it needs, by their places in the list.
+    pub needs: Vec<usize>,
+}
+
+/// What a kernel ranges over.
+#[derive(Clone, Copy)]
+pub(super) struct Sweep {
+    pub domain: Domain,
+    pub extent: usize,
+    reduces_rows: bool,
+}
+
+#[derive(Default)]
+struct Stage {
+    sweep: Option<Sweep>,
+    /// Terms and addresses, as functions of the position in the stage's own sweep.
+    reads: Vec<(Id, Index)>,
+    values: usize,
+    producers: Vec<Id>,
+    consumers: Vec<Id>,
+    /// The first stage of its group. That one's `members` and `sweep` are the group's.
+    leader: Id,
+    members: Vec<Id>,
+}
+
+struct Grouper<'a> {
+    terms: &'a Terms,
+    capabilities: Capabilities,
+    stages: Vec<Stage>,
+}
+
+/// The groups, in an order in which they can run and which is as near to the recorded one as that allows.
+pub(super) fn fuse(terms: &Terms, staged: &[bool], capabilities: Capabilities) -> Vec<Group> {
+    let mut grouper = Grouper { terms, capabilities, stages: terms.list.iter().map(|_| Stage::default()).collect() };
+    let mut readers: FxHashMap<(Id, Index), Vec<Id>> = FxHashMap::default();
+    for id in (0..staged.len()).filter(|&id| staged[id] && *terms.producers(id) == [id]) {
+        grouper.add(id, staged);
+        let stage = &grouper.stages[id];
+        if !capabilities.fuse || !shares_kernels(terms[id].kind) {
+            continue;
+        }
+        let mut candidates: Vec<Id> = stage.producers.iter().rev().copied().collect();
+        // A plain copy is often free, if it is alone.
+        if terms[id].kind != Kind::Copy {
+            let elements = swept(terms, id).numel();
+            for read in stage.reads.iter().filter(|(term, _)| elements > 1 && 2 * terms[*term].numel() > elements) {
+                let earlier = readers.entry(read.clone()).or_default();
+                candidates.extend(earlier.iter().rev().take(SIBLINGS));
+                earlier.push(id);
+            }
+        }
+        for candidate in candidates.into_iter().filter(|&candidate| shares_kernels(terms[candidate].kind)) {
+            grouper.try_merge(grouper.stages[candidate].leader, grouper.stages[id].leader);
+        }
+    }
+    grouper.in_order()
+}
+
+fn shares_kernels(kind: Kind) -> bool {
+    !matches!(kind, Kind::Call(_) | Kind::Op(Op::Scatter { .. } | Op::Assign))
+}
+
+impl Sweep {
+    pub fn elements(self) -> usize {
+        match self.domain {
+            Domain::Flat => self.extent,
+            Domain::Grid { columns, .. } => self.extent * columns,
+        }
+    }
+
+    fn merge(self, other: Sweep, resident_row: usize) -> Option<Sweep> {
+        match (self.domain, other.domain) {
+            (Domain::Grid { .. }, Domain::Flat) => other.merge(self, resident_row),
+            (Domain::Flat, _) => (self.extent == other.elements()
+                || (other.reduces_rows && self.extent == other.extent))
+                .then_some(other),
+            (Domain::Grid { columns, chunks }, Domain::Grid { columns: other_columns, chunks: other_chunks }) => {
+                let (chunks, reduces_rows) = (chunks.or(other_chunks), self.reduces_rows || other.reduces_rows);
+                let fits = !(reduces_rows && chunks.is_some()) || columns <= resident_row;
+                let merged = Sweep { domain: Domain::Grid { columns, chunks }, extent: self.extent, reduces_rows };
+                (fits && (self.extent, columns) == (other.extent, other_columns)).then_some(merged)
+            }
+        }
+    }
+}
+
+impl Grouper<'_> {
+    fn add(&mut self, id: Id, staged: &[bool]) {
+        let (terms, term) = (self.terms, &self.terms[id]);
+        let mut stage = Stage { leader: id, members: vec![id], ..Stage::default() };
+        let mut sources: Vec<Id> = Vec::new();
+        if let Kind::Call(_) = term.kind {
+            sources.extend(term.inputs.iter().filter_map(|&input| Some(terms[input].window?.0)));
+        } else {
+            let swept = swept(terms, id);
+            let mut alone = Lowering::new(terms, staged, Domain::Flat, swept.numel());
+            alone.stage(id, false);
+            (stage.reads, stage.values) = (alone.reads().collect(), alone.kernel.values.len());
+            sources.extend(stage.reads.iter().map(|(source, _)| source));
+            if !shares_kernels(term.kind) {
+                sources.push(term.inputs[0]);
+            }
+            let grid = |chunks| (Domain::Grid { columns: swept.shape[1], chunks }, swept.shape[0]);
+            let (domain, extent) = match term.kind {
+                Kind::RowReduce(_) => grid(None),
+                Kind::Partial(_) => grid(Some(term.shape[0])),
+                _ => (Domain::Flat, swept.numel()),
+            };
+            stage.sweep = Some(Sweep { domain, extent, reduces_rows: matches!(term.kind, Kind::RowReduce(_)) });
+        }
+        stage.producers = sources.into_iter().flat_map(|source| terms.producers(source)).collect();
+        stage.producers.sort_unstable();
+        stage.producers.dedup();
+        stage.producers.iter().for_each(|&producer| self.stages[producer].consumers.push(id));
+        self.stages[id] = stage;
+    }
+
+    fn try_merge(&mut self, a: Id, b: Id) {
+        let (first, second) = (a.min(b), a.max(b));
+        let sweeps = self.stages[first].sweep.zip(self.stages[second].sweep).filter(|_| first != second);
+        let Some(sweep) = sweeps.and_then(|(a, b)| a.merge(b, self.capabilities.resident_row)) else { return };
+        let mut members = [&self.stages[first].members[..], &self.stages[second].members[..]].concat();
+        members.sort_unstable();
+        if self.fits(&members)
+            && members.iter().all(|&reader| self.reads_in_registers(reader, &members, sweep))
+            && !self.reaches_indirectly(first, second)
+            && !self.reaches_indirectly(second, first)
+        {
+            members.iter().for_each(|&member| self.stages[member].leader = first);
+            self.stages[second].members.clear();
+            (self.stages[first].members, self.stages[first].sweep) = (members, Some(sweep));
+        }
+    }
+
+    fn fits(&self, members: &[Id]) -> bool {
+        let stages = || members.iter().map(|&member| &self.stages[member]);
+        let read: FxHashSet<Id> = stages().flat_map(|stage| stage.reads.iter().map(|(term, _)| *term)).collect();
+        stages().map(|stage| stage.values).sum::<usize>() <= KERNEL_VALUES
+            && read.len() + members.len() <= KERNEL_ARGUMENTS
+    }
+
+    /// Whether all that `reader` takes from the other members is what its own thread or row has computed.
+    fn reads_in_registers(&self, reader: Id, members: &[Id], sweep: Sweep) -> bool {
+        let elements = swept(self.terms, reader).numel();
+        let position = Index::var(Var::Column, elements);
+        self.stages[reader].reads.iter().all(|(source, address)| {
+            let term = &self.terms[*source];
+            match term.kind {
+                Kind::Join => !term.inputs.iter().any(|piece| members.contains(piece)),
+                _ if !members.contains(source) => true,
+                Kind::Partial(_) => false,
+                _ if term.numel() == elements => *address == position,
+                _ => elements == sweep.elements() && *address == position.div((elements / sweep.extent) as i64),
+            }
+        })
+    }
+
+    /// Whether `to` needs `from` by way of a third group, or the search gave up.
+    fn reaches_indirectly(&self, from: Id, to: Id) -> bool {
+        let (mut seen, mut frontier) = (vec![from], vec![from]);
+        while let Some(group) = frontier.pop() {
+            for &consumer in self.stages[group].members.iter().flat_map(|&member| &self.stages[member].consumers) {
+                let next = self.stages[consumer].leader;
+                if (next == to && group != from) || seen.len() > SEARCHED_GROUPS {
+                    return true;
+                }
+                if next != to && !seen.contains(&next) {
+                    seen.push(next);
+                    frontier.push(next);
+                }
+            }
+        }
+        false
+    }
+
+    fn needs(&self, leader: Id) -> Vec<Id> {
+        let producers = self.stages[leader].members.iter().flat_map(|&member| &self.stages[member].producers);
+        let mut needs: Vec<Id> = producers.map(|&id| self.stages[id].leader).filter(|&id| id != leader).collect();
+        needs.sort_unstable();
+        needs.dedup();
+        needs
+    }
+
+    fn in_order(&self) -> Vec<Group> {
+        let mut places: Vec<Option<usize>> = vec![None; self.stages.len()];
+        let mut stack: Vec<Id> = (0..places.len()).rev().filter(|&id| !self.stages[id].members.is_empty()).collect();
+        let mut groups = Vec::new();
+        while let Some(leader) = stack.pop() {
+            if places[leader].is_some() {
+                continue;
+            }
+            let (stage, needed) = (&self.stages[leader], self.needs(leader));
+            if let Some(needs) = needed.iter().map(|&id| places[id]).collect() {
+                places[leader] = Some(groups.len());
+                groups.push(Group { stages: stage.members.clone(), sweep: stage.sweep, needs });
+            } else {
+                stack.push(leader);
+                stack.extend(needed.into_iter().rev());
+            }
+        }
+        groups
+    }
+}

@@ -1,0 +1,70 @@
+//! Which nodes a plan stores, and which inputs it may overwrite.
+//!
+//! A Rust local lives to the end of its scope, so many values look wanted that will never be read. One that is a view
+//! or a cheap map of something costly stays pending, and the costly ancestor is stored in its place.
+
+use super::{Program, Source};
+use crate::graph::Op;
+
+/// How many nodes a value that stays pending may have to redo.
+const LAZY_NODES: usize = 24;
+/// A view may keep alive a source this many times its size. Past that it is copied out.
+const VIEW_SLACK: usize = 8;
+
+pub(super) struct Kept {
+    /// By node.
+    pub stored: Vec<bool>,
+    /// By input: nothing can read it after this plan.
+    pub released: Vec<bool>,
+}
+
+pub(super) fn decide(program: &Program) -> Kept {
+    let mut keeper = Keeper { program, outlives: vec![false; program.nodes.len()] };
+    for (id, node) in program.nodes.iter().enumerate() {
+        let Some(op) = node.op() else {
+            keeper.outlives[id] = node.held;
+            continue;
+        };
+        if !node.held && !node.root {
+            continue;
+        }
+        let sources = keeper.sources(id, &mut { LAZY_NODES });
+        // A map of inputs alone would be redone by every plan that uses it, so it is stored the first time.
+        let saves_work = sources.iter().any(|&source| program.nodes[source].op().is_some());
+        let lazy = op.is_view() || (!node.root && (op.is_fill() || (saves_work && node.numel() > 1)));
+        for source in if lazy { sources } else { vec![id] } {
+            keeper.outlives[source] = true;
+        }
+    }
+    let nodes = || program.nodes.iter().zip(&keeper.outlives);
+    Kept {
+        stored: nodes().map(|(node, &outlives)| outlives && node.op().is_some()).collect(),
+        released: nodes().filter(|(node, _)| matches!(node.source, Source::Input { .. })).map(|(_, o)| !o).collect(),
+    }
+}
+
+struct Keeper<'a> {
+    program: &'a Program,
+    outlives: Vec<bool>,
+}
+
+impl Keeper<'_> {
+    /// The nodes with the fewest bytes from which this one can be had cheaply; perhaps itself.
+    fn sources(&self, id: usize, budget: &mut usize) -> Vec<usize> {
+        let node = &self.program.nodes[id];
+        let room = match node.op() {
+            _ if self.outlives[id] => return vec![id],
+            Some(op) if op.is_fill() || op == Op::Iota => return Vec::new(),
+            Some(op) if op.is_view() && *budget > 0 => VIEW_SLACK * node.bytes(),
+            Some(Op::Map(_)) if *budget > 0 => node.bytes() + node.bytes() / 8,
+            _ => return vec![id],
+        };
+        *budget -= 1;
+        let mut sources: Vec<usize> = node.inputs.iter().flat_map(|&input| self.sources(input, budget)).collect();
+        sources.sort_unstable();
+        sources.dedup();
+        let extra = sources.iter().filter(|&&source| !self.outlives[source]);
+        let bytes: usize = extra.map(|&source| self.program.nodes[source].bytes()).sum();
+        if bytes <= room + 64 { sources } else { vec![id] }
+    }
+}

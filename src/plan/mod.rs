@@ -1,0 +1,196 @@
+//! From a traced graph to kernels and memory. Pure: a device is only a [`Capabilities`] value.
+//!
+//! The passes, in order: `keep` picks what to store, `import` turns nodes into canonical terms, `stages` picks the
+//! terms that are not inlined, `group` fuses stages, `lower` writes each group's kernel, `pack` joins kernels that
+//! have one body, and `place` assigns memory and finds what each step must wait for.
+
+mod arena;
+mod group;
+mod import;
+mod index;
+mod keep;
+mod kernel;
+mod library;
+mod lower;
+mod pack;
+mod place;
+mod program;
+mod reduce;
+mod stages;
+mod tasks;
+mod terms;
+
+pub(crate) use index::{Atom, Index, Var};
+pub(crate) use kernel::{Class, Domain, Effect, Instr, Kernel, Reg, Store};
+pub(crate) use program::{Program, Recorded, Source};
+
+use crate::{
+    DType,
+    graph::Attention,
+    layout::{Sizes, Strides},
+    origin::Origin,
+};
+
+/// All that the planner knows of a device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    /// Off, each primitive is a kernel of its own.
+    pub fuse: bool,
+    /// `None` on a CPU, whose results must not depend on its number of cores.
+    pub multiprocessors: Option<usize>,
+    /// The longest row that stays in registers between its reductions.
+    pub resident_row: usize,
+    pub half_matmul: bool,
+    pub matmul_bias: bool,
+    pub attention: bool,
+    /// The fused attention gradient takes a number of keys that is no multiple of 128.
+    pub ragged_attention_grad: bool,
+}
+
+impl Capabilities {
+    pub const CPU: Capabilities = Capabilities {
+        fuse: true,
+        multiprocessors: None,
+        resident_row: 16384,
+        half_matmul: false,
+        matmul_bias: true,
+        attention: false,
+        ragged_attention_grad: false,
+    };
+
+    /// Only the library calls that are never refused.
+    pub fn conservative(self) -> Capabilities {
+        Capabilities { half_matmul: false, matmul_bias: false, attention: false, ..self }
+    }
+}
+
+pub(crate) struct Plan {
+    /// In an order in which they can run.
+    pub steps: Vec<Step>,
+    /// Where each storage of a [`Place`] is.
+    pub sites: Vec<Site>,
+    pub outputs: Vec<Output>,
+    pub arena_bytes: usize,
+}
+
+pub(crate) struct Step {
+    pub work: Work,
+    /// The earlier steps that must have finished. Any order that respects these gives the same result.
+    pub after: Vec<usize>,
+    /// The user's ops that have a part in this step.
+    pub origins: Vec<Origin>,
+    /// Read and written.
+    pub bytes: usize,
+}
+
+pub(crate) enum Work {
+    /// One launch, which runs the kernel once for each member.
+    Kernel(Kernel, Vec<Member>),
+    Call(Call),
+}
+
+#[derive(Clone)]
+pub(crate) struct Member {
+    /// The number of elements in a flat domain, of rows in a grid.
+    pub extent: usize,
+    pub arguments: Vec<Place>,
+}
+
+/// Work that a library or a hand-written kernel does.
+pub(crate) struct Call {
+    pub routine: Routine,
+    pub inputs: Vec<Operand>,
+    pub outputs: Vec<Operand>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Routine {
+    /// `(a, b, bias?) -> c`, on batches of matrices that are each row-major or column-major; `c` is row-major.
+    Matmul { tf32: bool },
+    /// `(q, k, v) -> (output, stats)`
+    Attention(Attention),
+    /// `(q, k, v, stats, output, output's gradient) -> the gradients of (q, k, v)`
+    AttentionGrad(Attention),
+}
+
+pub(crate) struct Operand {
+    pub place: Place,
+    pub shape: Sizes,
+    pub strides: Strides,
+    pub dtype: DType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub storage: usize,
+    /// In bytes.
+    pub offset: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Site {
+    Input(usize),
+    /// One of the 8-byte run-time scalars.
+    Slot(usize),
+    /// An output that has no donor.
+    Output(usize),
+    /// A byte offset into the memory that temporaries share.
+    Arena(usize),
+}
+
+pub(crate) struct Output {
+    /// Its place in the program.
+    pub node: usize,
+    pub strides: Strides,
+    pub bytes: usize,
+    /// The input whose storage this takes over.
+    pub donor: Option<usize>,
+}
+
+impl Plan {
+    pub fn new(program: &Program, capabilities: Capabilities) -> Plan {
+        let kept = keep::decide(program);
+        let (terms, results) = import::import(program, &kept.stored, capabilities);
+        let staged = stages::choose(&terms, &results, capabilities.fuse);
+        let groups = group::fuse(&terms, &staged, capabilities);
+        let (tasks, storages) = tasks::build(&terms, &staged, &groups, &results, &kept.released);
+        place::place(pack::pack(tasks, &storages), &storages, &results, capabilities)
+    }
+}
+
+impl Work {
+    /// Every place that is touched, and whether it is written.
+    fn accesses(&self) -> Vec<(Place, bool)> {
+        match self {
+            Work::Kernel(kernel, members) => {
+                let places = members.iter().flat_map(|member| member.arguments.iter().enumerate());
+                places.map(|(argument, &place)| (place, kernel.writes(argument))).collect()
+            }
+            Work::Call(call) => {
+                let reads = call.inputs.iter().map(|operand| (operand.place, false));
+                reads.chain(call.outputs.iter().map(|operand| (operand.place, true))).collect()
+            }
+        }
+    }
+}
+
+impl Member {
+    /// For each argument, whether all members pass the same place.
+    pub fn shared(members: &[Member]) -> Vec<bool> {
+        let first = members[0].arguments.iter().enumerate();
+        first.map(|(at, place)| members.iter().all(|member| member.arguments[at] == *place)).collect()
+    }
+}
+
+impl Operand {
+    /// The distance between the rows of a matrix that is row-major, or else between its columns, and which it is.
+    pub fn leading_dimension(shape: &[usize], strides: &[i64]) -> Option<(i64, bool)> {
+        let lines = |outer: usize, inner: usize| {
+            let length = shape[inner] as i64;
+            let distance = if shape[outer] == 1 { length } else { strides[outer] };
+            ((length == 1 || strides[inner] == 1) && distance >= length).then_some(distance)
+        };
+        let (row, column) = (shape.len() - 2, shape.len() - 1);
+        lines(row, column).map(|distance| (distance, true)).or(lines(column, row).map(|distance| (distance, false)))
+    }
+}

@@ -1,0 +1,112 @@
+//! Joins kernels that have the same body into one launch: casts of weights, finishers, norms, updates.
+//!
+//! Joining moves work, which lengthens lifetimes. So it is done only at the two ends of a plan, where that is bounded:
+//! kernels that read inputs alone move up, and the kernels that follow the last library call move down.
+
+use super::{
+    Domain, Kernel, Member, Step, Work,
+    tasks::{Role, Storage},
+};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+
+/// The 8-byte parameters that one launch can take, less a few for its own use.
+pub(crate) const LAUNCH_WORDS: usize = 496;
+/// Moving kernels down may keep alive as many bytes as the plan's inputs have, and this many more.
+const SLACK_BYTES: usize = 64 << 20;
+
+/// The steps in their new order. Their `after` is left empty.
+pub(super) fn pack(steps: Vec<Step>, storages: &[Storage]) -> Vec<Step> {
+    let heights = tail_heights(&steps, storages);
+    let mut packs: Vec<Vec<usize>> = Vec::new();
+    let mut open: FxHashMap<(&Kernel, Option<usize>), usize> = FxHashMap::default();
+    for (id, step) in steps.iter().enumerate() {
+        let pack = match &step.work {
+            Work::Kernel(kernel, _) if packs_well(kernel) && (heights[id].is_some() || is_head(step, storages)) => {
+                *open.entry((kernel, heights[id])).or_insert(packs.len())
+            }
+            _ => packs.len(),
+        };
+        packs.resize_with(packs.len().max(pack + 1), Vec::new);
+        packs[pack].push(id);
+    }
+    packs.sort_by_key(|pack| heights[pack[0]].map(Reverse));
+
+    let mut steps: Vec<Option<Step>> = steps.into_iter().map(Some).collect();
+    packs.iter().flat_map(|pack| join(pack.iter().filter_map(|&id| steps[id].take()).collect())).collect()
+}
+
+fn packs_well(kernel: &Kernel) -> bool {
+    !matches!(kernel.domain, Domain::Grid { chunks: Some(_), .. })
+}
+
+/// Reads only inputs, and writes no more than it reads.
+fn is_head(step: &Step, storages: &[Storage]) -> bool {
+    let bytes = |written: bool| -> usize {
+        let accesses = step.work.accesses().into_iter().filter(|access| access.1 == written);
+        accesses.map(|(place, _)| storages[place.storage].bytes).sum()
+    };
+    step.after.is_empty() && bytes(true) <= bytes(false)
+}
+
+/// For each step of the tail, the longest chain of steps that follows it. Steps of one height are independent.
+fn tail_heights(steps: &[Step], storages: &[Storage]) -> Vec<Option<usize>> {
+    let inputs = storages.iter().filter(|storage| matches!(storage.role, Role::Input { .. }));
+    let mut room = inputs.map(|storage| storage.bytes).sum::<usize>() + SLACK_BYTES;
+    let mut counted = vec![false; storages.len()];
+    let mut heights = vec![Some(0); steps.len()];
+    for (id, step) in steps.iter().enumerate().rev() {
+        let reads = step.work.accesses().into_iter().filter(|access| !access.1).map(|(place, _)| place.storage);
+        let held: Vec<usize> = reads.filter(|&at| storages[at].role == Role::Temporary && !counted[at]).collect();
+        let bytes: usize = held.iter().map(|&at| storages[at].bytes).sum();
+        if heights[id].is_some() && matches!(step.work, Work::Kernel(..)) && bytes <= room {
+            room -= bytes;
+            held.into_iter().for_each(|at| counted[at] = true);
+        } else {
+            heights[id] = None;
+        }
+        for &earlier in &step.after {
+            heights[earlier] = heights[earlier].zip(heights[id]).map(|(own, later)| own.max(later + 1));
+        }
+    }
+    heights
+}
+
+/// As few launches as hold all these steps' members.
+fn join(mut steps: Vec<Step>) -> Vec<Step> {
+    let members = steps.iter().filter_map(|step| match &step.work {
+        Work::Kernel(_, members) => Some(members[0].clone()),
+        Work::Call(_) => None,
+    });
+    let members: Vec<Member> = members.collect();
+    let capacity = match members.len() {
+        0 | 1 => 1,
+        _ => {
+            let own = Member::shared(&members).into_iter().filter(|shared| !shared).count();
+            (LAUNCH_WORDS - (members[0].arguments.len() - own)) / (own + 2)
+        }
+    };
+    // The first member's kernel stands for all, and was simplified for sizes up to its own: it must be the largest.
+    steps.sort_by_key(|step| match &step.work {
+        Work::Kernel(_, members) => Reverse(members[0].extent),
+        Work::Call(_) => Reverse(0),
+    });
+    let mut launches: Vec<Step> = Vec::new();
+    for step in steps {
+        match (launches.last_mut(), step.work) {
+            (Some(Step { work: Work::Kernel(_, members), origins, bytes, .. }), Work::Kernel(_, more))
+                if members.len() < capacity =>
+            {
+                members.extend(more);
+                *bytes += step.bytes;
+                for origin in step.origins {
+                    if !origins.contains(&origin) {
+                        origins.push(origin);
+                    }
+                }
+            }
+            (_, work) => launches.push(Step { work, after: Vec::new(), ..step }),
+        }
+    }
+    launches
+}

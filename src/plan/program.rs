@@ -1,0 +1,55 @@
+//! The planner's input: a flat copy of the pending graph, free of handles and of run-time numbers.
+
+use crate::{
+    DType,
+    graph::Op,
+    layout::{self, Sizes, Strides},
+    origin::Origin,
+};
+use smallvec::SmallVec;
+
+/// Nodes in an order where each follows its inputs.
+pub(crate) struct Program {
+    pub nodes: Vec<Recorded>,
+}
+
+pub(crate) struct Recorded {
+    pub source: Source,
+    pub inputs: SmallVec<[usize; 3]>,
+    pub shape: Sizes,
+    pub dtype: DType,
+    pub origin: Origin,
+    /// Something outside the program has a handle on it.
+    pub held: bool,
+    /// It was asked for.
+    pub root: bool,
+}
+
+pub(crate) enum Source {
+    Input {
+        index: usize,
+        strides: Strides,
+    },
+    /// The slot holds a `Scalar`'s bits, the start of a `Slice` that varies, or where a bad index is reported.
+    Op {
+        op: Op,
+        slot: Option<usize>,
+    },
+}
+
+impl Recorded {
+    pub fn numel(&self) -> usize {
+        layout::numel(&self.shape)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.numel() * self.dtype.size()
+    }
+
+    pub fn op(&self) -> Option<Op> {
+        match self.source {
+            Source::Input { .. } => None,
+            Source::Op { op, .. } => Some(op),
+        }
+    }
+}

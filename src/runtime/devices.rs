@@ -1,0 +1,50 @@
+//! The methods of [`Device`] that reach the device itself.
+
+use super::engine::Engine;
+use crate::{Device, Result, Stats};
+
+impl Device {
+    /// The device that `OXYFUSE_DEVICE` names; without that, the first CUDA GPU if it is usable, and else the CPU.
+    ///
+    /// # Panics
+    /// If `OXYFUSE_DEVICE` names no device, or one that cannot be used.
+    #[track_caller]
+    pub fn best() -> Device {
+        let Some(name) = std::env::var_os("OXYFUSE_DEVICE").filter(|name| !name.is_empty()) else {
+            return Some(Device::Cuda(0)).filter(|device| device.check().is_ok()).unwrap_or(Device::Cpu);
+        };
+        match name.to_string_lossy().parse().and_then(|device: Device| device.check().map(|()| device)) {
+            Ok(device) => device,
+            Err(error) => panic!("OXYFUSE_DEVICE: {error}"),
+        }
+    }
+
+    /// Why the device cannot be used (a feature that is off, no driver, a missing library), and how to get it.
+    pub fn check(self) -> Result<()> {
+        Engine::of(self).map(|_| ())
+    }
+
+    /// The hardware's name, such as `NVIDIA H200`.
+    pub fn name(self) -> Result<String> {
+        Engine::of(self).map(|engine| engine.backend.name())
+    }
+
+    /// Waits for the work that reads, steps and [`realize`](crate::realize) have started, and gives any error that
+    /// this thread's share of it met.
+    pub fn synchronize(self) -> Result<()> {
+        let engine = Engine::of(self)?;
+        engine.backend.wait().and_then(|()| engine.take_fault())
+    }
+
+    /// Totals since the process began: all zero for a device that cannot be used.
+    pub fn stats(self) -> Stats {
+        Engine::of(self).map(Engine::stats).unwrap_or_default()
+    }
+
+    /// Past this many bytes in use, an allocation is [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    pub fn set_memory_limit(self, bytes: Option<usize>) {
+        if let Ok(engine) = Engine::of(self) {
+            engine.pool.set_limit(bytes);
+        }
+    }
+}

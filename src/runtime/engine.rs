@@ -1,0 +1,278 @@
+//! One device's back end, memory and plan cache, behind the lock that orders its work.
+
+use super::{
+    faults,
+    mode::Mode,
+    pending, profile,
+    replay::{self, Replays},
+    trace::Trace,
+};
+use crate::{
+    Device, Error, Result, Stats,
+    backend::{self, Backend, Bindings, Executable},
+    graph::{Computed, Node, Op, State, Value},
+    layout,
+    memory::{ALIGNMENT, Address, Block, Pool, Storage},
+    plan::{Capabilities, Plan, Site},
+};
+use lru::LruCache;
+use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
+use std::{
+    num::NonZero,
+    sync::{Arc, LazyLock, Weak},
+};
+
+const CACHED_PLANS: NonZero<usize> = NonZero::new(512).unwrap();
+
+pub(super) struct Engine {
+    pub backend: Box<dyn Backend>,
+    pub pool: Pool,
+    state: Mutex<Cache>,
+}
+
+pub(super) struct Cache {
+    pub plans: LruCache<Vec<u64>, Entry, FxBuildHasher>,
+    /// The block that captured graphs share for their temporaries, and lend to other plans.
+    pub arena: Weak<Block>,
+    stats: Stats,
+}
+
+pub(super) struct Entry {
+    pub plan: Arc<Plan>,
+    pub executable: Box<dyn Executable>,
+    pub replays: Replays,
+    /// The place in the trace of each of the program's nodes.
+    order: Vec<usize>,
+    /// The start of each slice, until it is seen to vary.
+    starts: Vec<Option<u64>>,
+    slots: usize,
+}
+
+impl Engine {
+    /// Opens the device on first use. A failure is remembered too.
+    pub fn of(device: Device) -> Result<&'static Engine> {
+        static CPU: LazyLock<Result<Engine>> = LazyLock::new(|| Engine::open(Device::Cpu));
+        static OTHERS: Mutex<Vec<(Device, Result<&'static Engine>)>> = Mutex::new(Vec::new());
+        if device == Device::Cpu {
+            return CPU.as_ref().map_err(Error::clone);
+        }
+        let mut others = OTHERS.lock();
+        if let Some((_, opened)) = others.iter().find(|(known, _)| *known == device) {
+            return opened.clone();
+        }
+        let opened = Engine::open(device).map(|engine| &*Box::leak(Box::new(engine)));
+        others.push((device, opened.clone()));
+        opened
+    }
+
+    fn open(device: Device) -> Result<Engine> {
+        let backend = backend::open(device)?;
+        let plans = LruCache::with_hasher(CACHED_PLANS, FxBuildHasher);
+        let state = Mutex::new(Cache { plans, arena: Weak::new(), stats: Stats::default() });
+        Ok(Engine { pool: Pool::new(device, backend.allocator()), backend, state })
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.pool.add_to(Stats { kernels_compiled: self.backend.kernels_compiled(), ..self.state.lock().stats })
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        Mode::current().apply(self.backend.capabilities())
+    }
+
+    pub fn upload(&'static self, bytes: &[u8]) -> Result<Arc<Storage>> {
+        let block = self.pool.allocate(bytes.len()).or_else(|_| {
+            self.state.lock().drop_captures();
+            self.pool.allocate(bytes.len())
+        })?;
+        self.backend.upload(bytes, block.address)?;
+        Ok(Storage::new(block))
+    }
+
+    /// Looks at what computing these would involve.
+    pub fn inspect<R>(&self, roots: &[Value], candidates: &[Weak<Node>], look: impl FnOnce(&Trace) -> R) -> Result<R> {
+        let _lock = self.state.lock();
+        Trace::new(roots.iter(), candidates).map(|trace| look(&trace))
+    }
+
+    /// Starts one plan, and returns when the device is at most two plans behind.
+    pub fn start<'a>(&'static self, roots: impl Iterator<Item = &'a Value>, candidates: &[Weak<Node>]) -> Result<()> {
+        self.run(&mut self.state.lock(), roots, candidates)?;
+        self.backend.pace()
+    }
+
+    /// The error that this thread's finished kernels have met, if any.
+    pub fn take_fault(&self) -> Result<()> {
+        faults::take(self.backend.faults(), faults::own_entry())
+    }
+
+    pub fn read(&'static self, value: &Value, into: &mut [u8]) -> Result<()> {
+        let (_holder, computed) = self.compute_row_major(value)?;
+        self.backend.wait()?;
+        {
+            let _lock = self.state.lock();
+            self.backend.download(computed.storage.address(), into)?;
+        }
+        self.take_fault()?;
+        computed.checked_by.map_or(Ok(()), |entry| faults::take(self.backend.faults(), entry))
+    }
+
+    /// A value with the same elements, row-major in memory. They stay there while the value is held.
+    fn compute_row_major(&'static self, value: &Value) -> Result<(Value, Computed)> {
+        let mut cache = self.state.lock();
+        let mut value = value.peel(|op| op == Op::Reshape);
+        loop {
+            if value.pending_op().is_some_and(Op::is_view) {
+                value = value.contiguous();
+            }
+            self.run(&mut cache, [&value].into_iter(), &[])?;
+            let computed = value.computed().expect("a root that is no view is stored");
+            if value.numel() == 0
+                || layout::same_strides(&value.shape, &computed.strides, &layout::row_major(&value.shape))
+            {
+                return Ok((value, computed));
+            }
+            value = value.contiguous();
+        }
+    }
+
+    fn run<'a>(
+        &'static self,
+        cache: &mut Cache,
+        roots: impl Iterator<Item = &'a Value>,
+        candidates: &[Weak<Node>],
+    ) -> Result<()> {
+        let trace = Trace::new(roots, candidates)?;
+        if !trace.has_roots() {
+            return Ok(());
+        }
+        let key = trace.key(Mode::current() as u64);
+        // Out of the cache while it runs, so that making room can drop every other entry's captures.
+        let (key, mut entry) = match cache.plans.pop_entry(&key) {
+            Some((key, entry)) if entry.fits(&trace) => (key, entry),
+            stale => {
+                cache.stats.plans_built += 1;
+                (key, self.build(&trace, stale.map(|(_, entry)| entry.starts))?)
+            }
+        };
+        let result = self.launch(cache, &mut entry, &trace, true).or_else(|error| {
+            let Error::OutOfMemory { .. } = error else { return Err(error) };
+            cache.drop_captures();
+            entry.replays.clear();
+            self.launch(cache, &mut entry, &trace, false)
+        });
+        let result = result.map(|storages| entry.publish(&trace, storages)).map_err(|error| blame(error, &trace));
+        cache.plans.put(key, entry);
+        result
+    }
+
+    fn build(&'static self, trace: &Trace, earlier_starts: Option<Vec<Option<u64>>>) -> Result<Entry> {
+        let now = trace.starts.iter().map(|&slot| Some(trace.slots[slot]));
+        let starts: Vec<Option<u64>> = match earlier_starts {
+            Some(earlier) => now.zip(earlier).map(|(now, earlier)| now.filter(|_| now == earlier)).collect(),
+            None => now.collect(),
+        };
+        let (program, order) =
+            trace.program(|slot| trace.starts.binary_search(&slot).is_ok_and(|at| starts[at].is_none()));
+        let compile = |capabilities| {
+            let plan = Arc::new(Plan::new(&program, capabilities));
+            self.backend.compile(&plan).map(|executable| (plan, executable))
+        };
+        let (plan, executable) =
+            compile(self.capabilities()).or_else(|_| compile(self.capabilities().conservative()))?;
+        let slots = if plan.sites.iter().any(|site| matches!(site, Site::Slot(_))) { trace.slots.len() } else { 0 };
+        Ok(Entry { plan, executable, replays: Replays::default(), order, starts, slots })
+    }
+
+    /// Gives each output's storage. All memory is had before the first launch, so a lack of it changes nothing.
+    fn launch(
+        &'static self,
+        cache: &mut Cache,
+        entry: &mut Entry,
+        trace: &Trace,
+        replay: bool,
+    ) -> Result<Vec<Arc<Storage>>> {
+        let steps = entry.plan.steps.len();
+        let replay = replay && Mode::current() != Mode::Eager && !profile::is_on();
+        let replayed = if replay { replay::try_replay(self, cache, entry, trace)? } else { None };
+        cache.stats.graph_replays += u64::from(replayed.is_some());
+        let storages = match replayed {
+            Some(storages) => storages,
+            None => self.launch_steps(cache, entry, trace)?,
+        };
+        cache.stats.launches += steps as u64;
+        Ok(storages)
+    }
+
+    fn launch_steps(&'static self, cache: &Cache, entry: &Entry, trace: &Trace) -> Result<Vec<Arc<Storage>>> {
+        let arena = self.arena_for(cache, entry)?;
+        let outputs = entry.plan.outputs.iter().map(|output| match output.donor {
+            Some(donor) => Ok(trace.inputs[donor].storage.clone()),
+            None => self.pool.allocate(output.bytes).map(Storage::new),
+        });
+        let outputs: Vec<Arc<Storage>> = outputs.collect::<Result<_>>()?;
+        let bindings =
+            entry.bind(&arena, |input| trace.inputs[input].storage.address(), |output| outputs[output].address());
+        self.upload_slots(entry, trace, &arena)?;
+        for (index, step) in entry.plan.steps.iter().enumerate() {
+            let mut launch = || entry.executable.launch(index, &bindings);
+            if profile::is_on() { profile::add(step, self.backend.time(&mut launch)?) } else { launch()? }
+        }
+        Ok(outputs)
+    }
+
+    /// A block for a run's slots, then its temporaries, then the back end's scratch.
+    pub fn arena_for(&'static self, cache: &Cache, entry: &Entry) -> Result<Arc<Block>> {
+        let bytes = entry.slot_bytes() + entry.plan.arena_bytes + entry.executable.scratch_bytes();
+        cache.arena.upgrade().filter(|arena| arena.bytes >= bytes).map_or_else(|| self.pool.allocate(bytes), Ok)
+    }
+
+    pub fn upload_slots(&self, entry: &Entry, trace: &Trace, arena: &Block) -> Result<()> {
+        self.backend.upload(bytemuck::cast_slice(&trace.slots[..entry.slots]), arena.address)
+    }
+}
+
+fn blame(mut error: Error, trace: &Trace) -> Error {
+    if let Error::OutOfMemory { needed_by, .. } = &mut error {
+        *needed_by = trace.largest_pending().map(|value| format!("{} ({:?})", value.origin, value.shape));
+    }
+    error
+}
+
+impl Cache {
+    fn drop_captures(&mut self) {
+        self.plans.iter_mut().for_each(|(_, entry)| entry.replays.clear());
+    }
+}
+
+impl Entry {
+    fn fits(&self, trace: &Trace) -> bool {
+        self.starts.iter().zip(&trace.starts).all(|(start, &slot)| start.is_none_or(|start| start == trace.slots[slot]))
+    }
+
+    fn slot_bytes(&self) -> usize {
+        (8 * self.slots).next_multiple_of(ALIGNMENT)
+    }
+
+    pub fn bind(&self, arena: &Block, input: impl Fn(usize) -> Address, output: impl Fn(usize) -> Address) -> Bindings {
+        let temporaries = arena.address + self.slot_bytes() as Address;
+        let storages = self.plan.sites.iter().map(|site| match *site {
+            Site::Input(index) => input(index),
+            Site::Output(index) => output(index),
+            Site::Slot(index) => arena.address + 8 * index as Address,
+            Site::Arena(offset) => temporaries + offset as Address,
+        });
+        Bindings { storages: storages.collect(), scratch: temporaries + self.plan.arena_bytes as Address }
+    }
+
+    fn publish(&self, trace: &Trace, storages: Vec<Arc<Storage>>) {
+        let checked_by = trace.checks_indices.then(faults::own_entry);
+        for (output, storage) in self.plan.outputs.iter().zip(storages) {
+            let computed = Computed { storage, strides: output.strides.clone(), range: None, checked_by };
+            *trace.value(self.order[output.node]).state.lock() = State::Computed(computed);
+        }
+        let fresh = self.plan.outputs.iter().filter(|output| output.donor.is_none());
+        pending::note_bytes(fresh.map(|output| output.bytes).sum());
+    }
+}

@@ -1,0 +1,52 @@
+//! Whether ops are fused, or run one by one.
+
+use crate::plan::Capabilities;
+use std::sync::LazyLock;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Fused,
+    Eager,
+    /// Fused as for a GPU, on whichever device.
+    #[cfg(test)]
+    GpuShaped,
+}
+
+static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
+    Some(setting) if !setting.is_empty() && setting != "0" => Mode::Eager,
+    _ => Mode::Fused,
+});
+
+#[cfg(test)]
+thread_local! {
+    static OVERRIDE: std::cell::Cell<Option<Mode>> = const { std::cell::Cell::new(None) };
+}
+
+#[cfg(test)]
+pub(crate) fn with_mode<R>(mode: Mode, body: impl FnOnce() -> R) -> R {
+    let outer = OVERRIDE.replace(Some(mode));
+    let result = body();
+    OVERRIDE.set(outer);
+    result
+}
+
+impl Mode {
+    pub fn current() -> Mode {
+        #[cfg(test)]
+        if let Some(mode) = OVERRIDE.get() {
+            return mode;
+        }
+        *FROM_ENVIRONMENT
+    }
+
+    pub fn apply(self, capabilities: Capabilities) -> Capabilities {
+        match self {
+            Mode::Fused => capabilities,
+            Mode::Eager => Capabilities { fuse: false, ..capabilities },
+            #[cfg(test)]
+            Mode::GpuShaped => {
+                Capabilities { multiprocessors: capabilities.multiprocessors.or(Some(132)), ..capabilities }
+            }
+        }
+    }
+}

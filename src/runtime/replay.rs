@@ -1,0 +1,194 @@
+//! Replays a repeated plan as one captured graph, whose addresses are fixed.
+//!
+//! Inputs that keep their addresses, as state updated in place does, are read where they are. The few that move, such
+//! as a batch, are copied to a home that the capture owns. Outputs are written to homes too: if the value from the last
+//! run is still held, it is first copied away and its storage re-pointed.
+
+use super::{
+    engine::{Cache, Engine, Entry},
+    trace::Trace,
+};
+use crate::{
+    Result,
+    backend::Captured,
+    memory::{Address, Block, Storage},
+};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+};
+
+/// A shorter plan starts as quickly without a graph.
+const FEWEST_STEPS: usize = 4;
+const STAGED_INPUTS: usize = 16;
+/// Staging may copy this many bytes, or a sixteenth of what the plan moves.
+const STAGED_BYTES: usize = 1 << 20;
+const REMEMBERED_RUNS: usize = 8;
+const CAPTURES_PER_PLAN: usize = 4;
+const CAPTURES_PER_DEVICE: usize = 64;
+/// Homes may hold this many bytes, and four times those of the largest capture.
+const HOME_BYTES: usize = 256 << 20;
+
+/// By input: its address, or `None` if it is staged.
+type Pattern = Vec<Option<Address>>;
+
+#[derive(Default)]
+pub(super) struct Replays {
+    /// The latest first; likewise `history`.
+    captures: VecDeque<Capture>,
+    history: VecDeque<Pattern>,
+    /// Runs to sit out before the next capture. It grows each time that one is evicted, so a full cache cannot thrash.
+    penalty: usize,
+    evictions: u32,
+}
+
+struct Capture {
+    graph: Box<dyn Captured>,
+    pattern: Pattern,
+    /// By input, then by output.
+    homes: Vec<Option<Home>>,
+    arena: Arc<Block>,
+}
+
+struct Home {
+    block: Arc<Block>,
+    bytes: usize,
+    tenant: Weak<Storage>,
+}
+
+/// Runs the plan as a graph and gives its outputs' storages, unless it has not been seen to repeat.
+pub(super) fn try_replay(
+    engine: &'static Engine,
+    cache: &mut Cache,
+    entry: &mut Entry,
+    trace: &Trace,
+) -> Result<Option<Vec<Arc<Storage>>>> {
+    if entry.plan.steps.len() < FEWEST_STEPS || !entry.executable.can_capture() {
+        return Ok(None);
+    }
+    let addresses: Vec<Address> = trace.inputs.iter().map(|input| input.storage.address()).collect();
+    let matches =
+        |capture: &Capture| capture.pattern.iter().zip(&addresses).all(|(at, now)| at.is_none_or(|at| at == *now));
+    let found = entry.replays.captures.iter().position(matches);
+    let capture = match found.and_then(|at| entry.replays.captures.remove(at)) {
+        Some(capture) => capture,
+        None => {
+            let moved: usize = entry.plan.steps.iter().map(|step| step.bytes).sum();
+            let Some(pattern) = entry.replays.observe(&addresses, trace, STAGED_BYTES.max(moved / 16)) else {
+                return Ok(None);
+            };
+            Capture::new(engine, cache, entry, trace, pattern)?
+        }
+    };
+    entry.replays.captures.push_front(capture);
+    entry.replays.captures.truncate(CAPTURES_PER_PLAN);
+    engine.upload_slots(entry, trace, &entry.replays.captures[0].arena)?;
+    let donors = entry.plan.outputs.iter().map(|output| output.donor);
+    entry.replays.captures[0].launch(engine, trace, donors).map(Some)
+}
+
+impl Replays {
+    pub fn clear(&mut self) {
+        self.captures.clear();
+    }
+
+    /// Remembers a run. If an earlier one was much like it, gives the pattern that covers both.
+    fn observe(&mut self, addresses: &[Address], trace: &Trace, staged_bytes: usize) -> Option<Pattern> {
+        self.penalty = self.penalty.saturating_sub(1);
+        let common = self.history.iter().filter(|_| self.penalty == 0).find_map(|earlier| {
+            let common: Pattern = earlier.iter().zip(addresses).map(|(at, now)| at.filter(|at| at == now)).collect();
+            let staged =
+                || common.iter().zip(&trace.inputs).filter(|(at, _)| at.is_none()).map(|(_, input)| input.bytes);
+            (staged().count() <= STAGED_INPUTS && staged().sum::<usize>() <= staged_bytes).then_some(common)
+        });
+        self.history.push_front(common.clone().unwrap_or_else(|| addresses.iter().copied().map(Some).collect()));
+        self.history.truncate(REMEMBERED_RUNS);
+        common
+    }
+}
+
+impl Capture {
+    fn new(
+        engine: &'static Engine,
+        cache: &mut Cache,
+        entry: &mut Entry,
+        trace: &Trace,
+        pattern: Pattern,
+    ) -> Result<Capture> {
+        let arena = engine.arena_for(cache, entry)?;
+        let staged = pattern.iter().zip(&trace.inputs).map(|(at, input)| at.is_none().then_some(input.bytes));
+        let fresh = entry.plan.outputs.iter().map(|output| output.donor.is_none().then_some(output.bytes));
+        let home = |bytes| engine.pool.allocate(bytes).map(|block| Home { block, bytes, tenant: Weak::new() });
+        let homes: Vec<Option<Home>> =
+            staged.chain(fresh).map(|bytes| bytes.map(home).transpose()).collect::<Result<_>>()?;
+
+        let at_home = |place: usize| homes[place].as_ref().map_or(0, |home| home.block.address);
+        let input = |input: usize| pattern[input].unwrap_or_else(|| at_home(input));
+        let bindings = entry.bind(&arena, input, |output| at_home(pattern.len() + output));
+        let capture = Capture { graph: entry.executable.capture(&bindings)?, pattern, homes, arena };
+        capture.make_room(cache);
+        Ok(capture)
+    }
+
+    fn home_bytes(&self) -> usize {
+        self.homes.iter().flatten().map(|home| home.bytes).sum()
+    }
+
+    /// Drops the captures that keep a smaller arena alive, and the least recently used ones past the limits.
+    fn make_room(&self, cache: &mut Cache) {
+        cache.arena = Arc::downgrade(&self.arena);
+        let (mut count, mut bytes, mut largest) = (1, self.home_bytes(), self.home_bytes());
+        for (_, Entry { replays, .. }) in cache.plans.iter_mut() {
+            replays.captures.retain(|capture| Arc::ptr_eq(&capture.arena, &self.arena));
+            for capture in &replays.captures {
+                (count, bytes, largest) = (count + 1, bytes + capture.home_bytes(), largest.max(capture.home_bytes()));
+            }
+            if !replays.captures.is_empty() && (count > CAPTURES_PER_DEVICE || bytes > HOME_BYTES + 4 * largest) {
+                replays.captures.clear();
+                replays.evictions = (replays.evictions + 1).min(10);
+                replays.penalty = 2 << replays.evictions;
+            }
+        }
+    }
+
+    fn launch(
+        &mut self,
+        engine: &'static Engine,
+        trace: &Trace,
+        donors: impl Iterator<Item = Option<usize>>,
+    ) -> Result<Vec<Arc<Storage>>> {
+        for (place, home) in self.homes.iter_mut().enumerate().filter_map(|(place, home)| Some((place, home.as_mut()?)))
+        {
+            let is_own_input = |tenant: &Arc<Storage>| {
+                trace.inputs.get(place).is_some_and(|input| Arc::ptr_eq(&input.storage, tenant))
+            };
+            if let Some(tenant) =
+                home.tenant.upgrade().filter(|tenant| tenant.address() == home.block.address && !is_own_input(tenant))
+            {
+                let elsewhere = engine.pool.allocate(home.bytes)?;
+                engine.backend.copy(home.block.address, elsewhere.address, home.bytes)?;
+                tenant.move_to(elsewhere);
+            }
+        }
+        for (input, home) in trace.inputs.iter().zip(&self.homes) {
+            if let Some(home) = home.as_ref().filter(|home| home.block.address != input.storage.address()) {
+                engine.backend.copy(input.storage.address(), home.block.address, home.bytes)?;
+            }
+        }
+        self.graph.launch()?;
+
+        let outputs = donors.enumerate().map(|(output, donor)| {
+            let home = &mut self.homes[donor.unwrap_or(trace.inputs.len() + output)];
+            match (home, donor) {
+                (Some(home), _) => {
+                    let storage = Storage::new(home.block.clone());
+                    home.tenant = Arc::downgrade(&storage);
+                    storage
+                }
+                (None, Some(donor)) => trace.inputs[donor].storage.clone(),
+                (None, None) => unreachable!("an output without a donor has a home"),
+            }
+        });
+        Ok(outputs.collect())
+    }
+}

@@ -1,0 +1,222 @@
+//! A snapshot of all that some values depend on, split into structure, which finds a plan, and run-time numbers.
+//!
+//! This is paid on every step. It must be made and dropped under the device's lock: what it learns from the counts of
+//! handles holds only while no other thread can reach a node that it has no handle on.
+
+use super::faults;
+use crate::{
+    Result,
+    graph::{Node, Op, State, Value},
+    layout::Strides,
+    memory::Storage,
+    plan::{Program, Recorded, Source},
+};
+use smallvec::SmallVec;
+use std::{
+    hash::{Hash, Hasher},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+/// The low bits of a node's mark are its place in the trace, and the others say which trace that is.
+const PLACE_BITS: u32 = 28;
+
+pub(super) struct Trace {
+    epoch: u64,
+    /// In the order that they were found, which depends on structure alone.
+    nodes: Vec<Traced>,
+    explored: usize,
+    pub inputs: Vec<Input>,
+    /// The run-time numbers.
+    pub slots: Vec<u64>,
+    /// The slots that hold the starts of slices.
+    pub starts: Vec<usize>,
+    pub checks_indices: bool,
+}
+
+pub(super) struct Input {
+    pub storage: Arc<Storage>,
+    pub bytes: usize,
+    strides: Strides,
+}
+
+struct Traced {
+    value: Value,
+    found: Found,
+    inputs: SmallVec<[u32; 4]>,
+    /// The handles on it that the trace's own nodes have.
+    uses: usize,
+    held: bool,
+    root: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Found {
+    Input(usize),
+    Op(Op, Option<usize>),
+}
+
+impl Trace {
+    /// Of the `candidates`, those still pending that are held and that nothing traced consumes become roots too.
+    pub fn new<'a>(roots: impl Iterator<Item = &'a Value>, candidates: &[Weak<Node>]) -> Result<Trace> {
+        static EPOCHS: AtomicU64 = AtomicU64::new(1);
+        let epoch = EPOCHS.fetch_add(1, Ordering::Relaxed) << PLACE_BITS;
+        let (nodes, inputs, slots, starts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut trace = Trace { epoch, nodes, explored: 0, inputs, slots, starts, checks_indices: false };
+        for root in roots.filter(|root| !matches!(*root.state.lock(), State::Computed(_))) {
+            let place = trace.visit(root);
+            trace.nodes[place].root = true;
+        }
+        trace.explore()?;
+        let ancestors = trace.nodes.len();
+        for candidate in candidates.iter().filter_map(Value::upgrade).filter(|value| value.pending_op().is_some()) {
+            trace.visit(&candidate);
+        }
+        let candidates = ancestors..trace.nodes.len();
+        trace.explore()?;
+        for (place, node) in trace.nodes.iter_mut().enumerate() {
+            node.held = node.root || node.value.handles() > node.uses + 1;
+            node.root |= candidates.contains(&place) && node.held && node.uses == 0;
+        }
+        Ok(trace)
+    }
+
+    fn visit(&mut self, value: &Value) -> usize {
+        let mark = value.mark.load(Ordering::Relaxed);
+        if mark >> PLACE_BITS == self.epoch >> PLACE_BITS {
+            return (mark - self.epoch) as usize;
+        }
+        value.mark.store(self.epoch + self.nodes.len() as u64, Ordering::Relaxed);
+        let (value, found, inputs) = (value.clone(), Found::Input(0), SmallVec::new());
+        self.nodes.push(Traced { value, found, inputs, uses: 0, held: false, root: false });
+        self.nodes.len() - 1
+    }
+
+    fn explore(&mut self) -> Result<()> {
+        while let Some(value) = self.nodes.get(self.explored).map(|node| node.value.clone()) {
+            self.nodes[self.explored].found = match &*value.state.lock() {
+                State::Failed(error) => return Err((**error).clone()),
+                State::Computed(computed) => {
+                    let (storage, strides) = (computed.storage.clone(), computed.strides.clone());
+                    self.inputs.push(Input { storage, bytes: value.bytes(), strides });
+                    Found::Input(self.inputs.len() - 1)
+                }
+                State::Pending(op, inputs) => {
+                    for input in inputs {
+                        let place = self.visit(input);
+                        self.nodes[place].uses += 1;
+                        self.nodes[self.explored].inputs.push(place as u32);
+                    }
+                    Found::Op(*op, self.slot(*op, &value, inputs))
+                }
+            };
+            self.explored += 1;
+        }
+        Ok(())
+    }
+
+    fn slot(&mut self, op: Op, value: &Value, inputs: &[Value]) -> Option<usize> {
+        let number = match op {
+            Op::Scalar(bits) => bits,
+            Op::Slice { start, .. } => {
+                self.starts.push(self.slots.len());
+                start as u64
+            }
+            Op::Gather { dim } | Op::Scatter { dim, .. } => {
+                self.checks_indices = true;
+                faults::ticket(value.origin, inputs[0].shape[dim as usize])
+            }
+            _ => return None,
+        };
+        self.slots.push(number);
+        Some(self.slots.len() - 1)
+    }
+
+    pub fn has_roots(&self) -> bool {
+        self.nodes.iter().any(|node| node.root)
+    }
+
+    pub fn value(&self, place: usize) -> &Value {
+        &self.nodes[place].value
+    }
+
+    /// The bytes of the computed values that only these pending nodes keep alive.
+    pub fn pinned_bytes(&self) -> usize {
+        let pinned = self.nodes.iter().filter(|node| matches!(node.found, Found::Input(_)) && !node.held);
+        pinned.map(|node| node.value.bytes()).sum()
+    }
+
+    pub fn largest_pending(&self) -> Option<&Value> {
+        let computing = self.nodes.iter().filter(|node| matches!(node.found, Found::Op(op, _) if !op.is_view()));
+        computing.map(|node| &node.value).max_by_key(|value| value.bytes())
+    }
+
+    /// All that a plan depends on, word for word, apart from the starts of slices.
+    pub fn key(&self, tag: u64) -> Vec<u64> {
+        let mut key = Words(Vec::with_capacity(8 * self.nodes.len()));
+        key.0.push(tag);
+        for Traced { value, found, inputs, held, root, .. } in &self.nodes {
+            let is_input = matches!(found, Found::Input(_));
+            let flags = [*held, *root, is_input].into_iter().fold(0, |flags, flag| flags << 1 | u64::from(flag));
+            key.0.push(flags | (value.dtype as u64) << 8 | (value.rank() as u64) << 16 | (inputs.len() as u64) << 24);
+            key.0.extend(value.shape.iter().map(|&size| size as u64));
+            key.0.extend(inputs.iter().map(|&input| u64::from(input)));
+            match *found {
+                Found::Input(index) => key.0.extend(self.inputs[index].strides.iter().map(|&stride| stride as u64)),
+                Found::Op(Op::Scalar(_), _) => Op::Scalar(0).hash(&mut key),
+                Found::Op(Op::Slice { dim, step, .. }, _) => Op::Slice { dim, start: 0, step }.hash(&mut key),
+                Found::Op(op, _) => op.hash(&mut key),
+            }
+        }
+        key.0
+    }
+
+    /// The planner's input, and the place in the trace of each of its nodes. `varies` is by slot.
+    pub fn program(&self, varies: impl Fn(usize) -> bool) -> (Program, Vec<usize>) {
+        let mut order: Vec<usize> = (0..self.nodes.len()).collect();
+        order.sort_by_key(|&place| match self.nodes[place].found {
+            Found::Input(index) => (false, index as u64),
+            Found::Op(..) => (true, self.nodes[place].value.sequence),
+        });
+        let numbers = crate::layout::inverse(&order);
+        let nodes = order.iter().map(|&place| {
+            let Traced { ref value, found, ref inputs, held, root, .. } = self.nodes[place];
+            let source = match found {
+                Found::Input(index) => Source::Input { index, strides: self.inputs[index].strides.clone() },
+                Found::Op(op @ Op::Slice { .. }, slot) => Source::Op { op, slot: slot.filter(|&slot| varies(slot)) },
+                Found::Op(op, slot) => Source::Op { op, slot },
+            };
+            let inputs = inputs.iter().map(|&input| numbers[input as usize]).collect();
+            Recorded {
+                source,
+                inputs,
+                shape: value.shape.clone(),
+                dtype: value.dtype,
+                origin: value.origin,
+                held,
+                root,
+            }
+        });
+        (Program { nodes: nodes.collect() }, order)
+    }
+}
+
+/// Keeps all that is hashed, so that equal keys mean equal graphs.
+struct Words(Vec<u64>);
+
+impl Hasher for Words {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        for chunk in bytes.chunks(8) {
+            let mut word = [0; 8];
+            word[..chunk.len()].copy_from_slice(chunk);
+            self.0.push(u64::from_le_bytes(word));
+        }
+    }
+
+    fn finish(&self) -> u64 {
+        self.0.len() as u64
+    }
+}

@@ -1,0 +1,135 @@
+//! Scaled dot-product attention.
+
+use super::{Tensor, arguments::lit, backward::pull_back, matmul::require_alike, modes::Modes};
+use crate::{
+    DType,
+    graph::{Attention, AttentionPart, Value},
+    layout,
+    origin::{enter, fail, require},
+};
+
+/// The keyword arguments of [`scaled_dot_product_attention`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct AttentionOptions {
+    causal: bool,
+    past: Option<usize>,
+    mask: Option<Tensor>,
+    scale: Option<f64>,
+}
+
+impl AttentionOptions {
+    /// Every query sees every key.
+    pub fn new() -> AttentionOptions {
+        AttentionOptions::default()
+    }
+
+    /// Query `i` sees keys `0..=i`. The call panics if the lengths differ: say `causal_offset` then.
+    pub fn causal(self, causal: bool) -> AttentionOptions {
+        AttentionOptions { causal, past: None, ..self }
+    }
+
+    /// Query `i` sees keys `0..=past + i`.
+    pub fn causal_offset(self, past: usize) -> AttentionOptions {
+        AttentionOptions { causal: true, past: Some(past), ..self }
+    }
+
+    /// Bool, where true takes part, or floats that are added to the scores. It broadcasts to `[.., queries, keys]`.
+    pub fn mask(self, mask: &Tensor) -> AttentionOptions {
+        AttentionOptions { mask: Some(mask.clone()), ..self }
+    }
+
+    /// The factor on the scores, in place of `1 / √features`.
+    pub fn scale(self, scale: f64) -> AttentionOptions {
+        AttentionOptions { scale: Some(scale), ..self }
+    }
+}
+
+/// `softmax(q · kᵀ / √features) · v`, on tensors of `[.., time, features]`. A query that sees no key gives zeros.
+///
+/// On CUDA, halves with no mask run in cuDNN's fused kernels, which never store the scores.
+#[track_caller]
+pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options: AttentionOptions) -> Tensor {
+    let _op = enter("scaled_dot_product_attention");
+    let (q, k, v) = (q.autocast_down(), k.autocast_down(), v.autocast_down());
+    q.require_float();
+    require_alike(&q, &k);
+    require_alike(&q, &v);
+    let shapes = || format!("q {:?}, k {:?} and v {:?}", q.shape(), k.shape(), v.shape());
+    let ([q_batch @ .., queries, features], [k_batch @ .., keys, k_features], [v_batch @ .., values, v_features]) =
+        (q.shape(), k.shape(), v.shape())
+    else {
+        fail!("{} must each be [.., time, features]", shapes())
+    };
+    require!(
+        features == k_features && keys == values,
+        "of {}, q and k must agree in features, k and v in time",
+        shapes()
+    );
+    let Some(batch) = layout::broadcast(q_batch, k_batch).and_then(|batch| layout::broadcast(&batch, v_batch)) else {
+        fail!("the leading dimensions of {} do not broadcast", shapes())
+    };
+    require!(
+        !options.causal || options.past.is_some() || queries == keys,
+        "`causal` is ambiguous for {queries} queries and {keys} keys. Say how many keys come first with `causal_offset`"
+    );
+    if let Some(mask) = &options.mask {
+        q.require_same_device(mask);
+        let scores = [&batch[..], &[*queries, *keys]].concat();
+        let fits = layout::broadcast(&scores, mask.shape()).is_some_and(|common| *common == *scores);
+        require!(fits, "the mask {:?} does not broadcast to the scores' {scores:?}", mask.shape());
+        require!(!mask.dtype().is_integer(), "the mask must be bool or float, not {}", mask.dtype());
+    }
+
+    let _exact = Modes { autocast: None, ..Modes::current() }.apply();
+    let scale = options.scale.unwrap_or((*features.max(&1) as f64).sqrt().recip());
+    let past = options.causal.then(|| options.past.unwrap_or(0));
+    let [q, k, v] = [&q, &k, &v].map(|x| x.broadcast(&[&batch[..], &x.shape()[x.ndim() - 2..]].concat()));
+    let is_aligned = past.is_none() || (past == Some(0) && queries == keys);
+    if options.mask.is_some() || !is_aligned || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
+        return composed([&q, &k, &v], scale, past, options.mask.as_ref());
+    }
+    let heads = batch.last().copied().unwrap_or(1);
+    let [q, k, v] = [q, k, v].map(|x| x.view(&[layout::numel(&batch) / heads, heads, x.size(-2), x.size(-1)]));
+    let attention = Attention { causal: options.causal, tf32: Modes::current().tf32, scale: scale.to_bits() };
+    fused(attention, [&q, &k, &v]).view(&[&batch[..], &[*queries, *v_features]].concat())
+}
+
+#[track_caller]
+fn fused(attention: Attention, [q, k, v]: [&Tensor; 3]) -> Tensor {
+    let stats = Tensor::new(attention.record(AttentionPart::Stats, &[&q.value, &k.value, &v.value]));
+    let output = attention.record(AttentionPart::Output, &[&q.value, &k.value, &v.value, &stats.value]);
+    let parts = [AttentionPart::QueryGrad, AttentionPart::KeyGrad, AttentionPart::ValueGrad];
+    let mut recorder = Tensor::record(output);
+    for (at, operand) in [q, k, v].into_iter().enumerate() {
+        recorder = recorder.wrt_result(operand, [q, k, v, &stats], move |g, output, [q, k, v, stats]| {
+            if !Modes::current().records_grad {
+                return Tensor::new(attention.record(parts[at], &[q, k, v, stats, output, g].map(|x| &x.value)));
+            }
+            // Three nodes of their own, as the operands may be one tensor.
+            let operands = [q, k, v].map(|x| x.clone().recorder().through(x).done());
+            let output =
+                composed(operands.each_ref(), f64::from_bits(attention.scale), attention.causal.then_some(0), None);
+            pull_back(&output, g, &[&operands[at]]).remove(0)
+        });
+    }
+    recorder.done()
+}
+
+#[track_caller]
+fn composed([q, k, v]: [&Tensor; 3], scale: f64, past: Option<usize>, mask: Option<&Tensor>) -> Tensor {
+    let mut scores = q.times(&k.t(), q.dtype().computed_in()) * scale;
+    let hidden = || lit(f64::NEG_INFINITY);
+    if let Some(past) = past {
+        let [query, key] =
+            [0, 1].map(|dim| Tensor::new(Value::positions(scores.size(dim as i64 - 2), dim, 2, q.device())));
+        scores = scores.masked_fill(&key.gt(query + past.min(scores.size(-1))), hidden());
+    }
+    scores = match mask {
+        Some(mask) if mask.dtype() == DType::Bool => mask.if_else(&scores, hidden()),
+        Some(mask) => &scores + mask.to_dtype(scores.dtype()),
+        None => scores,
+    };
+    let blind = scores.eq(hidden()).all_keepdim(-1);
+    scores.zero_where(&blind).softmax(-1).zero_where(&blind).to_dtype(v.dtype()).times(v, v.dtype())
+}

@@ -1,0 +1,207 @@
+//! Walks the tape from a result to its sources. This only records: the gradients are pending values like any other.
+
+use super::{
+    GradCell, Tensor,
+    modes::Modes,
+    tape::{Edge, Rule, TapeNode},
+};
+use crate::{
+    graph::Value,
+    origin::{Origin, enter, fail, require},
+    runtime,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
+
+thread_local! {
+    /// Where this thread's last `backward` left gradients.
+    static FILLED: RefCell<Vec<Weak<GradCell>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Tensor {
+    /// Adds this one-element tensor's gradient to every parameter and [`with_grad`](Tensor::with_grad) tensor that it
+    /// depends on. Frees what the forward pass saved.
+    #[track_caller]
+    pub fn backward(&self) {
+        let _op = enter("backward");
+        require!(self.numel() == 1, "{:?} is not one element. Reduce it first, or call `backward_with`", self.shape());
+        self.backward_with(&Tensor::ones_like(self));
+    }
+
+    /// As [`backward`](Tensor::backward), for the sum of this tensor times `gradient`.
+    #[track_caller]
+    pub fn backward_with(&self, gradient: &Tensor) {
+        let _op = enter("backward");
+        self.require_same_device(gradient);
+        require!(
+            gradient.shape() == self.shape(),
+            "the gradient is {:?} but the tensor is {:?}",
+            gradient.shape(),
+            self.shape()
+        );
+        let Some(root) = &self.tape else {
+            fail!(
+                "this tensor depends on nothing that is tracked. Was it made under `no_grad`, or without `with_grad`?"
+            )
+        };
+        start_earlier_gradients();
+        let mut filled = Vec::new();
+        propagate(root, gradient.detach().to_dtype(self.dtype()), None, |node, gradient| {
+            if let Some(sink) = &node.sink {
+                let mut total = sink.lock();
+                *total = Some(total.as_ref().map_or_else(|| gradient.clone(), |earlier| earlier + gradient));
+                filled.push(Arc::downgrade(sink));
+            }
+        });
+        FILLED.set(filled);
+    }
+}
+
+/// Accumulating over several batches would otherwise plan them all as one.
+fn start_earlier_gradients() {
+    let gradients = FILLED.take().into_iter().filter_map(|sink| Some(sink.upgrade()?.lock().as_ref()?.value.clone()));
+    let pending: Vec<Value> = gradients.filter(|value| value.pending_op().is_some()).collect();
+    // What fails here stays pending, and fails again where there is a caller to tell.
+    let _ = runtime::start(&pending, pending.iter().map(|value| value.sequence).max().unwrap_or(0));
+}
+
+/// The gradients of `output.sum()`, as values that can be differentiated again. Stores and frees nothing.
+///
+/// An input may be any tracked tensor, and gets zeros if the output does not depend on it.
+///
+/// ```
+/// use oxyfuse::prelude::*;
+///
+/// let x = Tensor::scalar(3.0).with_grad();
+/// let slope = grad(&x.pow(3), &[&x]).remove(0);
+/// assert_eq!((slope.item(), grad(&slope, &[&x])[0].item()), (27.0, 18.0));
+/// ```
+#[track_caller]
+pub fn grad(output: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
+    let _op = enter("grad");
+    if let Some(at) = inputs.iter().position(|input| !input.requires_grad()) {
+        fail!("input {at} is not tracked. Call `with_grad` on it before computing the output");
+    }
+    pull_back(output, &Tensor::ones_like(output), inputs)
+}
+
+/// The gradients of `(output · gradient).sum()` by tracked inputs.
+#[track_caller]
+pub(super) fn pull_back(output: &Tensor, gradient: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
+    let sequence = |input: &Tensor| input.tape.as_ref().map(|node| node.sequence);
+    let wanted: FxHashSet<u64> = inputs.iter().filter_map(|input| sequence(input)).collect();
+    let mut found = FxHashMap::default();
+    if let Some(root) = &output.tape {
+        propagate(root, gradient.clone(), Some(&leading_to(root, &wanted)), |node, gradient| {
+            if wanted.contains(&node.sequence) {
+                found.insert(Some(node.sequence), gradient.clone());
+            }
+        });
+    }
+    inputs
+        .iter()
+        .map(|input| found.get(&sequence(input)).cloned().unwrap_or_else(|| Tensor::zeros_like(input)))
+        .collect()
+}
+
+/// The nodes from which a wanted one can be reached. A freed node might lead to any that is older.
+fn leading_to(root: &Arc<TapeNode>, wanted: &FxHashSet<u64>) -> FxHashSet<u64> {
+    let oldest = wanted.iter().copied().min().unwrap_or(u64::MAX);
+    let (mut parents, mut frontier) = (BTreeMap::new(), vec![root.clone()]);
+    while let Some(node) = frontier.pop() {
+        if node.sequence > oldest && !parents.contains_key(&node.sequence) {
+            let edges = node.edges.lock().clone();
+            frontier.extend(edges.iter().flat_map(|edges| edges.iter().map(|edge| edge.parent.clone())));
+            parents.insert(node.sequence, edges);
+        }
+    }
+    let mut leading = wanted.clone();
+    for (sequence, edges) in parents {
+        if edges.is_none_or(|edges| edges.iter().any(|edge| leading.contains(&edge.parent.sequence))) {
+            leading.insert(sequence);
+        }
+    }
+    leading
+}
+
+/// Visits each node with its whole gradient, the newest first.
+///
+/// With `only`, it follows just the edges to those nodes, frees nothing, and the gradients are tracked.
+#[track_caller]
+fn propagate(
+    root: &Arc<TapeNode>,
+    gradient: Tensor,
+    only: Option<&FxHashSet<u64>>,
+    mut visit: impl FnMut(&TapeNode, &Tensor),
+) {
+    let records_grad = only.is_some() && Modes::current().records_grad;
+    let mut waiting =
+        BTreeMap::from([(root.sequence, (root.clone(), Sum { whole: Some(gradient), parts: Vec::new() }))]);
+    while let Some((_, (node, sum))) = waiting.pop_last() {
+        let saves = |edge: &Edge| matches!(edge.rule, Rule::Saved(_) | Rule::SavedOutput(..));
+        let edges = node.edges.lock().clone();
+        // A node that `grad` was asked for may be the end of the way.
+        let is_end = only.is_some_and(|only| only.iter().all(|&other| other >= node.sequence) && edges.is_none());
+        require!(
+            edges.is_some() || is_end,
+            "an earlier `backward` has freed what {} saved. Sum the losses and call it once, or `detach` what is reused",
+            node.origin
+        );
+        if only.is_none() && edges.as_ref().is_some_and(|edges| edges.iter().any(saves)) {
+            node.edges.lock().take();
+        }
+
+        let _origin = Origin { backward: true, ..node.origin }.resume();
+        let _modes = Modes { records_grad, autocast: None, tf32: node.tf32 }.apply();
+        let gradient = sum.total(&node);
+        visit(&node, &gradient);
+        for Edge { parent, rule } in edges.iter().flat_map(|edges| edges.iter()) {
+            if only.is_some_and(|only| !only.contains(&parent.sequence)) {
+                continue;
+            }
+            let sum = &mut waiting.entry(parent.sequence).or_insert_with(|| (parent.clone(), Sum::default())).1;
+            match rule {
+                Rule::Part { dim, start } => sum.parts.push((*dim, *start, gradient.clone())),
+                Rule::Identity => sum.add(gradient.clone(), parent),
+                Rule::Stateless(rule) | Rule::Saved(rule) => sum.add(rule(&gradient), parent),
+                Rule::SavedOutput(value, rule) => {
+                    sum.add(rule(&gradient, &Tensor { value: value.clone(), tape: Some(node.clone()) }), parent);
+                }
+            }
+        }
+    }
+}
+
+/// The gradients that have reached a node so far.
+#[derive(Default)]
+struct Sum {
+    whole: Option<Tensor>,
+    /// Each covers the range from a start along a dimension.
+    parts: Vec<(usize, usize, Tensor)>,
+}
+
+impl Sum {
+    fn add(&mut self, mut gradient: Tensor, node: &TapeNode) {
+        if *gradient.shape() != *node.shape {
+            gradient = gradient.to_dtype(gradient.dtype().promote(node.dtype)).sum_to(&node.shape);
+        }
+        let gradient = gradient.to_dtype(node.dtype);
+        self.whole = Some(self.whole.take().map_or_else(|| gradient.clone(), |earlier| earlier + &gradient));
+    }
+
+    /// Parts that tile a dimension, as those of `chunk` do, are concatenated instead of each being padded.
+    fn total(mut self, node: &TapeNode) -> Tensor {
+        let mut parts = std::mem::take(&mut self.parts);
+        parts.sort_by_key(|&(dim, start, _)| (dim, start));
+        for parts in parts.chunk_by(|a, b| a.0 == b.0 && a.1 + a.2.shape()[a.0] == b.1) {
+            let (dim, start, _) = parts[0];
+            let joined = Tensor::cat(&parts.iter().map(|part| &part.2).collect::<Vec<_>>(), dim);
+            self.add(joined.shifted(dim, -(start as i64), node.shape[dim]), node);
+        }
+        self.whole.expect("a node waits only once a gradient has reached it")
+    }
+}

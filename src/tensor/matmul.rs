@@ -1,0 +1,108 @@
+//! Matrix products.
+
+use super::{Tensor, modes::Modes};
+use crate::{
+    DType,
+    graph::Op,
+    layout::{self, Sizes},
+    origin::{enter, fail, require},
+};
+
+impl Tensor {
+    /// The matrix product, as `torch.matmul`: a vector stands for a row or a column, and leading dimensions broadcast.
+    #[track_caller]
+    pub fn matmul(&self, other: &Tensor) -> Tensor {
+        let _op = enter("matmul");
+        let (a, b) = (self.autocast_down(), other.autocast_down());
+        let (left, right) = (self.shape(), other.shape());
+        require_alike(&a, &b);
+        require!(a.ndim() > 0 && b.ndim() > 0, "{left:?} × {right:?}: a 0-d tensor is no matrix. Did you mean `*`?");
+        let (inner, other_inner) = (left[left.len() - 1], right[right.len().saturating_sub(2)]);
+        if inner != other_inner {
+            let hint = match (left, right) {
+                (_, [.., _, last]) if *last == inner => " Did you mean `.t()` on the right?",
+                ([.., rows, _], _) if *rows == other_inner => " Did you mean `.t()` on the left?",
+                _ => "",
+            };
+            fail!("{left:?} × {right:?}: the inner sizes {inner} and {other_inner} differ.{hint}");
+        }
+
+        let (rows, columns) = (&left[left.len().saturating_sub(2)..left.len() - 1], &right[right.len().max(2) - 1..]);
+        let (m, n) = (layout::numel(rows), layout::numel(columns));
+        let Some(batch) =
+            layout::broadcast(&left[..left.len().saturating_sub(2)], &right[..right.len().saturating_sub(2)])
+        else {
+            fail!("{left:?} × {right:?}: the leading dimensions do not broadcast")
+        };
+        let product = if b.ndim() <= 2 {
+            a.view(&[layout::numel(&batch) * m, inner]).times(&b.view(&[inner, n]), a.dtype())
+        } else {
+            a.broadcast(&[&batch[..], &[m, inner]].concat())
+                .times(&b.broadcast(&[&batch[..], &[inner, n]].concat()), a.dtype())
+        };
+        product.view(&[&batch[..], rows, columns].concat())
+    }
+
+    /// The product of matrices with the same leading dimensions and dtype. That of halves may be asked for in `f32`.
+    #[track_caller]
+    pub(super) fn times(&self, other: &Tensor, dtype: DType) -> Tensor {
+        // A gradient is laid out as its operand is, so that an update reads both in order.
+        let is_transposed = |x: &Tensor| matches!(x.value.pending_op(), Some(Op::Permute(_))) && x.ndim() == 2;
+        let laid_out = |transposed: bool, a: &Tensor, b: &Tensor| match transposed {
+            true => b.t().times(&a.t(), a.dtype()).t(),
+            false => a.times(b, a.dtype()),
+        };
+        let (left, right) = (is_transposed(self), is_transposed(other));
+        Tensor::record(self.value.matmul(&other.value, None, dtype, Modes::current().tf32))
+            .wrt(self, [other], move |g, [b]| laid_out(left, &g.to_dtype(b.dtype()), &b.t()))
+            .wrt(other, [self], move |g, [a]| laid_out(right, &a.t(), &g.to_dtype(a.dtype())))
+            .done()
+    }
+}
+
+#[track_caller]
+pub(super) fn require_alike(a: &Tensor, b: &Tensor) {
+    a.require_same_device(b);
+    require!(
+        a.dtype() == b.dtype(),
+        "one operand is {} and another {}. Cast one with `to_dtype`",
+        a.dtype(),
+        b.dtype()
+    );
+}
+
+/// `input · weightᵀ + bias`, for an input of `[.., inputs]`, a weight of `[outputs, inputs]` and a bias of `[outputs]`.
+#[track_caller]
+pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+    let _op = enter("linear");
+    let &[outputs, inputs] = weight.shape() else { fail!("the weight is {:?}, not [outputs, inputs]", weight.shape()) };
+    let Some((_, leading)) = input.shape().split_last().filter(|(last, _)| **last == inputs) else {
+        fail!(
+            "the input is {:?}, but the weight {:?} takes a last dimension of {inputs}",
+            input.shape(),
+            weight.shape()
+        )
+    };
+    let x = input.view(&[layout::numel(leading), inputs]).autocast_down();
+    let (w, b) = (weight.autocast_down(), bias.map(Tensor::autocast_down));
+    require_alike(&x, &w);
+    if let Some(b) = &b {
+        require_alike(&x, b);
+        require!(
+            *b.shape() == [outputs],
+            "the bias is {:?}, but the weight {:?} needs [{outputs}]",
+            b.shape(),
+            weight.shape()
+        );
+    }
+
+    // Under autocast the weight's gradient comes out of the matmul in `f32`, with no cast after it.
+    let gradient_dtype = if weight.dtype() == DType::F32 { DType::F32 } else { x.dtype() };
+    let product = x.value.matmul(&w.value.t(), b.as_ref().map(|b| &b.value), x.dtype(), Modes::current().tf32);
+    let recorder =
+        Tensor::record(product)
+            .wrt(&x, [&w], |g, [w]| g.times(w, w.dtype()))
+            .wrt(weight, [&x], move |g, [x]| g.t().times(x, gradient_dtype));
+    let output = bias.into_iter().fold(recorder, |recorder, bias| recorder.through(bias)).done();
+    output.view(&leading.iter().copied().chain([outputs]).collect::<Sizes>())
+}

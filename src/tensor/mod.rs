@@ -1,0 +1,131 @@
+//! [`Tensor`] and its ops: a file for each family, each op with its derivative beside it.
+
+mod activation;
+mod arguments;
+mod attention;
+mod backward;
+mod binary;
+mod create;
+mod index;
+mod loss;
+mod matmul;
+mod modes;
+mod norm;
+mod operators;
+mod promote;
+mod random;
+mod reduce;
+mod tape;
+mod transfer;
+mod unary;
+mod view;
+
+pub use arguments::{Dim, Dims, Operand, Ranges, Shape};
+pub use attention::{AttentionOptions, scaled_dot_product_attention};
+pub use backward::grad;
+pub use index::embedding;
+pub use loss::{cross_entropy, mse_loss};
+pub use matmul::linear;
+pub use modes::{allow_tf32, autocast, no_grad};
+pub use norm::layer_norm;
+pub use random::{dropout, manual_seed};
+pub use transfer::{explain, realize};
+
+pub(crate) use tape::GradCell;
+
+use crate::{
+    DType, Device,
+    graph::{Formula, Value},
+    layout::MAX_RANK,
+    origin::{enter, require},
+    runtime,
+};
+use std::{fmt, sync::Arc};
+use tape::TapeNode;
+
+/// An immutable array of numbers on a device. Cloning one is cheap.
+///
+/// An op checks its arguments and returns at once. The work runs, fused with its neighbours', when a value is read or
+/// an optimizer steps. A wrong shape, dtype or device panics at the caller's line.
+#[derive(Clone)]
+#[must_use]
+pub struct Tensor {
+    pub(crate) value: Value,
+    /// How it was made, if it is tracked for gradients.
+    tape: Option<Arc<TapeNode>>,
+}
+
+// A tensor never changes, and the state behind it is whole whenever a panic can pass.
+impl std::panic::UnwindSafe for Tensor {}
+impl std::panic::RefUnwindSafe for Tensor {}
+
+impl Tensor {
+    /// A tensor for a value that was just recorded.
+    #[track_caller]
+    pub(crate) fn new(value: Value) -> Tensor {
+        require!(value.rank() <= MAX_RANK, "{:?} has more than {MAX_RANK} dimensions", value.shape);
+        runtime::track(&value);
+        Tensor::untracked(value)
+    }
+
+    /// A tensor for a value that one has held before.
+    pub(crate) fn untracked(value: Value) -> Tensor {
+        Tensor { value, tape: None }
+    }
+
+    /// A formula of these operands, with the dtype of the first. It has no derivative.
+    #[track_caller]
+    pub(crate) fn formula<const N: usize>(formula: &'static Formula, operands: [&Tensor; N]) -> Tensor {
+        Tensor::new(Value::formula(formula, &operands.map(|operand| &operand.value)))
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.value.shape
+    }
+
+    /// The size of one dimension.
+    #[track_caller]
+    pub fn size(&self, dim: impl Dim) -> usize {
+        let _op = enter("size");
+        require!(self.ndim() > 0, "a 0-d tensor has no dimensions");
+        self.shape()[self.axis(dim)]
+    }
+
+    /// The number of dimensions.
+    pub fn ndim(&self) -> usize {
+        self.value.rank()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.value.numel()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.value.dtype
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        self.value.device
+    }
+
+    #[track_caller]
+    fn require_same_device(&self, other: &Tensor) {
+        let (own, theirs) = (self.device(), other.device());
+        require!(own == theirs, "one operand is on {own} and another on {theirs}. Move one with `.to(device)`");
+    }
+
+    #[track_caller]
+    fn require_float(&self) {
+        require!(self.dtype().is_float(), "needs a float tensor, not {}. Use `.to_dtype(DType::F32)`", self.dtype());
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}{:?} on {})", self.dtype(), self.shape(), self.device())
+    }
+}

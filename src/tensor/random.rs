@@ -1,0 +1,136 @@
+//! Random tensors. Each draw takes its own Philox key when it is called, so it does not matter when it is computed.
+
+use super::{Shape, Tensor, arguments::checked};
+use crate::{
+    DType, Device, Scalar,
+    graph::{MapOp, Op, Value},
+    origin::{enter, require},
+};
+use parking_lot::Mutex;
+use smallvec::smallvec;
+use std::hash::{BuildHasher, RandomState};
+
+/// The state of a SplitMix64 sequence of keys. Until it is seeded, the first draw takes it from the system.
+static GENERATOR: Mutex<Option<u64>> = Mutex::new(None);
+
+/// Seeds every random op of the process, on all devices. A seed gives the same uniform numbers on each.
+pub fn manual_seed(seed: u64) {
+    *GENERATOR.lock() = Some(mix(seed));
+}
+
+fn mix(state: u64) -> u64 {
+    let state = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    let state = (state ^ state >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+    state ^ state >> 31
+}
+
+/// 32 fresh bits for each element.
+pub(super) fn bits(shape: &[usize], device: Device) -> Value {
+    let key = {
+        let mut generator = GENERATOR.lock();
+        let state = generator.get_or_insert_with(|| RandomState::new().hash_one(0));
+        *state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        mix(*state)
+    };
+    Value::record(
+        Op::Random,
+        smallvec![Value::leaf(Op::Scalar(key), &[], DType::U64, device)],
+        shape.into(),
+        DType::U32,
+    )
+}
+
+/// In `[0, 1)`, with as many bits as the dtype holds exactly, so that rounding never gives one.
+fn unit(shape: &[usize], dtype: DType, device: Device) -> Value {
+    let fraction = |kept: i32, wide: DType| {
+        let bits = bits(shape, device);
+        bits.binary(MapOp::Shr, &bits.literal(32 - kept)).cast(wide) * 2f64.powi(-kept)
+    };
+    match dtype {
+        DType::F64 => fraction(32, dtype) + fraction(21, dtype) * 2f64.powi(-32),
+        DType::F16 => fraction(11, DType::F32).cast(dtype),
+        DType::BF16 => fraction(8, DType::F32).cast(dtype),
+        _ => fraction(24, dtype),
+    }
+}
+
+/// By the Box–Muller transform.
+fn normal(shape: &[usize], dtype: DType, device: Device) -> Value {
+    let unit = || unit(shape, dtype.computed_in(), device);
+    let radius = ((1.0 - unit()).unary(MapOp::Log) * -2.0).unary(MapOp::Sqrt);
+    (radius * (unit() * std::f64::consts::TAU).unary(MapOp::Cos)).cast(dtype)
+}
+
+impl Tensor {
+    /// Uniform in `[0, 1)`, in `f32`.
+    #[track_caller]
+    pub fn rand(shape: impl Shape) -> Tensor {
+        let _op = enter("rand");
+        Tensor::new(unit(&checked(shape.sizes()), DType::F32, Device::Cpu))
+    }
+
+    /// Standard normal, in `f32`.
+    #[track_caller]
+    pub fn randn(shape: impl Shape) -> Tensor {
+        let _op = enter("randn");
+        Tensor::new(normal(&checked(shape.sizes()), DType::F32, Device::Cpu))
+    }
+
+    /// Uniform in `[0, 1)`, with the shape, dtype and device of `other`.
+    #[track_caller]
+    pub fn rand_like(other: &Tensor) -> Tensor {
+        let _op = enter("rand_like");
+        other.require_float();
+        Tensor::new(unit(other.shape(), other.dtype(), other.device()))
+    }
+
+    /// Standard normal, with the shape, dtype and device of `other`.
+    #[track_caller]
+    pub fn randn_like(other: &Tensor) -> Tensor {
+        let _op = enter("randn_like");
+        other.require_float();
+        Tensor::new(normal(other.shape(), other.dtype(), other.device()))
+    }
+
+    /// Uniform between `lo` and `hi`, in `f32`.
+    #[track_caller]
+    pub fn uniform(shape: impl Shape, lo: impl Scalar, hi: impl Scalar) -> Tensor {
+        let _op = enter("uniform");
+        let (lo, hi) = (lo.to_number().to_f64(), hi.to_number().to_f64());
+        require!(lo <= hi && (hi - lo).is_finite(), "{lo} to {hi} is not a finite range");
+        Tensor::rand(shape) * (hi - lo) + lo
+    }
+
+    /// Uniform within ±√(6 / `fan_in`).
+    #[track_caller]
+    pub fn kaiming_uniform(shape: impl Shape, fan_in: usize) -> Tensor {
+        let _op = enter("kaiming_uniform");
+        require!(fan_in > 0, "the fan is zero");
+        let bound = (6.0 / fan_in as f64).sqrt();
+        Tensor::uniform(shape, -bound, bound)
+    }
+
+    /// Uniform within ±√(6 / (`fan_in` + `fan_out`)).
+    #[track_caller]
+    pub fn xavier_uniform(shape: impl Shape, fan_in: usize, fan_out: usize) -> Tensor {
+        let _op = enter("xavier_uniform");
+        Tensor::kaiming_uniform(shape, fan_in + fan_out)
+    }
+}
+
+/// While `training`, zeroes each element with probability `p` and scales the others by `1 / (1 - p)`.
+#[track_caller]
+pub fn dropout(input: &Tensor, p: f64, training: bool) -> Tensor {
+    let _op = enter("dropout");
+    require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
+    input.require_float();
+    if !training || p == 0.0 {
+        return input.clone();
+    }
+    if p == 1.0 {
+        return input * 0.0;
+    }
+    let threshold = Value::scalar(p * 2f64.powi(32), &[], DType::U32, input.device());
+    let dropped = Tensor::new(bits(input.shape(), input.device()).binary(MapOp::Lt, &threshold));
+    (input * (1.0 / (1.0 - p))).zero_where(&dropped)
+}

@@ -1,0 +1,195 @@
+//! The record of how tracked tensors were made. It is apart from the graph of values, and derivatives are tensor ops.
+
+use super::{Tensor, modes::Modes};
+use crate::{
+    DType,
+    graph::Value,
+    layout::{self, Sizes},
+    origin::{Origin, enter, require},
+};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+/// Where `backward` leaves a gradient.
+pub(crate) type GradCell = Mutex<Option<Tensor>>;
+
+pub(super) type Edges = SmallVec<[Edge; 2]>;
+
+pub(super) struct TapeNode {
+    pub shape: Sizes,
+    pub dtype: DType,
+    pub origin: Origin,
+    pub sequence: u64,
+    pub tf32: bool,
+    pub sink: Option<Arc<GradCell>>,
+    /// `None` once `backward` has freed them.
+    pub edges: Mutex<Option<Arc<Edges>>>,
+}
+
+pub(super) struct Edge {
+    pub parent: Arc<TapeNode>,
+    pub rule: Rule,
+}
+
+type Derivative = dyn Fn(&Tensor) -> Tensor + Send + Sync;
+type DerivativeWithOutput = dyn Fn(&Tensor, &Tensor) -> Tensor + Send + Sync;
+
+/// From a result's gradient to an operand's. What it gives is then summed over broadcast dimensions, and cast.
+pub(super) enum Rule {
+    Identity,
+    /// The result is the part of the operand from `start` along `dim`.
+    Part {
+        dim: usize,
+        start: usize,
+    },
+    /// Holds no tensor, so `backward` need not free it.
+    Stateless(Box<Derivative>),
+    Saved(Box<Derivative>),
+    SavedOutput(Value, Box<DerivativeWithOutput>),
+}
+
+/// An op's result, with the derivative of each operand still to be named.
+#[must_use]
+pub(super) struct Recorder {
+    result: Tensor,
+    is_on: bool,
+    edges: Edges,
+}
+
+impl Tensor {
+    #[track_caller]
+    pub(super) fn record(value: Value) -> Recorder {
+        Tensor::new(value).recorder()
+    }
+
+    /// Gives this value derivatives of its own, in place of any history that it has.
+    pub(super) fn recorder(self) -> Recorder {
+        let is_on = self.dtype().is_float() && Modes::current().records_grad;
+        Recorder { result: Tensor { tape: None, ..self }, is_on, edges: Edges::new() }
+    }
+
+    /// The same value, with no history, whose gradient goes to `sink`.
+    pub(crate) fn leaf(&self, sink: Arc<GradCell>) -> Tensor {
+        Tensor { value: self.value.clone(), tape: Some(TapeNode::new(&self.value, Edges::new(), Some(sink))) }
+    }
+
+    /// The same value, whose gradient [`backward`](Tensor::backward) will keep. A tracked tensor keeps its history too.
+    #[track_caller]
+    pub fn with_grad(&self) -> Tensor {
+        let _op = enter("with_grad");
+        require!(self.dtype().is_float(), "only a float tensor has a gradient, and this one is {}", self.dtype());
+        let history = self.tape.iter().map(|parent| Edge { parent: parent.clone(), rule: Rule::Identity }).collect();
+        Tensor { value: self.value.clone(), tape: Some(TapeNode::new(&self.value, history, Some(Arc::default()))) }
+    }
+
+    /// Whether gradients flow through this tensor.
+    pub fn requires_grad(&self) -> bool {
+        self.tape.is_some()
+    }
+
+    /// The same value, through which no gradient flows.
+    pub fn detach(&self) -> Tensor {
+        Tensor { value: self.value.clone(), tape: None }
+    }
+
+    /// The sum of what `backward` has left here, for a tensor from [`with_grad`](Tensor::with_grad) or a parameter.
+    pub fn grad(&self) -> Option<Tensor> {
+        self.tape.as_ref()?.sink.as_ref()?.lock().clone()
+    }
+}
+
+impl Recorder {
+    fn edge(mut self, operand: &Tensor, rule: impl FnOnce(&Value) -> Rule) -> Recorder {
+        if let Some(parent) = operand.tape.as_ref().filter(|_| self.is_on) {
+            parent.free_if_spent(6);
+            self.edges.push(Edge { parent: parent.clone(), rule: rule(&self.result.value) });
+        }
+        self
+    }
+
+    /// The operand's gradient is the result's.
+    pub fn through(self, operand: &Tensor) -> Recorder {
+        self.edge(operand, |_| Rule::Identity)
+    }
+
+    pub fn part_of(self, operand: &Tensor, dim: usize, start: usize) -> Recorder {
+        self.edge(operand, |_| Rule::Part { dim, start })
+    }
+
+    /// For a derivative that holds no tensor.
+    pub fn linear(self, operand: &Tensor, rule: impl Fn(&Tensor) -> Tensor + Send + Sync + 'static) -> Recorder {
+        self.edge(operand, |_| Rule::Stateless(Box::new(rule)))
+    }
+
+    /// The rule gets the result's gradient and the `saved` tensors.
+    pub fn wrt<const N: usize>(
+        self,
+        operand: &Tensor,
+        saved: [&Tensor; N],
+        rule: impl Fn(&Tensor, &[Tensor; N]) -> Tensor + Send + Sync + 'static,
+    ) -> Recorder {
+        self.edge(operand, |_| {
+            let saved = saved.map(Tensor::clone);
+            Rule::Saved(Box::new(move |gradient| rule(gradient, &saved)))
+        })
+    }
+
+    /// The rule gets the result's gradient, the result, and the `saved` tensors.
+    pub fn wrt_result<const N: usize>(
+        self,
+        operand: &Tensor,
+        saved: [&Tensor; N],
+        rule: impl Fn(&Tensor, &Tensor, &[Tensor; N]) -> Tensor + Send + Sync + 'static,
+    ) -> Recorder {
+        self.edge(operand, |result| {
+            let saved = saved.map(Tensor::clone);
+            Rule::SavedOutput(result.clone(), Box::new(move |gradient, result| rule(gradient, result, &saved)))
+        })
+    }
+
+    pub fn done(self) -> Tensor {
+        let tape = (!self.edges.is_empty()).then(|| TapeNode::new(&self.result.value, self.edges, None));
+        Tensor { tape, ..self.result }
+    }
+}
+
+impl TapeNode {
+    fn new(value: &Value, edges: Edges, sink: Option<Arc<GradCell>>) -> Arc<TapeNode> {
+        static SEQUENCE: AtomicU64 = AtomicU64::new(0);
+        let (sequence, edges) = (SEQUENCE.fetch_add(1, Ordering::Relaxed), Mutex::new(Some(Arc::new(edges))));
+        let (shape, dtype, tf32) = (value.shape.clone(), value.dtype, Modes::current().tf32);
+        Arc::new(TapeNode { shape, dtype, origin: Origin::current(), sequence, tf32, sink, edges })
+    }
+
+    /// Frees a one-element node through which every path meets a freed one, so that a running loss which nobody
+    /// detached keeps no history. Tells whether it is freed.
+    fn free_if_spent(&self, depth: usize) -> bool {
+        let is_scalar = layout::numel(&self.shape) == 1;
+        if self.sink.is_some() || (!is_scalar && depth == 6) {
+            return false;
+        }
+        let Some(edges) = self.edges.lock().clone() else { return true };
+        let is_spent = depth > 0 && edges.iter().all(|edge| edge.parent.free_if_spent(depth - 1));
+        if is_spent && is_scalar {
+            self.edges.lock().take();
+        }
+        is_spent
+    }
+}
+
+// Tapes get deeper than the stack. A rule is dropped while its parent is still held, so nothing recurses.
+impl Drop for TapeNode {
+    fn drop(&mut self) {
+        let mut orphans: SmallVec<[Arc<TapeNode>; 4]> = SmallVec::new();
+        let mut edges = self.edges.get_mut().take();
+        loop {
+            orphans.extend(edges.and_then(Arc::into_inner).into_iter().flatten().map(|edge| edge.parent));
+            let Some(orphan) = orphans.pop() else { return };
+            edges = Arc::into_inner(orphan).and_then(|mut node| node.edges.get_mut().take());
+        }
+    }
+}

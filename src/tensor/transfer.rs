@@ -1,0 +1,125 @@
+//! Casts, moves between devices, and reads.
+
+use super::Tensor;
+use crate::{
+    DType, Device, Element, Error, Explanation, Result,
+    dtype::{Number, with_element},
+    error::OrPanic,
+    graph::Value,
+    origin::{enter, require},
+    runtime,
+};
+
+impl Tensor {
+    #[track_caller]
+    pub(super) fn upload<T: Element>(data: &[T], shape: &[usize], device: Device) -> Tensor {
+        let integers = data.iter().map_while(|element| match element.number() {
+            Number::Int(integer) if T::DTYPE.is_integer() => Some(integer.min(i64::MAX.into()) as i64),
+            _ => None,
+        });
+        let range = integers.map(|integer| (integer, integer)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        Tensor::new(runtime::upload(bytemuck::cast_slice(data), shape, T::DTYPE, range, device))
+    }
+
+    /// The same value on another device. This computes it, and waits for it.
+    ///
+    /// # Panics
+    /// If the device cannot be used: see [`Device::check`].
+    #[track_caller]
+    pub fn to(&self, device: Device) -> Tensor {
+        let (_op, home) = (enter("to"), self.device());
+        if device == home {
+            return self.clone();
+        }
+        device.check().or_panic();
+        let moved = match self.value.pending_op().filter(|op| op.is_fill()) {
+            Some(fill) => Tensor::new(Value::leaf(fill, self.shape(), self.dtype(), device)),
+            None => with_element!(self.dtype(), T => Tensor::upload(&self.to_data::<T>(), self.shape(), device)),
+        };
+        moved.recorder().linear(self, move |g| g.to(home)).done()
+    }
+
+    /// The elements in another dtype. Floats round to the nearest, and toward zero if the target is an integer.
+    #[track_caller]
+    pub fn to_dtype(&self, dtype: DType) -> Tensor {
+        if dtype == self.dtype() {
+            return self.clone();
+        }
+        let _op = enter("to_dtype");
+        let cast = match self.value.pending_op() {
+            // Zeros stay a fill, which `to` need not copy.
+            Some(zeros @ crate::graph::Op::Constant(0)) => Value::leaf(zeros, self.shape(), dtype, self.device()),
+            _ => self.value.cast(dtype),
+        };
+        Tensor::record(cast).through(self).done()
+    }
+
+    /// Halves as `f32`, for a composition that must round only once.
+    #[track_caller]
+    pub(crate) fn widened(&self) -> Tensor {
+        self.to_dtype(self.dtype().computed_in())
+    }
+
+    /// The only element. Like all reads, this waits for the value.
+    #[track_caller]
+    pub fn item(&self) -> f64 {
+        let _op = enter("item");
+        require!(self.numel() == 1, "{:?} is not one element. Reduce it first, or use `to_vec`", self.shape());
+        use crate::dtype::sealed::Element;
+        with_element!(self.dtype(), T => self.to_data::<T>()[0].number().to_f64())
+    }
+
+    /// The elements in row-major order, as `f32`.
+    #[track_caller]
+    pub fn to_vec(&self) -> Vec<f32> {
+        self.to_data()
+    }
+
+    /// The elements in row-major order, converted as [`to_dtype`](Tensor::to_dtype) would.
+    #[track_caller]
+    pub fn to_data<T: Element>(&self) -> Vec<T> {
+        self.try_to_data().or_panic()
+    }
+
+    /// Gives what the other reads panic with: no memory, an index out of range, a device that failed.
+    #[track_caller]
+    pub fn try_to_data<T: Element>(&self) -> Result<Vec<T>> {
+        let (_op, value) = (enter("to_data"), self.value.cast(T::DTYPE));
+        let mut raw = bytemuck::try_zeroed_vec::<T::Raw>(self.numel()).map_err(|()| {
+            let (requested, in_use) = (value.bytes(), Device::Cpu.stats().bytes_in_use);
+            Error::OutOfMemory { device: Device::Cpu, requested, in_use, limit: None, needed_by: None }
+        })?;
+        runtime::read(&value, bytemuck::cast_slice_mut(&mut raw))?;
+        Ok(T::from_raw(raw))
+    }
+}
+
+fn values(tensors: &[&Tensor]) -> Vec<Value> {
+    tensors.iter().map(|tensor| tensor.value.clone()).collect()
+}
+
+/// Starts computing these, without waiting. It is never needed for a right result.
+///
+/// # Panics
+/// If there is no memory for them.
+#[track_caller]
+pub fn realize(tensors: &[&Tensor]) {
+    runtime::start(&values(tensors), 0).or_panic();
+}
+
+/// The kernels that computing these now would run, with the ops and source lines in each. Nothing is run.
+///
+/// ```
+/// use oxyfuse::prelude::*;
+///
+/// let x = Tensor::from_vec(vec![1.0; 4096], [64, 64]);
+/// let plan = explain(&[&(x.tanh() * 2.0).softmax(-1)]);
+/// println!("{plan}");
+/// # if std::env::var_os("OXYFUSE_EAGER").is_none() {
+/// assert_eq!(plan.launches(), 1);
+/// # }
+/// ```
+#[track_caller]
+pub fn explain(tensors: &[&Tensor]) -> Explanation {
+    Explanation::of(&values(tensors)).or_panic()
+}
