@@ -1,5 +1,7 @@
 //! What runs a plan. Each back end does its work in the order that it was given.
 
+#[cfg(feature = "cuda")]
+pub(crate) mod codegen;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;

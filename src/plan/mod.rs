@@ -21,6 +21,8 @@ mod tasks;
 mod terms;
 
 pub(crate) use index::{Atom, Index, Var};
+#[cfg(feature = "cuda")]
+pub(crate) use kernel::Pass;
 pub(crate) use kernel::{Class, Domain, Effect, Instr, Kernel, Reg, Store};
 pub(crate) use program::{Program, Recorded, Source};
 

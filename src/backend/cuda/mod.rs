@@ -1,1 +1,146 @@
-//! NVIDIA GPUs.
+//! NVIDIA GPUs: generated kernels through NVRTC, matmul through cuBLASLt and attention through cuDNN, on one stream.
+
+mod attention;
+mod blas;
+mod cudnn;
+mod driver;
+mod executable;
+mod libraries;
+pub(crate) mod nvrtc;
+mod transfer;
+
+use super::{Backend, Executable, FAULT_ENTRIES, Fault, codegen::RESIDENT_ROW};
+use crate::{
+    Device, Error, Result,
+    memory::{Address, Allocator},
+    plan::{Capabilities, Plan},
+};
+use driver::{Context, Event, Failure};
+use parking_lot::Mutex;
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+/// How many plans the host may be ahead of the device.
+const PLANS_IN_FLIGHT: usize = 2;
+
+pub(super) struct Cuda {
+    device: Device,
+    context: &'static Context,
+    kernels: nvrtc::Kernels,
+    blas: blas::Blas,
+    cudnn: Option<cudnn::Cudnn>,
+    attention: attention::Plans,
+    staging: Mutex<transfer::Staging>,
+    faults: &'static [Fault],
+    /// The ends of the latest plans, the oldest first.
+    in_flight: Mutex<VecDeque<Event>>,
+}
+
+/// What a GPU with this many multiprocessors can do, given a version of cuDNN or none.
+pub(crate) fn capabilities(architecture: u32, multiprocessors: usize, cudnn: Option<usize>) -> Capabilities {
+    let cudnn = cudnn.filter(|_| architecture >= 80).unwrap_or(0);
+    Capabilities {
+        multiprocessors: Some(multiprocessors),
+        resident_row: RESIDENT_ROW,
+        half_matmul: true,
+        // The attention of 9.10.0 and 9.10.1 is known to be wrong.
+        attention: cudnn >= 90000 && !matches!(cudnn, 91000 | 91001),
+        ragged_attention_grad: cudnn > 91500,
+        ..Capabilities::CPU
+    }
+}
+
+impl Cuda {
+    pub fn open(ordinal: usize) -> Result<Cuda> {
+        let device = Device::Cuda(ordinal);
+        let open = || -> Result<Cuda, Failure> {
+            let driver = libraries::require_driver()?;
+            let context: &'static Context = Box::leak(Box::new(Context::new(ordinal)?));
+            libraries::require_toolkit(driver)?;
+            let table = context.pinned(FAULT_ENTRIES * size_of::<Fault>())?;
+            Ok(Cuda {
+                device,
+                context,
+                kernels: nvrtc::Kernels::new(context)?,
+                blas: blas::Blas::new(context),
+                cudnn: cudnn::Cudnn::find(),
+                attention: attention::Plans::default(),
+                staging: Mutex::new(transfer::Staging::new(context)),
+                // SAFETY: the memory is zeroed, aligned to a page, never freed, and otherwise written only by kernels.
+                faults: unsafe { std::slice::from_raw_parts(table.cast(), FAULT_ENTRIES) },
+                in_flight: Mutex::default(),
+            })
+        };
+        open().map_err(|Failure(reason)| Error::Unavailable { device, reason })
+    }
+
+    /// Runs driver calls with this GPU's context current, on whichever thread.
+    fn call<R>(&self, calls: impl FnOnce() -> Result<R, Failure>) -> Result<R> {
+        self.context
+            .bind()
+            .and_then(|()| calls())
+            .map_err(|Failure(reason)| Error::Backend { device: self.device, reason })
+    }
+}
+
+impl Backend for Cuda {
+    fn name(&self) -> String {
+        self.context.name.clone()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        capabilities(
+            self.context.architecture,
+            self.context.multiprocessors,
+            self.cudnn.as_ref().map(|cudnn| cudnn.version),
+        )
+    }
+
+    fn allocator(&self) -> Box<dyn Allocator> {
+        Box::new(self.context)
+    }
+
+    fn faults(&self) -> &[Fault] {
+        self.faults
+    }
+
+    fn upload(&self, bytes: &[u8], to: Address) -> Result<()> {
+        if bytes.is_empty() { Ok(()) } else { self.call(|| self.staging.lock().upload(bytes, to)) }
+    }
+
+    fn download(&self, from: Address, into: &mut [u8]) -> Result<()> {
+        self.call(|| transfer::download(self.context, from, into))
+    }
+
+    fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        self.call(|| transfer::copy(self.context, from, to, bytes))
+    }
+
+    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>> {
+        self.call(|| Ok(Box::new(executable::Compiled::new(self, plan)?) as _))
+    }
+
+    fn kernels_compiled(&self) -> u64 {
+        self.kernels.compiled()
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.call(|| self.context.stream.wait())
+    }
+
+    fn pace(&self) -> Result<()> {
+        self.call(|| {
+            let oldest = {
+                let mut in_flight = self.in_flight.lock();
+                in_flight.push_back(Event::after(self.context, false)?);
+                if in_flight.len() > PLANS_IN_FLIGHT { in_flight.pop_front() } else { None }
+            };
+            oldest.map_or(Ok(()), |event| event.wait())
+        })
+    }
+
+    fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let start = self.call(|| Event::after(self.context, true))?;
+        launch()?;
+        self.call(|| Event::after(self.context, true)?.since(&start))
+    }
+}

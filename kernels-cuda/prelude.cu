@@ -1,0 +1,191 @@
+// What every kernel starts with. NVRTC has no headers, so the half types are spelled out here.
+
+#define INLINE static __device__ __forceinline__
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+template <int WORDS> struct Parameters { u64 words[WORDS]; };
+
+// Without the hint, a pointer made from an integer gets the slower generic loads.
+template <class T> INLINE T* global(u64 address) {
+    T* pointer = (T*)address;
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+// Between memory and registers. A register of a half type is an f32 that is already rounded.
+
+template <class T> INLINE T widen(T x) { return x; }
+INLINE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
+INLINE f32 widen(f16 x) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+template <class T, class R> INLINE void put(T& to, R x) { to = (T)x; }
+INLINE void put(bf16& to, f32 x) { to.bits = __float_as_uint(x) >> 16; }
+INLINE void put(f16& to, f32 x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+
+INLINE f32 round_f16(f32 x) {
+    f16 narrow;
+    put(narrow, x);
+    return widen(narrow);
+}
+
+INLINE f32 round_bf16(f32 x) {
+#if __CUDA_ARCH__ >= 800
+    // The paired form runs at the ALU's rate and leaves the result in place; the single one shares the slow unit of exp.
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0f));
+    return __uint_as_float(bits);
+#else
+    u32 bits = __float_as_uint(x);
+    return __uint_as_float(x != x ? 0x7fc00000u : (bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+#endif
+}
+
+template <int BYTES> struct Word;
+template <> struct Word<1> { typedef u8 Type; };
+template <> struct Word<2> { typedef u16 Type; };
+template <> struct Word<4> { typedef u32 Type; };
+template <> struct Word<8> { typedef uint2 Type; };
+template <> struct Word<16> { typedef uint4 Type; };
+
+template <class T, int LANES> union Vector {
+    typedef typename Word<sizeof(T) * LANES>::Type Whole;
+    Whole whole;
+    T lanes[LANES];
+};
+
+template <class R, int LANES, class T> INLINE void load_vector(R (&to)[LANES], const T* from) {
+    Vector<T, LANES> vector;
+    vector.whole = *(const typename Vector<T, LANES>::Whole*)from;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) to[lane] = widen(vector.lanes[lane]);
+}
+
+template <class R, int LANES, class T> INLINE void store_vector(T* to, const R (&from)[LANES]) {
+    Vector<T, LANES> vector;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) put(vector.lanes[lane], from[lane]);
+    *(typename Vector<T, LANES>::Whole*)to = vector.whole;
+}
+
+template <class T> INLINE void add_atomically(T* to, T x) { atomicAdd(to, x); }
+INLINE void add_atomically(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }
+
+// Maps whose meaning differs from C's.
+
+template <class T> INLINE T greater(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> INLINE T lesser(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+INLINE f32 greater(f32 a, f32 b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+INLINE f32 lesser(f32 a, f32 b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
+// The reciprocal is within one ulp, at a quarter of the cost of a division.
+INLINE f32 sigmoidf(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
+INLINE f64 sigmoid(f64 x) { return 1.0 / (1.0 + exp(-x)); }
+
+template <class T> INLINE bool is_minus_one(T x) { return (T)-1 < (T)0 && x == (T)-1; }
+template <class T> INLINE T quotient(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? (T)(0 - (u64)a) : a / b; }
+template <class T> INLINE T rest(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
+template <class T> INLINE T shift_left(T a, T b) { return (u64)b >= 8 * sizeof(T) ? 0 : (T)((u64)a << b); }
+template <class T> INLINE T shift_right(T a, T b) { return (u64)b >= 8 * sizeof(T) ? a >> (8 * sizeof(T) - 1) >> 1 : a >> b; }
+
+template <class T> INLINE T power(T base, T exponent) {
+    const bool inverse = (T)-1 < (T)0 && (i64)exponent < 0;
+    if (inverse && base != 1 && !is_minus_one(base)) return 0;
+    u64 result = 1, square = (u64)base;
+    for (u64 bits = inverse ? 0 - (u64)exponent : (u64)exponent; bits; bits >>= 1, square *= square) {
+        if (bits & 1) result *= square;
+    }
+    return (T)result;
+}
+
+// Indices.
+
+template <class I> INLINE I guard(I index, I size) { return index >= 0 && index < size ? index : 0; }
+
+// The table is in host memory. The ticket's high half chooses the entry, and its low half names the op.
+static __device__ __noinline__ void report_index(u64 table, u64 ticket, i64 index) {
+    volatile u64* entry = (volatile u64*)table + 2 * (ticket >> 32);
+    entry[1] = (u64)index;
+    __threadfence_system();
+    entry[0] = ticket & 0xffffffffu;
+}
+
+INLINE bool check_index(i64 index, i64 size, bool live, u64 table, u64 ticket) {
+    const bool valid = (u64)index < (u64)size;
+    if (!valid && live) report_index(table, ticket, index);
+    return valid;
+}
+
+// Philox-4x32-10. Lanes that ask for words of one block share its rounds once this is inlined.
+INLINE u32 random_word(u64 key, u64 counter, int word) {
+    u32 a = (u32)counter, b = (u32)(counter >> 32), c = 0, d = 0, low = (u32)key, high = (u32)(key >> 32);
+#pragma unroll
+    for (int round = 0; round < 10; ++round) {
+        const u64 p = (u64)a * 0xD2511F53u, q = (u64)c * 0xCD9E8D57u;
+        a = (u32)(q >> 32) ^ b ^ low, b = (u32)q, c = (u32)(p >> 32) ^ d ^ high, d = (u32)p;
+        low += 0x9E3779B9u, high += 0xBB67AE85u;
+    }
+    return word == 0 ? a : word == 1 ? b : word == 2 ? c : d;
+}
+
+// Folds across a block of ROWS rows of WIDTH threads. WIDTH is a power of two or a multiple of 32.
+
+// Every thread of a row gets the same bits. Each call has a `Fold` type of its own, and so its own shared memory.
+template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_row(T x, Fold fold) {
+#pragma unroll
+    for (int distance = (WIDTH < 32 ? WIDTH : 32) / 2; distance > 0; distance /= 2) {
+        x = fold(x, (T)__shfl_xor_sync(0xffffffffu, x, distance));
+    }
+    if constexpr (WIDTH > 32) {
+        __shared__ T warps[ROWS * WIDTH / 32];
+        if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
+        __syncthreads();
+        const T* row = warps + threadIdx.x / WIDTH * (WIDTH / 32);
+        x = row[0];
+#pragma unroll
+        for (int warp = 1; warp < WIDTH / 32; ++warp) x = fold(x, row[warp]);
+    }
+    return x;
+}
+
+template <int THREADS> INLINE u64* exchange() {
+    __shared__ u64 words[THREADS];
+    return words;
+}
+
+// The threads of the first row get the result.
+template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_column(T x, Fold fold) {
+    if constexpr (ROWS > 1) {
+        T* rows = (T*)exchange<WIDTH * ROWS>();
+        __syncthreads();
+        rows[threadIdx.x] = x;
+        __syncthreads();
+        if (threadIdx.x < WIDTH) {
+            for (int row = 1; row < ROWS; ++row) x = fold(x, rows[row * WIDTH + threadIdx.x]);
+        }
+    }
+    return x;
+}

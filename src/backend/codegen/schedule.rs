@@ -1,0 +1,103 @@
+//! How a kernel's domain is dealt out to threads.
+
+use crate::plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member};
+
+/// The longest row that a block keeps in registers.
+pub(crate) const RESIDENT_ROW: usize = 8192;
+const BLOCK: usize = 256;
+const LARGEST_BLOCK: usize = 1024;
+const WARP: usize = 32;
+/// With fewer vectors than this a GPU has threads to spare, so each takes just one.
+const SPARE_THREADS: usize = 1 << 17;
+
+/// A block is `height` rows of `width` threads, and each thread holds `unroll` vectors of `lanes` elements at a time.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Schedule {
+    pub lanes: usize,
+    pub unroll: usize,
+    pub width: usize,
+    pub height: usize,
+    /// A row is too long for registers, so each pass loops along it.
+    pub loops: bool,
+    /// Some index does not fit 32 bits.
+    pub wide: bool,
+}
+
+impl Schedule {
+    pub fn new(kernel: &Kernel, members: &[Member]) -> Schedule {
+        let (lanes, wide) = (lanes(kernel), needs_64_bits(kernel, members));
+        let flat = Schedule { lanes, unroll: 1, width: BLOCK, height: 1, loops: false, wide };
+        let Domain::Grid { columns, chunks } = kernel.domain else { return flat };
+        let lanes = lanes.min(1 << columns.trailing_zeros());
+        let vectors = columns / lanes;
+        if kernel.reduces_rows() && columns > RESIDENT_ROW {
+            return Schedule { lanes, unroll: (16 / lanes).min(8), width: LARGEST_BLOCK, loops: true, ..flat };
+        }
+        let (width, unroll) = if vectors <= WARP {
+            (vectors.next_power_of_two(), 1)
+        } else if kernel.reduces_rows() {
+            let rows: usize = members.iter().map(|member| member.extent).sum();
+            // Column partials take registers of their own.
+            let elements = if rows * vectors < SPARE_THREADS {
+                1
+            } else if chunks.is_some() {
+                8
+            } else {
+                16
+            };
+            let narrowest = vectors.div_ceil(elements.max(lanes) / lanes).next_multiple_of(WARP).min(LARGEST_BLOCK);
+            let width = least_idle(vectors, (narrowest..=(2 * narrowest).min(LARGEST_BLOCK)).step_by(WARP));
+            (width, vectors.div_ceil(width))
+        } else {
+            (least_idle(vectors, [128, 96, 64, 32].into_iter()), 1)
+        };
+        Schedule { lanes, unroll, width, height: (BLOCK / width).max(1), ..flat }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.width * self.height
+    }
+}
+
+/// The first of the widths that leaves the fewest threads without a vector.
+fn least_idle(vectors: usize, widths: impl Iterator<Item = usize>) -> usize {
+    widths.min_by_key(|&width| vectors.next_multiple_of(width)).unwrap_or(WARP)
+}
+
+/// As many as make the widest element's access 16 bytes.
+fn lanes(kernel: &Kernel) -> usize {
+    // Neighbouring threads then add to neighbouring addresses, which the memory system merges.
+    if kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. })) {
+        return 1;
+    }
+    let loads =
+        kernel.values.iter().filter(|value| value.class == Class::Element).filter_map(|value| match &value.instr {
+            Instr::Load { argument, address } => {
+                address.in_lanes(2).along_lanes(|_| false).is_some_and(|(_, step)| step == 1).then_some(*argument)
+            }
+            _ => None,
+        });
+    let stores = kernel.stores.iter().filter(|store| store.effect == Effect::Element).map(|store| store.argument);
+    let widest = loads.chain(stores).map(|argument| kernel.arguments[argument].size()).max();
+    widest.map_or(1, |size| (16 / size).min(8))
+}
+
+fn needs_64_bits(kernel: &Kernel, members: &[Member]) -> bool {
+    /// Leaves room for the last block's overhang.
+    const LIMIT: i64 = (1 << 31) - (1 << 20);
+    fn is_large(index: &Index) -> bool {
+        let magnitude = |(atom, coefficient): &(Atom, i64)| {
+            let (least, most) = Index::from(atom.clone()).range();
+            least.abs().max(most.abs()).max(1) * coefficient.abs()
+        };
+        let has_large_operand =
+            |(atom, _): &(Atom, i64)| atom.operand().is_some_and(|(operand, n)| n > LIMIT || is_large(operand));
+        index.constant.abs() + index.terms.iter().map(magnitude).sum::<i64>() > LIMIT
+            || index.terms.iter().any(has_large_operand)
+    }
+    let columns = if let Domain::Grid { columns, .. } = kernel.domain { columns } else { 1 };
+    let mut indices = kernel.values.iter().filter_map(|value| value.instr.index());
+    members.iter().any(|member| (member.extent * columns) as i64 > LIMIT)
+        || indices.any(is_large)
+        || kernel.stores.iter().any(|store| is_large(&store.address))
+}

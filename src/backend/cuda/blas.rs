@@ -1,0 +1,288 @@
+//! Matmul through cuBLASLt. That is column-major, so it is asked for `cᵀ = bᵀ · aᵀ`.
+
+use super::{
+    driver::{Context, Event, Failure, Handle, Outcome, Stream},
+    executable::{CallSite, Prepared},
+};
+use crate::{
+    DType,
+    layout::gcd,
+    plan::{Call, Operand},
+};
+use cudarc::cublaslt::{
+    result::{self, CublasError},
+    sys::{
+        self, cublasComputeType_t::*, cublasLtMatmulDescAttributes_t::*, cublasLtMatmulPreferenceAttributes_t::*,
+        cublasLtMatrixLayoutAttribute_t::*, cudaDataType_t::*,
+    },
+};
+use lru::LruCache;
+use parking_lot::Mutex;
+use std::{
+    ffi::c_void,
+    num::NonZero,
+    ptr::null_mut,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+const WORKSPACE_BYTES: usize = 32 << 20;
+const CANDIDATES: usize = 12;
+const CACHED_PROBLEMS: NonZero<usize> = NonZero::new(1024).unwrap();
+/// `CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE`: the parts of a split sum stay in `f32`.
+const WIDE_REDUCTION: u32 = 2;
+
+impl From<CublasError> for Failure {
+    fn from(error: CublasError) -> Failure {
+        Failure(format!("cuBLASLt gave {:?}", error.0))
+    }
+}
+
+pub(super) struct Blas {
+    context: &'static Context,
+    handle: OnceLock<Result<Handle<sys::cublasLtHandle_t>, CublasError>>,
+    gemms: Mutex<LruCache<Problem, Arc<Gemm>>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Problem {
+    /// In cuBLASLt's order: `b`, `a`, `c`.
+    matrices: [Matrix; 3],
+    batch: usize,
+    bias: bool,
+    tf32: bool,
+}
+
+/// As it lies in memory.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Matrix {
+    dtype: DType,
+    line_length: usize,
+    lines: usize,
+    line_stride: i64,
+    batch_stride: i64,
+    row_major: bool,
+    /// In bytes.
+    alignment: u32,
+}
+
+impl Matrix {
+    fn new(Operand { place, shape, strides, dtype }: &Operand) -> Matrix {
+        let (line_stride, row_major) = Operand::leading_dimension(shape, strides).expect("the planner passes matrices");
+        let (rows, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
+        let (lines, line_length) = if row_major { (rows, columns) } else { (columns, rows) };
+        let batch_stride = if shape.len() == 3 && shape[0] > 1 { strides[0] } else { 0 };
+        let alignment = gcd(gcd(256, place.offset as i64), batch_stride * dtype.size() as i64) as u32;
+        Matrix { dtype: *dtype, line_length, lines, line_stride, batch_stride, row_major, alignment }
+    }
+}
+
+fn data_type(dtype: DType) -> sys::cudaDataType_t {
+    match dtype {
+        DType::F16 => CUDA_R_16F,
+        DType::BF16 => CUDA_R_16BF,
+        DType::F64 => CUDA_R_64F,
+        _ => CUDA_R_32F,
+    }
+}
+
+/// Sets an attribute of a live descriptor to a value of the attribute's documented type.
+macro_rules! set {
+    ($setter:ident($descriptor:expr, $attribute:expr, $value:expr)) => {{
+        let value = $value;
+        // SAFETY: as the macro's callers vouch.
+        unsafe { result::$setter($descriptor, $attribute, (&raw const value).cast(), size_of_val(&value)) }
+    }};
+}
+
+struct Gemm {
+    context: &'static Context,
+    handle: Handle<sys::cublasLtHandle_t>,
+    problem: Problem,
+    operation: Handle<sys::cublasLtMatmulDesc_t>,
+    layouts: Handle<[sys::cublasLtMatrixLayout_t; 3]>,
+    /// The first is the one to run. Timing leaves just one.
+    candidates: Mutex<Vec<sys::cublasLtMatmulHeuristicResult_t>>,
+}
+
+impl Blas {
+    pub fn new(context: &'static Context) -> Blas {
+        Blas { context, handle: OnceLock::new(), gemms: Mutex::new(LruCache::new(CACHED_PROBLEMS)) }
+    }
+
+    pub fn prepare(&self, call: &Call, tf32: bool) -> Outcome<Arc<dyn Prepared>> {
+        let handle = (*self.handle.get_or_init(|| result::create_handle().map(Handle)))?;
+        let c = &call.outputs[0];
+        let problem = Problem {
+            matrices: [&call.inputs[1], &call.inputs[0], c].map(Matrix::new),
+            batch: if c.shape.len() == 3 { c.shape[0] } else { 1 },
+            bias: call.inputs.len() == 3,
+            tf32: tf32 && call.inputs[0].dtype == DType::F32,
+        };
+        Ok(self
+            .gemms
+            .lock()
+            .try_get_or_insert(problem, || Gemm::new(self.context, handle, problem).map(Arc::new))?
+            .clone())
+    }
+}
+
+impl Gemm {
+    fn new(context: &'static Context, handle: Handle<sys::cublasLtHandle_t>, problem: Problem) -> Outcome<Gemm> {
+        let [b, a, c] = problem.matrices;
+        let compute = match a.dtype {
+            DType::F64 => CUBLAS_COMPUTE_64F,
+            _ if problem.tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => CUBLAS_COMPUTE_32F,
+        };
+        let operation = result::create_matmul_desc(compute, data_type(a.dtype.computed_in()))?;
+        let (layouts, candidates) = (Handle([null_mut(); 3]), Mutex::default());
+        let mut gemm = Gemm { context, handle, problem, operation: Handle(operation), layouts, candidates };
+        set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(!b.row_major)))?;
+        set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(!a.row_major)))?;
+        if problem.bias {
+            set!(set_matmul_desc_attribute(
+                operation,
+                CUBLASLT_MATMUL_DESC_EPILOGUE,
+                sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS
+            ))?;
+            // The heuristic looks only at this pointer's alignment.
+            set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16u64))?;
+        }
+        let batch = i32::try_from(problem.batch).map_err(|_| Failure("a matmul has more than 2^31 batches".into()))?;
+        for (layout, matrix) in gemm.layouts.0.iter_mut().zip(problem.matrices) {
+            let (length, lines) = (matrix.line_length as u64, matrix.lines as u64);
+            *layout = result::create_matrix_layout(data_type(matrix.dtype), length, lines, matrix.line_stride)?;
+            set!(set_matrix_layout_attribute(*layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch))?;
+            set!(set_matrix_layout_attribute(
+                *layout,
+                CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                matrix.batch_stride
+            ))?;
+        }
+
+        let preference = result::create_matmul_pref()?;
+        let suggested = gemm.suggest(preference, [b, a, c, c].map(|matrix| matrix.alignment), c.dtype.is_half());
+        // SAFETY: nothing uses the preference after this.
+        unsafe { result::destroy_matmul_pref(preference) }?;
+        gemm.candidates = Mutex::new(suggested?);
+        Ok(gemm)
+    }
+
+    fn suggest(
+        &self,
+        preference: sys::cublasLtMatmulPreference_t,
+        alignments: [u32; 4],
+        is_half: bool,
+    ) -> Outcome<Vec<sys::cublasLtMatmulHeuristicResult_t>> {
+        set!(set_matmul_pref_attribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES))?;
+        let attributes = [
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+        ];
+        for (attribute, alignment) in attributes.into_iter().zip(alignments) {
+            set!(set_matmul_pref_attribute(preference, attribute, alignment))?;
+        }
+        if is_half {
+            set!(set_matmul_pref_attribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, WIDE_REDUCTION))?;
+        }
+        let (mut found, mut count, [b, a, c]) = (Vec::with_capacity(CANDIDATES), 0, self.layouts.0);
+        // SAFETY: the descriptors are live, and cuBLASLt fills the first `count` of the results that there is room for.
+        unsafe {
+            let (handle, operation, room) = (self.handle.0, self.operation.0, CANDIDATES as i32);
+            sys::cublasLtMatmulAlgoGetHeuristic(
+                handle,
+                operation,
+                b,
+                a,
+                c,
+                c,
+                preference,
+                room,
+                found.as_mut_ptr(),
+                &mut count,
+            )
+            .result()?;
+            found.set_len(count as usize);
+        }
+        if found.is_empty() { Err(Failure("cuBLASLt has no algorithm for a matmul".into())) } else { Ok(found) }
+    }
+
+    fn run(&self, candidate: &sys::cublasLtMatmulHeuristicResult_t, site: CallSite<'_>, stream: Stream) -> Outcome {
+        let addresses: Vec<*mut c_void> = site.inputs().chain(site.outputs()).map(|address| address as _).collect();
+        let (a, b, c, [b_layout, a_layout, c_layout]) =
+            (addresses[0], addresses[1], addresses[addresses.len() - 1], self.layouts.0);
+        if self.problem.bias {
+            set!(set_matmul_desc_attribute(self.operation.0, CUBLASLT_MATMUL_DESC_BIAS_POINTER, addresses[2]))?;
+        }
+        let one = if self.problem.matrices[0].dtype == DType::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };
+        let zero = 0u64;
+        // SAFETY: the planner made the operands as the layouts describe them, and the workspace as large as was asked.
+        unsafe {
+            result::matmul(
+                self.handle.0,
+                self.operation.0,
+                (&raw const one).cast(),
+                (&raw const zero).cast(),
+                b,
+                b_layout,
+                a,
+                a_layout,
+                c,
+                c_layout,
+                c,
+                c_layout,
+                &candidate.algo,
+                site.workspace as _,
+                candidate.workspaceSize,
+                stream.raw().cast(),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// As a graph, since the host takes longer to launch a small matmul than the device takes to run it.
+    fn time(&self, candidate: &sys::cublasLtMatmulHeuristicResult_t, site: CallSite<'_>) -> Outcome<Duration> {
+        let [b, _, c] = self.problem.matrices;
+        let products = self.problem.batch * c.lines * b.lines * b.line_length;
+        let repeats = ((1 << 37) / products).clamp(1, 8);
+        let graph = self.context.record(|stream| (0..repeats).try_for_each(|_| self.run(candidate, site, stream)))?;
+        graph.launch()?;
+        let start = Event::after(self.context, true)?;
+        graph.launch()?;
+        Event::after(self.context, true)?.since(&start)
+    }
+}
+
+impl Prepared for Gemm {
+    fn workspace_bytes(&self) -> usize {
+        self.candidates.lock().iter().map(|candidate| candidate.workspaceSize).max().unwrap_or(0)
+    }
+
+    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
+        self.run(&self.candidates.lock()[0], site, stream)
+    }
+
+    fn tune(&self, site: CallSite<'_>) -> Outcome {
+        let mut candidates = self.candidates.lock();
+        if candidates.len() > 1 {
+            let timed = candidates.iter().filter_map(|candidate| Some((self.time(candidate, site).ok()?, *candidate)));
+            *candidates = vec![timed.min_by_key(|(time, _)| *time).map_or(candidates[0], |(_, fastest)| fastest)];
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Gemm {
+    fn drop(&mut self) {
+        // SAFETY: each was created for this value alone, and a launch does not keep them.
+        unsafe {
+            let _ = result::destroy_matmul_desc(self.operation.0);
+            for layout in self.layouts.0.into_iter().filter(|layout| !layout.is_null()) {
+                let _ = result::destroy_matrix_layout(layout);
+            }
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The few driver objects that the back end needs. Each call assumes that the context is current.
+
+use crate::memory::{Address, Allocator};
+use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
+use std::{
+    ffi::{CStr, c_void},
+    ptr::{null, null_mut},
+    time::Duration,
+};
+
+/// A call that failed, and why.
+pub(crate) struct Failure(pub String);
+
+pub(super) type Outcome<T = ()> = Result<T, Failure>;
+
+pub(super) fn check(call: &str, status: CUresult) -> Outcome {
+    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(Failure(format!("{call} gave {status:?}"))) }
+}
+
+/// Makes a driver call. Its arguments must be live handles and pointers to live values of the documented types.
+macro_rules! driver {
+    ($function:ident($($argument:expr),*)) => {
+        // SAFETY: as the macro's callers vouch. The driver was found before any context was made.
+        $crate::backend::cuda::driver::check(stringify!($function), unsafe { cudarc::driver::sys::$function($($argument),*) })
+    };
+}
+
+pub(super) use driver;
+
+/// A handle that NVIDIA's libraries allow any thread to use. Where use must be serial, the device's lock sees to it.
+#[derive(Clone, Copy)]
+pub(super) struct Handle<T>(pub T);
+
+// SAFETY: see above.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: see above.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// Lives as long as the process.
+pub(super) struct Context {
+    raw: Handle<sys::CUcontext>,
+    /// All work runs here, in order.
+    pub stream: Stream,
+    /// Only records graphs, so that other threads can use the first meanwhile.
+    recorder: Stream,
+    pub name: String,
+    /// 90 for sm_90.
+    pub architecture: u32,
+    pub multiprocessors: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Stream(Handle<sys::CUstream>);
+
+impl Context {
+    pub fn new(ordinal: usize) -> Outcome<Context> {
+        driver!(cuInit(0)).map_err(|Failure(why)| Failure(format!("the driver sees no usable GPU ({why})")))?;
+        let (mut count, mut device, mut raw, mut name) = (0, 0, null_mut(), [0u8; 256]);
+        driver!(cuDeviceGetCount(&mut count))?;
+        if ordinal >= count as usize {
+            return Err(Failure(format!("the number of CUDA GPUs is {count}")));
+        }
+        driver!(cuDeviceGet(&mut device, ordinal as i32))?;
+        driver!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        driver!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
+        driver!(cuCtxSetCurrent(raw))?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            driver!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
+        };
+        Ok(Context {
+            raw: Handle(raw),
+            stream: Stream::new()?,
+            recorder: Stream::new()?,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            architecture: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        })
+    }
+
+    pub fn bind(&self) -> Outcome {
+        driver!(cuCtxSetCurrent(self.raw.0))
+    }
+
+    /// Zeroed host memory that is never freed, and that kernels can reach at the same address.
+    pub fn pinned(&self, bytes: usize) -> Outcome<*mut u8> {
+        let mut memory: *mut c_void = null_mut();
+        driver!(cuMemHostAlloc(&mut memory, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+        // SAFETY: the driver has just given this many bytes.
+        unsafe { memory.cast::<u8>().write_bytes(0, bytes) };
+        Ok(memory.cast())
+    }
+
+    /// What `launch` puts on the stream that it is given, as a graph.
+    pub fn record(&'static self, launch: impl FnOnce(Stream) -> Outcome) -> Outcome<Graph> {
+        let (stream, mut graph, mut executable) = (self.recorder, null_mut(), null_mut());
+        driver!(cuStreamBeginCapture_v2(stream.raw(), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+        let launched = launch(stream);
+        let ended = driver!(cuStreamEndCapture(stream.raw(), &mut graph));
+        let built = launched.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+        if !graph.is_null() {
+            driver!(cuGraphDestroy(graph))?;
+        }
+        built.map(|()| Graph { context: self, executable: Handle(executable) })
+    }
+}
+
+impl Allocator for &'static Context {
+    fn allocate(&self, bytes: usize) -> Option<Address> {
+        let mut address = 0;
+        self.bind().and_then(|()| driver!(cuMemAlloc_v2(&mut address, bytes))).ok().map(|()| address)
+    }
+
+    fn free(&self, address: Address, _: usize) {
+        // Kernels that use the block may still be running. On a failed device there is nothing more to do.
+        let _ = self.bind().and_then(|()| self.stream.wait()).and_then(|()| driver!(cuMemFree_v2(address)));
+    }
+}
+
+impl Stream {
+    fn new() -> Outcome<Stream> {
+        let mut raw = null_mut();
+        driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+            .map(|()| Stream(Handle(raw)))
+    }
+
+    pub fn raw(self) -> sys::CUstream {
+        self.0.0
+    }
+
+    pub fn wait(self) -> Outcome {
+        driver!(cuStreamSynchronize(self.raw()))
+    }
+
+    /// While recording: the nodes that the next launch would follow.
+    pub fn frontier(self) -> Outcome<Vec<sys::CUgraphNode>> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut nodes, mut edges, mut count) = (null(), null(), 0);
+        driver!(cuStreamGetCaptureInfo_v3(
+            self.raw(),
+            &mut status,
+            null_mut(),
+            null_mut(),
+            &mut nodes,
+            &mut edges,
+            &mut count
+        ))?;
+        // SAFETY: the driver keeps `count` nodes there until the next call on the stream.
+        Ok((0..count).map(|at| unsafe { *nodes.add(at) }).collect())
+    }
+
+    /// While recording: makes the next launch follow just these nodes.
+    pub fn set_frontier(self, nodes: &mut [sys::CUgraphNode]) -> Outcome {
+        let replace = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
+        let first = if nodes.is_empty() { null_mut() } else { nodes.as_mut_ptr() };
+        driver!(cuStreamUpdateCaptureDependencies_v2(self.raw(), first, null(), nodes.len(), replace))
+    }
+}
+
+pub(super) struct Graph {
+    context: &'static Context,
+    executable: Handle<sys::CUgraphExec>,
+}
+
+impl Graph {
+    pub fn launch(&self) -> Outcome {
+        driver!(cuGraphLaunch(self.executable.0, self.context.stream.raw()))
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let _ = self.context.bind().and_then(|()| driver!(cuGraphExecDestroy(self.executable.0)));
+    }
+}
+
+pub(super) struct Event(Handle<sys::CUevent>);
+
+impl Event {
+    /// Marks the end of the work given so far.
+    pub fn after(context: &Context, timed: bool) -> Outcome<Event> {
+        let mut raw = null_mut();
+        driver!(cuEventCreate(&mut raw, if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 }))?;
+        let event = Event(Handle(raw));
+        driver!(cuEventRecord(raw, context.stream.raw())).map(|()| event)
+    }
+
+    pub fn wait(&self) -> Outcome {
+        driver!(cuEventSynchronize(self.0.0))
+    }
+
+    pub fn since(&self, start: &Event) -> Outcome<Duration> {
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+        self.wait()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: this is the function's signature. cudarc binds only its successor, which drivers before 12.8 lack.
+        let status = unsafe {
+            let elapsed =
+                sys::culib().get::<Elapsed>(c"cuEventElapsedTime").map_err(|error| Failure(error.to_string()))?;
+            elapsed(&mut milliseconds, start.0.0, self.0.0)
+        };
+        check("cuEventElapsedTime", status).map(|()| Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let _ = driver!(cuEventDestroy_v2(self.0.0));
+    }
+}
+
+/// A loaded kernel, whose one parameter is an array of words.
+pub(super) struct Function {
+    context: &'static Context,
+    module: Handle<sys::CUmodule>,
+    raw: Handle<sys::CUfunction>,
+}
+
+impl Function {
+    pub fn load(context: &'static Context, cubin: &[u8], name: &CStr) -> Outcome<Function> {
+        let mut module = null_mut();
+        driver!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
+        let mut function = Function { context, module: Handle(module), raw: Handle(null_mut()) };
+        driver!(cuModuleGetFunction(&mut function.raw.0, module, name.as_ptr())).map(|()| function)
+    }
+
+    pub fn launch(&self, stream: Stream, [across, down]: [u32; 2], threads: u32, words: &mut [u64]) -> Outcome {
+        let mut parameters = [words.as_mut_ptr().cast::<c_void>()];
+        driver!(cuLaunchKernel(
+            self.raw.0,
+            across,
+            down,
+            1,
+            threads,
+            1,
+            1,
+            0,
+            stream.raw(),
+            parameters.as_mut_ptr(),
+            null_mut()
+        ))
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        let _ = self
+            .context
+            .bind()
+            .and_then(|()| self.context.stream.wait())
+            .and_then(|()| driver!(cuModuleUnload(self.module.0)));
+    }
+}

@@ -1,0 +1,183 @@
+//! A plan's steps, ready to launch one by one or to record as a graph with their true dependencies.
+
+use super::{
+    Cuda,
+    driver::{Function, Graph, Outcome, Stream},
+};
+use crate::{
+    Result,
+    backend::{
+        Bindings, Captured, Executable,
+        codegen::{self, Generated, Word},
+    },
+    memory::{ALIGNMENT, Address},
+    plan::{Call, Plan, Routine, Work},
+};
+use std::sync::Arc;
+
+/// Calls with small workspaces take turns on this many, so that they can overlap. Those with large ones share one more.
+const SMALL_WORKSPACES: usize = 3;
+const SMALL_WORKSPACE_BYTES: usize = 4 << 20;
+
+/// A [`Call`] that is ready for operands at any address.
+pub(super) trait Prepared: Send + Sync {
+    fn workspace_bytes(&self) -> usize;
+    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome;
+    /// Called before the plan is recorded. It may overwrite the call's outputs.
+    fn tune(&self, _: CallSite<'_>) -> Outcome {
+        Ok(())
+    }
+}
+
+/// The addresses of one call.
+#[derive(Clone, Copy)]
+pub(super) struct CallSite<'a> {
+    call: &'a Call,
+    bindings: &'a Bindings,
+    pub workspace: Address,
+}
+
+impl CallSite<'_> {
+    pub fn inputs(&self) -> impl Iterator<Item = Address> {
+        self.call.inputs.iter().map(|operand| self.bindings.address(operand.place))
+    }
+
+    pub fn outputs(&self) -> impl Iterator<Item = Address> {
+        self.call.outputs.iter().map(|operand| self.bindings.address(operand.place))
+    }
+}
+
+enum Launcher {
+    Kernel(Arc<Function>, Generated),
+    /// With the number of its workspace.
+    Call(Arc<dyn Prepared>, Option<usize>),
+}
+
+pub(super) struct Compiled {
+    cuda: &'static Cuda,
+    plan: Arc<Plan>,
+    launchers: Vec<Launcher>,
+    workspace_bytes: [usize; SMALL_WORKSPACES + 1],
+}
+
+fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
+    match call.routine {
+        Routine::Matmul { tf32 } => cuda.blas.prepare(call, tf32),
+        Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
+            cuda.attention.prepare(cuda.cudnn()?, call, attention)
+        }
+    }
+}
+
+impl Compiled {
+    pub fn new(cuda: &'static Cuda, plan: &Arc<Plan>) -> Outcome<Compiled> {
+        let (mut kernels, mut calls) = (Vec::new(), Vec::new());
+        for step in &plan.steps {
+            match &step.work {
+                Work::Kernel(kernel, members) => kernels.push(codegen::generate(kernel, members)),
+                Work::Call(call) => calls.push(call),
+            }
+        }
+        let sources: Vec<&str> = kernels.iter().map(|kernel| kernel.source.as_str()).collect();
+        let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Outcome<Vec<_>>>();
+        let (functions, calls) = cuda.kernels.load(&sources, prepare_all)?;
+
+        let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
+        let mut kernels = functions
+            .into_iter()
+            .zip(kernels)
+            .map(|(function, kernel)| Launcher::Kernel(function, Generated { source: String::new(), ..kernel }));
+        let mut calls = calls?.into_iter().map(|call| {
+            let bytes = call.workspace_bytes().next_multiple_of(ALIGNMENT);
+            turn += 1;
+            let workspace = if bytes <= SMALL_WORKSPACE_BYTES { turn % SMALL_WORKSPACES } else { SMALL_WORKSPACES };
+            workspace_bytes[workspace] = workspace_bytes[workspace].max(bytes);
+            Launcher::Call(call, (bytes > 0).then_some(workspace))
+        });
+        let next =
+            |step: &crate::plan::Step| if let Work::Kernel(..) = step.work { kernels.next() } else { calls.next() };
+        let launchers = plan.steps.iter().filter_map(next).collect();
+        Ok(Compiled { cuda, plan: plan.clone(), launchers, workspace_bytes })
+    }
+
+    fn site<'a>(&'a self, step: usize, workspace: Option<usize>, bindings: &'a Bindings) -> CallSite<'a> {
+        let Work::Call(call) = &self.plan.steps[step].work else { unreachable!("each launcher is made from its step") };
+        let offset: usize = self.workspace_bytes[..workspace.unwrap_or(0)].iter().sum();
+        CallSite { call, bindings, workspace: bindings.scratch + offset as Address }
+    }
+
+    fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings) -> Outcome {
+        match &self.launchers[step] {
+            Launcher::Call(call, workspace) => call.launch(self.site(step, *workspace, bindings), stream),
+            Launcher::Kernel(function, kernel) => {
+                let words = kernel.words.iter().map(|word| match *word {
+                    Word::Number(number) => number as u64,
+                    Word::Address(place) => bindings.address(place),
+                    Word::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
+                });
+                function.launch(stream, kernel.blocks, kernel.threads, &mut words.collect::<Vec<u64>>())
+            }
+        }
+    }
+
+    fn record(&self, stream: Stream, bindings: &Bindings) -> Outcome {
+        let (mut ends, mut workspace_users) = (Vec::new(), [None; SMALL_WORKSPACES + 1]);
+        let mut is_followed = vec![false; self.launchers.len()];
+        let nodes_of = |ends: &[Vec<_>], steps: &mut dyn Iterator<Item = usize>| {
+            let mut nodes: Vec<_> = steps.flat_map(|step| ends[step].iter().copied()).collect();
+            nodes.sort_unstable();
+            nodes.dedup();
+            nodes
+        };
+        for (index, (step, launcher)) in self.plan.steps.iter().zip(&self.launchers).enumerate() {
+            let last_user = match launcher {
+                Launcher::Call(_, Some(workspace)) => workspace_users[*workspace].replace(index),
+                _ => None,
+            };
+            let mut earlier =
+                step.after.iter().copied().chain(last_user).inspect(|&earlier| is_followed[earlier] = true);
+            stream.set_frontier(&mut nodes_of(&ends, &mut earlier))?;
+            self.launch_on(stream, index, bindings)?;
+            ends.push(stream.frontier()?);
+        }
+        // A recording must end with all its branches joined.
+        stream.set_frontier(&mut nodes_of(&ends, &mut (0..ends.len()).filter(|&step| !is_followed[step])))
+    }
+}
+
+impl Executable for Compiled {
+    fn scratch_bytes(&self) -> usize {
+        self.workspace_bytes.iter().sum()
+    }
+
+    fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
+        self.cuda.call(|| self.launch_on(self.cuda.context.stream, step, bindings))
+    }
+
+    fn can_capture(&self) -> bool {
+        true
+    }
+
+    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
+        self.cuda.call(|| {
+            for (step, launcher) in self.launchers.iter().enumerate() {
+                if let Launcher::Call(call, workspace) = launcher {
+                    call.tune(self.site(step, *workspace, bindings))?;
+                }
+            }
+            let graph = self.cuda.context.record(|stream| self.record(stream, bindings))?;
+            Ok(Box::new(Replay { cuda: self.cuda, graph }) as _)
+        })
+    }
+}
+
+struct Replay {
+    cuda: &'static Cuda,
+    graph: Graph,
+}
+
+impl Captured for Replay {
+    fn launch(&self) -> Result<()> {
+        self.cuda.call(|| self.graph.launch())
+    }
+}
