@@ -4,8 +4,16 @@
 
 mod attention;
 mod build;
+mod convolution;
 mod node;
 mod op;
+mod recipe;
+mod rows;
+mod window;
 
 pub(crate) use node::{Computed, Inputs, Node, State, Value};
-pub(crate) use op::{Attention, AttentionPart, Axes, Fold, Formula, MapOp, Op, Permutation};
+pub(crate) use op::{
+    Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, Formula, MapOp, Op, Permutation,
+};
+pub(crate) use recipe::Recipe;
+pub(crate) use window::Window;

@@ -122,6 +122,13 @@ impl Node {
         }
     }
 
+    pub fn pending(&self) -> Option<(Op, Inputs)> {
+        match &*self.state.lock() {
+            State::Pending(op, inputs) => Some((*op, inputs.clone())),
+            _ => None,
+        }
+    }
+
     pub fn computed(&self) -> Option<Computed> {
         match &*self.state.lock() {
             State::Computed(computed) => Some(computed.clone()),

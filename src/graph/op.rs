@@ -67,6 +67,13 @@ pub(crate) enum Op {
         tf32: bool,
     },
     Attention(Attention, AttentionPart),
+    Convolution(Convolution, ConvolutionPart),
+    /// The running sums or products along each row of a matrix.
+    Scan(Fold),
+    /// The positions that sort each row of a matrix, stably.
+    Argsort {
+        descending: bool,
+    },
     /// One node in place of many, expanded only when the plan cache misses.
     Formula(&'static Formula),
 }
@@ -86,6 +93,7 @@ impl Op {
             Op::Map(map) => format!("{map:?}"),
             Op::Reduce { fold, .. } => format!("{fold:?}"),
             Op::Attention(_, part) => format!("attention {part:?}"),
+            Op::Convolution(_, part) => format!("convolution {part:?}"),
             Op::Formula(formula) => formula.name.to_owned(),
             _ => format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
         };
@@ -250,6 +258,27 @@ pub(crate) enum AttentionPart {
     QueryGrad,
     KeyGrad,
     ValueGrad,
+}
+
+/// Of an input `[batch, channels, height, width]` and a weight `[filters, channels / groups, height, width]`. The output
+/// has one pixel for each whole window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Convolution {
+    pub stride: [u32; 2],
+    pub padding: [u32; 2],
+    pub dilation: [u32; 2],
+    pub groups: u32,
+    pub tf32: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ConvolutionPart {
+    /// `(input, weight)`
+    Output,
+    /// `(output's gradient, weight)`
+    InputGrad,
+    /// `(input, output's gradient)`
+    WeightGrad,
 }
 
 /// A composition of maps. Each is a `static`, and its address is its identity.

@@ -1,11 +1,13 @@
 //! Modules, their state, and the layers.
 
+mod convolution;
 mod layers;
 mod module;
 mod sequential;
 mod state;
 mod state_dict;
 
+pub use convolution::Conv2d;
 pub use layers::{Dropout, Embedding, Gelu, LayerNorm, Linear, Relu, Sigmoid, Silu, Tanh};
 pub use module::{Forward, Module, Visitor};
 pub use sequential::Sequential;

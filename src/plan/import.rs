@@ -81,6 +81,9 @@ impl Importer {
             Op::Concat { dim } => self.join(dim as usize, inputs, shape, dtype),
             Op::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
             Op::Attention(attention, part) => self.attention(attention, part, inputs),
+            Op::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
+            Op::Scan(fold) => self.scan(fold, inputs[0]),
+            Op::Argsort { descending } => self.argsort(descending, inputs[0]),
             Op::Formula(formula) => self.expand(inputs, formula.expand),
         }
     }

@@ -7,9 +7,13 @@ use super::{
 };
 use crate::{
     DType,
-    graph::{Attention, AttentionPart, Axes, Fold, Value},
+    graph::{Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, Value},
     layout::{self, Sizes, Strides},
 };
+
+/// A GPU scans each row with one warp, so rows that are few and long are cut into pieces of this length.
+const SCAN_PIECE: usize = 1024;
+const FEW_SCANS: usize = 4096;
 
 impl Importer {
     pub fn matmul(&mut self, tf32: bool, inputs: &[Id], shape: &[usize], dtype: DType) -> Id {
@@ -73,6 +77,47 @@ impl Importer {
                 AttentionPart::KeyGrad => 2,
                 _ => 3,
             }
+    }
+
+    pub fn convolution(
+        &mut self,
+        convolution: Convolution,
+        part: ConvolutionPart,
+        inputs: &[Id],
+        shape: &[usize],
+    ) -> Id {
+        let [a, b] = [0, 1].map(|at| &self.terms[inputs[at]]);
+        let (dtype, largest) = (a.dtype, a.numel().max(b.numel()).max(layout::numel(shape)));
+        if !self.capabilities.convolution || dtype.computed_in() != DType::F32 || largest > i32::MAX as usize {
+            return self.expand(inputs, |x| convolution.decompose(part, [&x[0], &x[1]], shape));
+        }
+        let channels_last = |shape: &[usize]| layout::dense(shape, &[0, 2, 3, 1]);
+        let operands = [0, 1].map(|at| {
+            let term = &self.terms[inputs[at]];
+            let strides = channels_last(&term.shape);
+            let fits = is_aligned(term) && layout::same_strides(&term.shape, &term.strides, &strides);
+            if fits { inputs[at] } else { self.terms.copy(inputs[at], strides) }
+        });
+        let routine =
+            Routine::Convolution(Convolution { tf32: convolution.tf32 && dtype == DType::F32, ..convolution }, part);
+        self.call(routine, &operands, &[(shape.into(), dtype, channels_last(shape))]) + 1
+    }
+
+    pub fn scan(&mut self, fold: Fold, source: Id) -> Id {
+        let (shape, dtype) = (&self.terms[source].shape, self.terms[source].dtype);
+        if self.capabilities.multiprocessors.is_some() && shape[0] < FEW_SCANS && shape[1] > 4 * SCAN_PIECE {
+            return self.expand(&[source], |x| x[0].scan_in_pieces(fold, SCAN_PIECE));
+        }
+        self.call_on_rows(Routine::Scan(fold), source, dtype)
+    }
+
+    pub fn argsort(&mut self, descending: bool, source: Id) -> Id {
+        self.call_on_rows(Routine::Argsort { descending }, source, DType::I64)
+    }
+
+    fn call_on_rows(&mut self, routine: Routine, source: Id, dtype: DType) -> Id {
+        let (shape, rows) = (self.terms[source].shape.clone(), self.readable(source, is_aligned_row_major));
+        self.call(routine, &[rows], &[(shape.clone(), dtype, layout::row_major(&shape))]) + 1
     }
 
     /// The term itself if it is a window with strides that `fits` accepts; else a row-major copy.

@@ -28,7 +28,7 @@ pub(crate) use program::{Program, Recorded, Source};
 
 use crate::{
     DType,
-    graph::Attention,
+    graph::{Attention, Convolution, ConvolutionPart, Fold},
     layout::{Sizes, Strides},
     origin::Origin,
 };
@@ -47,6 +47,7 @@ pub(crate) struct Capabilities {
     pub attention: bool,
     /// The fused attention gradient takes a number of keys that is no multiple of 128.
     pub ragged_attention_grad: bool,
+    pub convolution: bool,
 }
 
 impl Capabilities {
@@ -58,11 +59,12 @@ impl Capabilities {
         matmul_bias: true,
         attention: false,
         ragged_attention_grad: false,
+        convolution: false,
     };
 
     /// Only the library calls that are never refused.
     pub fn conservative(self) -> Capabilities {
-        Capabilities { half_matmul: false, matmul_bias: false, attention: false, ..self }
+        Capabilities { half_matmul: false, matmul_bias: false, attention: false, convolution: false, ..self }
     }
 }
 
@@ -108,11 +110,20 @@ pub(crate) struct Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Routine {
     /// `(a, b, bias?) -> c`, on batches of matrices that are each row-major or column-major; `c` is row-major.
-    Matmul { tf32: bool },
+    Matmul {
+        tf32: bool,
+    },
     /// `(q, k, v) -> (output, stats)`
     Attention(Attention),
     /// `(q, k, v, stats, output, output's gradient) -> the gradients of (q, k, v)`
     AttentionGrad(Attention),
+    /// The part's two operands to its result, all channels-last.
+    Convolution(Convolution, ConvolutionPart),
+    /// From a row-major matrix to another; likewise `Argsort`.
+    Scan(Fold),
+    Argsort {
+        descending: bool,
+    },
 }
 
 pub(crate) struct Operand {

@@ -124,11 +124,16 @@ pub(super) fn describe(step: &Step) -> String {
             }
         }
         Work::Call(call) => {
-            let (a, b) = (&call.inputs[0], &call.inputs[1]);
+            let (a, b) = (&call.inputs[0], call.inputs.get(1).unwrap_or(&call.inputs[0]));
             match call.routine {
                 Routine::Matmul { .. } => format!("matmul {}{:?} × {:?}", a.dtype, a.shape, b.shape),
                 Routine::Attention(_) => format!("attention {}{:?}", a.dtype, a.shape),
                 Routine::AttentionGrad(_) => format!("attention gradient {}{:?}", a.dtype, a.shape),
+                Routine::Convolution(_, part) => {
+                    format!("convolution {part:?} {}{:?}, {:?}", a.dtype, a.shape, b.shape)
+                }
+                Routine::Scan(_) => format!("scan {}{:?}", a.dtype, a.shape),
+                Routine::Argsort { .. } => format!("sort {}{:?}", a.dtype, a.shape),
             }
         }
     }

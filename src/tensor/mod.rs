@@ -4,7 +4,9 @@ mod activation;
 mod arguments;
 mod attention;
 mod backward;
+mod bag;
 mod binary;
+mod convolution;
 mod create;
 mod index;
 mod loss;
@@ -12,26 +14,36 @@ mod matmul;
 mod modes;
 mod norm;
 mod operators;
+mod pool;
 mod promote;
 mod random;
 mod reduce;
+mod resample;
+mod scan;
+mod sort;
 mod tape;
 mod transfer;
 mod unary;
 mod view;
+mod window;
 
 pub use arguments::{Dim, Dims, Operand, Ranges, Shape};
 pub use attention::{AttentionOptions, scaled_dot_product_attention};
 pub use backward::grad;
+pub use bag::{EmbeddingBagMode, EmbeddingBagOptions, embedding_bag};
+pub use convolution::{ConvOptions, ConvTransposeOptions, conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use index::embedding;
 pub use loss::{cross_entropy, mse_loss};
 pub use matmul::linear;
 pub use modes::{allow_tf32, autocast, no_grad};
 pub use norm::layer_norm;
+pub use pool::{AvgPoolOptions, MaxPoolOptions, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d};
 pub use random::{dropout, manual_seed};
+pub use resample::{InterpolateMode, InterpolateOptions, adaptive_avg_pool2d, interpolate};
 pub use transfer::{explain, realize};
 
 pub(crate) use tape::GradCell;
+pub(crate) use window::PerAxis;
 
 use crate::{
     DType, Device,

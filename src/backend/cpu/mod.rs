@@ -9,6 +9,7 @@ mod philox;
 mod program;
 #[cfg(test)]
 mod replay;
+mod rows;
 mod simd;
 mod tile;
 mod walk;
@@ -128,8 +129,13 @@ impl Executable for Compiled {
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
         match (&self.plan.steps[step].work, &self.programs[step]) {
             (Work::Kernel(_, members), Some(program)) => tile::run(program, members, bindings, self.faults),
-            (Work::Call(call), _) if matches!(call.routine, Routine::Matmul { .. }) => matmul::run(call, bindings),
-            _ => unreachable!("the CPU's capabilities offer no other routine"),
+            (Work::Kernel(..), None) => unreachable!("each kernel has a program"),
+            (Work::Call(call), _) => match call.routine {
+                Routine::Matmul { .. } => matmul::run(call, bindings),
+                Routine::Scan(fold) => rows::scan(fold, call, bindings),
+                Routine::Argsort { descending } => rows::argsort(descending, call, bindings),
+                _ => unreachable!("the CPU's capabilities offer no other routine"),
+            },
         }
         Ok(())
     }

@@ -1,0 +1,83 @@
+//! Scan and sort, a row at a time.
+
+use super::{parallel, pointer};
+use crate::{DType, backend::Bindings, graph::Fold, plan::Call};
+use std::{convert::identity, slice};
+
+/// A task takes rows until it has about this many elements.
+const TASK_ELEMENTS: usize = 1 << 14;
+
+pub(super) fn scan(fold: Fold, call: &Call, bindings: &Bindings) {
+    let float: fn(f64, f64) -> f64 = match fold {
+        Fold::Sum => |a, b| a + b,
+        Fold::Prod => |a, b| a * b,
+        Fold::Max | Fold::Min => unreachable!("only sums and products are scanned"),
+    };
+    let integer = if fold == Fold::Sum { u64::wrapping_add } else { u64::wrapping_mul };
+    match call.inputs[0].dtype {
+        // One long chain of `f32` additions would stop growing at 2²⁴ terms.
+        DType::F32 => running(call, bindings, f64::from, float, |total| total as f32),
+        DType::F64 => running(call, bindings, identity, float, identity),
+        _ => running(call, bindings, identity, integer, identity),
+    }
+}
+
+fn running<T: Copy, Total: Copy>(
+    call: &Call,
+    bindings: &Bindings,
+    widen: impl Fn(T) -> Total + Sync,
+    combine: impl Fn(Total, Total) -> Total + Sync,
+    narrow: impl Fn(Total) -> T + Sync,
+) {
+    for_each_row(call, bindings, |row: &[T], results: &mut [T]| {
+        let mut total = widen(row[0]);
+        results[0] = row[0];
+        for (result, &element) in results.iter_mut().zip(row).skip(1) {
+            total = combine(total, widen(element));
+            *result = narrow(total);
+        }
+    });
+}
+
+pub(super) fn argsort(descending: bool, call: &Call, bindings: &Bindings) {
+    let flip = if descending { u64::MAX } else { 0 };
+    match call.inputs[0].dtype {
+        DType::F32 => by_key(call, bindings, |x: f32| float_key(x.into()) ^ flip),
+        DType::F64 => by_key(call, bindings, |x: f64| float_key(x) ^ flip),
+        DType::I64 => by_key(call, bindings, |x: u64| x ^ 1 << 63 ^ flip),
+        _ => by_key(call, bindings, |x: u64| x ^ flip),
+    }
+}
+
+/// Keys are in the order of their numbers. Both zeros have one key, and every NaN has the greatest.
+fn float_key(x: f64) -> u64 {
+    match (x + 0.0).to_bits() {
+        _ if x.is_nan() => u64::MAX,
+        bits if x < 0.0 => !bits,
+        bits => bits | 1 << 63,
+    }
+}
+
+fn by_key<T: Copy>(call: &Call, bindings: &Bindings, key: impl Fn(T) -> u64 + Sync) {
+    for_each_row(call, bindings, |row: &[T], positions: &mut [i64]| {
+        let mut pairs: Vec<(u64, i64)> = row.iter().map(|&element| key(element)).zip(0..).collect();
+        pairs.sort_unstable();
+        positions.iter_mut().zip(pairs).for_each(|(position, pair)| *position = pair.1);
+    });
+}
+
+fn for_each_row<T, R>(call: &Call, bindings: &Bindings, work: impl Fn(&[T], &mut [R]) + Sync) {
+    let (input, output) = (&call.inputs[0], &call.outputs[0]);
+    let (rows, len) = (input.shape[0], input.shape[1]);
+    let per_task = TASK_ELEMENTS.div_ceil(len);
+    parallel::for_each(rows.div_ceil(per_task), rows * len > 2 * TASK_ELEMENTS, &|task| {
+        for row in task * per_task..rows.min((task + 1) * per_task) {
+            // SAFETY: the matrices are row-major and apart, their elements have these sizes, and the row is this task's.
+            unsafe {
+                let source = pointer::<T>(bindings.address(input.place)).add(row * len);
+                let target = pointer::<R>(bindings.address(output.place)).add(row * len);
+                work(slice::from_raw_parts(source, len), slice::from_raw_parts_mut(target, len));
+            }
+        }
+    });
+}

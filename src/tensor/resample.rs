@@ -1,0 +1,197 @@
+//! Resizing: interpolation and adaptive pooling. Along each dimension it is a sparse matrix, applied as a gather.
+
+use super::{Dims, Tensor, arguments::checked, window::PerAxis};
+use crate::{
+    graph::{Axes, MapOp},
+    layout::resized,
+    origin::{enter, require},
+};
+
+/// How [`interpolate`] finds a value between the input's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InterpolateMode {
+    /// The element at or before the position, in any number of spatial dimensions.
+    #[default]
+    Nearest,
+    /// In one spatial dimension.
+    Linear,
+    /// In two spatial dimensions.
+    Bilinear,
+    /// In two spatial dimensions. It may overshoot.
+    Bicubic,
+}
+
+/// The keyword arguments of [`interpolate`], which needs either a size or a scale factor.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct InterpolateOptions {
+    size: Option<PerAxis>,
+    scale_factors: Option<Vec<f64>>,
+    mode: InterpolateMode,
+    align_corners: bool,
+}
+
+impl InterpolateOptions {
+    /// In the mode `Nearest`.
+    pub fn new() -> InterpolateOptions {
+        InterpolateOptions::default()
+    }
+
+    /// The result's spatial sizes: one number, or one for each dimension.
+    pub fn size(self, size: impl Dims) -> InterpolateOptions {
+        InterpolateOptions { size: Some(PerAxis::new(size)), ..self }
+    }
+
+    /// Each spatial size is multiplied by this, and rounded down.
+    pub fn scale_factor(self, factor: f64) -> InterpolateOptions {
+        self.scale_factors(&[factor])
+    }
+
+    /// A [`scale_factor`](InterpolateOptions::scale_factor) for each spatial dimension.
+    pub fn scale_factors(self, factors: &[f64]) -> InterpolateOptions {
+        InterpolateOptions { scale_factors: Some(factors.to_vec()), ..self }
+    }
+
+    /// How values between the input's are found.
+    pub fn mode(self, mode: InterpolateMode) -> InterpolateOptions {
+        InterpolateOptions { mode, ..self }
+    }
+
+    /// Whether the centres of the corner elements line up, in place of their outer edges. Not for `Nearest`.
+    pub fn align_corners(self, align_corners: bool) -> InterpolateOptions {
+        InterpolateOptions { align_corners, ..self }
+    }
+}
+
+/// Resizes the spatial dimensions of `[batch, channels, ..]`.
+#[track_caller]
+pub fn interpolate(input: &Tensor, options: InterpolateOptions) -> Tensor {
+    let (_op, shape) = (enter("interpolate"), input.shape());
+    let InterpolateOptions { size, scale_factors, mode, align_corners } = options;
+    let axes = match mode {
+        InterpolateMode::Nearest => shape.len().max(3) - 2,
+        InterpolateMode::Linear => 1,
+        InterpolateMode::Bilinear | InterpolateMode::Bicubic => 2,
+    };
+    require!(shape.len() == axes + 2, "{mode:?} takes [batch, channels] and {axes} more dimensions, not {shape:?}");
+    require!(size.is_some() != scale_factors.is_some(), "give either `size` or `scale_factor`");
+    let mut x = input.clone();
+    if mode == InterpolateMode::Nearest {
+        require!(!align_corners, "`align_corners` has no meaning in the mode Nearest");
+    } else {
+        input.require_float();
+        x = x.widened();
+    }
+    let factors = scale_factors.unwrap_or_default();
+    require!(
+        size.is_some() || ([1, axes].contains(&factors.len()) && factors.iter().all(|factor| factor.is_finite())),
+        "the scale factors {factors:?} must be one finite number, or one for each of the {axes} spatial dimensions"
+    );
+    let factor = |at: usize| factors.get(at).or(factors.first()).copied();
+    let sizes = match size {
+        Some(size) => size.get("size", axes, 1),
+        None => (0..axes).map(|at| (shape[2 + at] as f64 * factor(at).unwrap_or(1.0)) as usize).collect(),
+    };
+    require!(
+        !shape[2..].contains(&0) && !sizes.contains(&0),
+        "{shape:?} cannot be resized to {sizes:?}: a size is zero"
+    );
+    checked(&[&shape[..2], &sizes[..]].concat());
+
+    for (at, &to) in sizes.iter().enumerate().rev() {
+        let (dim, from) = (2 + at, shape[2 + at]);
+        let step = match factor(at) {
+            _ if align_corners => (from - 1) as f64 / (to - 1).max(1) as f64,
+            Some(factor) => factor.recip(),
+            None => from as f64 / to as f64,
+        };
+        let row = |i: usize| taps(mode, align_corners, step, i, from);
+        x = match mode {
+            _ if to == from && mode != InterpolateMode::Bicubic => x,
+            InterpolateMode::Nearest if to % from == 0 && (0..to).all(|i| row(i)[0].0 == i / (to / from)) => {
+                let copies = x.unsqueeze(dim + 1);
+                copies.broadcast(&resized(copies.shape(), dim + 1, to / from)).flatten(dim, dim + 1)
+            }
+            _ => x.resampled(dim, (0..to).map(row).collect()),
+        };
+    }
+    x.to_dtype(input.dtype())
+}
+
+/// The positions among `size` that element `i` of the result is made of, with their weights.
+fn taps(mode: InterpolateMode, align_corners: bool, step: f64, i: usize, size: usize) -> Row {
+    let centre = if align_corners { step * i as f64 } else { step * (i as f64 + 0.5) - 0.5 };
+    let around = |centre: f64, offsets: &[f64], weight: fn(f64) -> f64| {
+        let positions = offsets.iter().map(|offset| centre.floor() + offset);
+        positions.map(|position| ((position as usize).min(size - 1), weight((position - centre).abs()))).collect()
+    };
+    match mode {
+        // In `f32`, as PyTorch rounds it.
+        InterpolateMode::Nearest => vec![(((i as f32 * step as f32) as usize).min(size - 1), 1.0)],
+        InterpolateMode::Linear | InterpolateMode::Bilinear => around(centre.max(0.0), &[0.0, 1.0], |d| 1.0 - d),
+        // Keys's kernel with a = -0.75.
+        InterpolateMode::Bicubic => around(centre, &[-1.0, 0.0, 1.0, 2.0], |d| match d <= 1.0 {
+            true => (1.25 * d - 2.25) * d * d + 1.0,
+            false => -0.75 * (((d - 5.0) * d + 8.0) * d - 4.0),
+        }),
+    }
+}
+
+/// The means over a grid of `size` cells that covers `[batch, channels, height, width]`, whose batch may be left out.
+#[track_caller]
+pub fn adaptive_avg_pool2d(input: &Tensor, size: impl Dims) -> Tensor {
+    let _op = enter("adaptive_avg_pool2d");
+    input.require_spatial(2);
+    input.require_float();
+    let (sizes, (leading, own)) = (PerAxis::new(size).get("size", 2, 0), input.shape().split_at(input.ndim() - 2));
+    require!(!own.contains(&0), "the input {:?} has no pixels", input.shape());
+    checked(&[leading, &sizes[..]].concat());
+    if own.iter().zip(&sizes).all(|(&from, &to)| from.is_multiple_of(to)) {
+        let cells = input.view(&[leading, &[sizes[0], own[0] / sizes[0], sizes[1], own[1] / sizes[1]]].concat());
+        let within: Axes = [leading.len() + 1, leading.len() + 3].into_iter().collect();
+        return cells.mean_over(within).without(within);
+    }
+    let pooled = (0..2).rev().fold(input.widened(), |x, at| {
+        let cell = |i: usize| {
+            let range = i * own[at] / sizes[at]..((i + 1) * own[at]).div_ceil(sizes[at]);
+            range.clone().map(|position| (position, (range.len() as f64).recip())).collect()
+        };
+        x.resampled(leading.len() + at, (0..sizes[at]).map(cell).collect())
+    });
+    pooled.to_dtype(input.dtype())
+}
+
+/// Positions and their weights.
+type Row = Vec<(usize, f64)>;
+
+impl Tensor {
+    /// Element `i` along `dim` is the weighted sum that row `i` lists. The gradient is the same with the transpose.
+    #[track_caller]
+    fn resampled(&self, dim: usize, rows: Vec<Row>) -> Tensor {
+        let (size, terms) = (self.shape()[dim], rows.iter().map(Vec::len).max().unwrap_or(0).max(1));
+        let padded = rows.iter().flat_map(|row| (0..terms).map(|term| row.get(term).copied().unwrap_or((0, 0.0))));
+        let (positions, weights): (Vec<i64>, Vec<f64>) = padded.map(|(at, weight)| (at as i64, weight)).unzip();
+        let along = resized(&vec![1; self.ndim()], dim, positions.len());
+        let index = Tensor::upload(&positions, &along, self.device()).value;
+        let mut picked = self.value.gather(dim, &index.expand(&resized(self.shape(), dim, positions.len())));
+        if terms > 1 || weights.iter().any(|&weight| weight != 1.0) {
+            let weights = Tensor::upload(&weights, &along, self.device()).value.cast(self.dtype().computed_in());
+            // A weight of zero must not turn an infinity into NaN.
+            let weighted =
+                weights.binary(MapOp::Eq, &weights.literal(0)).select(&weights, &(picked.widened() * &weights));
+            picked = weighted.regrouped(dim, 1, &[rows.len(), terms]).sum_of_terms(dim + 1).cast(self.dtype());
+        }
+        let rule = move |g: &Tensor| {
+            if rows.is_empty() {
+                return Tensor::constant(0, &resized(g.shape(), dim, size), g.dtype(), g.device());
+            }
+            let mut columns = vec![Row::new(); size];
+            for (i, row) in rows.iter().enumerate() {
+                row.iter().for_each(|&(position, weight)| columns[position].push((i, weight)));
+            }
+            g.resampled(dim, columns)
+        };
+        Tensor::record(picked).linear(self, rule).done()
+    }
+}
