@@ -72,9 +72,10 @@ mod tests;
 /// All that a program usually needs.
 pub mod prelude {
     pub use crate::tensor::{
-        AvgPoolOptions, ConvOptions, ConvTransposeOptions, EmbeddingBagMode, EmbeddingBagOptions, InterpolateMode,
-        InterpolateOptions, MaxPoolOptions, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, conv_transpose1d,
-        conv_transpose2d, conv1d, conv2d, embedding_bag, interpolate, max_pool1d, max_pool2d,
+        AvgPoolOptions, ConvOptions, ConvTransposeOptions, CustomKernel, EmbeddingBagMode, EmbeddingBagOptions,
+        InterpolateMode, InterpolateOptions, MaxPoolOptions, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, checkpoint,
+        conv_transpose1d, conv_transpose2d, conv1d, conv2d, detect_anomaly, embedding_bag, interpolate, max_pool1d,
+        max_pool2d,
     };
     pub use crate::{
         device::{Device, Stats},

@@ -53,9 +53,15 @@ pub(crate) struct Computed {
     pub checked_by: Option<u16>,
 }
 
+static SEQUENCE: AtomicU64 = AtomicU64::new(0);
+
 impl Value {
+    /// No node that exists has this sequence or a later one.
+    pub fn next_sequence() -> u64 {
+        SEQUENCE.load(Ordering::Relaxed)
+    }
+
     pub fn new(state: State, shape: Sizes, dtype: DType, device: Device) -> Value {
-        static SEQUENCE: AtomicU64 = AtomicU64::new(0);
         let sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
         let (origin, mark, state) = (Origin::current(), AtomicU64::new(0), Mutex::new(state));
         Value(Arc::new(Node { shape, dtype, device, origin, sequence, mark, state }))

@@ -74,6 +74,8 @@ pub(crate) enum Op {
     Argsort {
         descending: bool,
     },
+    /// A user's kernel, by its source for the node's device. Operands are row-major.
+    Custom(&'static str),
     /// One node in place of many, expanded only when the plan cache misses.
     Formula(&'static Formula),
 }

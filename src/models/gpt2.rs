@@ -12,12 +12,13 @@ pub struct Gpt2Config {
     heads: usize,
     width: usize,
     dropout: f64,
+    checkpoint: bool,
 }
 
 impl Gpt2Config {
     /// The 124M model: 12 layers, 12 heads, 768 wide, 1,024 positions and 50,257 tokens, with no dropout.
     pub fn new() -> Gpt2Config {
-        Gpt2Config { vocab: 50257, context: 1024, layers: 12, heads: 12, width: 768, dropout: 0.0 }
+        Gpt2Config { vocab: 50257, context: 1024, layers: 12, heads: 12, width: 768, dropout: 0.0, checkpoint: false }
     }
 
     /// The number of distinct tokens.
@@ -49,6 +50,11 @@ impl Gpt2Config {
     pub fn dropout(self, dropout: f64) -> Gpt2Config {
         Gpt2Config { dropout, ..self }
     }
+
+    /// Whether each block runs under [`checkpoint`], which saves memory for about a third more work.
+    pub fn checkpoint(self, checkpoint: bool) -> Gpt2Config {
+        Gpt2Config { checkpoint, ..self }
+    }
 }
 
 impl Default for Gpt2Config {
@@ -68,6 +74,7 @@ pub struct Gpt2 {
     drop: Dropout,
     h: Vec<Block>,
     ln_f: LayerNorm,
+    checkpoint: bool,
 }
 
 #[derive(Debug, Module)]
@@ -99,7 +106,7 @@ impl Gpt2 {
     /// If the heads do not divide the width.
     #[track_caller]
     pub fn new(config: Gpt2Config) -> Gpt2 {
-        let Gpt2Config { vocab, context, layers, heads, width, dropout } = config;
+        let Gpt2Config { vocab, context, layers, heads, width, dropout, checkpoint } = config;
         assert!(heads > 0 && width % heads == 0, "Gpt2::new: {heads} heads do not divide a width of {width}");
         let normal = |shape: [usize; 2], std: f64| Param::new(Tensor::randn(shape) * std);
         let projection = |inputs: usize, outputs: usize, std: f64| Linear {
@@ -124,6 +131,7 @@ impl Gpt2 {
             drop: Dropout::new(dropout),
             h: (0..layers).map(block).collect(),
             ln_f: LayerNorm::new(width),
+            checkpoint,
         }
     }
 }
@@ -137,7 +145,10 @@ impl Forward for Gpt2 {
             "Gpt2: the ids are {shape:?}, not [batch, time] with a time of at most {context}"
         );
         let x = self.drop.forward(&(self.wte.forward(ids) + positions.narrow(0, 0, shape[1])));
-        let x = self.h.iter().fold(x, |x, block| block.apply(&x));
+        let x = self
+            .h
+            .iter()
+            .fold(x, |x, block| if self.checkpoint { checkpoint(|| block.apply(&x)) } else { block.apply(&x) });
         linear(&self.ln_f.forward(&x), &self.wte.weight.tensor(), None)
     }
 }

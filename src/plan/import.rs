@@ -84,6 +84,7 @@ impl Importer {
             Op::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
             Op::Scan(fold) => self.scan(fold, inputs[0]),
             Op::Argsort { descending } => self.argsort(descending, inputs[0]),
+            Op::Custom(source) => self.custom(source, inputs, shape, dtype),
             Op::Formula(formula) => self.expand(inputs, formula.expand),
         }
     }

@@ -115,6 +115,11 @@ impl Importer {
         self.call_on_rows(Routine::Argsort { descending }, source, DType::I64)
     }
 
+    pub fn custom(&mut self, source: &'static str, inputs: &[Id], shape: &[usize], dtype: DType) -> Id {
+        let operands: Vec<Id> = inputs.iter().map(|&input| self.readable(input, is_aligned_row_major)).collect();
+        self.call(Routine::Custom(source), &operands, &[(shape.into(), dtype, layout::row_major(shape))]) + 1
+    }
+
     fn call_on_rows(&mut self, routine: Routine, source: Id, dtype: DType) -> Id {
         let (shape, rows) = (self.terms[source].shape.clone(), self.readable(source, is_aligned_row_major));
         self.call(routine, &[rows], &[(shape.clone(), dtype, layout::row_major(&shape))]) + 1
@@ -126,10 +131,10 @@ impl Importer {
         if term.window.is_some() && fits(term) { id } else { self.terms.copy(id, layout::row_major(&term.shape)) }
     }
 
-    /// Adds a call, followed by its results.
+    /// Adds a call, followed by its results. It has the first one's shape, which the operands do not always fix.
     fn call(&mut self, routine: Routine, operands: &[Id], results: &[(Sizes, DType, Strides)]) -> Id {
         let next = self.terms.list.len();
-        let call = self.terms.add(Kind::Call(routine), operands, &[], results[0].1, Strides::new());
+        let call = self.terms.add(Kind::Call(routine), operands, &results[0].0, results[0].1, Strides::new());
         if call == next {
             for (shape, dtype, strides) in results {
                 self.terms.push(Kind::Result, &[call], shape, *dtype, strides.clone());

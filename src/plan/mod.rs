@@ -124,6 +124,8 @@ pub(crate) enum Routine {
     Argsort {
         descending: bool,
     },
+    /// A user's source, on row-major operands.
+    Custom(&'static str),
 }
 
 pub(crate) struct Operand {

@@ -132,6 +132,7 @@ pub(super) fn describe(step: &Step) -> String {
                 Routine::Convolution(_, part) => {
                     format!("convolution {part:?} {}{:?}, {:?}", a.dtype, a.shape, b.shape)
                 }
+                Routine::Custom(_) => format!("custom {}{:?}", a.dtype, call.outputs[0].shape),
                 Routine::Scan(_) => format!("scan {}{:?}", a.dtype, a.shape),
                 Routine::Argsort { .. } => format!("sort {}{:?}", a.dtype, a.shape),
             }

@@ -1,16 +1,17 @@
 //! Walks the tape from a result to its sources. This only records: the gradients are pending values like any other.
 
 use super::{
-    GradCell, Tensor,
+    GradCell, Tensor, anomaly,
     modes::Modes,
-    tape::{Edge, Rule, TapeNode},
+    tape::{Edge, Rule, Saved, TapeNode},
 };
 use crate::{
-    graph::Value,
+    graph::{Recipe, Value},
     origin::{Origin, enter, fail, require},
     runtime,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 use std::{
     cell::RefCell,
     collections::BTreeMap,
@@ -138,11 +139,13 @@ fn propagate(
     only: Option<&FxHashSet<u64>>,
     mut visit: impl FnMut(&TapeNode, &Tensor),
 ) {
+    anomaly::check_latest();
+    let mut redone = Redone::default();
     let records_grad = only.is_some() && Modes::current().records_grad;
     let mut waiting =
         BTreeMap::from([(root.sequence, (root.clone(), Sum { whole: Some(gradient), parts: Vec::new() }))]);
     while let Some((_, (node, sum))) = waiting.pop_last() {
-        let saves = |edge: &Edge| matches!(edge.rule, Rule::Saved(_) | Rule::SavedOutput(..));
+        let saves = |edge: &Edge| matches!(edge.rule, Rule::Saved { .. } | Rule::Joint { .. });
         let edges = node.edges.lock().clone();
         // A node that `grad` was asked for may be the end of the way.
         let is_end = only.is_some_and(|only| only.iter().all(|&other| other >= node.sequence) && edges.is_none());
@@ -159,6 +162,7 @@ fn propagate(
         let _modes = Modes { records_grad, autocast: None, tf32: node.tf32 }.apply();
         let gradient = sum.total(&node);
         visit(&node, &gradient);
+        let mut joint = None;
         for Edge { parent, rule } in edges.iter().flat_map(|edges| edges.iter()) {
             if only.is_some_and(|only| !only.contains(&parent.sequence)) {
                 continue;
@@ -167,12 +171,42 @@ fn propagate(
             match rule {
                 Rule::Part { dim, start } => sum.parts.push((*dim, *start, gradient.clone())),
                 Rule::Identity => sum.add(gradient.clone(), parent),
-                Rule::Stateless(rule) | Rule::Saved(rule) => sum.add(rule(&gradient), parent),
-                Rule::SavedOutput(value, rule) => {
-                    sum.add(rule(&gradient, &Tensor { value: value.clone(), tape: Some(node.clone()) }), parent);
+                Rule::Stateless(rule) => sum.add(rule(&gradient), parent),
+                Rule::Saved { saved, with_result, rule } => {
+                    sum.add(rule(&gradient, &redone.restore(saved, with_result.then_some(&node), &gradient)), parent);
+                }
+                Rule::Joint { saved, at, rule } => {
+                    let all =
+                        joint.get_or_insert_with(|| rule(&gradient, &redone.restore(saved, Some(&node), &gradient)));
+                    sum.add(all[*at].clone(), parent);
                 }
             }
         }
+    }
+}
+
+/// The values of the checkpoints that one backward pass has reached. Holding a recipe keeps its address its own.
+#[derive(Default)]
+struct Redone(FxHashMap<*const Recipe, (Arc<Recipe>, Vec<Value>)>);
+
+impl Redone {
+    /// What a rule saved, the last with the history of `result`. A checkpoint is redone behind the first `gradient`.
+    fn restore(&mut self, saved: &Saved, result: Option<&Arc<TapeNode>>, gradient: &Tensor) -> SmallVec<[Tensor; 4]> {
+        let mut tensors: SmallVec<[Tensor; 4]> = match saved {
+            Saved::Held(tensors) => tensors.iter().cloned().collect(),
+            Saved::Redone(recipe, entries) => {
+                let redo = || (recipe.clone(), recipe.redo(&gradient.value));
+                let (_, values) = self.0.entry(Arc::as_ptr(recipe)).or_insert_with(redo);
+                entries
+                    .iter()
+                    .map(|(place, tape)| Tensor { value: values[*place].clone(), tape: tape.clone() })
+                    .collect()
+            }
+        };
+        if let Some((last, node)) = tensors.last_mut().zip(result) {
+            last.tape = Some(node.clone());
+        }
+        tensors
     }
 }
 
@@ -190,7 +224,8 @@ impl Sum {
             gradient = gradient.to_dtype(gradient.dtype().promote(node.dtype)).sum_to(&node.shape);
         }
         let gradient = gradient.to_dtype(node.dtype);
-        self.whole = Some(self.whole.take().map_or_else(|| gradient.clone(), |earlier| earlier + &gradient));
+        let whole = self.whole.take().map_or_else(|| gradient.clone(), |earlier| earlier + &gradient);
+        anomaly::check_gradient(&self.whole.insert(whole).value);
     }
 
     /// Parts that tile a dimension, as those of `chunk` do, are concatenated instead of each being padded.

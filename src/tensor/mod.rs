@@ -1,13 +1,16 @@
 //! [`Tensor`] and its ops: a file for each family, each op with its derivative beside it.
 
 mod activation;
+mod anomaly;
 mod arguments;
 mod attention;
 mod backward;
 mod bag;
 mod binary;
+mod checkpoint;
 mod convolution;
 mod create;
+mod custom;
 mod index;
 mod loss;
 mod matmul;
@@ -27,11 +30,14 @@ mod unary;
 mod view;
 mod window;
 
+pub use anomaly::detect_anomaly;
 pub use arguments::{Dim, Dims, Operand, Ranges, Shape};
 pub use attention::{AttentionOptions, scaled_dot_product_attention};
 pub use backward::grad;
 pub use bag::{EmbeddingBagMode, EmbeddingBagOptions, embedding_bag};
+pub use checkpoint::checkpoint;
 pub use convolution::{ConvOptions, ConvTransposeOptions, conv_transpose1d, conv_transpose2d, conv1d, conv2d};
+pub use custom::CustomKernel;
 pub use index::embedding;
 pub use loss::{cross_entropy, mse_loss};
 pub use matmul::linear;
@@ -76,6 +82,7 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn new(value: Value) -> Tensor {
         require!(value.rank() <= MAX_RANK, "{:?} has more than {MAX_RANK} dimensions", value.shape);
+        anomaly::note(&value);
         runtime::track(&value);
         Tensor::untracked(value)
     }

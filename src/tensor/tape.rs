@@ -3,7 +3,7 @@
 use super::{Tensor, modes::Modes};
 use crate::{
     DType,
-    graph::Value,
+    graph::{Recipe, Value},
     layout::{self, Sizes},
     origin::{Origin, enter, require},
 };
@@ -35,8 +35,7 @@ pub(super) struct Edge {
     pub rule: Rule,
 }
 
-type Derivative = dyn Fn(&Tensor) -> Tensor + Send + Sync;
-type DerivativeWithOutput = dyn Fn(&Tensor, &Tensor) -> Tensor + Send + Sync;
+type Derivative<T> = dyn Fn(&Tensor, &[Tensor]) -> T + Send + Sync;
 
 /// From a result's gradient to an operand's. What it gives is then summed over broadcast dimensions, and cast.
 pub(super) enum Rule {
@@ -47,9 +46,48 @@ pub(super) enum Rule {
         start: usize,
     },
     /// Holds no tensor, so `backward` need not free it.
-    Stateless(Box<Derivative>),
-    Saved(Box<Derivative>),
-    SavedOutput(Value, Box<DerivativeWithOutput>),
+    Stateless(Box<dyn Fn(&Tensor) -> Tensor + Send + Sync>),
+    /// If `with_result`, the last that is saved is the result, without its history, which would hold itself.
+    Saved {
+        saved: Saved,
+        with_result: bool,
+        rule: Box<Derivative<Tensor>>,
+    },
+    /// All a node's edges share the rule, and each takes the gradient `at` its place. The result is saved last.
+    Joint {
+        saved: Saved,
+        at: usize,
+        rule: Arc<Derivative<Vec<Tensor>>>,
+    },
+}
+
+/// The tensors that a rule needs.
+pub(super) enum Saved {
+    Held(Box<[Tensor]>),
+    /// Each one's place in a checkpoint's recipe, and its history.
+    Redone(Arc<Recipe>, Box<[(usize, Option<Arc<TapeNode>>)]>),
+}
+
+impl Rule {
+    pub fn saved_mut(&mut self) -> Option<&mut Saved> {
+        match self {
+            Rule::Saved { saved, .. } | Rule::Joint { saved, .. } => Some(saved),
+            Rule::Identity | Rule::Part { .. } | Rule::Stateless(_) => None,
+        }
+    }
+}
+
+impl Saved {
+    fn new(tensors: &[&Tensor], result: Option<&Value>) -> Saved {
+        Saved::Held(tensors.iter().copied().cloned().chain(result.cloned().map(Tensor::untracked)).collect())
+    }
+
+    pub fn held(&self) -> &[Tensor] {
+        match self {
+            Saved::Held(tensors) => tensors,
+            Saved::Redone(..) => &[],
+        }
+    }
 }
 
 /// An op's result, with the derivative of each operand still to be named.
@@ -132,9 +170,10 @@ impl Recorder {
         saved: [&Tensor; N],
         rule: impl Fn(&Tensor, &[Tensor; N]) -> Tensor + Send + Sync + 'static,
     ) -> Recorder {
-        self.edge(operand, |_| {
-            let saved = saved.map(Tensor::clone);
-            Rule::Saved(Box::new(move |gradient| rule(gradient, &saved)))
+        self.edge(operand, |_| Rule::Saved {
+            saved: Saved::new(&saved, None),
+            with_result: false,
+            rule: Box::new(move |gradient, saved| rule(gradient, saved.first_chunk().expect("so many were saved"))),
         })
     }
 
@@ -145,9 +184,23 @@ impl Recorder {
         saved: [&Tensor; N],
         rule: impl Fn(&Tensor, &Tensor, &[Tensor; N]) -> Tensor + Send + Sync + 'static,
     ) -> Recorder {
-        self.edge(operand, |result| {
-            let saved = saved.map(Tensor::clone);
-            Rule::SavedOutput(result.clone(), Box::new(move |gradient, result| rule(gradient, result, &saved)))
+        self.edge(operand, |result| Rule::Saved {
+            saved: Saved::new(&saved, Some(result)),
+            with_result: true,
+            rule: Box::new(move |gradient, saved| {
+                rule(gradient, &saved[N], saved.first_chunk().expect("so many were saved"))
+            }),
+        })
+    }
+
+    /// The rule gets the result's gradient, and the operands followed by the result. It gives each operand's gradient.
+    pub fn wrt_all(self, operands: &[&Tensor], rule: Arc<Derivative<Vec<Tensor>>>) -> Recorder {
+        operands.iter().enumerate().fold(self, |recorder, (at, operand)| {
+            recorder.edge(operand, |result| Rule::Joint {
+                saved: Saved::new(operands, Some(result)),
+                at,
+                rule: rule.clone(),
+            })
         })
     }
 
@@ -157,9 +210,15 @@ impl Recorder {
     }
 }
 
+static SEQUENCE: AtomicU64 = AtomicU64::new(0);
+
 impl TapeNode {
+    /// No node that exists has this sequence or a later one.
+    pub fn next_sequence() -> u64 {
+        SEQUENCE.load(Ordering::Relaxed)
+    }
+
     fn new(value: &Value, edges: Edges, sink: Option<Arc<GradCell>>) -> Arc<TapeNode> {
-        static SEQUENCE: AtomicU64 = AtomicU64::new(0);
         let (sequence, edges) = (SEQUENCE.fetch_add(1, Ordering::Relaxed), Mutex::new(Some(Arc::new(edges))));
         let (shape, dtype, tf32) = (value.shape.clone(), value.dtype, Modes::current().tf32);
         Arc::new(TapeNode { shape, dtype, origin: Origin::current(), sequence, tf32, sink, edges })
