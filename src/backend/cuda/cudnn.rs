@@ -199,15 +199,19 @@ impl Graph {
 
     /// The configurations of the engines that the heuristic offers, the best first.
     pub fn engines(&self, cudnn: &Cudnn) -> Outcome<Vec<Finished>> {
+        self.engines_by(cudnn, sys::cudnnBackendHeurMode_t::CUDNN_HEUR_MODE_A, ENGINES)
+    }
+
+    pub fn engines_by(&self, cudnn: &Cudnn, mode: sys::cudnnBackendHeurMode_t, most: usize) -> Outcome<Vec<Finished>> {
         let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
             .children(CUDNN_ATTR_OPERATIONGRAPH_OPS, &self.operations)
             .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, &[cudnn.handle()?]);
         let heuristic = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
             .child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, &graph.finish()?)
-            .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, &[sys::cudnnBackendHeurMode_t::CUDNN_HEUR_MODE_A])
+            .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, &[mode])
             .finish()?;
         let mut engines =
-            heuristic.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, ENGINES)?;
+            heuristic.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, most)?;
         engines.iter_mut().filter_map(Arc::get_mut).for_each(|engine| engine.children.push(heuristic.clone()));
         Ok(engines)
     }

@@ -66,6 +66,10 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
         Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
             cuda.attention.prepare(cuda.cudnn()?, call, attention)
         }
+        Routine::Convolution(convolution, part) => cuda.convolution.prepare(cuda.cudnn()?, call, convolution, part),
+        Routine::Scan(fold) => super::rows::scan(cuda, call, fold),
+        Routine::Argsort { descending } => super::rows::argsort(cuda, call, descending),
+        Routine::Custom(source) => super::custom::prepare(cuda, call, source),
     }
 }
 

@@ -1,12 +1,15 @@
-//! NVIDIA GPUs: generated kernels through NVRTC, matmul through cuBLASLt and attention through cuDNN, on one stream.
+//! NVIDIA GPUs: generated kernels through NVRTC, matmul through cuBLASLt, attention and convolution through cuDNN.
 
 mod attention;
 mod blas;
+mod convolution;
 mod cudnn;
+mod custom;
 mod driver;
 mod executable;
 mod libraries;
 pub(crate) mod nvrtc;
+mod rows;
 mod transfer;
 
 use super::{Backend, Executable, FAULT_ENTRIES, Fault, codegen::RESIDENT_ROW};
@@ -29,6 +32,7 @@ pub(super) struct Cuda {
     blas: blas::Blas,
     cudnn: Option<cudnn::Cudnn>,
     attention: attention::Plans,
+    convolution: convolution::Plans,
     staging: Mutex<transfer::Staging>,
     faults: &'static [Fault],
     /// The ends of the latest plans, the oldest first.
@@ -45,6 +49,7 @@ pub(crate) fn capabilities(architecture: u32, multiprocessors: usize, cudnn: Opt
         // The attention of 9.10.0 and 9.10.1 is known to be wrong.
         attention: cudnn >= 90000 && !matches!(cudnn, 91000 | 91001),
         ragged_attention_grad: cudnn > 91500,
+        convolution: cudnn >= 90000,
         ..Capabilities::CPU
     }
 }
@@ -64,6 +69,7 @@ impl Cuda {
                 blas: blas::Blas::new(context),
                 cudnn: cudnn::Cudnn::find(),
                 attention: attention::Plans::default(),
+                convolution: convolution::Plans::default(),
                 staging: Mutex::new(transfer::Staging::new(context)),
                 // SAFETY: the memory is zeroed, aligned to a page, never freed, and otherwise written only by kernels.
                 faults: unsafe { std::slice::from_raw_parts(table.cast(), FAULT_ENTRIES) },

@@ -113,9 +113,11 @@ impl Kernels {
     pub fn load<R>(&self, sources: &[&str], meanwhile: impl FnOnce() -> R) -> Outcome<(Vec<Arc<Function>>, R)> {
         let keys: Vec<u128> =
             sources.iter().map(|source| xxh3_128([&self.recipe, *source].concat().as_bytes())).collect();
+        // Not locked throughout, as `meanwhile` may load kernels too.
         let mut loaded = self.loaded.lock();
         let mut found: FxHashMap<u128, Arc<Function>> =
             keys.iter().filter_map(|key| Some((*key, loaded.get(key)?.clone()))).collect();
+        drop(loaded);
         let missing: FxHashMap<u128, &str> =
             keys.iter().copied().zip(sources.iter().copied()).filter(|(key, _)| !found.contains_key(key)).collect();
         let missing: Vec<(u128, &str)> = missing.into_iter().collect();
@@ -137,7 +139,7 @@ impl Kernels {
         work();
         for (key, cubin) in cubins.into_inner() {
             let function = Arc::new(Function::load(self.context, &cubin?, c"fused")?);
-            loaded.put(key, function.clone());
+            self.loaded.lock().put(key, function.clone());
             found.insert(key, function);
         }
         Ok((keys.iter().map(|key| found[key].clone()).collect(), result))
