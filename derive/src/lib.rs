@@ -47,10 +47,10 @@ fn arm(path: TokenStream, fields: &Fields, mentioned: &mut Vec<String>) -> Resul
     let (mut bindings, mut visits) = (Vec::new(), Vec::new());
     for (index, (field, member)) in fields.iter().zip(fields.members()).enumerate() {
         let names = names_in(field.ty.to_token_stream());
-        if is_skipped(field)? || names.iter().all(|name| PLAIN.split_whitespace().any(|plain| plain == name)) {
+        if is_skipped(field)? || names.iter().all(|name| is_plain(name)) {
             continue;
         }
-        if names.iter().any(|name| name == "Tensor") && names.iter().all(|name| name != "Fn" && name != "fn") {
+        if names.iter().all(|name| name == "Tensor" || is_plain(name)) {
             let message = "a bare `Tensor` is not trained, moved or saved: make it a `Param` to train it, a `Buffer` \
                            to move and save it, or mark it `#[module(skip)]`";
             return Err(Error::new_spanned(&field.ty, message));
@@ -63,6 +63,10 @@ fn arm(path: TokenStream, fields: &Fields, mentioned: &mut Vec<String>) -> Resul
         visits.push(quote!(visitor.child(#name, #child);));
     }
     Ok(quote!(#path { #(#bindings,)* .. } => { #(#visits)* }))
+}
+
+fn is_plain(name: &str) -> bool {
+    PLAIN.split_whitespace().any(|plain| plain == name)
 }
 
 fn is_skipped(field: &Field) -> Result<bool> {

@@ -1,1 +1,79 @@
+//! Tests that need the crate's insides. In this build the CPU replays repeated plans, as hostile as a GPU may be.
 
+#[cfg(feature = "cuda")]
+mod kernels;
+mod plans;
+mod random_programs;
+mod replay;
+
+use crate::{
+    models::{Gpt2, Gpt2Config},
+    plan::{Capabilities, Plan, Work},
+    prelude::*,
+};
+
+/// An H200 with cuDNN.
+const GPU: Capabilities = Capabilities {
+    multiprocessors: Some(132),
+    resident_row: 8192,
+    half_matmul: true,
+    attention: true,
+    ragged_attention_grad: true,
+    ..Capabilities::CPU
+};
+
+/// A computed tensor of this shape, which a plan takes as an input.
+fn input(shape: &[usize]) -> Tensor {
+    let tensor = Tensor::zeros(shape);
+    realize(&[&tensor]);
+    tensor
+}
+
+fn labels(shape: &[usize]) -> Tensor {
+    Tensor::from_data(vec![0i64; shape.iter().product()], shape)
+}
+
+/// What a GPU would run for these. Nothing runs, so the sizes can be real ones.
+fn gpu_plan(tensors: &[&Tensor]) -> Plan {
+    Plan::new(&explain(tensors).plans[0].0, GPU)
+}
+
+fn kernels(plan: &Plan) -> usize {
+    plan.steps.iter().filter(|step| matches!(step.work, Work::Kernel(..))).count()
+}
+
+/// The plan of a training step once the optimizer has its state.
+fn training_plan(model: &impl Module, clip: bool, loss_of: impl Fn() -> Tensor) -> Plan {
+    let parameters = model.parameters();
+    let mut optimizer = AdamW::new(parameters.clone(), 1e-3);
+    for parameter in &parameters {
+        parameter.set(input(parameter.tensor().shape()));
+        parameter.set_grad(Some(Tensor::zeros_like(&parameter.tensor())));
+    }
+    optimizer.step();
+    optimizer.zero_grad();
+    let loss = loss_of();
+    loss.backward();
+    if clip {
+        let _ = clip_grad_norm(&parameters, 1.0);
+    }
+    no_grad(|| optimizer.update());
+    let state = optimizer.state_dict().into_values().chain(parameters.iter().map(Param::tensor)).chain([loss]);
+    gpu_plan(&state.collect::<Vec<_>>().iter().collect::<Vec<_>>())
+}
+
+fn mlp_plan() -> Plan {
+    let hidden = Sequential::new().add(Linear::new(784, 512)).add(Relu).add(Linear::new(512, 512)).add(Relu);
+    let (model, x, y) = (hidden.add(Linear::new(512, 10)), input(&[128, 784]), labels(&[128]));
+    training_plan(&model, false, || cross_entropy(&model.forward(&x), &y))
+}
+
+fn gpt_plan(config: Gpt2Config, [batch, context]: [usize; 2], precision: DType) -> Plan {
+    let (model, x, y) = (Gpt2::new(config.context(context)), labels(&[batch, context]), labels(&[batch * context]));
+    training_plan(&model, true, || autocast(precision, || cross_entropy(&model.forward(&x).flatten(0, 1), &y)))
+}
+
+fn chain_plan() -> Plan {
+    let (x, y, scale) = (input(&[256, 4096]), input(&[256, 4096]), input(&[4096]));
+    gpu_plan(&[&((&x * &scale + &y).tanh() * x.sigmoid() + 0.5 * &y * &y).softmax(-1)])
+}

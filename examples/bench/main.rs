@@ -1,0 +1,78 @@
+//! Times a workload and prints one line of JSON. `docs/benchmarks.md` has the method and the results.
+
+mod workloads;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use oxyfuse::prelude::*;
+use std::time::Instant;
+use workloads::Workload;
+
+const WARMUP_STEPS: usize = 5;
+const WINDOWS: usize = 7;
+const WINDOW_SECONDS: f64 = 0.3;
+
+/// Times one step of a workload.
+#[derive(Parser)]
+struct Args {
+    workload: Workload,
+    /// cpu, cuda or cuda:1 [default: the best there is]
+    #[arg(long)]
+    device: Option<Device>,
+    /// Also print one step's time by kernel
+    #[arg(long)]
+    profile: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let device = args.device.unwrap_or_else(Device::best);
+    device.check()?;
+    manual_seed(0);
+    let mut step = args.workload.build(device);
+
+    let start = Instant::now();
+    let first_loss = step().map(|loss| loss.item());
+    let mut seconds_per_step = |steps: usize| -> Result<f64> {
+        let start = Instant::now();
+        (0..steps).for_each(|_| drop(step()));
+        device.synchronize()?;
+        Ok(start.elapsed().as_secs_f64() / steps as f64)
+    };
+    seconds_per_step(WARMUP_STEPS - 1)?;
+    let warmup = start.elapsed().as_secs_f64();
+    let steps = ((WINDOW_SECONDS / seconds_per_step(5)?).round() as usize).max(3);
+
+    let before = device.stats();
+    let mut times = (0..WINDOWS).map(|_| seconds_per_step(steps)).collect::<Result<Vec<f64>>>()?;
+    let after = device.stats();
+    times.sort_by(f64::total_cmp);
+
+    if let Some((first, last)) = first_loss.zip(step().map(|loss| loss.item())) {
+        ensure!(last < first, "the loss went from {first} to {last}");
+    }
+    if args.profile {
+        eprintln!("{}", profile(&mut step));
+    }
+    let per_step = |count: fn(&Stats) -> u64| (count(&after) - count(&before)) as f64 / (WINDOWS * steps) as f64;
+    eprintln!(
+        "each step: {} launches, {} graph replays, {} plans built, {} kernels compiled, {} allocations",
+        per_step(|stats| stats.launches),
+        per_step(|stats| stats.graph_replays),
+        per_step(|stats| stats.plans_built),
+        per_step(|stats| stats.kernels_compiled),
+        per_step(|stats| stats.allocations),
+    );
+    let rounded = |x: f64, digits: i32| (x * 10f64.powi(digits)).round() / 10f64.powi(digits);
+    let result = serde_json::json!({
+        "workload": args.workload.name(),
+        "mode": "oxyfuse",
+        "device": if device == Device::Cpu { "cpu".to_owned() } else { device.name()? },
+        "step_ms": rounded(1e3 * times[WINDOWS / 2], 4),
+        "spread": rounded(times[WINDOWS - 1] / times[0] - 1.0, 3),
+        "warmup_s": rounded(warmup, 2),
+        "peak_mib": after.peak_bytes.div_ceil(1 << 20),
+    });
+    println!("{result}");
+    Ok(())
+}

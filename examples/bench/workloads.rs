@@ -1,0 +1,94 @@
+//! The workloads, written as a user would write them. The CPU gets smaller sizes, in `f32`.
+
+use clap::ValueEnum;
+use oxyfuse::{
+    models::{Gpt2, Gpt2Config},
+    prelude::*,
+};
+
+/// Starts one step. A training step gives its loss.
+pub type Step = Box<dyn FnMut() -> Option<Tensor>>;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Workload {
+    /// Train 784-512-512-10 on a batch of 128
+    Mlp,
+    /// Train 6 layers of 384 on 64 × 256 tokens
+    GptMini,
+    /// Train GPT-2 124M on 16 × 1024 tokens
+    Gpt2,
+    /// Eight elementwise ops and a softmax over 16384 × 4096
+    Chain,
+    /// Multiply two matrices of 4096 × 4096
+    Matmul,
+}
+
+impl Workload {
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    pub fn build(self, device: Device) -> Step {
+        let gpu = device != Device::Cpu;
+        let config = Gpt2Config::new();
+        match self {
+            Workload::Mlp => mlp(device),
+            Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64, 256], 128),
+            Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12, 64], 128),
+            Workload::Gpt2 => gpt(device, config, [16, 1024], 50304),
+            Workload::Chain => chain(device, if gpu { 16384 } else { 2048 }),
+            Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
+        }
+    }
+}
+
+fn labels<const RANK: usize>(shape: [usize; RANK], classes: usize, device: Device) -> Tensor {
+    (Tensor::rand(shape) * classes).to_dtype(DType::I64).to(device)
+}
+
+fn mlp(device: Device) -> Step {
+    let hidden = Sequential::new().add(Linear::new(784, 512)).add(Relu).add(Linear::new(512, 512)).add(Relu);
+    let model = hidden.add(Linear::new(512, 10)).to(device);
+    let (x, y) = (Tensor::randn([128, 784]).to(device), labels([128], 10, device));
+    let mut optimizer = AdamW::new(model.parameters(), 1e-3).weight_decay(0.0);
+    Box::new(move || {
+        optimizer.zero_grad();
+        let loss = cross_entropy(&model.forward(&x), &y);
+        loss.backward();
+        optimizer.step();
+        Some(loss)
+    })
+}
+
+fn gpt(device: Device, config: Gpt2Config, [batch, context]: [usize; 2], vocab: usize) -> Step {
+    let model = Gpt2::new(config.context(context).vocab(vocab)).to(device);
+    let (x, y) = (labels([batch, context], vocab, device), labels([batch * context], vocab, device));
+    let parameters = model.parameters();
+    let mut optimizer = AdamW::new(parameters.clone(), 3e-4).weight_decay(0.1);
+    let precision = if matches!(device, Device::Cuda(_)) { DType::BF16 } else { DType::F32 };
+    Box::new(move || {
+        optimizer.zero_grad();
+        let loss = autocast(precision, || cross_entropy(&model.forward(&x).flatten(0, 1), &y));
+        loss.backward();
+        let _ = clip_grad_norm(&parameters, 1.0);
+        optimizer.step();
+        Some(loss)
+    })
+}
+
+fn chain(device: Device, rows: usize) -> Step {
+    let [x, y] = [(); 2].map(|()| Tensor::randn([rows, 4096]).to(device));
+    let scale = Tensor::randn([4096]).to(device);
+    Box::new(move || {
+        realize(&[&((&x * &scale + &y).tanh() * x.sigmoid() + 0.5 * &y * &y).softmax(-1)]);
+        None
+    })
+}
+
+fn matmul(device: Device, size: usize) -> Step {
+    let [a, b] = [(); 2].map(|()| Tensor::randn([size, size]).to(device));
+    Box::new(move || {
+        realize(&[&a.matmul(&b)]);
+        None
+    })
+}

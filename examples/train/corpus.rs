@@ -1,0 +1,84 @@
+//! The text, as batches of bytes and the bytes that follow them.
+
+use anyhow::{Context, Result, ensure};
+use include_dir::{Dir, include_dir};
+use oxyfuse::prelude::*;
+use std::{fmt, path::Path};
+
+static BUILT_IN: [Dir; 2] = [include_dir!("$CARGO_MANIFEST_DIR/docs"), include_dir!("$CARGO_MANIFEST_DIR/src")];
+
+/// The target that `cross_entropy` passes over.
+const IGNORED: i64 = -100;
+
+pub struct Corpus {
+    name: String,
+    training: Vec<u8>,
+    validation: Vec<u8>,
+    batch: usize,
+    context: usize,
+    device: Device,
+    rng: fastrand::Rng,
+}
+
+impl Corpus {
+    pub fn open(file: Option<&Path>, batch: usize, context: usize, device: Device) -> Result<Corpus> {
+        let name = file.map_or("oxyfuse's own docs and source".to_owned(), |file| file.display().to_string());
+        let mut training = match file {
+            Some(file) => std::fs::read(file).with_context(|| format!("cannot read {name}"))?,
+            None => BUILT_IN.iter().flat_map(contents).collect(),
+        };
+        let (length, least) = (training.len(), 2 * context);
+        ensure!(
+            length >= least,
+            "{name} is too short: it has {length} bytes, and a context of {context} needs {least}"
+        );
+        let validation = training.split_off(length - length / 10);
+        Ok(Corpus { name, training, validation, batch, context, device, rng: fastrand::Rng::with_seed(0) })
+    }
+
+    /// Windows from random places.
+    pub fn training_batch(&mut self) -> (Tensor, Tensor) {
+        let starts: Vec<usize> =
+            (0..self.batch).map(|_| self.rng.usize(..self.training.len() - self.context)).collect();
+        let [ids, targets] = [0, 1].map(|shift| {
+            let windows = starts.iter().flat_map(|start| &self.training[start + shift..][..self.context]);
+            windows.map(|&byte| byte.into()).collect()
+        });
+        self.upload(ids, targets)
+    }
+
+    /// The mean loss on every held-out byte but the first, in consecutive windows.
+    pub fn validation_loss(&self, loss_of: impl Fn(&Tensor, &Tensor) -> Tensor) -> f64 {
+        let (size, predicted) = (self.batch * self.context, self.validation.len() - 1);
+        let padded = |bytes: &[u8], filler| {
+            bytes.iter().map(|&byte| byte.into()).chain([filler].repeat(size - bytes.len())).collect()
+        };
+        let batches = self.validation[..predicted].chunks(size).zip(self.validation[1..].chunks(size));
+        let losses = batches.map(|(ids, targets)| {
+            let (inputs, labels) = self.upload(padded(ids, 0), padded(targets, IGNORED));
+            loss_of(&inputs, &labels).item() * targets.len() as f64
+        });
+        losses.sum::<f64>() / predicted as f64
+    }
+
+    /// One context of the text.
+    pub fn prompt(&self) -> &[u8] {
+        &self.training[..self.context]
+    }
+
+    fn upload(&self, ids: Vec<i64>, targets: Vec<i64>) -> (Tensor, Tensor) {
+        let ids = Tensor::from_data(ids, [self.batch, self.context]);
+        (ids.to(self.device), Tensor::from_data(targets, [self.batch * self.context]).to(self.device))
+    }
+}
+
+fn contents(folder: &Dir) -> Vec<u8> {
+    let files = folder.files().flat_map(|file| file.contents()).copied();
+    files.chain(folder.dirs().flat_map(contents)).collect()
+}
+
+impl fmt::Display for Corpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes of {}", self.training.len() + self.validation.len(), self.name)
+    }
+}

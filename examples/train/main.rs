@@ -1,0 +1,161 @@
+//! Trains a byte-level GPT on a text file, then writes a checkpoint and a plot of the loss, and prints a sample.
+
+mod corpus;
+mod plot;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+use corpus::Corpus;
+use indicatif::{ProgressBar, ProgressStyle};
+use oxyfuse::{
+    models::{Gpt2, Gpt2Config},
+    prelude::*,
+};
+use std::{f64::consts::PI, num::NonZero, path::PathBuf, time::Instant};
+
+const WARMUP_STEPS: usize = 100;
+const PEAK_LR: f64 = 1e-3;
+const FINAL_LR: f64 = 1e-4;
+const REPORT_EVERY: usize = 10;
+const VALIDATE_EVERY: usize = 250;
+const SAMPLE_BYTES: usize = 400;
+const TEMPERATURE: f64 = 0.8;
+
+/// Trains a byte-level GPT. The last tenth of the text is held out.
+#[derive(Parser)]
+struct Args {
+    /// The text [default: oxyfuse's own docs and source]
+    file: Option<PathBuf>,
+    /// cpu, cuda or cuda:1 [default: the best there is]
+    #[arg(long)]
+    device: Option<Device>,
+    #[arg(long, value_enum, default_value = "small")]
+    preset: Preset,
+    /// [default: the preset's]
+    #[arg(long)]
+    steps: Option<NonZero<usize>>,
+    /// The folder for model.safetensors and loss.svg
+    #[arg(long, default_value = "out")]
+    out: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Preset {
+    /// 4 layers, 128 wide, 12 × 64 bytes a step, 2,000 steps
+    Small,
+    /// 6 layers, 384 wide, 64 × 256 bytes a step, 3,000 steps, dropout, bf16 on CUDA
+    Large,
+}
+
+struct Settings {
+    model: Gpt2Config,
+    batch: usize,
+    context: usize,
+    steps: usize,
+    precision: DType,
+}
+
+impl Preset {
+    fn settings(self, device: Device) -> Settings {
+        let bytes = Gpt2Config::new().vocab(256);
+        let half = if matches!(device, Device::Cuda(_)) { DType::BF16 } else { DType::F32 };
+        let (model, batch, context, steps, precision) = match self {
+            Preset::Small => (bytes.layers(4).heads(4).width(128), 12, 64, 2000, DType::F32),
+            Preset::Large => (bytes.layers(6).heads(6).width(384).dropout(0.2), 64, 256, 3000, half),
+        };
+        Settings { model: model.context(context), batch, context, steps, precision }
+    }
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let device = args.device.unwrap_or_else(Device::best);
+    let hardware = device.name()?;
+    let Settings { model, batch, context, steps, precision } = args.preset.settings(device);
+    let steps = args.steps.map_or(steps, NonZero::get);
+    let mut corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
+    std::fs::create_dir_all(&args.out).with_context(|| format!("cannot create {}", args.out.display()))?;
+    let (checkpoint, picture) = (args.out.join("model.safetensors"), args.out.join("loss.svg"));
+
+    manual_seed(0);
+    let model = Gpt2::new(model).to(device);
+    let parameters = model.parameters();
+    let (matrices, vectors) = parameters.iter().cloned().partition(|parameter| parameter.tensor().ndim() == 2);
+    let mut optimizer = AdamW::new(matrices, PEAK_LR)
+        .betas(0.9, 0.99)
+        .weight_decay(0.1)
+        .group(ParamGroup::new(vectors).weight_decay(0.0));
+    let loss_of = |ids: &Tensor, targets: &Tensor| {
+        autocast(precision, || cross_entropy(&model.forward(ids).flatten(0, 1), targets))
+    };
+
+    let size: usize = parameters.iter().map(|parameter| parameter.tensor().numel()).sum();
+    println!("training {:.2}M parameters on {corpus}, on {device} ({hardware})", size as f64 / 1e6);
+    let bar = ProgressBar::new(steps as u64)
+        .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")?);
+    let (mut training, mut validation, mut best) = (Vec::new(), Vec::new(), f64::INFINITY);
+    let (start, mut last_report) = (Instant::now(), (0, Instant::now()));
+    for step in 1..=steps {
+        let (ids, targets) = corpus.training_batch();
+        let loss = loss_of(&ids, &targets);
+        optimizer.zero_grad();
+        loss.backward();
+        let _ = clip_grad_norm(&parameters, 1.0);
+        optimizer.set_lr(learning_rate(step, steps));
+        optimizer.try_step()?;
+
+        if step % REPORT_EVERY == 0 || step == 1 || step == steps {
+            let loss = loss.item();
+            ensure!(loss.is_finite(), "the loss became {loss} at step {step}");
+            let rate = ((step - last_report.0) * batch * context) as f64 / last_report.1.elapsed().as_secs_f64();
+            bar.set_message(format!("loss {loss:.3}  {rate:.0} tokens/s"));
+            training.push((step, loss));
+            last_report = (step, Instant::now());
+        }
+        if step % VALIDATE_EVERY == 0 || step == steps {
+            model.eval();
+            let loss = no_grad(|| corpus.validation_loss(loss_of));
+            model.train();
+            if loss < best {
+                best = loss;
+                save(&model, &checkpoint)?;
+            }
+            validation.push((step, loss));
+            bar.suspend(|| {
+                println!("step {step}: validation loss {loss:.4} after {:.1} s", start.elapsed().as_secs_f64())
+            });
+        }
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+    plot::losses(&picture, &training, &validation).with_context(|| format!("cannot write {}", picture.display()))?;
+
+    load(&model, &checkpoint)?;
+    model.eval();
+    println!("\n{}\n", no_grad(|| autocast(precision, || sample(&model, corpus.prompt(), context, device))));
+    println!("wrote {} and {}", checkpoint.display(), picture.display());
+    println!("best validation loss {best:.4}");
+    Ok(())
+}
+
+/// A linear warm-up, then half a cosine.
+fn learning_rate(step: usize, steps: usize) -> f64 {
+    if step <= WARMUP_STEPS {
+        return PEAK_LR * step as f64 / WARMUP_STEPS as f64;
+    }
+    let progress = (step - WARMUP_STEPS) as f64 / (steps - WARMUP_STEPS) as f64;
+    FINAL_LR + (PEAK_LR - FINAL_LR) * 0.5 * (1.0 + (PI * progress).cos())
+}
+
+/// Continues a prompt of `context` bytes, and gives what is new.
+fn sample(model: &Gpt2, prompt: &[u8], context: usize, device: Device) -> String {
+    let mut text = prompt.to_vec();
+    for _ in 0..SAMPLE_BYTES {
+        let window = Tensor::from_data(text[text.len() - context..].to_vec(), [1, context]).to(device);
+        let logits = model.forward(&window).slice((0, -1)).to_dtype(DType::F32) / TEMPERATURE;
+        // The greatest of the logits plus Gumbel noise is a draw from their softmax.
+        let noise = -(-Tensor::rand_like(&logits).log()).log();
+        text.push((logits + noise).argmax().item() as u8);
+    }
+    String::from_utf8_lossy(&text[prompt.len()..]).replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "")
+}

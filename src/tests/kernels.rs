@@ -1,0 +1,91 @@
+//! Generated kernels, through the real compiler but with no GPU.
+
+use super::*;
+use crate::backend::{codegen::generate, cuda::nvrtc};
+use rayon::prelude::*;
+use std::collections::BTreeSet;
+
+fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
+    let steps = plans.into_iter().flat_map(|plan| plan.steps);
+    steps
+        .filter_map(|step| {
+            if let Work::Kernel(kernel, members) = step.work { Some(generate(&kernel, &members).source) } else { None }
+        })
+        .collect()
+}
+
+fn compile_all(sources: &BTreeSet<String>, architectures: &[u32]) {
+    assert!(!sources.is_empty());
+    // On the stack of a rayon thread NVRTC may overflow.
+    let pool = rayon::ThreadPoolBuilder::new().stack_size(16 << 20).build().unwrap();
+    for &architecture in architectures {
+        pool.install(|| {
+            sources.par_iter().for_each(|source| {
+                if let Err(failure) = nvrtc::compile(source, architecture) {
+                    panic!("sm_{architecture}: {}\n{source}", failure.0);
+                }
+            });
+        });
+    }
+}
+
+#[test]
+fn one_source_serves_every_batch_size() {
+    let softmax = |rows| gpu_plan(&[&(input(&[rows, 768]) * 2.0).softmax(-1)]);
+    assert_eq!(sources([1000, 1001, 4096].map(softmax)).len(), 1);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_the_kernels_of_the_examples() {
+    let gpt = |layers, width, heads| Gpt2Config::new().layers(layers).width(width).heads(heads);
+    let plans = [
+        mlp_plan(),
+        chain_plan(),
+        gpt_plan(gpt(2, 128, 4).vocab(256), [12, 64], DType::F32),
+        gpt_plan(gpt(2, 384, 6).vocab(256).dropout(0.2), [64, 256], DType::BF16),
+        gpt_plan(gpt(2, 384, 6).vocab(128), [64, 256], DType::BF16),
+        gpt_plan(gpt(2, 768, 12).vocab(50304), [16, 1024], DType::BF16),
+    ];
+    compile_all(&sources(plans), &[75, 90, 120]);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_each_kind_of_kernel_in_every_dtype() {
+    use DType::*;
+    let plans = [Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64].map(|dtype| {
+        let [x, y] = [(); 2].map(|()| input(&[515, 516]).to_dtype(dtype));
+        realize(&[&x, &y]);
+        let index = labels(&[7]);
+        let mut results = vec![&x + &y, &x * &y, &x / &y, x.maximum(&y), x.lt(&y).if_else(&x, &y), x.abs(), x.exp()];
+        results.extend([
+            x.sum_dim(0),
+            x.prod_dim(1),
+            x.max_dim(0),
+            x.min(),
+            x.argmax_dim(1),
+            x.index_select(0, &index),
+        ]);
+        results.extend([Bool, U8, I64, U64, F16, BF16, F64].map(|other| x.to_dtype(other)));
+        results.push(Tensor::new(x.value.scatter(0, &labels(&[515, 516]).value, &y.value, true)));
+        if dtype != Bool {
+            results.extend([
+                &x - &y,
+                -&x,
+                x.pow(&y),
+                x.remainder(&y),
+                x.sign(),
+                x.narrow(1, 0, 8).t().matmul(&y.narrow(1, 0, 8)),
+            ]);
+        }
+        gpu_plan(&results.iter().collect::<Vec<_>>())
+    });
+    compile_all(&sources(plans), &[75]);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_the_kernels_of_random_programs() {
+    compile_all(&sources((0..20).map(super::random_programs::gpu_plan_of)), &[90]);
+}

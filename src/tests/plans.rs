@@ -1,0 +1,105 @@
+//! Kernel counts and memory, with no device.
+
+use super::*;
+use crate::plan::Domain;
+
+fn gpt_mini(layers: usize) -> Plan {
+    gpt_plan(Gpt2Config::new().layers(layers).width(384).heads(6).vocab(128), [64, 256], DType::BF16)
+}
+
+/// The steps that move at least this many bytes.
+fn steps_over(plan: &Plan, bytes: usize) -> usize {
+    plan.steps.iter().filter(|step| step.bytes >= bytes).count()
+}
+
+#[test]
+fn maps_and_a_softmax_are_one_kernel_with_no_temporaries() {
+    let plan = chain_plan();
+    assert_eq!((plan.steps.len(), plan.arena_bytes), (1, 0));
+    assert_eq!(plan.steps[0].bytes, 4 * (3 * 256 * 4096 + 4096));
+}
+
+#[test]
+fn a_residual_sum_and_its_layer_norm_are_one_kernel() {
+    let (x, branch, norm) = (input(&[4096, 768]), input(&[4096, 768]), LayerNorm::new(768));
+    let sum = &x + &branch;
+    assert_eq!(gpu_plan(&[&norm.forward(&sum).to_dtype(DType::BF16), &sum]).steps.len(), 1);
+}
+
+#[test]
+fn layer_norm_backward_is_two_kernels() {
+    let [x, weight, bias] = [&[4096, 768][..], &[768], &[768]].map(|shape| input(shape).with_grad());
+    let upstream = input(&[4096, 768]);
+    layer_norm(&x, [768], Some(&weight), Some(&bias), 1e-5).backward_with(&upstream);
+    let gradients = [x, weight, bias].map(|leaf| leaf.grad().unwrap());
+    assert_eq!(gpu_plan(&gradients.each_ref()).steps.len(), 2);
+}
+
+#[test]
+fn cross_entropy_and_its_gradient_pass_over_the_logits_in_one_kernel() {
+    let logits = input(&[512, 10_000]).with_grad();
+    let loss = cross_entropy(&logits, &labels(&[512]));
+    loss.backward();
+    let plan = gpu_plan(&[&loss, &logits.grad().unwrap()]);
+    assert_eq!(steps_over(&plan, 512 * 10_000), 1);
+    assert!(plan.arena_bytes < 10_000);
+}
+
+#[test]
+fn an_mlp_step_is_its_matmuls_and_a_few_kernels() {
+    let plan = mlp_plan();
+    assert_eq!(plan.steps.len() - kernels(&plan), 8);
+    assert!(kernels(&plan) <= 11, "{} kernels", kernels(&plan));
+}
+
+#[test]
+fn a_transformer_block_adds_seven_kernels_to_its_fourteen_library_calls() {
+    let [two, three] = [2, 3].map(gpt_mini);
+    assert_eq!((three.steps.len() - two.steps.len(), kernels(&three) - kernels(&two)), (21, 7));
+}
+
+#[test]
+fn all_updates_are_one_launch_that_overwrites_the_old_state() {
+    let plan = gpt_mini(2);
+    let Work::Kernel(kernel, members) = &plan.steps.last().unwrap().work else { panic!("the last step is a call") };
+    assert_eq!((kernel.domain, kernel.stores.len(), members.len()), (Domain::Flat, 3, 28));
+    assert_eq!(plan.outputs.iter().filter(|output| output.donor.is_some()).count(), 3 * 28);
+}
+
+#[test]
+fn a_held_input_is_not_overwritten() {
+    let x = input(&[1000]);
+    let y = &x + 1.0;
+    assert_eq!(gpu_plan(&[&y]).outputs[0].donor, None);
+    drop(x);
+    assert_eq!(gpu_plan(&[&y]).outputs[0].donor, Some(0));
+}
+
+#[test]
+fn an_input_that_is_read_at_another_index_is_not_overwritten() {
+    let x = input(&[1000]);
+    let y = &x + x.flip(0);
+    drop(x);
+    assert_eq!(gpu_plan(&[&y]).outputs[0].donor, None);
+}
+
+#[test]
+fn assigning_to_a_slice_moves_only_the_slice() {
+    let cache = input(&[256, 64]).slice_assign(7, input(&[64]));
+    let plan = gpu_plan(&[&cache]);
+    assert_eq!((plan.steps.len(), plan.steps[0].bytes, plan.outputs[0].donor), (1, 2 * 4 * 64, Some(0)));
+}
+
+#[test]
+fn temporaries_share_memory() {
+    let (weight, x) = (input(&[1024, 1024]), input(&[4096, 1024]));
+    let y = (0..10).fold(x.clone(), |x, _| x.matmul(&weight).relu());
+    assert!(gpu_plan(&[&y]).arena_bytes <= 2 * 4 * 4096 * 1024);
+}
+
+#[test]
+fn matmul_reads_transposes_and_slices_where_they_are() {
+    let (a, b) = (input(&[64, 96]), input(&[32, 128]));
+    let product = a.narrow(1, 32, 32).matmul(&b.narrow(1, 64, 32).t());
+    assert_eq!(gpu_plan(&[&product]).steps.len(), 1);
+}

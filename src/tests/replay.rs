@@ -1,0 +1,71 @@
+//! What replay must not change. Each loop has matmuls enough to be captured.
+
+use crate::prelude::*;
+
+/// `16 · x`, in four launches.
+fn times_sixteen(x: &Tensor) -> Tensor {
+    let two = Tensor::from_vec(vec![2.0, 0.0, 0.0, 2.0], [2, 2]).to(x.device());
+    (0..4).fold(x.reshape((1, 2)), |x, _| x.matmul(&two)).reshape(2)
+}
+
+fn pair(a: f32, b: f32) -> Tensor {
+    Tensor::from_vec(vec![a, b], [2]).to(Device::best())
+}
+
+#[test]
+fn replay_leaves_held_tensors_alone() {
+    let replays = Device::best().stats().graph_replays;
+    let results = (0..12u8).map(|step| times_sixteen(&pair(step.into(), 1.0)).sum()).inspect(|sum| realize(&[sum]));
+    let results: Vec<Tensor> = results.collect();
+    assert!(Device::best().stats().graph_replays >= replays + 10);
+    assert_eq!(
+        results.iter().map(Tensor::item).collect::<Vec<_>>(),
+        (1..=12).map(|step| 16.0 * f64::from(step)).collect::<Vec<_>>()
+    );
+}
+
+#[test]
+fn a_replayed_plan_takes_new_scalars() {
+    let x = pair(1.0, 2.0);
+    for step in 0..12u8 {
+        assert_eq!((times_sixteen(&x) * f32::from(step)).to_vec(), [16.0 * f32::from(step), 32.0 * f32::from(step)]);
+    }
+}
+
+#[test]
+fn a_replayed_plan_follows_a_moving_slice() {
+    let data = Tensor::arange(0.0, 24.0, 1.0).to(Device::best());
+    for start in 0..22u8 {
+        let expected = [16.0 * f32::from(start), 16.0 * f32::from(start + 1)];
+        assert_eq!(times_sixteen(&data.narrow(0, start.into(), 2)).to_vec(), expected);
+    }
+}
+
+#[test]
+fn a_plans_output_can_be_its_next_input() {
+    let mut history = vec![pair(1.0, 2.0)];
+    for step in 0..12 {
+        let next = times_sixteen(&history[history.len() - 1]).flip(0) / 8.0;
+        if step % 5 != 4 {
+            history.pop();
+        }
+        realize(&[&next]);
+        history.push(next);
+    }
+    let history: Vec<Vec<f32>> = history.iter().map(Tensor::to_vec).collect();
+    assert_eq!(history, [[16.0, 32.0], [1024.0, 512.0], [4096.0, 8192.0]]);
+}
+
+#[test]
+fn two_models_of_one_shape_take_turns_without_mixing() {
+    let weights = [1.0, 3.0].map(|start| Param::new(pair(start, -start)));
+    let mut optimizers = weights.clone().map(|weight| Sgd::new(vec![weight], 1.0 / 64.0));
+    for _ in 0..12 {
+        for (weight, optimizer) in weights.iter().zip(&mut optimizers) {
+            optimizer.zero_grad();
+            times_sixteen(&weight.tensor()).sum().backward();
+            optimizer.step();
+        }
+    }
+    assert_eq!(weights.map(|weight| weight.tensor().to_vec()), [[-2.0, -4.0], [0.0, -6.0]]);
+}

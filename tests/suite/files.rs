@@ -1,0 +1,72 @@
+//! Saving and loading.
+
+use crate::support::*;
+use oxyfuse::prelude::*;
+use std::fs;
+
+#[derive(Module)]
+struct Model {
+    layer: Linear,
+    seen: Buffer,
+    half: Buffer,
+}
+
+fn model() -> Model {
+    let seen = Buffer::new(Tensor::from_data(vec![false; 3], [3]));
+    Model { layer: Linear::new(3, 2), seen, half: Buffer::new(Tensor::zeros([]).to_dtype(DType::BF16)) }
+        .to(Device::best())
+}
+
+fn filled() -> Model {
+    let model = model();
+    model.layer.weight.set(tensor(&[1.0, 4.0, 2.0, 5.0, 3.0, 6.0], [3, 2]).t());
+    model.layer.bias.as_ref().unwrap().set(vector(&[-0.5f32, 0.25]));
+    model.seen.set(vector(&[true, false, true]));
+    model.half.set(vector(&[bf16::from_f32(1.5)]).slice(0));
+    model
+}
+
+fn values(model: &Model) -> Vec<f32> {
+    model.state_dict().values().flat_map(Tensor::to_vec).collect()
+}
+
+const FILLED: [f32; 12] = [1.5, -0.5, 0.25, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 1.0, 0.0, 1.0];
+
+#[test]
+fn what_is_saved_loads_and_replaces_the_file_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, loaded) = (folder.path().join("modèle 1.safetensors"), model());
+    save(&loaded, &path).unwrap();
+    save(&filled(), &path).unwrap();
+    load(&loaded, &path).unwrap();
+    assert_eq!((values(&loaded), fs::read_dir(folder.path()).unwrap().count()), (FILLED.to_vec(), 1));
+    assert_eq!(load_tensors(&path).unwrap()["half"].dtype(), DType::BF16);
+}
+
+#[test]
+fn a_file_of_format_1_loads() {
+    let loaded = model();
+    load(&loaded, "tests/fixtures/format-1.safetensors").unwrap();
+    assert_eq!(values(&loaded), FILLED);
+}
+
+#[test]
+fn a_bad_file_is_an_error_that_names_it_and_the_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, whole) =
+        (folder.path().join("model.safetensors"), fs::read("tests/fixtures/format-1.safetensors").unwrap());
+    let fails_with = |cause: &str| {
+        let message = load(&model(), &path).unwrap_err().to_string();
+        assert!(message.starts_with(path.to_str().unwrap()) && message.contains(cause), "{message}");
+    };
+    fails_with("os error 2");
+    for broken in [&whole[..0], &whole[..20], &whole[..whole.len() - 1], b"this is some text, not a model"] {
+        fs::write(&path, broken).unwrap();
+        fails_with("not a whole safetensors file");
+    }
+    let (mut newer, key) = (whole.clone(), b"\"oxyfuse_format\":\"1");
+    newer[whole.windows(key.len()).position(|window| window == key).unwrap() + key.len() - 1] = b'9';
+    fs::write(&path, newer).unwrap();
+    fails_with("version 9, which needs a newer oxyfuse");
+    assert!(save(&model(), folder.path().join("absent/model")).unwrap_err().to_string().contains("absent"));
+}

@@ -1,0 +1,103 @@
+//! Each kind of kernel at large, odd and prime sizes, against the CPU in `f64`.
+
+use crate::support::*;
+use oxyfuse::prelude::*;
+
+/// Compares `f` and its gradients in `dtype` with those in `f64`, relative to each result's greatest magnitude.
+#[track_caller]
+fn check(dtype: DType, tolerance: f64, shapes: &[&[usize]], f: impl Fn(&[Tensor]) -> Tensor) {
+    let inputs: Vec<Tensor> = shapes.iter().zip(1..).map(|(shape, seed)| noise(shape, seed).to_dtype(dtype)).collect();
+    let run = |device: Device, run_dtype: DType| {
+        let leaves: Vec<Tensor> = inputs.iter().map(|input| input.to_dtype(run_dtype).to(device).with_grad()).collect();
+        let output = f(&leaves);
+        output.backward_with(&noise(output.shape(), 0).to_dtype(dtype).to(device));
+        let results: Vec<Tensor> = leaves.iter().map(|leaf| leaf.grad().unwrap()).chain([output]).collect();
+        realize(&results.iter().collect::<Vec<_>>());
+        results
+    };
+    for (at, (actual, expected)) in run(Device::best(), dtype).iter().zip(run(Device::Cpu, DType::F64)).enumerate() {
+        let error = (actual.to(Device::Cpu) - &expected).abs().max().item() / expected.abs().max().item();
+        assert!(error <= tolerance, "result {at} for {shapes:?} in {dtype} is off by {error}");
+    }
+}
+
+fn positions(count: usize, size: usize, like: &Tensor) -> Tensor {
+    Tensor::from_data((0..count).map(|at| (at * 7919 % size) as i64).collect(), [count]).to(like.device())
+}
+
+#[test]
+fn maps() {
+    for shapes in [[&[1_000_003][..], &[1_000_003]], [&[1009, 331], &[331]], [&[512, 3, 264], &[512, 1, 1]]] {
+        check(DType::F32, 1e-5, &shapes, |x| (&x[0] * &x[1]).tanh() + x[0].gelu());
+    }
+    check(DType::F32, 1e-6, &[&[517, 1031], &[1031, 517]], |x| x[0].t() * &x[1]);
+    check(DType::BF16, 2e-2, &[&[100_003]], |x| x[0].gelu_tanh());
+}
+
+#[test]
+fn rows() {
+    for shape in [[10_007, 3], [1031, 97], [600, 768], [67, 4099], [65, 8192], [67, 20_011], [70, 16_400], [1, 300_007]]
+    {
+        check(DType::F32, 2e-5, &[&shape], |x| (&x[0] * 5.0).softmax(-1));
+    }
+}
+
+#[test]
+fn columns() {
+    for shape in [&[100_003, 3][..], &[4099, 263], &[37, 20_011], &[2048, 1024], &[31, 5003], &[67, 61, 59]] {
+        check(DType::F32, 2e-5, &[shape], |x| x[0].square().sum_dim(0) + x[0].max_dim(0));
+    }
+    check(DType::F32, 2e-5, &[&[37, 13, 1021]], |x| x[0].exp().mean_dim((0, 2)) * x[0].min());
+}
+
+#[test]
+fn rows_with_columns() {
+    for [rows, width] in [[4099, 96], [1031, 769], [700, 384], [263, 4096], [67, 9001]] {
+        let f = |x: &[Tensor]| layer_norm(&x[0], [width], Some(&x[1]), Some(&x[2]), 1e-5);
+        check(DType::F32, 2e-5, &[&[rows, width], &[width], &[width]], f);
+    }
+}
+
+#[test]
+fn gathers_and_scatters() {
+    check(DType::F32, 1e-5, &[&[101, 263]], |x| embedding(&positions(5003, 101, &x[0]), &x[0]));
+    check(DType::F32, 1e-5, &[&[263, 101]], |x| x[0].index_select(1, &positions(1009, 101, &x[0])));
+    check(DType::F32, 1e-5, &[&[67, 50_257]], |x| cross_entropy(&x[0], &positions(67, 50_257, &x[0])));
+    check(DType::BF16, 1e-2, &[&[67, 16_384]], |x| cross_entropy(&x[0], &positions(67, 16_384, &x[0])));
+}
+
+#[test]
+fn matmuls_in_every_layout() {
+    for (dtype, tolerance) in [(DType::F64, 1e-12), (DType::F32, 1e-5), (DType::BF16, 1e-2), (DType::F16, 2e-3)] {
+        for [m, k, n] in [[257, 131, 67], [1, 509, 263], [64, 256, 128], [33, 1, 17]] {
+            check(dtype, tolerance, &[&[m, k], &[n, k], &[n]], |x| linear(&x[0], &x[1], Some(&x[2])));
+        }
+        check(dtype, tolerance, &[&[5, 67, 34], &[1, 29, 70]], |x| {
+            x[0].t().slice((.., 1..)).matmul(&x[1].slice((.., .., 3..)).t())
+        });
+    }
+}
+
+#[test]
+fn f32_matmul_keeps_all_its_bits_unless_tf32_is_allowed() {
+    let (x, identity) =
+        (noise(&[256, 256], 1).to_dtype(DType::F32).to(Device::best()), Tensor::eye(256).to(Device::best()));
+    assert_same(&x.matmul(&identity), &x, 0.0);
+    assert_same(&allow_tf32(|| x.matmul(&identity)), &x, 1e-3);
+}
+
+#[test]
+fn attention_in_half_precision() {
+    let attend = |x: &[Tensor], causal| {
+        scaled_dot_product_attention(&x[0], &x[1], &x[2], AttentionOptions::new().causal(causal))
+    };
+    for (shape, causal) in
+        [([2, 3, 256, 64], true), ([1, 2, 101, 32], true), ([2, 1, 128, 40], false), ([2, 2, 37, 12], true)]
+    {
+        check(DType::BF16, 2e-2, &[&shape, &shape, &shape], |x| attend(x, causal));
+    }
+    check(DType::F16, 3e-3, &[&[2, 2, 67, 64], &[2, 2, 128, 64], &[2, 2, 128, 64]], |x| attend(x, false));
+    check(DType::BF16, 2e-2, &[&[2, 128, 3, 4, 64]], |x| {
+        attend(&[0, 1, 2].map(|part| x[0].slice((.., .., part)).transpose(1, 2)), true).transpose(1, 2).flatten(2, 3)
+    });
+}
