@@ -77,6 +77,13 @@ pub mod prelude {
         conv_transpose1d, conv_transpose2d, conv1d, conv2d, detect_anomaly, embedding_bag, interpolate, max_pool1d,
         max_pool2d,
     };
+    pub use crate::tensor::{
+        BceLoss, BceWithLogitsLoss, CrossEntropyLoss, EmbeddingOptions, GaussianNllLoss, HuberLoss, KlDivLoss, L1Loss,
+        MseLoss, NllLoss, PadMode, PoissonNllLoss, Reduction, SmoothL1Loss, TripletMarginLoss, VarOptions,
+        binary_cross_entropy, binary_cross_entropy_with_logits, cosine_similarity, embedding_with, gaussian_nll_loss,
+        group_norm, huber_loss, kl_div, l1_loss, nll_loss, normalize, one_hot, pad, poisson_nll_loss, rms_norm,
+        smooth_l1_loss, triplet_margin_loss,
+    };
     pub use crate::{
         device::{Device, Stats},
         dtype::DType,

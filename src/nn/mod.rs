@@ -1,5 +1,6 @@
 //! Modules, their state, and the layers.
 
+mod batch_norm;
 mod convolution;
 mod layers;
 mod module;
@@ -7,6 +8,7 @@ mod sequential;
 mod state;
 mod state_dict;
 
+pub use batch_norm::{BatchNorm2d, BatchNormOptions, batch_norm};
 pub use convolution::Conv2d;
 pub use layers::{Dropout, Embedding, Gelu, LayerNorm, Linear, Relu, Sigmoid, Silu, Tanh};
 pub use module::{Forward, Module, Visitor};

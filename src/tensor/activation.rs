@@ -1,9 +1,13 @@
 //! Activation functions, and the softmax.
 
-use super::{Dim, Tensor, arguments::lit};
+use super::{
+    Dim, Tensor,
+    arguments::{Argument, lit},
+};
 use crate::{
+    dtype::Number,
     graph::{Fold, Formula, MapOp},
-    origin::enter,
+    origin::{enter, require},
 };
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -71,6 +75,101 @@ impl Tensor {
             &gate * (gate.complement() * x * (cubic * lit(3.0) + lit(LINEAR)) + lit(1.0))
         };
         Tensor::formula(&GELU_TANH, [self]).recorder().wrt(self, [self], move |g, [x]| g * slope(x.widened())).done()
+    }
+
+    /// `x` where it is positive, else `negative_slope · x`.
+    #[track_caller]
+    pub fn leaky_relu(&self, negative_slope: f64) -> Tensor {
+        let _op = enter("leaky_relu");
+        self.require_float();
+        self.gt(lit(0.0)).if_else(self, self * negative_slope)
+    }
+
+    /// `x` where it is positive, else `alpha · (eˣ - 1)`.
+    #[track_caller]
+    pub fn elu(&self, alpha: f64) -> Tensor {
+        let _op = enter("elu");
+        self.rounded_once(|x| x.gt(lit(0.0)).if_else(&x, x.clamp_max(lit(0.0)).expm1() * alpha))
+    }
+
+    /// `log(1 + eˣ)`, without overflow.
+    #[track_caller]
+    pub fn softplus(&self) -> Tensor {
+        let _op = enter("softplus");
+        self.softplus_with(1.0, 20.0)
+    }
+
+    /// `softplus(beta · x) / beta`, or just `x` where `beta · x` is above the threshold.
+    #[track_caller]
+    pub fn softplus_with(&self, beta: f64, threshold: f64) -> Tensor {
+        let _op = enter("softplus_with");
+        self.autocast_up().rounded_once(|x| {
+            let scaled = &x * beta;
+            scaled.gt(threshold).if_else(x, scaled.log1p_exp() / beta)
+        })
+    }
+
+    /// `log(sigmoid(x))`, without underflow.
+    #[track_caller]
+    pub fn logsigmoid(&self) -> Tensor {
+        let _op = enter("logsigmoid");
+        self.rounded_once(|x| -x.neg().log1p_exp())
+    }
+
+    /// `x · tanh(softplus(x))`
+    #[track_caller]
+    pub fn mish(&self) -> Tensor {
+        let _op = enter("mish");
+        self.rounded_once(|x| x.log1p_exp().tanh() * x)
+    }
+
+    /// [`clamp`](Tensor::clamp) to two numbers, in the same dtype, and with a gradient of zero at the bounds themselves.
+    #[track_caller]
+    pub fn hardtanh(&self, min: f64, max: f64) -> Tensor {
+        let _op = enter("hardtanh");
+        require!(min <= max, "the least value {min} is above the greatest, {max}");
+        let (least, most) = self.dtype().extremes();
+        let within = |bound: f64| Argument::Number(Number::Float(bound.clamp(least.to_f64(), most.to_f64())));
+        let [min, max] = [min, max].map(|bound| self.adopt(within(bound), self.dtype().computed_in()));
+        let rule = |g: &Tensor, [x, min, max]: &[Tensor; 3]| g.zero_where(&x.le(min).either(&x.ge(max)));
+        let x = self.widened();
+        x.detach().clamp(&min, &max).recorder().wrt(&x, [&x, &min, &max], rule).done().to_dtype(self.dtype())
+    }
+
+    /// `clamp(x / 6 + 1/2, 0, 1)`
+    #[track_caller]
+    pub fn hardsigmoid(&self) -> Tensor {
+        let _op = enter("hardsigmoid");
+        self.rounded_once(|x| (x + lit(3.0)).hardtanh(0.0, 6.0) / lit(6.0))
+    }
+
+    /// `x · hardsigmoid(x)`
+    #[track_caller]
+    pub fn hardswish(&self) -> Tensor {
+        let _op = enter("hardswish");
+        self.rounded_once(|x| x.hardsigmoid() * x)
+    }
+
+    /// The first half of `dim` times the sigmoid of the second half.
+    #[track_caller]
+    pub fn glu(&self, dim: impl Dim) -> Tensor {
+        let (_op, size) = (enter("glu"), self.size(dim));
+        require!(size % 2 == 0, "dimension {} of {:?} is odd, so it has no halves", self.axis(dim), self.shape());
+        self.rounded_once(|x| x.narrow(dim, 0, size / 2) * x.narrow(dim, size / 2, size / 2).sigmoid())
+    }
+
+    /// A composition on floats, which for halves is computed in `f32`.
+    #[track_caller]
+    fn rounded_once(&self, composition: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+        self.require_float();
+        composition(self.widened()).to_dtype(self.dtype())
+    }
+
+    /// `log(1 + eˣ)`, for `f32` or `f64`.
+    #[track_caller]
+    pub(super) fn log1p_exp(&self) -> Tensor {
+        let x = self.detach();
+        (x.relu() + x.abs().neg().exp().log1p()).recorder().wrt(self, [self], |g, [x]| g * x.sigmoid()).done()
     }
 
     /// `eˣ`, scaled to sum to one along `dim`.

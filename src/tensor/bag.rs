@@ -2,7 +2,6 @@
 
 use super::{Tensor, modes::Modes};
 use crate::{
-    DType,
     graph::Axes,
     origin::{enter, fail, require},
 };
@@ -88,9 +87,7 @@ pub fn embedding_bag(input: &Tensor, weight: &Tensor, options: EmbeddingBagOptio
         rows *= factors.to_dtype(rows.dtype()).view(&[len, 1]);
     }
     if let Some(padding) = options.padding_idx {
-        let entries = entries as i64;
-        require!((-entries..entries).contains(&padding), "`padding_idx` {padding} is outside the {entries} entries");
-        let is_padding = input.to_dtype(DType::I64).view(&[len, 1]).eq(padding.rem_euclid(entries));
+        let is_padding = input.is_padding(padding, entries).view(&[len, 1]);
         (rows, counted) = (rows.zero_where(&is_padding), counted.zero_where(&is_padding));
     }
 

@@ -1,8 +1,8 @@
-//! Reading and writing at positions that a tensor holds.
+//! Reading at positions that a tensor holds.
 //!
 //! An index that came from the host is checked here. Any other is checked by the kernel, and reported at the next read.
 
-use super::{Dim, Tensor};
+use super::{Dim, Tensor, arguments::checked};
 use crate::{
     DType,
     graph::Value,
@@ -65,6 +65,14 @@ impl Tensor {
         }
     }
 
+    /// Which of these indices name the entry `padding`, which may count from the end.
+    #[track_caller]
+    pub(super) fn is_padding(&self, padding: i64, entries: usize) -> Tensor {
+        let entries = entries as i64;
+        require!((-entries..entries).contains(&padding), "`padding_idx` {padding} is outside the {entries} entries");
+        self.to_dtype(DType::I64).eq(padding.rem_euclid(entries))
+    }
+
     /// The index has this tensor's sizes, except along `dim`.
     #[track_caller]
     pub(super) fn gathered(&self, dim: usize, index: &Tensor) -> Tensor {
@@ -79,13 +87,6 @@ impl Tensor {
         };
         Tensor::record(self.value.gather(dim, &index.value)).wrt(self, [index], spread).done()
     }
-
-    /// The index has the shape of `source`, which has this tensor's sizes except along `dim`.
-    #[track_caller]
-    pub(super) fn scattered_add(&self, dim: usize, index: &Tensor, source: &Tensor) -> Tensor {
-        let recorder = Tensor::record(self.value.scatter(dim, &index.value, &source.value, true)).through(self);
-        recorder.wrt(source, [index], move |g, [index]| g.gathered(dim, index)).done()
-    }
 }
 
 /// The rows of `weight` that `input` names, in the shape of `input` with the row's length added.
@@ -95,4 +96,45 @@ pub fn embedding(input: &Tensor, weight: &Tensor) -> Tensor {
     require!(weight.ndim() == 2, "the weight is {:?}, not a matrix", weight.shape());
     let rows = weight.index_select(0, &input.view(&[layout::numel(input.shape())]));
     rows.view(&[input.shape(), &weight.shape()[1..]].concat())
+}
+
+/// The keyword arguments of [`embedding_with`].
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct EmbeddingOptions {
+    padding_idx: Option<i64>,
+}
+
+impl EmbeddingOptions {
+    /// The same as [`embedding`].
+    pub fn new() -> EmbeddingOptions {
+        EmbeddingOptions::default()
+    }
+
+    /// A row that gets no gradient. A negative one counts from the end.
+    pub fn padding_idx(self, index: impl Dim) -> EmbeddingOptions {
+        EmbeddingOptions { padding_idx: Some(index.signed()) }
+    }
+}
+
+/// [`embedding`] with keyword arguments.
+#[track_caller]
+pub fn embedding_with(input: &Tensor, weight: &Tensor, options: EmbeddingOptions) -> Tensor {
+    let (_op, rows) = (enter("embedding"), embedding(input, weight));
+    let Some(padding) = options.padding_idx else { return rows };
+    input.is_padding(padding, weight.shape()[0]).unsqueeze(-1).if_else(rows.detach(), &rows)
+}
+
+/// `i64` zeros in the shape of `indices` with the classes added, and a one at each index.
+///
+/// With `None` the classes end at the greatest index, which this waits for.
+#[track_caller]
+pub fn one_hot(indices: &Tensor, classes: impl Into<Option<usize>>) -> Tensor {
+    let _op = enter("one_hot");
+    let classes = match classes.into() {
+        Some(classes) => classes,
+        None => (indices.max().item() as usize).saturating_add(1),
+    };
+    let (shape, index) = (checked(&[indices.shape(), &[classes]].concat()), indices.unsqueeze(-1));
+    Tensor::constant(0, &shape, DType::I64, indices.device()).scatter(-1, &index, 1)
 }

@@ -2,7 +2,7 @@
 
 use super::{Tensor, modes::Modes};
 use crate::{
-    DType,
+    DType, Scalar,
     graph::Op,
     layout::{self, Sizes},
     origin::{enter, fail, require},
@@ -41,6 +41,54 @@ impl Tensor {
                 .times(&b.broadcast(&[&batch[..], &[inner, n]].concat()), a.dtype())
         };
         product.view(&[&batch[..], rows, columns].concat())
+    }
+
+    /// The products of `[batch, m, k]` and `[batch, k, n]`. Unlike [`matmul`](Tensor::matmul), it does not broadcast.
+    #[track_caller]
+    pub fn bmm(&self, other: &Tensor) -> Tensor {
+        let (_op, left, right) = (enter("bmm"), self.shape(), other.shape());
+        require!(
+            left.len() == 3 && right.len() == 3 && left[0] == right[0],
+            "{left:?} × {right:?}: both must be [batch, rows, columns] with one batch size. `matmul` broadcasts"
+        );
+        self.matmul(other)
+    }
+
+    /// The matrix of each element of this vector times each of the other.
+    #[track_caller]
+    pub fn outer(&self, other: &Tensor) -> Tensor {
+        let (_op, left, right) = (enter("outer"), self.shape(), other.shape());
+        require!(left.len() == 1 && right.len() == 1, "{left:?} and {right:?} must both be vectors. Flatten them");
+        self.unsqueeze(1) * other
+    }
+
+    /// `x + a · b`, for two matrices to whose product this tensor broadcasts.
+    #[track_caller]
+    pub fn addmm(&self, a: &Tensor, b: &Tensor) -> Tensor {
+        let _op = enter("addmm");
+        self.addmm_scaled(a, b, 1, 1)
+    }
+
+    /// `beta · x + alpha · a · b`. With a `beta` of zero, even a NaN in this tensor is ignored.
+    #[track_caller]
+    pub fn addmm_scaled(&self, a: &Tensor, b: &Tensor, beta: impl Scalar, alpha: impl Scalar) -> Tensor {
+        let (_op, [x, a, b]) = (enter("addmm_scaled"), [self, a, b].map(Tensor::autocast_down));
+        require_alike(&a, &b);
+        require_alike(&x, &a);
+        let (left, right) = (a.shape(), b.shape());
+        require!(
+            matches!((left, right), ([_, inner], [other, _]) if inner == other),
+            "{left:?} × {right:?}: these must be [m, k] and [k, n]"
+        );
+        let product = a.times(&b, a.dtype().computed_in());
+        require!(
+            layout::broadcast(x.shape(), product.shape()).is_some_and(|common| *common == *product.shape()),
+            "{:?} does not broadcast to the product's {:?}",
+            x.shape(),
+            product.shape()
+        );
+        let kept = if beta.to_number().to_f64() == 0.0 { Tensor::zeros_like(&x) } else { x.widened().scaled(beta) };
+        (product.scaled(alpha) + kept).to_dtype(a.dtype())
     }
 
     /// The product of matrices with the same leading dimensions and dtype. That of halves may be asked for in `f32`.

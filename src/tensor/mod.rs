@@ -3,6 +3,7 @@
 mod activation;
 mod anomaly;
 mod arguments;
+mod arithmetic;
 mod attention;
 mod backward;
 mod bag;
@@ -11,19 +12,26 @@ mod checkpoint;
 mod convolution;
 mod create;
 mod custom;
+mod einsum;
 mod index;
+mod logic;
 mod loss;
 mod matmul;
 mod modes;
 mod norm;
 mod operators;
+mod pad;
 mod pool;
+mod print;
 mod promote;
 mod random;
+mod rearrange;
 mod reduce;
 mod resample;
 mod scan;
+mod scatter;
 mod sort;
+mod statistics;
 mod tape;
 mod transfer;
 mod unary;
@@ -38,14 +46,16 @@ pub use bag::{EmbeddingBagMode, EmbeddingBagOptions, embedding_bag};
 pub use checkpoint::checkpoint;
 pub use convolution::{ConvOptions, ConvTransposeOptions, conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use custom::CustomKernel;
-pub use index::embedding;
-pub use loss::{cross_entropy, mse_loss};
+pub use index::{EmbeddingOptions, embedding, embedding_with, one_hot};
+pub use loss::*;
 pub use matmul::linear;
 pub use modes::{allow_tf32, autocast, no_grad};
-pub use norm::layer_norm;
+pub use norm::{cosine_similarity, group_norm, layer_norm, normalize, rms_norm};
+pub use pad::{PadMode, pad};
 pub use pool::{AvgPoolOptions, MaxPoolOptions, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d};
 pub use random::{dropout, manual_seed};
 pub use resample::{InterpolateMode, InterpolateOptions, adaptive_avg_pool2d, interpolate};
+pub use statistics::VarOptions;
 pub use transfer::{explain, realize};
 
 pub(crate) use tape::GradCell;
@@ -58,7 +68,7 @@ use crate::{
     origin::{enter, require},
     runtime,
 };
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 use tape::TapeNode;
 
 /// An immutable array of numbers on a device. Cloning one is cheap.
@@ -140,11 +150,5 @@ impl Tensor {
     #[track_caller]
     fn require_float(&self) {
         require!(self.dtype().is_float(), "needs a float tensor, not {}. Use `.to_dtype(DType::F32)`", self.dtype());
-    }
-}
-
-impl fmt::Debug for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({}{:?} on {})", self.dtype(), self.shape(), self.device())
     }
 }

@@ -1,33 +1,134 @@
 //! Normalisation.
 
 use super::{
-    Shape, Tensor,
+    Dim, Dims, Shape, Tensor,
     arguments::{lit, sealed::Operand},
     modes::no_grad,
+    promote::{common_shape, floating},
 };
 use crate::{
     graph::Axes,
-    origin::{enter, require},
+    layout,
+    origin::{enter, fail, require},
 };
 
 impl Tensor {
+    /// The mean, by a factor that is compiled in.
+    #[track_caller]
+    fn average(&self, axes: Axes) -> Tensor {
+        self.sum_over(axes) * lit((axes.extent(self.shape()) as f64).recip())
+    }
+
+    /// The mean, the distances from it, and their mean square. However often these are recorded, the planner finds that
+    /// it has them already.
+    #[track_caller]
+    fn moments(&self, axes: Axes) -> [Tensor; 3] {
+        let mean = self.average(axes);
+        let centred = self - &mean;
+        let variance = (&centred * &centred).average(axes);
+        [mean, centred, variance]
+    }
+
     /// `(x - mean) / √(variance + eps)` over `axes`, for `f32` or `f64`.
     #[track_caller]
-    pub(super) fn standardized(&self, axes: Axes, eps: f64) -> Tensor {
+    fn standardized(&self, axes: Axes, eps: f64) -> Tensor {
         let eps = self.adopt(eps.argument(), self.dtype());
-        let share = (axes.extent(self.shape()) as f64).recip();
-        let mean = move |x: &Tensor| x.sum_over(axes) * lit(share);
-        // The derivative records these again, tracked, and the planner finds that it has them already.
         let parts = move |x: &Tensor, eps: &Tensor| {
-            let centred = x - mean(x);
-            let scale = (mean(&(&centred * &centred)) + eps).rsqrt();
+            let [_, centred, variance] = x.moments(axes);
+            let scale = (variance + eps).rsqrt();
             (centred * &scale, scale)
         };
         let rule = move |g: &Tensor, [x, eps]: &[Tensor; 2]| {
             let (y, scale) = parts(x, eps);
-            (g - mean(g) - &y * mean(&(g * &y))) * scale
+            (g - g.average(axes) - &y * (g * &y).average(axes)) * scale
         };
         no_grad(|| parts(self, &eps).0).recorder().wrt(self, [self, &eps], rule).done()
+    }
+
+    #[track_caller]
+    fn affine(self, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Tensor {
+        let scaled = weight.into_iter().fold(self, |y, weight| y * weight);
+        bias.into_iter().fold(scaled, |y, bias| y + bias)
+    }
+
+    /// The last dimensions, after checking that they and each parameter have these sizes.
+    #[track_caller]
+    fn last_axes(&self, sizes: &[usize], parameters: [Option<&Tensor>; 2]) -> Axes {
+        self.require_float();
+        require!(
+            !sizes.is_empty() && self.shape().ends_with(sizes),
+            "the input {:?} does not end in {sizes:?}",
+            self.shape()
+        );
+        for (name, parameter) in ["weight", "bias"].into_iter().zip(parameters) {
+            let Some(parameter) = parameter else { continue };
+            self.require_same_device(parameter);
+            require!(parameter.shape() == sizes, "the {name} must be {sizes:?}, not {:?}", parameter.shape());
+        }
+        (self.ndim() - sizes.len()..self.ndim()).collect()
+    }
+
+    /// Panics unless this is `[batch, channels, ..]` and each vector has an element for each channel.
+    #[track_caller]
+    pub(crate) fn require_per_channel<'a>(&self, vectors: impl Iterator<Item = &'a Tensor>) {
+        self.require_float();
+        let channels = match *self.shape() {
+            [_, channels, ..] => channels,
+            // PyTorch lets an empty vector stand for no samples of no channels.
+            [0] => 0,
+            _ => fail!("the input is {:?}, not [batch, channels, ..]", self.shape()),
+        };
+        for vector in vectors {
+            self.require_same_device(vector);
+            vector.require_float();
+            require!(
+                *vector.shape() == [channels],
+                "the input {:?} has {channels} channels, but a parameter or statistic is {:?}",
+                self.shape(),
+                vector.shape()
+            );
+        }
+    }
+
+    /// A vector with an element for each channel, so that it broadcasts with this tensor.
+    #[track_caller]
+    fn along_channels(&self, vector: &Tensor) -> Tensor {
+        vector.widened().view(&layout::resized(&vec![1; self.ndim().max(2) - 1], 0, vector.numel()))
+    }
+
+    #[track_caller]
+    pub(crate) fn affine_per_channel(self, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Tensor {
+        let [weight, bias] = [weight, bias].map(|vector| vector.map(|vector| self.along_channels(vector)));
+        self.affine(weight.as_ref(), bias.as_ref())
+    }
+
+    /// With a given mean and variance for each channel.
+    #[track_caller]
+    pub(crate) fn standardized_by(&self, mean: &Tensor, variance: &Tensor, eps: f64) -> Tensor {
+        (self.widened() - self.along_channels(mean)) * (self.along_channels(variance) + eps).rsqrt()
+    }
+
+    /// With each channel's own mean and variance.
+    #[track_caller]
+    pub(crate) fn standardized_over_batch(&self, eps: f64) -> Tensor {
+        require!(
+            self.batch_axes().extent(self.shape()) != 1,
+            "training needs more than one value for each channel, and the input is {:?}. Did you mean to call `eval`?",
+            self.shape()
+        );
+        self.widened().standardized(self.batch_axes(), eps)
+    }
+
+    /// Each channel's mean and unbiased variance.
+    #[track_caller]
+    pub(crate) fn batch_statistics(&self) -> [Tensor; 2] {
+        let (axes, count) = (self.batch_axes(), self.batch_axes().extent(self.shape()) as f64);
+        let [mean, _, variance] = self.detach().widened().moments(axes);
+        [mean.without(axes), variance.without(axes) * lit(count / (count - 1.0))]
+    }
+
+    fn batch_axes(&self) -> Axes {
+        (0..self.ndim()).filter(|&dim| dim != 1).collect()
     }
 }
 
@@ -40,18 +141,46 @@ pub fn layer_norm(
     bias: Option<&Tensor>,
     eps: f64,
 ) -> Tensor {
-    let (_op, sizes) = (enter("layer_norm"), normalized_shape.sizes());
-    input.require_float();
-    require!(
-        !sizes.is_empty() && input.shape().ends_with(sizes),
-        "the input {:?} does not end in {sizes:?}",
-        input.shape()
-    );
-    for parameter in weight.into_iter().chain(bias) {
-        input.require_same_device(parameter);
-        require!(parameter.shape() == sizes, "the weight and the bias must be {sizes:?}, not {:?}", parameter.shape());
-    }
-    let y = input.widened().standardized((input.ndim() - sizes.len()..input.ndim()).collect(), eps);
-    let y = weight.map_or(y.clone(), |weight| &y * weight);
-    bias.map_or(y.clone(), |bias| &y + bias).to_dtype(input.autocast_up_dtype())
+    let (_op, axes) = (enter("layer_norm"), input.last_axes(normalized_shape.sizes(), [weight, bias]));
+    input.widened().standardized(axes, eps).affine(weight, bias).to_dtype(input.autocast_up_dtype())
+}
+
+/// Divides by `√(mean(x²) + eps)` over the last dimensions, which have `normalized_shape`, then scales by `weight`.
+#[track_caller]
+pub fn rms_norm(input: &Tensor, normalized_shape: impl Shape, weight: Option<&Tensor>, eps: f64) -> Tensor {
+    let (_op, axes) = (enter("rms_norm"), input.last_axes(normalized_shape.sizes(), [weight, None]));
+    let x = input.widened();
+    (&x * (x.square().average(axes) + eps).rsqrt()).affine(weight, None).to_dtype(input.autocast_up_dtype())
+}
+
+/// Standardises each of `groups` runs of channels in each sample of `[batch, channels, ..]`. Then scales each channel by
+/// `weight` and adds `bias`.
+#[track_caller]
+pub fn group_norm(input: &Tensor, groups: usize, weight: Option<&Tensor>, bias: Option<&Tensor>, eps: f64) -> Tensor {
+    let _op = enter("group_norm");
+    let [batch, channels, spatial @ ..] = input.shape() else {
+        fail!("the input is {:?}, not [batch, channels, ..]", input.shape())
+    };
+    input.require_per_channel(weight.into_iter().chain(bias));
+    require!(groups > 0 && channels % groups == 0, "{groups} groups do not divide the channels of {:?}", input.shape());
+    let grouped = input.widened().view(&[*batch, groups, channels / groups, layout::numel(spatial)]);
+    let standard = grouped.standardized((2..4).collect(), eps).view(input.shape());
+    standard.affine_per_channel(weight, bias).to_dtype(input.autocast_up_dtype())
+}
+
+/// Divides by the [`vector_norm`](Tensor::vector_norm) of order `p` along `dims`, or by `eps` if that is greater.
+#[track_caller]
+pub fn normalize(input: &Tensor, p: f64, dims: impl Dims, eps: f64) -> Tensor {
+    let (_op, x) = (enter("normalize"), input.widened());
+    (&x / x.norm_over(p, x.axes(dims)).clamp_min(eps)).to_dtype(input.autocast_up_dtype())
+}
+
+/// The cosine of the angle between the vectors along `dim`, which is dropped. The two broadcast, and a vector shorter
+/// than `eps` counts as that long.
+#[track_caller]
+pub fn cosine_similarity(a: &Tensor, b: &Tensor, dim: impl Dim, eps: f64) -> Tensor {
+    let (_op, shape) = (enter("cosine_similarity"), common_shape(&[a, b]));
+    let dtype = floating(a.autocast_up_dtype().promote(b.autocast_up_dtype()));
+    let [a, b] = [a, b].map(|x| x.to_dtype(dtype.computed_in()).broadcast(&shape));
+    (normalize(&a, 2.0, dim, eps) * normalize(&b, 2.0, dim, eps)).sum_dim(dim).to_dtype(dtype)
 }

@@ -60,6 +60,20 @@ impl Tensor {
         }
     }
 
+    /// The arguments, checked to broadcast, in the dtype that their op is computed in; and the dtype of its result,
+    /// which `result` finds from their common one.
+    #[track_caller]
+    pub(super) fn computable<const N: usize>(
+        &self,
+        arguments: [Argument; N],
+        result: fn(DType) -> DType,
+    ) -> ([Tensor; N], DType) {
+        let dtype = result(result_type(&arguments));
+        let tensors = arguments.map(|argument| self.adopt(argument, dtype.computed_in()));
+        common_shape(&tensors.each_ref());
+        (tensors, dtype)
+    }
+
     /// The arguments in their common dtype, checked to broadcast with each other and with this tensor.
     #[track_caller]
     pub(super) fn promoted<const N: usize>(&self, arguments: [Argument; N]) -> [Tensor; N] {

@@ -1,8 +1,9 @@
 //! Random tensors. Each draw takes its own Philox key when it is called, so it does not matter when it is computed.
 
-use super::{Shape, Tensor, arguments::checked};
+use super::{Dim, Shape, Tensor, arguments::checked};
 use crate::{
     DType, Device, Scalar,
+    dtype::Number,
     graph::{MapOp, Op, Value},
     origin::{enter, require},
 };
@@ -25,7 +26,7 @@ fn mix(state: u64) -> u64 {
 }
 
 /// 32 fresh bits for each element.
-pub(super) fn bits(shape: &[usize], device: Device) -> Value {
+fn bits(shape: &[usize], device: Device) -> Value {
     let key = {
         let mut generator = GENERATOR.lock();
         let state = generator.get_or_insert_with(|| RandomState::new().hash_one(0));
@@ -38,6 +39,21 @@ pub(super) fn bits(shape: &[usize], device: Device) -> Value {
         shape.into(),
         DType::U32,
     )
+}
+
+/// 64 fresh bits for each element, on the CPU.
+pub(super) fn wide_bits(shape: &[usize]) -> Value {
+    let [high, low] = [(); 2].map(|()| bits(shape, Device::Cpu).cast(DType::U64));
+    high.binary(MapOp::Shl, &high.literal(32)).binary(MapOp::Or, &low)
+}
+
+/// Exponential with a rate of one, in `f32` or `f64`. It is positive and finite, and as fine near zero as 64 bits allow:
+/// the least of many such draws is what picks a sample.
+pub(super) fn exponential(shape: &[usize], dtype: DType, device: Device) -> Value {
+    let [high, low] = [(); 2].map(|()| bits(shape, device).cast(dtype));
+    let fraction = (high + (low + 0.5) * 2f64.powi(-32)) * 2f64.powi(-32);
+    let below_one = fraction.binary(MapOp::Min, &fraction.literal(1.0 - 2f64.powi(-24)));
+    below_one.unary(MapOp::Neg).unary(MapOp::Log1p).unary(MapOp::Neg)
 }
 
 /// In `[0, 1)`, with as many bits as the dtype holds exactly, so that rounding never gives one.
@@ -90,6 +106,23 @@ impl Tensor {
         let _op = enter("randn_like");
         other.require_float();
         Tensor::new(normal(other.shape(), other.dtype(), other.device()))
+    }
+
+    /// Uniform over the integers from `low` up to but without `high`, in `i64`.
+    #[track_caller]
+    pub fn randint(low: impl Dim, high: impl Dim, shape: impl Shape) -> Tensor {
+        let (_op, low, high) = (enter("randint"), low.signed(), high.signed());
+        require!(low < high, "there is no integer from {low} up to but without {high}");
+        let count = Value::scalar(Number::Int(high.abs_diff(low).into()), &[], DType::U64, Device::Cpu);
+        Tensor::new(wide_bits(&checked(shape.sizes())).binary(MapOp::Rem, &count).cast(DType::I64)) + low
+    }
+
+    /// For each probability, one with that chance and otherwise zero, in the same dtype.
+    #[track_caller]
+    pub fn bernoulli(&self) -> Tensor {
+        let _op = enter("bernoulli");
+        self.require_float();
+        Tensor::rand_like(&self.widened()).lt(self).to_dtype(self.dtype())
     }
 
     /// Uniform between `lo` and `hi`, in `f32`.

@@ -1,10 +1,10 @@
 //! Reductions. Each comes in three forms: over everything, over `dims`, and over `dims` with those kept at size one.
 
-use super::{Dim, Dims, Tensor, arguments::lit};
+use super::{Dim, Dims, PadMode, Tensor, pad};
 use crate::{
     DType,
     graph::{Axes, Fold, MapOp, Value},
-    layout::Sizes,
+    layout::{self, Sizes},
     origin::{enter, require},
 };
 
@@ -82,7 +82,7 @@ impl Tensor {
     /// Undoes a broadcast from `shape`, or completes one to it.
     #[track_caller]
     pub(super) fn sum_to(&self, shape: &[usize]) -> Tensor {
-        let common = crate::layout::broadcast(self.shape(), shape).expect("a gradient broadcasts with its operand");
+        let common = layout::broadcast(self.shape(), shape).expect("a gradient broadcasts with its operand");
         let added = common.len() - shape.len();
         let axes = (0..common.len()).filter(|&dim| dim < added || shape[dim - added] != common[dim]);
         self.broadcast(&common).sum_over(axes.collect()).view(shape)
@@ -97,23 +97,29 @@ impl Tensor {
     #[track_caller]
     fn prod_over(&self, axes: Axes) -> Tensor {
         let x = self.accumulable();
-        let of_the_others = move |x: Tensor| {
-            let is_zero = x.eq(lit(0.0));
-            let (nonzero, zeros) = (x.masked_fill(&is_zero, lit(1.0)), is_zero.sum_over(axes));
-            (nonzero.prod_over(axes) / nonzero).only_where(&zeros.eq(is_zero))
-        };
-        Tensor::record(x.value.reduce(Fold::Prod, axes))
-            .wrt(&x, [&x], move |g, [x]| g * of_the_others(x.widened()))
-            .done()
+        let recorder = Tensor::record(x.value.reduce(Fold::Prod, axes));
+        recorder.wrt(&x, [&x], move |g, [x]| g * x.widened().product_of_the_others(axes)).done()
+    }
+
+    /// The product of those before each element times that of those after it. This divides by nothing, so it and its
+    /// own derivatives are exact at zeros.
+    #[track_caller]
+    fn product_of_the_others(&self, axes: Axes) -> Tensor {
+        let (kept, reduced): (Sizes, Sizes) = (0..self.ndim()).partition(|&dim| !axes.contains(dim));
+        let (order, len) = ([kept, reduced].concat(), axes.extent(self.shape()));
+        let moved = self.permute(&order);
+        let rows = moved.view(&[self.numel() / len.max(1), len]);
+        let before = |rows: &Tensor| pad(rows, (1, 0), PadMode::Constant(1.0)).narrow(1, 0, len).cumprod(1);
+        (before(&rows) * before(&rows.flip(1)).flip(1)).view(moved.shape()).permute(&*layout::inverse(&order))
     }
 
     #[track_caller]
-    fn max_over(&self, axes: Axes) -> Tensor {
+    pub(super) fn max_over(&self, axes: Axes) -> Tensor {
         self.extreme_over(Fold::Max, axes)
     }
 
     #[track_caller]
-    fn min_over(&self, axes: Axes) -> Tensor {
+    pub(super) fn min_over(&self, axes: Axes) -> Tensor {
         self.extreme_over(Fold::Min, axes)
     }
 

@@ -2,6 +2,7 @@
 
 use super::{Dims, Tensor, arguments::checked, window::PerAxis};
 use crate::{
+    DType,
     graph::{Axes, MapOp},
     layout::resized,
     origin::{enter, require},
@@ -176,7 +177,12 @@ impl Tensor {
         let index = Tensor::upload(&positions, &along, self.device()).value;
         let mut picked = self.value.gather(dim, &index.expand(&resized(self.shape(), dim, positions.len())));
         if terms > 1 || weights.iter().any(|&weight| weight != 1.0) {
-            let weights = Tensor::upload(&weights, &along, self.device()).value.cast(self.dtype().computed_in());
+            let weights = match self.dtype() {
+                DType::F64 => Tensor::upload(&weights, &along, self.device()).value,
+                _ => {
+                    Tensor::upload(&weights.iter().map(|&w| w as f32).collect::<Vec<_>>(), &along, self.device()).value
+                }
+            };
             // A weight of zero must not turn an infinity into NaN.
             let weighted =
                 weights.binary(MapOp::Eq, &weights.literal(0)).select(&weights, &(picked.widened() * &weights));

@@ -1,9 +1,13 @@
 //! Sorting, and the random draws that are made of it. Every sort is stable, and takes NaN as the greatest.
 
-use super::{Dim, Tensor, arguments::checked, random::bits};
+use super::{
+    Dim, Tensor,
+    arguments::checked,
+    random::{exponential, wide_bits},
+};
 use crate::{
-    DType, Device,
-    graph::{MapOp, Value},
+    DType,
+    graph::Value,
     layout::resized,
     origin::{enter, require},
 };
@@ -72,8 +76,7 @@ impl Tensor {
     #[track_caller]
     pub fn randperm(n: usize) -> Tensor {
         let _op = enter("randperm");
-        let [high, low] = [(); 2].map(|()| bits(&checked(&[n]), Device::Cpu).cast(DType::U64));
-        Tensor::new(high.binary(MapOp::Shl, &high.literal(32)).binary(MapOp::Or, &low).argsort(0, false))
+        Tensor::new(wide_bits(&checked(&[n])).argsort(0, false))
     }
 
     /// Draws `samples` positions from a vector of weights, or from each row of a matrix. They need not sum to one.
@@ -86,7 +89,7 @@ impl Tensor {
         self.require_float();
         require!((1..=2).contains(&self.ndim()), "the weights are {:?}, not a vector or a matrix", self.shape());
         require!(samples > 0, "there must be at least one sample");
-        let (weights, dim) = (self.detach().to_dtype(DType::F64), self.ndim() - 1);
+        let (weights, dim) = (self.detach().widened(), self.ndim() - 1);
         let needed = if replacement { 1 } else { samples };
         let is_valid = weights.ge(0.0).both(&weights.lt(f64::INFINITY)).all();
         let checks = Tensor::stack(&[is_valid, weights.gt(0.0).sum_dim(dim).ge(needed).all()], 0).to_data::<bool>();
@@ -95,7 +98,7 @@ impl Tensor {
 
         if !replacement || samples == 1 {
             // Each position arrives after an exponential time with its weight as the rate. The earliest are drawn.
-            let times = -Tensor::rand_like(&weights).complement().log();
+            let times = Tensor::new(exponential(self.shape(), weights.dtype(), self.device()));
             let times = (times.log() - weights.log()).masked_fill(&weights.eq(0.0), f64::INFINITY);
             return if samples == 1 { times.argmin_keepdim(dim) } else { times.topk_smallest(samples, dim).1 };
         }
@@ -104,7 +107,7 @@ impl Tensor {
         let (sorted, positions) = (&weights / weights.max_keepdim(dim)).sort_descending(dim);
         let (bounds, last) = (sorted.cumsum(dim), sorted.gt(0.0).sum_keepdim(dim) - 1);
         let zeros = |dtype| Tensor::new(Value::constant(0, &shape, dtype, self.device()));
-        let targets = Tensor::rand_like(&zeros(DType::F64)) * bounds.narrow(dim, len - 1, 1);
+        let targets = Tensor::rand_like(&zeros(weights.dtype())) * bounds.narrow(dim, len - 1, 1);
         let mut found = zeros(DType::I64);
         for bit in (0..len.next_power_of_two().ilog2()).rev() {
             let further = (&found + (1i64 << bit)).minimum(&last);

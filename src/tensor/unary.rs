@@ -151,18 +151,4 @@ impl Tensor {
         let (_op, x) = (enter("reciprocal"), self.floating().autocast_up());
         Tensor::record(1.0 / &x.value).wrt_result(&x, [], |g, y, []| -(g * y * y)).done()
     }
-
-    /// Which elements are NaN.
-    #[track_caller]
-    pub fn isnan(&self) -> Tensor {
-        let _op = enter("isnan");
-        self.ne(self)
-    }
-
-    /// Which elements are zero or false.
-    #[track_caller]
-    pub fn logical_not(&self) -> Tensor {
-        let _op = enter("logical_not");
-        Tensor::new(self.value.cast(DType::Bool).unary(MapOp::Not))
-    }
 }

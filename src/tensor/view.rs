@@ -194,7 +194,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn assigned(&self, region: Vec<Range<usize>>, source: &Tensor) -> Tensor {
+    pub(super) fn assigned(&self, region: Vec<Range<usize>>, source: &Tensor) -> Tensor {
         let (starts, part) = (region.iter().map(|range| range.start).collect::<Sizes>(), region.clone());
         Tensor::record(self.value.assign(&starts, &source.value))
             .linear(source, move |g| g.within(&part))
@@ -203,7 +203,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn within(&self, region: &[Range<usize>]) -> Tensor {
+    pub(super) fn within(&self, region: &[Range<usize>]) -> Tensor {
         region.iter().enumerate().fold(self.clone(), |x, (dim, range)| x.narrow(dim, range.start, range.len()))
     }
 

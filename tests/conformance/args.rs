@@ -1,5 +1,4 @@
 //! A case's arguments, by PyTorch's names, as Rust values.
-#![allow(dead_code)]
 
 use oxyfuse::prelude::*;
 use serde_json::Value;
@@ -18,7 +17,7 @@ pub struct Args<'a> {
     values: &'a Value,
     /// On the device, and tracked if the case has their gradient.
     tensors: HashMap<&'a str, Vec<Tensor>>,
-    pub device: Device,
+    device: Device,
 }
 
 /// The elements of a list, or anything else alone.
@@ -66,6 +65,18 @@ impl<'a> Args<'a> {
         self.read(name, |_| Some(&self.tensors[name][..]))
     }
 
+    /// A tensor, or a number as the 0-d tensor that stands for it where the API takes no number of its kind.
+    pub fn as_tensor(&self, name: &str, beside: &str) -> Tensor {
+        let number = match self.value(name) {
+            _ if self.is_tensor(name) => return self.tensor(name).clone(),
+            Value::Bool(truth) => Tensor::from_data(vec![*truth], []),
+            value if value.is_i64() => Tensor::scalar(self.int(name)),
+            _ if self.tensor(beside).dtype() == DType::F64 => Tensor::from_data(vec![self.float(name)], []),
+            _ => Tensor::scalar(self.float(name)),
+        };
+        number.to(self.device)
+    }
+
     pub fn bool(&self, name: &str) -> bool {
         self.read(name, Value::as_bool)
     }
@@ -105,6 +116,43 @@ impl<'a> Args<'a> {
         let all = [Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64];
         self.read(name, |value| all.into_iter().find(|dtype| value["dtype"] == dtype.to_string()))
     }
+}
+
+/// Evaluates the body with `$operand` as the argument, in whichever Rust type it has.
+macro_rules! operand {
+    ($args:expr, $name:expr, |$operand:ident| $body:expr) => {
+        match $args.value($name) {
+            value if value.is_boolean() || $args.is_tensor($name) => {
+                let $operand = $args.as_tensor($name, $name);
+                $body
+            }
+            _ => $crate::args::number!($args, $name, |$operand| $body),
+        }
+    };
+}
+
+/// Evaluates the body with `$number` as the argument, an `i64` or an `f64`.
+macro_rules! number {
+    ($args:expr, $name:expr, |$number:ident| $body:expr) => {
+        if $args.value($name).is_i64() {
+            let $number = $args.int($name);
+            $body
+        } else {
+            let $number = $args.float($name);
+            $body
+        }
+    };
+}
+
+pub(crate) use {number, operand};
+
+/// Calls a builder method if there is a value for it.
+pub fn with<O, T>(options: O, value: Option<T>, set: impl Fn(O, T) -> O) -> O {
+    value.into_iter().fold(options, set)
+}
+
+pub fn both((values, positions): (Tensor, Tensor)) -> Option<Vec<Tensor>> {
+    Some(vec![values, positions])
 }
 
 fn float(value: &Value) -> Option<f64> {

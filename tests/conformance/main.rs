@@ -13,8 +13,12 @@
 
 mod args;
 mod compare;
+mod elementwise;
+mod layers;
+mod losses;
+mod reductions;
 mod structured;
-mod vocabulary;
+mod views;
 
 use args::{Args, Malformed};
 use compare::compare;
@@ -26,6 +30,12 @@ use std::{
     panic::{self, AssertUnwindSafe},
     path::{Path, PathBuf},
 };
+
+/// Gives an op's outputs, or `None` if the op is of another family.
+type Family = fn(&str, &Args) -> Option<Vec<Tensor>>;
+
+const FAMILIES: [Family; 6] =
+    [elementwise::call, reductions::call, views::call, layers::call, losses::call, structured::call];
 
 #[test]
 #[ignore = "needs a corpus in CONFORMANCE_DIR"]
@@ -92,7 +102,7 @@ fn shard() -> (usize, usize) {
 fn check(op: &str, case: &Value, stored: &StateDict, device: Device, strided: bool) -> Result<(), String> {
     let args = caught(|| Args::new(case, stored, device, strided)).map_err(Panic::message)?;
     let call = || {
-        let outputs = structured::call(op, &args).or_else(|| vocabulary::call(op, &args));
+        let outputs = FAMILIES.iter().find_map(|call| call(op, &args));
         outputs.unwrap_or_else(|| Malformed::raise(format!("the op `{op}` is unknown")))
     };
     if case["error"] != true {

@@ -1,9 +1,8 @@
 //! Maps the cases of convolution, pooling, resampling, scans and sorts onto the API.
 
-use crate::args::{Args, Malformed};
+use crate::args::{Args, Malformed, both, with};
 use oxyfuse::prelude::*;
 
-/// The op's outputs, or `None` to leave the case to `vocabulary`.
 pub fn call(op: &str, args: &Args) -> Option<Vec<Tensor>> {
     let (x, dim) = (|| args.tensor("input"), || args.int("dim"));
     let (weight, bias) = (|| args.tensor("weight"), || args.optional("bias", Args::tensor));
@@ -18,10 +17,6 @@ pub fn call(op: &str, args: &Args) -> Option<Vec<Tensor>> {
         "topk" => return both(x().topk_smallest(args.size("k"), dim())),
         "nonzero" => x().nonzero(),
         "masked_select" => x().masked_select(args.tensor("mask")),
-        "repeat_interleave" if args.is_tensor("repeats") => match args.optional("dim", Args::int) {
-            Some(dim) => x().repeat_interleave_by(args.tensor("repeats"), dim),
-            None => x().flatten(0, -1).repeat_interleave_by(args.tensor("repeats"), 0),
-        },
         "embedding_bag" => embedding_bag(x(), weight(), bag(args)),
         "unfold" => x().unfold(args.int("dimension"), args.size("size"), args.size("step")),
         "max_pool1d" => max_pool1d(x(), args.ints("kernel_size"), max_pool(args)),
@@ -40,14 +35,6 @@ pub fn call(op: &str, args: &Args) -> Option<Vec<Tensor>> {
         _ => return None,
     };
     Some(vec![output])
-}
-
-fn both((values, positions): (Tensor, Tensor)) -> Option<Vec<Tensor>> {
-    Some(vec![values, positions])
-}
-
-fn with<O, T>(options: O, value: Option<T>, set: impl Fn(O, T) -> O) -> O {
-    value.into_iter().fold(options, set)
 }
 
 fn bag(args: &Args) -> EmbeddingBagOptions {
