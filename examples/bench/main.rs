@@ -16,12 +16,15 @@ const WINDOW_SECONDS: f64 = 0.3;
 #[derive(Parser)]
 struct Args {
     workload: Workload,
-    /// cpu, cuda or cuda:1 [default: the best there is]
+    /// cpu, cuda, cuda:1 or wgpu [default: the best there is]
     #[arg(long)]
     device: Option<Device>,
     /// Also print one step's time by kernel
     #[arg(long)]
     profile: bool,
+    /// Run each block of a GPT under `checkpoint`
+    #[arg(long)]
+    checkpoint: bool,
 }
 
 fn main() -> Result<()> {
@@ -29,7 +32,7 @@ fn main() -> Result<()> {
     let device = args.device.unwrap_or_else(Device::best);
     device.check()?;
     manual_seed(0);
-    let mut step = args.workload.build(device);
+    let mut step = args.workload.build(device, args.checkpoint);
 
     let start = Instant::now();
     let first_loss = step().map(|loss| loss.item());

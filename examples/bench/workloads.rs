@@ -28,9 +28,9 @@ impl Workload {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 
-    pub fn build(self, device: Device) -> Step {
+    pub fn build(self, device: Device, checkpoint: bool) -> Step {
         let gpu = device != Device::Cpu;
-        let config = Gpt2Config::new();
+        let config = Gpt2Config::new().checkpoint(checkpoint);
         match self {
             Workload::Mlp => mlp(device),
             Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64, 256], 128),

@@ -26,7 +26,7 @@ const TEMPERATURE: f64 = 0.8;
 struct Args {
     /// The text [default: oxyfuse's own docs and source]
     file: Option<PathBuf>,
-    /// cpu, cuda or cuda:1 [default: the best there is]
+    /// cpu, cuda, cuda:1 or wgpu [default: the best there is]
     #[arg(long)]
     device: Option<Device>,
     #[arg(long, value_enum, default_value = "small")]

@@ -21,7 +21,7 @@ pub fn losses(path: &Path, training: &[(usize, f64)], validation: &[(usize, f64)
         .configure_mesh()
         .x_desc("step")
         .y_desc("loss, nats per byte")
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .label_style(("sans-serif", 16))
         .draw()?;
     for (name, curve, colour, dot) in

@@ -39,7 +39,7 @@ pub(crate) trait Backend: Send + Sync {
     fn download(&self, from: Address, into: &mut [u8]) -> Result<()>;
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
 
-    /// Readies every step. After [`Error::Backend`], a plan for conservative capabilities may still succeed.
+    /// Readies every step. After [`Error::Backend`], a plan for one of the capabilities' fallbacks may still succeed.
     fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>>;
     fn kernels_compiled(&self) -> u64;
 

@@ -13,7 +13,7 @@ use std::{
     ops::Deref,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -32,6 +32,8 @@ pub(crate) struct Node {
     pub sequence: u64,
     /// Scratch for walks of the graph, which take turns under the device's lock.
     pub mark: AtomicU64,
+    /// A plan has used this value without storing it, though it was held.
+    pub passed_over: AtomicBool,
     pub state: Mutex<State>,
 }
 
@@ -64,7 +66,8 @@ impl Value {
     pub fn new(state: State, shape: Sizes, dtype: DType, device: Device) -> Value {
         let sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
         let (origin, mark, state) = (Origin::current(), AtomicU64::new(0), Mutex::new(state));
-        Value(Arc::new(Node { shape, dtype, device, origin, sequence, mark, state }))
+        let passed_over = AtomicBool::new(false);
+        Value(Arc::new(Node { shape, dtype, device, origin, sequence, mark, passed_over, state }))
     }
 
     pub fn handles(&self) -> usize {

@@ -14,6 +14,9 @@ const KERNEL_ARGUMENTS: usize = 64;
 const SEARCHED_GROUPS: usize = 48;
 /// How many of a term's latest readers a new one tries to join.
 const SIBLINGS: usize = 4;
+/// Sharing a shorter read is not worth making one reader wait for what only the other needs: that can part two kernels
+/// that would share a long one.
+const SHARED_ELEMENTS: usize = 1 << 17;
 
 pub(super) struct Group {
     /// In order.
@@ -67,7 +70,9 @@ pub(super) fn fuse(terms: &Terms, staged: &[bool], capabilities: Capabilities) -
             let elements = swept(terms, id).numel();
             for read in stage.reads.iter().filter(|(term, _)| elements > 1 && 2 * terms[*term].numel() > elements) {
                 let earlier = readers.entry(read.clone()).or_default();
-                candidates.extend(earlier.iter().rev().take(SIBLINGS));
+                let is_free = |&&sibling: &&Id| grouper.stages[sibling].producers.last() == stage.producers.last();
+                let worth_it = |sibling: &&Id| elements >= SHARED_ELEMENTS || is_free(sibling);
+                candidates.extend(earlier.iter().rev().take(SIBLINGS).filter(worth_it));
                 earlier.push(id);
             }
         }

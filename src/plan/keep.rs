@@ -10,6 +10,8 @@ use crate::graph::Op;
 const LAZY_NODES: usize = 24;
 /// A view may keep alive a source this many times its size. Past that it is copied out.
 const VIEW_SLACK: usize = 8;
+/// Storing this many elements in vain costs less than a second plan that stores them after all.
+const SMALL: usize = 1 << 14;
 
 pub(super) struct Kept {
     /// By node.
@@ -29,9 +31,10 @@ pub(super) fn decide(program: &Program) -> Kept {
             continue;
         }
         let sources = keeper.sources(id, &mut { LAZY_NODES });
-        // A map of inputs alone would be redone by every plan that uses it, so it is stored the first time.
         let saves_work = sources.iter().any(|&source| program.nodes[source].op().is_some());
-        let lazy = op.is_view() || (!node.root && (op.is_fill() || (saves_work && node.numel() > 1)));
+        // A map of inputs alone may be a temporary of the statement that reads. If a second plan meets it, it is not.
+        let may_die = !node.passed_over && node.numel() > SMALL && sources.iter().all(|&at| keeper.outlives[at]);
+        let lazy = op.is_view() || (!node.root && (op.is_fill() || may_die || (saves_work && node.numel() > 1)));
         for source in if lazy { sources } else { vec![id] } {
             keeper.outlives[source] = true;
         }

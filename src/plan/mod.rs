@@ -62,9 +62,10 @@ impl Capabilities {
         convolution: false,
     };
 
-    /// Only the library calls that are never refused.
-    pub fn conservative(self) -> Capabilities {
-        Capabilities { half_matmul: false, matmul_bias: false, attention: false, convolution: false, ..self }
+    /// What to try when a library refuses a call, in turn. The last has only the calls that are never refused.
+    pub fn fallbacks(self) -> [Capabilities; 2] {
+        let decomposed = Capabilities { attention: false, convolution: false, ..self };
+        [decomposed, Capabilities { half_matmul: false, matmul_bias: false, ..decomposed }]
     }
 }
 

@@ -23,6 +23,8 @@ pub(crate) struct Recorded {
     pub held: bool,
     /// It was asked for.
     pub root: bool,
+    /// It is held, and an earlier plan left it pending.
+    pub passed_over: bool,
 }
 
 pub(crate) enum Source {

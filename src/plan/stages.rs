@@ -13,6 +13,8 @@ const CHEAP_OPS: usize = 30;
 const INLINE_OPS: usize = 128;
 const INLINE_READS: usize = 16;
 const PHILOX_OPS: usize = 16;
+/// Reads this many times smaller than the plan's largest term cost less than the ties that sharing a stage makes.
+const NEGLIGIBLE: usize = 256;
 
 /// What inlining a term costs.
 #[derive(Clone, Default)]
@@ -33,6 +35,7 @@ struct Demand {
 pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool> {
     let (mut staged, demands) = demands(terms, results);
     let mut costs = vec![Cost::default(); terms.list.len()];
+    let largest = terms.list.iter().filter(|term| !term.is_view()).map(Term::bytes).max().unwrap_or(0);
     let read = |id| Cost { ops: 1, depth: 0, reads: vec![id] };
     for (id, term) in terms.list.iter().enumerate().filter(|(id, _)| demands[*id].users > 0) {
         if let Kind::SerialReduce(_) = term.kind {
@@ -45,7 +48,7 @@ pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool>
         }
         let cost = inline_cost(terms, id, &costs);
         if term.window == Some((id, 0)) {
-            staged[id] |= !fuse || !inlines(terms, term, &cost, demands[id]);
+            staged[id] |= !fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
         }
         costs[id] = if staged[id] { read(id) } else { cost };
     }
@@ -113,7 +116,7 @@ fn inline_cost(terms: &Terms, id: Id, costs: &[Cost]) -> Cost {
     cost
 }
 
-fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand) -> bool {
+fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand, negligible_bytes: usize) -> bool {
     if cost.depth > MAX_DEPTH || cost.reads.len() > INLINE_READS {
         return false;
     }
@@ -123,5 +126,5 @@ fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand) -> bool {
     // Redoing it must not read, and so keep alive, much more than storing it would.
     let sources = cost.reads.iter().map(|&id| &terms[id]).filter(|source| !matches!(source.kind, Kind::Slot(_)));
     let bytes: usize = sources.map(|source| source.numel().min(term.numel()) * source.dtype.size()).sum();
-    cost.ops <= CHEAP_OPS && bytes <= term.bytes() + term.bytes() / 4 + 64
+    cost.ops <= CHEAP_OPS && bytes <= (term.bytes() + term.bytes() / 4 + 64).max(negligible_bytes)
 }

@@ -179,8 +179,8 @@ impl Engine {
             let plan = Arc::new(Plan::new(&program, capabilities));
             self.backend.compile(&plan).map(|executable| (plan, executable))
         };
-        let (plan, executable) =
-            compile(self.capabilities()).or_else(|_| compile(self.capabilities().conservative()))?;
+        let (best, fallbacks) = (compile(self.capabilities()), self.capabilities().fallbacks());
+        let (plan, executable) = fallbacks.into_iter().fold(best, |tried, next| tried.or_else(|_| compile(next)))?;
         let slots = if plan.sites.iter().any(|site| matches!(site, Site::Slot(_))) { trace.slots.len() } else { 0 };
         Ok(Entry { plan, executable, replays: Replays::default(), order, starts, slots })
     }
@@ -272,6 +272,7 @@ impl Entry {
             let computed = Computed { storage, strides: output.strides.clone(), range: None, checked_by };
             *trace.value(self.order[output.node]).state.lock() = State::Computed(computed);
         }
+        trace.note_passed_over();
         let fresh = self.plan.outputs.iter().filter(|output| output.donor.is_none());
         pending::note_bytes(fresh.map(|output| output.bytes).sum());
     }

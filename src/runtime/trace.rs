@@ -58,6 +58,16 @@ enum Found {
     Op(Op, Option<usize>),
 }
 
+impl Traced {
+    fn is_held_map(&self) -> bool {
+        self.held && matches!(self.found, Found::Op(op, _) if !op.is_view() && !op.is_fill())
+    }
+
+    fn was_passed_over(&self) -> bool {
+        self.is_held_map() && self.value.passed_over.load(Ordering::Relaxed)
+    }
+}
+
 impl Trace {
     /// Of the `candidates`, those still pending that are held and that nothing traced consumes become roots too.
     pub fn new<'a>(roots: impl Iterator<Item = &'a Value>, candidates: &[Weak<Node>]) -> Result<Trace> {
@@ -134,6 +144,12 @@ impl Trace {
         Some(self.slots.len() - 1)
     }
 
+    /// After the plan has run: the next one that meets a held value still pending will know it.
+    pub fn note_passed_over(&self) {
+        let held = self.nodes.iter().filter(|node| node.is_held_map());
+        held.for_each(|node| node.value.passed_over.store(true, Ordering::Relaxed));
+    }
+
     pub fn has_roots(&self) -> bool {
         self.nodes.iter().any(|node| node.root)
     }
@@ -157,9 +173,11 @@ impl Trace {
     pub fn key(&self, tag: u64) -> Vec<u64> {
         let mut key = Words(Vec::with_capacity(8 * self.nodes.len()));
         key.0.push(tag);
-        for Traced { value, found, inputs, held, root, .. } in &self.nodes {
+        for node @ Traced { value, found, inputs, held, root, .. } in &self.nodes {
             let is_input = matches!(found, Found::Input(_));
-            let flags = [*held, *root, is_input].into_iter().fold(0, |flags, flag| flags << 1 | u64::from(flag));
+            let flags = [*held, *root, is_input, node.was_passed_over()]
+                .into_iter()
+                .fold(0, |flags, flag| flags << 1 | u64::from(flag));
             key.0.push(flags | (value.dtype as u64) << 8 | (value.rank() as u64) << 16 | (inputs.len() as u64) << 24);
             key.0.extend(value.shape.iter().map(|&size| size as u64));
             key.0.extend(inputs.iter().map(|&input| u64::from(input)));
@@ -197,6 +215,7 @@ impl Trace {
                 origin: value.origin,
                 held,
                 root,
+                passed_over: self.nodes[place].was_passed_over(),
             }
         });
         (Program { nodes: nodes.collect() }, order)

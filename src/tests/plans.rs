@@ -20,6 +20,18 @@ fn maps_and_a_softmax_are_one_kernel_with_no_temporaries() {
 }
 
 #[test]
+fn a_held_map_of_inputs_is_stored_by_the_second_plan_that_uses_it() {
+    let x = input(&[100_000]);
+    let y = x.sin();
+    for stored in [1, 2] {
+        let sum = y.sum();
+        assert_eq!(gpu_plan(&[&sum]).outputs.len(), stored);
+        realize(&[&sum]);
+    }
+    assert!(y.value.computed().is_some());
+}
+
+#[test]
 fn a_residual_sum_and_its_layer_norm_are_one_kernel() {
     let (x, branch, norm) = (input(&[4096, 768]), input(&[4096, 768]), LayerNorm::new(768));
     let sum = &x + &branch;
