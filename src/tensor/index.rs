@@ -30,6 +30,10 @@ impl Tensor {
     pub fn gather(&self, dim: impl Dim, index: &Tensor) -> Tensor {
         let (_op, dim) = (enter("gather"), self.axis(dim));
         let (mut source, flat) = (self.at_least_1d(), index.at_least_1d());
+        source.check_index(index, source.shape()[dim]);
+        if index.numel() == 0 {
+            return source.narrow(dim, 0, 0).view(index.shape());
+        }
         let fits = |other: usize| other == dim || flat.shape()[other] <= source.shape()[other];
         require!(
             flat.ndim() == source.ndim() && (0..flat.ndim()).all(fits),
@@ -37,7 +41,6 @@ impl Tensor {
             index.shape(),
             self.shape()
         );
-        source.check_index(index, source.shape()[dim]);
         for other in (0..flat.ndim()).filter(|&other| other != dim) {
             source = source.narrow(other, 0, flat.shape()[other]);
         }

@@ -2,7 +2,7 @@
 
 use super::{Dims, Tensor, arguments::lit, modes::Modes, window::PerAxis};
 use crate::{
-    DType,
+    DType, Scalar,
     graph::{Axes, Fold, MapOp, Op, Value, Window},
     layout::{self, Sizes},
     origin::{enter, require},
@@ -35,7 +35,7 @@ pub struct MaxPoolOptions {
 pub struct AvgPoolOptions {
     geometry: Geometry,
     skips_padding: bool,
-    divisor: Option<usize>,
+    divisor: Option<f64>,
 }
 
 macro_rules! geometry_builders {
@@ -84,8 +84,8 @@ impl AvgPoolOptions {
     }
 
     /// What each window's sum is divided by, in place of its number of elements.
-    pub fn divisor_override(self, divisor: usize) -> AvgPoolOptions {
-        AvgPoolOptions { divisor: Some(divisor), ..self }
+    pub fn divisor_override(self, divisor: impl Scalar) -> AvgPoolOptions {
+        AvgPoolOptions { divisor: Some(divisor.to_number().to_f64()), ..self }
     }
 }
 
@@ -220,7 +220,7 @@ impl Pooling {
     #[track_caller]
     fn mean(self, input: &Tensor, options: &AvgPoolOptions) -> Tensor {
         input.require_float();
-        require!(options.divisor != Some(0), "the divisor must not be zero");
+        require!(options.divisor != Some(0.0), "the divisor must not be zero");
         let windows = self.windows(&input.widened());
         let sums = windows.sum_over(self.within());
         let means = match (options.divisor, self.coverage(input, !options.skips_padding)) {
@@ -228,7 +228,8 @@ impl Pooling {
                 let shape = [&vec![1; self.leading][..], &windows.shape()[self.leading..]].concat();
                 sums / Tensor::new(counted.cast(windows.dtype()).expand(&shape).reduce(Fold::Sum, self.within()))
             }
-            (divisor, _) => sums / lit(divisor.unwrap_or(self.within().extent(windows.shape())) as f64),
+            (None, None) => sums / lit(self.within().extent(windows.shape()) as f64),
+            (Some(divisor), _) => sums / divisor,
         };
         means.without(self.within()).to_dtype(input.dtype())
     }

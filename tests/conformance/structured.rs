@@ -23,7 +23,7 @@ pub fn call(op: &str, args: &Args) -> Option<Vec<Tensor>> {
         "max_pool2d" => max_pool2d(x(), args.ints("kernel_size"), max_pool(args)),
         "avg_pool1d" => avg_pool1d(x(), args.ints("kernel_size"), avg_pool(args)),
         "avg_pool2d" => {
-            let divisor = args.optional("divisor_override", Args::size);
+            let divisor = args.optional("divisor_override", Args::int);
             avg_pool2d(x(), args.ints("kernel_size"), with(avg_pool(args), divisor, AvgPoolOptions::divisor_override))
         }
         "adaptive_avg_pool2d" => adaptive_avg_pool2d(x(), args.ints("output_size")),
