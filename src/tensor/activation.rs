@@ -129,7 +129,11 @@ impl Tensor {
         let _op = enter("hardtanh");
         require!(min <= max, "the least value {min} is above the greatest, {max}");
         let (least, most) = self.dtype().extremes();
-        let within = |bound: f64| Argument::Number(Number::Float(bound.clamp(least.to_f64(), most.to_f64())));
+        let within = |bound: f64| match bound {
+            _ if bound <= least.to_f64() => Argument::Number(least),
+            _ if bound >= most.to_f64() => Argument::Number(most),
+            _ => Argument::Number(Number::Float(bound)),
+        };
         let [min, max] = [min, max].map(|bound| self.adopt(within(bound), self.dtype().computed_in()));
         let rule = |g: &Tensor, [x, min, max]: &[Tensor; 3]| g.zero_where(&x.le(min).either(&x.ge(max)));
         let x = self.widened();

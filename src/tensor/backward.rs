@@ -219,6 +219,7 @@ struct Sum {
 }
 
 impl Sum {
+    #[track_caller]
     fn add(&mut self, mut gradient: Tensor, node: &TapeNode) {
         if *gradient.shape() != *node.shape {
             gradient = gradient.to_dtype(gradient.dtype().promote(node.dtype)).sum_to(&node.shape);
@@ -229,6 +230,7 @@ impl Sum {
     }
 
     /// Parts that tile a dimension, as those of `chunk` do, are concatenated instead of each being padded.
+    #[track_caller]
     fn total(mut self, node: &TapeNode) -> Tensor {
         let mut parts = std::mem::take(&mut self.parts);
         parts.sort_by_key(|&(dim, start, _)| (dim, start));
