@@ -101,3 +101,82 @@ fn attention_in_half_precision() {
         attend(&[0, 1, 2].map(|part| x[0].slice((.., .., part)).transpose(1, 2)), true).transpose(1, 2).flatten(2, 3)
     });
 }
+
+#[test]
+fn scatters_that_collide_and_that_do_not() {
+    check(DType::F32, 1e-5, &[&[7, 263], &[10_007, 263]], |x| x[0].index_add(0, &positions(10_007, 7, &x[0]), &x[1]));
+    check(DType::BF16, 1e-2, &[&[67, 101], &[67, 1009]], |x| x[0].index_add(1, &positions(1009, 101, &x[0]), &x[1]));
+    check(DType::F32, 0.0, &[&[100_003], &[50_021]], |x| x[0].scatter(0, &positions(50_021, 100_003, &x[0]), &x[1]));
+}
+
+#[test]
+fn scans_and_sorts() {
+    for shape in [[1, 100_003], [4099, 67], [13, 5003]] {
+        check(DType::F32, 1e-4, &[&shape], |x| x[0].cumsum(1));
+        check(DType::F32, 0.0, &[&shape], |x| x[0].sort(1).0);
+    }
+    check(DType::F32, 1e-4, &[&[1009, 13]], |x| (&x[0] * 0.01 + 1.0).cumprod(0));
+    check(DType::F32, 1e-4, &[&[13, 1009]], |x| (&x[0] * 0.01 + 1.0).prod_dim(1));
+    check(DType::BF16, 0.0, &[&[1031, 7]], |x| x[0].topk(37, 0).0);
+}
+
+#[test]
+fn convolutions_and_both_their_gradients() {
+    let plain = ConvOptions::new;
+    let cases: [(&[usize], &[usize], ConvOptions); 5] = [
+        (&[3, 17, 31, 29], &[13, 17, 3, 3], plain().padding(1)),
+        (&[2, 3, 67, 61], &[16, 3, 7, 7], plain().stride(2).padding(3)),
+        (&[5, 64, 13, 11], &[32, 64, 1, 1], plain().stride((2, 3))),
+        (&[2, 14, 23, 19], &[14, 1, 3, 5], plain().groups(14).dilation((2, 1)).padding_same()),
+        (&[2, 12, 17, 17], &[9, 4, 2, 2], plain().groups(3).padding_same()),
+    ];
+    for (input, weight, options) in cases {
+        for (dtype, tolerance) in [(DType::F32, 5e-5), (DType::BF16, 2e-2)] {
+            check(dtype, tolerance, &[input, weight, &weight[..1]], |x| {
+                conv2d(&x[0], &x[1], Some(&x[2]), options.clone())
+            });
+        }
+    }
+    check(DType::F32, 5e-5, &[&[3, 7, 1009], &[5, 7, 11]], |x| {
+        conv1d(&x[0], &x[1], None, plain().stride(3).dilation(2))
+    });
+    let transposed = ConvTransposeOptions::new().stride(2).padding(1).output_padding(1);
+    check(DType::F32, 5e-5, &[&[3, 13, 17, 19], &[13, 7, 3, 3]], |x| {
+        conv_transpose2d(&x[0], &x[1], None, transposed.clone())
+    });
+}
+
+#[test]
+fn pooling_and_resizing() {
+    let images: &[&[usize]] = &[&[3, 13, 67, 61]];
+    check(DType::F32, 1e-6, images, |x| max_pool2d(&x[0], 3, MaxPoolOptions::new().stride(2).padding(1)));
+    check(DType::BF16, 1e-2, images, |x| max_pool2d(&x[0], (17, 19), MaxPoolOptions::new().stride(5).ceil_mode(true)));
+    check(DType::F32, 1e-5, images, |x| {
+        avg_pool2d(&x[0], (5, 3), AvgPoolOptions::new().stride(2).padding(1).count_include_pad(false))
+    });
+    check(DType::F32, 1e-5, images, |x| adaptive_avg_pool2d(&x[0], (7, 1)));
+    check(DType::F32, 1e-5, images, |x| {
+        interpolate(&x[0], InterpolateOptions::new().size((101, 37)).mode(InterpolateMode::Bicubic))
+    });
+}
+
+#[test]
+fn batch_and_group_norms_in_both_layouts() {
+    let normed = |x: &Tensor, affine: &[Tensor]| {
+        batch_norm(x, None, None, Some(&affine[0]), Some(&affine[1]), BatchNormOptions::new().training(true))
+    };
+    check(DType::F32, 5e-5, &[&[7, 13, 37, 31], &[13], &[13]], |x| normed(&x[0], &x[1..]));
+    check(DType::BF16, 2e-2, &[&[7, 37, 31, 64], &[64], &[64]], |x| normed(&x[0].permute((0, 3, 1, 2)), &x[1..]));
+    check(DType::F32, 5e-5, &[&[7, 15, 1009], &[15], &[15]], |x| group_norm(&x[0], 5, Some(&x[1]), Some(&x[2]), 1e-5));
+}
+
+#[test]
+fn attention_in_single_precision() {
+    let shapes: &[&[usize]] = &[&[2, 3, 67, 13], &[2, 3, 131, 13], &[2, 3, 131, 7], &[3, 67, 131]];
+    check(DType::F32, 2e-5, shapes, |x| {
+        scaled_dot_product_attention(&x[0], &x[1], &x[2], AttentionOptions::new().causal_offset(64).mask(&x[3]))
+    });
+    check(DType::F32, 2e-5, &[&[1, 2, 257, 17]], |x| {
+        scaled_dot_product_attention(&x[0], &x[0].sin(), &x[0].cos(), AttentionOptions::new().causal(true))
+    });
+}

@@ -1,13 +1,22 @@
 //! The public API, on the device that `OXYFUSE_DEVICE` names or else the best there is.
 
+mod autograd;
 mod constructors;
+mod custom;
+mod derivatives;
+mod dtypes;
 mod files;
 mod gpt;
 mod gradients;
 mod kernels;
+mod layers;
 mod laziness;
 mod mistakes;
 mod modules;
 mod optimizers;
+mod printing;
+mod random;
+mod references;
 mod support;
 mod traps;
+mod vocabulary;

@@ -44,6 +44,7 @@ fn repeated_indices_add_their_gradients() {
 #[test]
 fn gradients_at_zero() {
     assert_eq!(gradient(&[3.0, 0.0, 5.0], Tensor::prod).to_vec(), [0.0, 15.0, 0.0]);
+    assert_eq!(gradient(&[3.0, 0.0, 5.0], |x| x.cumprod(0)).to_vec(), [1.0, 18.0, 0.0]);
     assert_eq!(gradient(&[-2.0, 0.0, 3.0], Tensor::abs).to_vec(), [-1.0, 0.0, 1.0]);
     assert_eq!(gradient(&[-2.0, 0.0, 3.0], |x| x.pow(0.0)).to_vec(), [0.0; 3]);
 }
@@ -200,4 +201,33 @@ fn dropout_draws_a_new_mask_in_each_replay() {
             assert!((1850..2250).contains(&pair[0].iter().zip(&pair[1]).filter(|(a, b)| a == b).count()));
         }
     });
+}
+
+#[test]
+fn scans_and_sorts_heed_strides_and_offsets() {
+    assert_eq!(tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3]).t().cumsum(1).to_vec(), [1.0, 5.0, 2.0, 7.0, 3.0, 9.0]);
+    let rows = vector(&[9, 8, 7, 2, 3, 1, 5, 4, 6]).reshape((3, 3)).slice(1..);
+    assert_eq!(rows.argsort(1).to_data::<i64>(), [2, 0, 1, 1, 0, 2]);
+}
+
+#[test]
+fn a_transposed_convolution_has_both_gradients() {
+    let counting = |from: i32, side: usize| {
+        Tensor::arange(f64::from(from), f64::from(from) + (side * side) as f64, 1)
+            .reshape((1, 1, side, side))
+            .to(Device::best())
+    };
+    let (x, kernel) = (counting(1, 2).with_grad(), counting(1, 3).with_grad());
+    let options = ConvTransposeOptions::new().stride(2).padding(1).output_padding(1);
+    conv_transpose2d(&x, &kernel, None, options).backward_with(&counting(0, 4));
+    assert_close(&x.grad().unwrap(), &[83.0, 178.0, 330.0, 528.0], 1e-6);
+    assert_close(&kernel.grad().unwrap(), &[20.0, 36.0, 43.0, 38.0, 68.0, 78.0, 62.0, 108.0, 118.0], 1e-6);
+}
+
+#[test]
+fn large_logits_keep_their_loss_and_gradient() {
+    let (logits, targets) = ([120.0, -120.0, 120.0], vector(&[0f32, 1.0, 1.0]));
+    let losses = |x: &Tensor| BceWithLogitsLoss::new().reduction(Reduction::None).forward(x, &targets);
+    assert_eq!(losses(&vector(&logits)).to_vec(), [120.0, 120.0, 0.0]);
+    assert_eq!(gradient(&logits, losses).to_vec(), [1.0, -1.0, 0.0]);
 }
