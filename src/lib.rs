@@ -71,19 +71,6 @@ mod tests;
 
 /// All that a program usually needs.
 pub mod prelude {
-    pub use crate::tensor::{
-        AvgPoolOptions, ConvOptions, ConvTransposeOptions, CustomKernel, EmbeddingBagMode, EmbeddingBagOptions,
-        InterpolateMode, InterpolateOptions, MaxPoolOptions, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, checkpoint,
-        conv_transpose1d, conv_transpose2d, conv1d, conv2d, detect_anomaly, embedding_bag, interpolate, max_pool1d,
-        max_pool2d,
-    };
-    pub use crate::tensor::{
-        BceLoss, BceWithLogitsLoss, CrossEntropyLoss, EmbeddingOptions, GaussianNllLoss, HuberLoss, KlDivLoss, L1Loss,
-        MseLoss, NllLoss, PadMode, PoissonNllLoss, Reduction, SmoothL1Loss, TripletMarginLoss, VarOptions,
-        binary_cross_entropy, binary_cross_entropy_with_logits, cosine_similarity, embedding_with, gaussian_nll_loss,
-        group_norm, huber_loss, kl_div, l1_loss, nll_loss, normalize, one_hot, pad, poisson_nll_loss, rms_norm,
-        smooth_l1_loss, triplet_margin_loss,
-    };
     pub use crate::{
         device::{Device, Stats},
         dtype::DType,
@@ -93,8 +80,16 @@ pub mod prelude {
         optim::*,
         runtime::profile,
         tensor::{
-            AttentionOptions, Tensor, allow_tf32, autocast, cross_entropy, dropout, embedding, explain, grad,
-            layer_norm, linear, manual_seed, mse_loss, no_grad, realize, scaled_dot_product_attention,
+            AttentionOptions, AvgPoolOptions, BceLoss, BceWithLogitsLoss, ConvOptions, ConvTransposeOptions,
+            CrossEntropyLoss, CustomKernel, EmbeddingBagMode, EmbeddingBagOptions, EmbeddingOptions, GaussianNllLoss,
+            HuberLoss, InterpolateMode, InterpolateOptions, KlDivLoss, L1Loss, MaxPoolOptions, MseLoss, NllLoss,
+            PadMode, PoissonNllLoss, Reduction, SmoothL1Loss, Tensor, TripletMarginLoss, VarOptions,
+            adaptive_avg_pool2d, allow_tf32, autocast, avg_pool1d, avg_pool2d, binary_cross_entropy,
+            binary_cross_entropy_with_logits, checkpoint, conv_transpose1d, conv_transpose2d, conv1d, conv2d,
+            cosine_similarity, cross_entropy, detect_anomaly, dropout, embedding, embedding_bag, embedding_with,
+            explain, gaussian_nll_loss, grad, group_norm, huber_loss, interpolate, kl_div, l1_loss, layer_norm, linear,
+            manual_seed, max_pool1d, max_pool2d, mse_loss, nll_loss, no_grad, normalize, one_hot, pad,
+            poisson_nll_loss, realize, rms_norm, scaled_dot_product_attention, smooth_l1_loss, triplet_margin_loss,
         },
     };
     pub use half::{bf16, f16};
@@ -106,3 +101,9 @@ pub use dtype::{Element, Scalar};
 pub use prelude::*;
 pub use runtime::{Explanation, Profile};
 pub use tensor::{Dim, Dims, Operand, Ranges, Shape};
+
+/// Runs the examples in the docs as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/autograd.md")]
+#[doc = include_str!("../docs/pytorch.md")]
+struct Docs;
