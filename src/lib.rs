@@ -71,6 +71,12 @@ mod tests;
 
 /// All that a program usually needs.
 pub mod prelude {
+    pub use crate::tensor::{
+        ContrastiveLoss, CosineEmbeddingLoss, DiceLoss, FocalLoss, InfoNceLoss, MarginRankingLoss, PowerErrorLoss,
+        SigmoidFocalLoss, adaptive_avg_pool1d, adaptive_max_pool1d, adaptive_max_pool2d, contrastive_loss,
+        cosine_embedding_loss, dice_loss, focal_loss, info_nce_loss, margin_ranking_loss, power_error_loss,
+        sigmoid_focal_loss,
+    };
     pub use crate::{
         device::{Device, Stats},
         dtype::DType,

@@ -13,6 +13,8 @@ pub type Step = Box<dyn FnMut() -> Option<Tensor>>;
 pub enum Workload {
     /// Train 784-512-512-10 on a batch of 128
     Mlp,
+    /// Train two stages of convolution, batch norm and pooling on 128 images of 28 × 28
+    Cnn,
     /// Train 6 layers of 384 on 64 × 256 tokens
     GptMini,
     /// Train GPT-2 124M on 16 × 1024 tokens
@@ -33,6 +35,7 @@ impl Workload {
         let config = Gpt2Config::new().checkpoint(checkpoint);
         match self {
             Workload::Mlp => mlp(device),
+            Workload::Cnn => cnn(device),
             Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64, 256], 128),
             Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12, 64], 128),
             Workload::Gpt2 => gpt(device, config, [16, 1024], 50304),
@@ -58,6 +61,29 @@ fn mlp(device: Device) -> Step {
         optimizer.step();
         Some(loss)
     })
+}
+
+/// One training step on the batch that it is given.
+fn cnn_step(device: Device) -> impl FnMut(&Tensor, &Tensor) -> Option<Tensor> {
+    let stage = |inputs, outputs| {
+        let convolved = Sequential::new().add(Conv2d::new(inputs, outputs, 3).padding(1));
+        convolved.add(BatchNorm2d::new(outputs)).add(Relu).add(MaxPool2d::new(2))
+    };
+    let features = Sequential::new().add(stage(1, 32)).add(stage(32, 64)).add(Flatten::new());
+    let model = features.add(Linear::new(64 * 7 * 7, 10)).to(device);
+    let mut optimizer = AdamW::new(model.parameters(), 1e-3).weight_decay(0.0);
+    move |x, y| {
+        optimizer.zero_grad();
+        let loss = cross_entropy(&model.forward(x), y);
+        loss.backward();
+        optimizer.step();
+        Some(loss)
+    }
+}
+
+fn cnn(device: Device) -> Step {
+    let (mut step, x, y) = (cnn_step(device), Tensor::randn([128, 1, 28, 28]).to(device), labels([128], 10, device));
+    Box::new(move || step(&x, &y))
 }
 
 fn gpt(device: Device, config: Gpt2Config, [batch, context]: [usize; 2], vocab: usize) -> Step {

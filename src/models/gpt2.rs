@@ -126,8 +126,8 @@ impl Gpt2 {
             drop: Dropout::new(dropout),
         };
         Gpt2 {
-            wte: Embedding { weight: normal([vocab, width], std) },
-            wpe: Embedding { weight: normal([context, width], std) },
+            wte: Embedding::with_weight(normal([vocab, width], std)),
+            wpe: Embedding::with_weight(normal([context, width], std)),
             drop: Dropout::new(dropout),
             h: (0..layers).map(block).collect(),
             ln_f: LayerNorm::new(width),

@@ -77,61 +77,69 @@ pub fn batch_norm(
     standard.affine_per_channel(weight, bias).to_dtype(input.dtype())
 }
 
-/// [`batch_norm`] of `[batch, channels, height, width]`, with parameters and running statistics of its own.
-#[derive(Debug, Module)]
-#[non_exhaustive]
-pub struct BatchNorm2d {
-    /// `[channels]`, starting at one.
-    pub weight: Param,
-    /// `[channels]`, starting at zero.
-    pub bias: Param,
-    /// `[channels]`, starting at zero.
-    pub running_mean: Buffer,
-    /// `[channels]`, starting at one.
-    pub running_var: Buffer,
-    num_batches_tracked: Buffer,
-    mode: Mode,
-    #[module(skip)]
-    options: BatchNormOptions,
-}
-
-impl BatchNorm2d {
-    /// With a momentum of 0.1 and an `eps` of 1e-5.
-    #[track_caller]
-    pub fn new(channels: usize) -> BatchNorm2d {
-        BatchNorm2d {
-            weight: Param::new(Tensor::ones([channels])),
-            bias: Param::new(Tensor::zeros([channels])),
-            running_mean: Buffer::new(Tensor::zeros([channels])),
-            running_var: Buffer::new(Tensor::ones([channels])),
-            num_batches_tracked: Buffer::new(Tensor::scalar(0)),
-            mode: Mode::new(),
-            options: BatchNormOptions::new(),
+macro_rules! layer {
+    ($name:ident, $ranks:expr, $shapes:literal) => {
+        #[doc = concat!("[`batch_norm`] of ", $shapes, ", with parameters and running statistics of its own.")]
+        #[derive(Debug, Module)]
+        #[non_exhaustive]
+        pub struct $name {
+            /// `[channels]`, starting at one.
+            pub weight: Param,
+            /// `[channels]`, starting at zero.
+            pub bias: Param,
+            /// `[channels]`, starting at zero.
+            pub running_mean: Buffer,
+            /// `[channels]`, starting at one.
+            pub running_var: Buffer,
+            num_batches_tracked: Buffer,
+            mode: Mode,
+            #[module(skip)]
+            options: BatchNormOptions,
         }
-    }
 
-    /// The batch's share in the new running statistics.
-    #[must_use]
-    pub fn momentum(self, momentum: f64) -> BatchNorm2d {
-        BatchNorm2d { options: self.options.momentum(momentum), ..self }
-    }
+        impl $name {
+            /// With a momentum of 0.1 and an `eps` of 1e-5.
+            #[track_caller]
+            pub fn new(channels: usize) -> $name {
+                $name {
+                    weight: Param::new(Tensor::ones([channels])),
+                    bias: Param::new(Tensor::zeros([channels])),
+                    running_mean: Buffer::new(Tensor::zeros([channels])),
+                    running_var: Buffer::new(Tensor::ones([channels])),
+                    num_batches_tracked: Buffer::new(Tensor::scalar(0)),
+                    mode: Mode::new(),
+                    options: BatchNormOptions::new(),
+                }
+            }
 
-    /// What is added to the variance.
-    #[must_use]
-    pub fn eps(self, eps: f64) -> BatchNorm2d {
-        BatchNorm2d { options: self.options.eps(eps), ..self }
-    }
-}
+            /// The batch's share in the new running statistics.
+            #[must_use]
+            pub fn momentum(self, momentum: f64) -> $name {
+                $name { options: self.options.momentum(momentum), ..self }
+            }
 
-impl Forward for BatchNorm2d {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let (_op, options) = (enter("batch_norm"), self.options.training(self.mode.is_training()));
-        require!(x.ndim() == 4, "the input is {:?}, not [batch, channels, height, width]", x.shape());
-        let (weight, bias) = (self.weight.tensor(), self.bias.tensor());
-        let y = batch_norm(x, Some(&self.running_mean), Some(&self.running_var), Some(&weight), Some(&bias), options);
-        if options.training {
-            self.num_batches_tracked.set(self.num_batches_tracked.tensor() + 1);
+            /// What is added to the variance.
+            #[must_use]
+            pub fn eps(self, eps: f64) -> $name {
+                $name { options: self.options.eps(eps), ..self }
+            }
         }
-        y
-    }
+
+        impl Forward for $name {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                let (_op, options) = (enter("batch_norm"), self.options.training(self.mode.is_training()));
+                require!($ranks.contains(&x.ndim()), "the input is {:?}, not {}", x.shape(), $shapes.replace('`', ""));
+                let (weight, bias) = (self.weight.tensor(), self.bias.tensor());
+                let (mean, var) = (&self.running_mean, &self.running_var);
+                let y = batch_norm(x, Some(mean), Some(var), Some(&weight), Some(&bias), options);
+                if options.training {
+                    self.num_batches_tracked.set(self.num_batches_tracked.tensor() + 1);
+                }
+                y
+            }
+        }
+    };
 }
+
+layer!(BatchNorm1d, [2, 3], "`[batch, channels]` or `[batch, channels, length]`");
+layer!(BatchNorm2d, [4], "`[batch, channels, height, width]`");

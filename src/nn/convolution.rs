@@ -1,86 +1,107 @@
-//! The convolution layer.
+//! The convolution layers.
 
 use crate::{
-    ConvOptions, Dims, Forward, Module, Param, Tensor, conv2d,
+    ConvOptions, ConvTransposeOptions, Dims, Forward, Module, PadMode, Param, Tensor, conv_transpose1d,
+    conv_transpose2d, conv1d, conv2d,
     origin::{enter, require},
+    pad,
     tensor::PerAxis,
 };
 
-/// [`conv2d`] with a weight and a bias of its own. A size is one number, or the height's and the width's.
-#[derive(Debug, Module)]
-#[non_exhaustive]
-pub struct Conv2d {
-    /// `[outputs, inputs / groups, height, width]`
-    pub weight: Param,
-    /// `[outputs]`
-    pub bias: Option<Param>,
-    inputs: usize,
-    #[module(skip)]
-    options: ConvOptions,
+/// A layer with all that convolutions and their transposes share. `$weight` gives the weight's first two sizes.
+macro_rules! convolution {
+    (
+        $(#[$doc:meta])*
+        $name:ident($axes:literal, $options:ident) { $($field:ident: $type:ty = $default:expr),* }
+        $(#[$weight_doc:meta])*
+        $weight:ident
+    ) => {
+        $(#[$doc])*
+        #[derive(Debug, Module)]
+        #[non_exhaustive]
+        pub struct $name {
+            $(#[$weight_doc])*
+            pub weight: Param,
+            /// `[outputs]`
+            pub bias: Option<Param>,
+            channels: [usize; 2],
+            #[module(skip)]
+            options: $options,
+            $(#[module(skip)] $field: $type,)*
+        }
+
+        impl $name {
+            /// With a bias, a stride of one and no padding. Both parameters start as PyTorch's do: uniform within
+            /// ±1/√n, where n is the size of one slice of the weight.
+            #[track_caller]
+            pub fn new(inputs: usize, outputs: usize, kernel: impl Dims) -> $name {
+                let _op = enter(concat!(stringify!($name), "::new"));
+                let shape = [&$weight(inputs, outputs, 1)[..], &PerAxis::new(kernel).get("kernel", $axes, 1)].concat();
+                let (weight, channels) = (Param::new(initial(&shape, &shape)), [inputs, outputs]);
+                $name { weight, bias: None, channels, options: $options::new(), $($field: $default),* }.bias(true)
+            }
+
+            #[doc = concat!("See [`", stringify!($options), "::stride`].")]
+            #[must_use]
+            pub fn stride(self, stride: impl Dims) -> $name {
+                $name { options: self.options.stride(stride), ..self }
+            }
+
+            #[doc = concat!("See [`", stringify!($options), "::padding`].")]
+            #[must_use]
+            pub fn padding(self, padding: impl Dims) -> $name {
+                $name { options: self.options.padding(padding), ..self }
+            }
+
+            #[doc = concat!("See [`", stringify!($options), "::dilation`].")]
+            #[must_use]
+            pub fn dilation(self, dilation: impl Dims) -> $name {
+                $name { options: self.options.dilation(dilation), ..self }
+            }
+
+            /// Cuts the channels into groups, each convolved alone. If that changes the weight's shape, the parameters
+            /// are new.
+            #[must_use]
+            #[track_caller]
+            pub fn groups(mut self, groups: usize) -> $name {
+                let _op = enter(concat!(stringify!($name), "::groups"));
+                let (old, [inputs, outputs]) = (self.weight.tensor(), self.channels);
+                require!(
+                    groups > 0 && inputs % groups == 0 && outputs % groups == 0,
+                    "{groups} groups do not divide both {inputs} inputs and {outputs} outputs"
+                );
+                self.options = self.options.groups(groups);
+                let shape = [&$weight(inputs, outputs, groups)[..], &old.shape()[2..]].concat();
+                if old.shape() == shape {
+                    return self;
+                }
+                self.weight = Param::new(initial(&shape, &shape).to(old.device()).to_dtype(old.dtype()));
+                let has_bias = self.bias.take().is_some();
+                self.bias(has_bias)
+            }
+
+            /// With a bias or without one.
+            #[must_use]
+            pub fn bias(self, present: bool) -> $name {
+                let (weight, outputs) = (self.weight.tensor(), self.channels[1]);
+                let fresh =
+                    || Param::new(initial(&[outputs], weight.shape()).to(weight.device()).to_dtype(weight.dtype()));
+                $name { bias: present.then(|| self.bias.unwrap_or_else(fresh)), ..self }
+            }
+
+            fn operands(&self) -> (Tensor, Option<Tensor>) {
+                (self.weight.tensor(), self.bias.as_ref().map(Param::tensor))
+            }
+        }
+    };
 }
 
-impl Conv2d {
-    /// With a bias, a stride of one and no padding. Both parameters start uniform within ±1/√(a filter's size).
-    #[track_caller]
-    pub fn new(inputs: usize, outputs: usize, kernel: impl Dims) -> Conv2d {
-        let (_op, kernel) = (enter("Conv2d::new"), PerAxis::new(kernel).get("kernel", 2, 1));
-        let shape = [outputs, inputs, kernel[0], kernel[1]];
-        Conv2d { weight: Param::new(initial(&shape, &shape)), bias: None, inputs, options: ConvOptions::new() }
-            .bias(true)
-    }
+fn forward_weight(inputs: usize, outputs: usize, groups: usize) -> [usize; 2] {
+    [outputs, inputs / groups]
+}
 
-    /// The step from one window to the next.
-    #[must_use]
-    pub fn stride(self, stride: impl Dims) -> Conv2d {
-        Conv2d { options: self.options.stride(stride), ..self }
-    }
-
-    /// The zeros added at both ends.
-    #[must_use]
-    pub fn padding(self, padding: impl Dims) -> Conv2d {
-        Conv2d { options: self.options.padding(padding), ..self }
-    }
-
-    /// The padding that keeps the input's size. The stride must be one.
-    #[must_use]
-    pub fn padding_same(self) -> Conv2d {
-        Conv2d { options: self.options.padding_same(), ..self }
-    }
-
-    /// The step from one element of a window to the next.
-    #[must_use]
-    pub fn dilation(self, dilation: impl Dims) -> Conv2d {
-        Conv2d { options: self.options.dilation(dilation), ..self }
-    }
-
-    /// Cuts the channels into groups, each convolved alone. If that changes the weight's shape, the parameters are new.
-    #[must_use]
-    #[track_caller]
-    pub fn groups(mut self, groups: usize) -> Conv2d {
-        let (_op, old, inputs) = (enter("Conv2d::groups"), self.weight.tensor(), self.inputs);
-        let outputs = old.size(0);
-        require!(
-            groups > 0 && inputs % groups == 0 && outputs % groups == 0,
-            "{groups} groups do not divide both {inputs} inputs and {outputs} outputs"
-        );
-        self.options = self.options.groups(groups);
-        let shape = [outputs, inputs / groups, old.size(2), old.size(3)];
-        if old.shape() == shape {
-            return self;
-        }
-        self.weight = Param::new(initial(&shape, &shape).to(old.device()).to_dtype(old.dtype()));
-        let has_bias = self.bias.take().is_some();
-        self.bias(has_bias)
-    }
-
-    /// With a bias or without one.
-    #[must_use]
-    pub fn bias(self, present: bool) -> Conv2d {
-        let weight = self.weight.tensor();
-        let fresh =
-            || Param::new(initial(&[weight.size(0)], weight.shape()).to(weight.device()).to_dtype(weight.dtype()));
-        Conv2d { bias: present.then(|| self.bias.unwrap_or_else(fresh)), ..self }
-    }
+fn transposed_weight(inputs: usize, outputs: usize, groups: usize) -> [usize; 2] {
+    [inputs, outputs / groups]
 }
 
 #[track_caller]
@@ -90,8 +111,91 @@ fn initial(shape: &[usize], weight: &[usize]) -> Tensor {
     Tensor::uniform(shape, -bound, bound)
 }
 
-impl Forward for Conv2d {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        conv2d(x, &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref(), self.options.clone())
+convolution! {
+    /// [`conv1d`] with a weight and a bias of its own.
+    Conv1d(1, ConvOptions) { causal: bool = false }
+    /// `[outputs, inputs / groups, size]`
+    forward_weight
+}
+
+convolution! {
+    /// [`conv2d`] with a weight and a bias of its own. A size is one number, or the height's and the width's.
+    Conv2d(2, ConvOptions) {}
+    /// `[outputs, inputs / groups, height, width]`
+    forward_weight
+}
+
+convolution! {
+    /// [`conv_transpose1d`] with a weight and a bias of its own.
+    ConvTranspose1d(1, ConvTransposeOptions) {}
+    /// `[inputs, outputs / groups, size]`
+    transposed_weight
+}
+
+convolution! {
+    /// [`conv_transpose2d`] with a weight and a bias of its own. A size is one number, or the height's and the width's.
+    ConvTranspose2d(2, ConvTransposeOptions) {}
+    /// `[inputs, outputs / groups, height, width]`
+    transposed_weight
+}
+
+impl Conv1d {
+    /// The padding that keeps the input's size. The stride must be one.
+    #[must_use]
+    pub fn padding_same(self) -> Conv1d {
+        Conv1d { options: self.options.padding_same(), ..self }
+    }
+
+    /// Whether all the padding goes in front, in place of any other, so that no output depends on a later input.
+    #[must_use]
+    pub fn causal(self, causal: bool) -> Conv1d {
+        Conv1d { causal, ..self }
     }
 }
+
+impl Forward for Conv1d {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let (_op, (weight, bias)) = (enter("conv1d"), self.operands());
+        if !self.causal {
+            return conv1d(x, &weight, bias.as_ref(), self.options.clone());
+        }
+        let reach = (weight.size(2) - 1) * self.options.dilations(1)[0];
+        conv1d(&pad(x, (reach, 0), PadMode::Constant(0.0)), &weight, bias.as_ref(), self.options.clone().padding(0))
+    }
+}
+
+impl Conv2d {
+    /// The padding that keeps the input's size. The stride must be one.
+    #[must_use]
+    pub fn padding_same(self) -> Conv2d {
+        Conv2d { options: self.options.padding_same(), ..self }
+    }
+}
+
+impl Forward for Conv2d {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let (weight, bias) = self.operands();
+        conv2d(x, &weight, bias.as_ref(), self.options.clone())
+    }
+}
+
+macro_rules! transposed {
+    ($($name:ident $function:ident),+) => {$(
+        impl $name {
+            /// See [`ConvTransposeOptions::output_padding`].
+            #[must_use]
+            pub fn output_padding(self, padding: impl Dims) -> $name {
+                $name { options: self.options.output_padding(padding), ..self }
+            }
+        }
+
+        impl Forward for $name {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                let (weight, bias) = self.operands();
+                $function(x, &weight, bias.as_ref(), self.options.clone())
+            }
+        }
+    )+};
+}
+
+transposed!(ConvTranspose1d conv_transpose1d, ConvTranspose2d conv_transpose2d);

@@ -1,7 +1,7 @@
 //! The basic layers, with PyTorch's parameter names and initial values.
 
 use crate::{
-    Forward, Mode, Module, Param, Tensor, dropout, embedding, layer_norm, linear,
+    Forward, Mode, Module, Param, Tensor, dropout, layer_norm, linear,
     origin::{enter, require},
 };
 
@@ -40,28 +40,6 @@ impl Linear {
 impl Forward for Linear {
     fn forward(&self, x: &Tensor) -> Tensor {
         linear(x, &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref())
-    }
-}
-
-/// Looks up a vector for each integer.
-#[derive(Debug, Module)]
-#[non_exhaustive]
-pub struct Embedding {
-    /// `[entries, features]`
-    pub weight: Param,
-}
-
-impl Embedding {
-    /// The weight starts standard normal.
-    #[track_caller]
-    pub fn new(entries: usize, features: usize) -> Embedding {
-        Embedding { weight: Param::new(Tensor::randn([entries, features])) }
-    }
-}
-
-impl Forward for Embedding {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        embedding(x, &self.weight.tensor())
     }
 }
 
@@ -126,19 +104,3 @@ impl Forward for Dropout {
         dropout(x, self.p, self.mode.is_training())
     }
 }
-
-macro_rules! activations {
-    ($($layer:ident $op:ident),+) => {$(
-        #[doc = concat!("[`Tensor::", stringify!($op), "`] as a layer.")]
-        #[derive(Debug, Default, Module)]
-        pub struct $layer;
-
-        impl Forward for $layer {
-            fn forward(&self, x: &Tensor) -> Tensor {
-                x.$op()
-            }
-        }
-    )+};
-}
-
-activations!(Relu relu, Gelu gelu, Silu silu, Sigmoid sigmoid, Tanh tanh);

@@ -1,19 +1,37 @@
 //! Modules, their state, and the layers.
 
+mod activations;
+mod attention;
 mod batch_norm;
 mod convolution;
+mod embedding;
+pub mod init;
 mod layers;
 mod module;
+mod norms;
+mod pooling;
+mod positions;
+mod rebuild;
+mod recurrent;
 mod sequential;
 mod state;
 mod state_dict;
+mod transformer;
 
-pub use batch_norm::{BatchNorm2d, BatchNormOptions, batch_norm};
-pub use convolution::Conv2d;
-pub use layers::{Dropout, Embedding, Gelu, LayerNorm, Linear, Relu, Sigmoid, Silu, Tanh};
+pub use activations::*;
+pub use attention::{AttentionMasks, MultiheadAttention};
+pub use batch_norm::{BatchNorm1d, BatchNorm2d, BatchNormOptions, batch_norm};
+pub use convolution::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
+pub use embedding::{Embedding, EmbeddingBag, SparseLinear};
+pub use layers::{Dropout, LayerNorm, Linear};
 pub use module::{Forward, Module, Visitor};
+pub use norms::{GroupNorm, RmsNorm};
+pub use pooling::*;
+pub use positions::{RotaryPositions, SinusoidalPositions};
+pub use recurrent::{Gru, Lstm};
 pub use sequential::Sequential;
 pub use state::{Buffer, Mode, Param};
 pub use state_dict::StateDict;
+pub use transformer::*;
 
 pub(crate) use state_dict::check_fit;

@@ -1,6 +1,6 @@
 //! Layers in a row.
 
-use super::{Forward, Module, Visitor};
+use super::{Forward, Lambda, Module, Visitor};
 use crate::Tensor;
 use std::fmt;
 
@@ -22,6 +22,12 @@ impl Sequential {
     pub fn add(mut self, layer: impl Forward + 'static) -> Sequential {
         self.layers.push(Box::new(layer));
         self
+    }
+
+    /// Adds a closure at the end, as a [`Lambda`].
+    #[must_use]
+    pub fn add_fn(self, function: impl Fn(&Tensor) -> Tensor + Send + Sync + 'static) -> Sequential {
+        self.add(Lambda::new(function))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Scaled dot-product attention.
 
-use super::{Tensor, arguments::lit, backward::pull_back, matmul::require_alike, modes::Modes};
+use super::{Tensor, arguments::lit, backward::pull_back, dropout, matmul::require_alike, modes::Modes};
 use crate::{
     DType,
     graph::{Attention, AttentionPart, Value},
@@ -16,6 +16,7 @@ pub struct AttentionOptions {
     past: Option<usize>,
     mask: Option<Tensor>,
     scale: Option<f64>,
+    dropout: f64,
 }
 
 impl AttentionOptions {
@@ -43,11 +44,16 @@ impl AttentionOptions {
     pub fn scale(self, scale: f64) -> AttentionOptions {
         AttentionOptions { scale: Some(scale), ..self }
     }
+
+    /// The probability of [`dropout`] on the attention weights. Pass zero outside training.
+    pub fn dropout(self, p: f64) -> AttentionOptions {
+        AttentionOptions { dropout: p, ..self }
+    }
 }
 
 /// `softmax(q · kᵀ / √features) · v`, on tensors of `[.., time, features]`. A query that sees no key gives zeros.
 ///
-/// On CUDA, halves with no mask run in cuDNN's fused kernels, which never store the scores.
+/// On CUDA, halves with no mask or dropout run in cuDNN's fused kernels, which never store the scores.
 #[track_caller]
 pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options: AttentionOptions) -> Tensor {
     let _op = enter("scaled_dot_product_attention");
@@ -86,8 +92,8 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
     let past = options.causal.then(|| options.past.unwrap_or(0));
     let [q, k, v] = [&q, &k, &v].map(|x| x.broadcast(&[&batch[..], &x.shape()[x.ndim() - 2..]].concat()));
     let is_aligned = past.is_none() || (past == Some(0) && queries == keys);
-    if options.mask.is_some() || !is_aligned || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
-        return composed([&q, &k, &v], scale, past, options.mask.as_ref());
+    if options.mask.is_some() || options.dropout != 0.0 || !is_aligned || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
+        return composed([&q, &k, &v], scale, past, options.mask.as_ref(), options.dropout);
     }
     let heads = batch.last().copied().unwrap_or(1);
     let [q, k, v] = [q, k, v].map(|x| x.view(&[layout::numel(&batch) / heads, heads, x.size(-2), x.size(-1)]));
@@ -108,8 +114,13 @@ fn fused(attention: Attention, [q, k, v]: [&Tensor; 3]) -> Tensor {
             }
             // Three nodes of their own, as the operands may be one tensor.
             let operands = [q, k, v].map(|x| x.clone().recorder().through(x).done());
-            let output =
-                composed(operands.each_ref(), f64::from_bits(attention.scale), attention.causal.then_some(0), None);
+            let output = composed(
+                operands.each_ref(),
+                f64::from_bits(attention.scale),
+                attention.causal.then_some(0),
+                None,
+                0.0,
+            );
             pull_back(&output, g, &[&operands[at]]).remove(0)
         });
     }
@@ -117,7 +128,7 @@ fn fused(attention: Attention, [q, k, v]: [&Tensor; 3]) -> Tensor {
 }
 
 #[track_caller]
-fn composed([q, k, v]: [&Tensor; 3], scale: f64, past: Option<usize>, mask: Option<&Tensor>) -> Tensor {
+fn composed([q, k, v]: [&Tensor; 3], scale: f64, past: Option<usize>, mask: Option<&Tensor>, p: f64) -> Tensor {
     let mut scores = q.times(&k.t(), q.dtype().computed_in()) * scale;
     let hidden = || lit(f64::NEG_INFINITY);
     if let Some(past) = past {
@@ -131,5 +142,5 @@ fn composed([q, k, v]: [&Tensor; 3], scale: f64, past: Option<usize>, mask: Opti
         None => scores,
     };
     let blind = scores.eq(hidden()).all_keepdim(-1);
-    scores.zero_where(&blind).softmax(-1).zero_where(&blind).to_dtype(v.dtype()).times(v, v.dtype())
+    dropout(&scores.zero_where(&blind).softmax(-1).zero_where(&blind), p, true).to_dtype(v.dtype()).times(v, v.dtype())
 }

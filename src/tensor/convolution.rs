@@ -48,6 +48,11 @@ impl ConvOptions {
     pub fn groups(self, groups: usize) -> ConvOptions {
         ConvOptions { groups, ..self }
     }
+
+    #[track_caller]
+    pub(crate) fn dilations(&self, axes: usize) -> Sizes {
+        self.dilation.get("dilation", axes, 1)
+    }
 }
 
 impl Default for ConvOptions {

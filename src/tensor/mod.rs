@@ -31,6 +31,7 @@ mod resample;
 mod scan;
 mod scatter;
 mod sort;
+mod sparse;
 mod statistics;
 mod tape;
 mod transfer;
@@ -54,10 +55,14 @@ pub use norm::{cosine_similarity, group_norm, layer_norm, normalize, rms_norm};
 pub use pad::{PadMode, pad};
 pub use pool::{AvgPoolOptions, MaxPoolOptions, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d};
 pub use random::{dropout, manual_seed};
-pub use resample::{InterpolateMode, InterpolateOptions, adaptive_avg_pool2d, interpolate};
+pub use resample::{
+    InterpolateMode, InterpolateOptions, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d,
+    adaptive_max_pool2d, interpolate,
+};
 pub use statistics::VarOptions;
 pub use transfer::{explain, realize};
 
+pub(crate) use sparse::sparse_linear;
 pub(crate) use tape::GradCell;
 pub(crate) use window::PerAxis;
 

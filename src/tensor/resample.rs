@@ -1,6 +1,6 @@
 //! Resizing: interpolation and adaptive pooling. Along each dimension it is a sparse matrix, applied as a gather.
 
-use super::{Dims, Tensor, arguments::checked, window::PerAxis};
+use super::{Dims, MaxPoolOptions, Tensor, arguments::checked, max_pool2d, window::PerAxis};
 use crate::{
     DType,
     graph::{Axes, MapOp},
@@ -161,6 +161,44 @@ pub fn adaptive_avg_pool2d(input: &Tensor, size: impl Dims) -> Tensor {
         x.resampled(leading.len() + at, (0..sizes[at]).map(cell).collect())
     });
     pooled.to_dtype(input.dtype())
+}
+
+/// The means over `size` cells that cover `[batch, channels, length]`, whose batch may be left out.
+#[track_caller]
+pub fn adaptive_avg_pool1d(input: &Tensor, size: impl Dims) -> Tensor {
+    let (_op, size) = (enter("adaptive_avg_pool1d"), PerAxis::new(size).get("size", 1, 0));
+    input.require_spatial(1);
+    adaptive_avg_pool2d(&input.unsqueeze(-2), (1, size[0])).squeeze(-2)
+}
+
+/// The greatest in each cell of [`adaptive_avg_pool2d`]'s grid. The first in row-major order gets the gradient.
+#[track_caller]
+pub fn adaptive_max_pool2d(input: &Tensor, size: impl Dims) -> Tensor {
+    let (_op, sizes) = (enter("adaptive_max_pool2d"), PerAxis::new(size).get("size", 2, 1));
+    input.require_spatial(2);
+    let (mut x, mut kernel) = (input.clone(), [0; 2]);
+    for (at, &to) in sizes.iter().enumerate() {
+        let dim = input.ndim() - 2 + at;
+        let from = input.shape()[dim];
+        require!(from > 0, "the input {:?} has no pixels", input.shape());
+        let cell = |i: usize| i * from / to..((i + 1) * from).div_ceil(to);
+        let len = (0..to).map(|i| cell(i).len()).max().unwrap_or(1);
+        if len * to != from {
+            // The cells are laid side by side, and the shorter ones repeat their last element.
+            let padded = (0..to).flat_map(|i| (0..len).map(move |k| (cell(i).start + k).min(cell(i).end - 1)));
+            x = x.resampled(dim, padded.map(|position| vec![(position, 1.0)]).collect());
+        }
+        kernel[at] = len;
+    }
+    max_pool2d(&x, kernel, MaxPoolOptions::new())
+}
+
+/// The greatest in each of `size` cells that cover `[batch, channels, length]`, whose batch may be left out.
+#[track_caller]
+pub fn adaptive_max_pool1d(input: &Tensor, size: impl Dims) -> Tensor {
+    let (_op, size) = (enter("adaptive_max_pool1d"), PerAxis::new(size).get("size", 1, 1));
+    input.require_spatial(1);
+    adaptive_max_pool2d(&input.unsqueeze(-2), (1, size[0])).squeeze(-2)
 }
 
 /// Positions and their weights.

@@ -30,6 +30,23 @@ impl L1Loss {
 }
 
 loss! {
+    /// The mean of `|input - target|ᵖ`.
+    power_error_loss(input, target), PowerErrorLoss {
+        /// The power.
+        p: f64 = 2.0;
+    }
+}
+
+impl PowerErrorLoss {
+    #[track_caller]
+    fn compute(&self, input: &Tensor, target: &Tensor) -> Tensor {
+        require!(self.p > 0.0, "the power must be positive, not {}", self.p);
+        let ([input, target], dtype) = computable([input, target]);
+        self.reduction.apply(input.power_error(target, self.p), dtype)
+    }
+}
+
+loss! {
     /// The mean of `d² / 2` for a difference within `delta`, and of `delta · (|d| - delta / 2)` beyond.
     huber_loss(input, target), HuberLoss {
         /// Where the square turns into a line.

@@ -63,7 +63,7 @@ impl BceWithLogitsLoss {
 }
 
 #[track_caller]
-fn require_same_shape(input: &Tensor, target: &Tensor) {
+pub(super) fn require_same_shape(input: &Tensor, target: &Tensor) {
     require!(
         input.shape() == target.shape(),
         "the input is {:?} but the target is {:?}. Reshape one to match",

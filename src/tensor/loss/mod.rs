@@ -73,11 +73,15 @@ macro_rules! loss {
 
 mod classes;
 mod distance;
+mod imbalance;
 mod likelihood;
+mod pairs;
 
 pub use classes::*;
 pub use distance::*;
+pub use imbalance::*;
 pub use likelihood::*;
+pub use pairs::*;
 
 use super::{Tensor, promote::common_shape};
 use crate::DType;

@@ -1,0 +1,54 @@
+//! For builder methods that change which parameters a layer has.
+
+use super::{
+    Module,
+    module::{Leaf, walk},
+};
+
+/// Gives `new` the mode, dtype and device of `old`, and the values of the parameters whose name and shape stay.
+#[track_caller]
+pub(super) fn succeeding<M: Module>(new: M, old: &M) -> M {
+    let earlier = old.named_parameters();
+    for (name, parameter) in new.named_parameters() {
+        let fresh = parameter.tensor().detach();
+        match earlier.iter().find(|(known, kept)| *known == name && kept.tensor().shape() == fresh.shape()) {
+            Some((_, kept)) => {
+                parameter.variable.replace(&kept.tensor());
+                parameter.set_requires_grad(kept.tensor().requires_grad());
+            }
+            None => {
+                let like = earlier.first().map_or(fresh.clone(), |(_, first)| first.tensor());
+                parameter.variable.replace(&fresh.to(like.device()).to_dtype(like.dtype()));
+            }
+        }
+    }
+    if !is_training(old) {
+        new.eval();
+    }
+    new
+}
+
+/// Whether no part of the module is in eval mode.
+fn is_training(module: &(impl Module + ?Sized)) -> bool {
+    let mut training = true;
+    walk(module, |_, leaf| training &= !matches!(leaf, Leaf::Mode(mode) if !mode.is_training()));
+    training
+}
+
+/// Builder methods that each change a field of the layer's `config`, and then build the layer anew from that.
+macro_rules! settings {
+    ($layer:ident: $($(#[$doc:meta])* $method:ident($type:ty);)+) => {
+        impl $layer {$(
+            $(#[$doc])*
+            #[must_use]
+            #[track_caller]
+            pub fn $method(self, $method: $type) -> $layer {
+                let (_op, mut config) = ($crate::origin::enter(stringify!($method)), self.config.clone());
+                config.$method = $method;
+                $crate::nn::rebuild::succeeding($layer::build(config), &self)
+            }
+        )+}
+    };
+}
+
+pub(super) use settings;
