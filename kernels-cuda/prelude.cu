@@ -83,6 +83,8 @@ template <class R, int LANES, class T> INLINE void store_vector(T* to, const R (
     *(typename Vector<T, LANES>::Whole*)to = vector.whole;
 }
 
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 template <class T> INLINE void add_atomically(T* to, T x) { atomicAdd(to, x); }
 INLINE void add_atomically(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }
 
@@ -101,8 +103,12 @@ INLINE f32 lesser(f32 a, f32 b) {
 }
 #endif
 
-// The reciprocal is within one ulp, at a quarter of the cost of a division.
-INLINE f32 sigmoidf(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
+// Four instructions. Each is within two ulps, and the product errs as a change in the last bit of `x` would.
+INLINE f32 sigmoidf(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.44269504f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x + 1.0f));
+    return x;
+}
 INLINE f64 sigmoid(f64 x) { return 1.0 / (1.0 + exp(-x)); }
 
 template <class T> INLINE bool is_minus_one(T x) { return (T)-1 < (T)0 && x == (T)-1; }
@@ -167,6 +173,22 @@ template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_row(T x, Fold 
         x = row[0];
 #pragma unroll
         for (int warp = 1; warp < WIDTH / 32; ++warp) x = fold(x, row[warp]);
+    }
+    return x;
+}
+
+// The same where neighbouring threads are in neighbouring rows. Both sizes are powers of two.
+template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_across(T x, Fold fold) {
+#pragma unroll
+    for (int distance = 16; distance >= ROWS; distance /= 2) x = fold(x, (T)__shfl_xor_sync(0xffffffffu, x, distance));
+    constexpr int WARPS = WIDTH * ROWS / 32;
+    if constexpr (WARPS > 1) {
+        __shared__ T warps[WARPS][ROWS];
+        if (threadIdx.x % 32 < ROWS) warps[threadIdx.x / 32][threadIdx.x % 32] = x;
+        __syncthreads();
+        x = warps[0][threadIdx.x % ROWS];
+#pragma unroll
+        for (int warp = 1; warp < WARPS; ++warp) x = fold(x, warps[warp][threadIdx.x % ROWS]);
     }
     return x;
 }

@@ -14,9 +14,6 @@ const KERNEL_ARGUMENTS: usize = 64;
 const SEARCHED_GROUPS: usize = 48;
 /// How many of a term's latest readers a new one tries to join.
 const SIBLINGS: usize = 4;
-/// Sharing a shorter read is not worth making one reader wait for what only the other needs: that can part two kernels
-/// that would share a long one.
-const SHARED_ELEMENTS: usize = 1 << 17;
 
 pub(super) struct Group {
     /// In order.
@@ -42,7 +39,10 @@ struct Stage {
     reads: Vec<(Id, Index)>,
     values: usize,
     producers: Vec<Id>,
+    /// Those that grouping has reached.
     consumers: Vec<Id>,
+    /// The last kernel that has more elements than it has, and reads it or what smaller kernels make of it.
+    larger_consumer: Option<Id>,
     /// The first stage of its group. That one's `members` and `sweep` are the group's.
     leader: Id,
     members: Vec<Id>,
@@ -58,8 +58,11 @@ struct Grouper<'a> {
 pub(super) fn fuse(terms: &Terms, staged: &[bool], capabilities: Capabilities) -> Vec<Group> {
     let mut grouper = Grouper { terms, capabilities, stages: terms.list.iter().map(|_| Stage::default()).collect() };
     let mut readers: FxHashMap<(Id, Index), Vec<Id>> = FxHashMap::default();
-    for id in (0..staged.len()).filter(|&id| staged[id] && *terms.producers(id) == [id]) {
-        grouper.add(id, staged);
+    let stages = || (0..staged.len()).filter(|&id| staged[id] && *terms.producers(id) == [id]);
+    stages().for_each(|id| grouper.describe(id, staged));
+    stages().rev().for_each(|id| grouper.tell_producers(id));
+    for id in stages() {
+        grouper.connect(id);
         let stage = &grouper.stages[id];
         if !capabilities.fuse || !shares_kernels(terms[id].kind) {
             continue;
@@ -70,9 +73,7 @@ pub(super) fn fuse(terms: &Terms, staged: &[bool], capabilities: Capabilities) -
             let elements = swept(terms, id).numel();
             for read in stage.reads.iter().filter(|(term, _)| elements > 1 && 2 * terms[*term].numel() > elements) {
                 let earlier = readers.entry(read.clone()).or_default();
-                let is_free = |&&sibling: &&Id| grouper.stages[sibling].producers.last() == stage.producers.last();
-                let worth_it = |sibling: &&Id| elements >= SHARED_ELEMENTS || is_free(sibling);
-                candidates.extend(earlier.iter().rev().take(SIBLINGS).filter(worth_it));
+                candidates.extend(earlier.iter().rev().take(SIBLINGS));
                 earlier.push(id);
             }
         }
@@ -112,7 +113,7 @@ impl Sweep {
 }
 
 impl Grouper<'_> {
-    fn add(&mut self, id: Id, staged: &[bool]) {
+    fn describe(&mut self, id: Id, staged: &[bool]) {
         let (terms, term) = (self.terms, &self.terms[id]);
         let mut stage = Stage { leader: id, members: vec![id], ..Stage::default() };
         let mut sources: Vec<Id> = Vec::new();
@@ -138,8 +139,26 @@ impl Grouper<'_> {
         stage.producers = sources.into_iter().flat_map(|source| terms.producers(source)).collect();
         stage.producers.sort_unstable();
         stage.producers.dedup();
-        stage.producers.iter().for_each(|&producer| self.stages[producer].consumers.push(id));
         self.stages[id] = stage;
+    }
+
+    fn elements(&self, id: Id) -> usize {
+        self.stages[id].sweep.map_or(0, Sweep::elements)
+    }
+
+    /// Called on the stages from the last to the first.
+    fn tell_producers(&mut self, id: Id) {
+        for producer in self.stages[id].producers.clone() {
+            let mut consumers = [Some(id), self.stages[id].larger_consumer].into_iter().flatten();
+            let larger = consumers.find(|&consumer| self.elements(consumer) > self.elements(producer));
+            self.stages[producer].larger_consumer = self.stages[producer].larger_consumer.max(larger);
+        }
+    }
+
+    fn connect(&mut self, id: Id) {
+        for producer in self.stages[id].producers.clone() {
+            self.stages[producer].consumers.push(id);
+        }
     }
 
     fn try_merge(&mut self, a: Id, b: Id) {
@@ -150,6 +169,8 @@ impl Grouper<'_> {
         members.sort_unstable();
         if self.fits(&members)
             && members.iter().all(|&reader| self.reads_in_registers(reader, &members, sweep))
+            && !self.holds_up(first, second, sweep, &members)
+            && !self.holds_up(second, first, sweep, &members)
             && !self.reaches_indirectly(first, second)
             && !self.reaches_indirectly(second, first)
         {
@@ -180,6 +201,19 @@ impl Grouper<'_> {
                 _ => elements == sweep.elements() && *address == position.div((elements / sweep.extent) as i64),
             }
         })
+    }
+
+    /// Whether merging would make a small result that a larger kernel is yet to read wait for some other large kernel.
+    /// That would part those two: the count of a mean loss must not wait for the loss, or its gradient is a second pass.
+    fn holds_up(&self, awaited: Id, other: Id, sweep: Sweep, members: &[Id]) -> bool {
+        let is_large = |id: Id| self.elements(id) > sweep.elements();
+        let is_awaited = |&member: &Id| {
+            self.stages[member].larger_consumer.is_some_and(|id| Some(&id) > members.last() && is_large(id))
+        };
+        self.stages[awaited].members.iter().any(is_awaited) && {
+            let needed = self.needs(awaited);
+            !needed.contains(&other) && self.needs(other).into_iter().any(|id| is_large(id) && !needed.contains(&id))
+        }
     }
 
     /// Whether `to` needs `from` by way of a third group, or the search gave up.

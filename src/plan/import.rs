@@ -77,8 +77,11 @@ impl Importer {
             Op::Reduce { fold, axes } => self.reduce(fold, axes, inputs[0]),
             Op::Gather { .. } => terms.compute(Kind::Op(op), inputs, shape, dtype),
             Op::Scatter { .. } | Op::Assign => self.update(op, inputs),
-            Op::Concat { .. } if inputs.len() <= INLINE_PARTS => terms.compute(Kind::Op(op), inputs, shape, dtype),
-            Op::Concat { dim } => self.join(dim as usize, inputs, shape, dtype),
+            Op::Concat { dim } => match terms.adjoining(dim as usize, inputs, shape) {
+                Some(window) => window,
+                None if inputs.len() <= INLINE_PARTS => terms.compute(Kind::Op(op), inputs, shape, dtype),
+                None => self.join(dim as usize, inputs, shape, dtype),
+            },
             Op::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
             Op::Attention(attention, part) => self.attention(attention, part, inputs),
             Op::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),

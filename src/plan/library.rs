@@ -1,13 +1,13 @@
 //! Turns the opaque ops into calls whose operands the library can read, or into primitives where it cannot help.
 
 use super::{
-    Operand, Routine,
+    Routine,
     import::Importer,
-    terms::{Id, Kind, Term},
+    terms::{Id, Ids, Kind, Term, Terms},
 };
 use crate::{
     DType,
-    graph::{Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, Value},
+    graph::{Attention, AttentionPart, Convolution, ConvolutionPart, Fold},
     layout::{self, Sizes, Strides},
 };
 
@@ -16,29 +16,6 @@ const SCAN_PIECE: usize = 1024;
 const FEW_SCANS: usize = 4096;
 
 impl Importer {
-    pub fn matmul(&mut self, tf32: bool, inputs: &[Id], shape: &[usize], dtype: DType) -> Id {
-        let (source, has_bias) = (self.terms[inputs[0]].dtype, inputs.len() == 3);
-        if has_bias && !(self.capabilities.matmul_bias && source.computed_in() == DType::F32) {
-            let wide = dtype.computed_in();
-            return self.expand(inputs, |x| (x[0].matmul(&x[1], None, wide, tf32) + x[2].cast(wide)).cast(dtype));
-        }
-        if !source.is_float() {
-            return self.expand(inputs, |x| sum_of_products(&x[0], &x[1]));
-        }
-        if source.is_half() && !self.capabilities.half_matmul {
-            return self.expand(inputs, |x| {
-                let bias = x.get(2).map(Value::widened);
-                x[0].widened().matmul(&x[1].widened(), bias.as_ref(), DType::F32, tf32).cast(dtype)
-            });
-        }
-        let is_matrices = |term: &Term| {
-            Operand::leading_dimension(&term.shape, &term.strides).is_some() && term.strides.iter().all(|&s| s >= 0)
-        };
-        let mut operands = vec![self.readable(inputs[0], is_matrices), self.readable(inputs[1], is_matrices)];
-        operands.extend(inputs.get(2).map(|&bias| self.readable(bias, is_aligned_row_major)));
-        self.call(Routine::Matmul { tf32 }, &operands, &[(shape.into(), dtype, layout::row_major(shape))]) + 1
-    }
-
     pub fn attention(&mut self, attention: Attention, part: AttentionPart, inputs: &[Id]) -> Id {
         let [q, k, v] = [0, 1, 2].map(|at| &self.terms[inputs[at]]);
         let (queries, keys, features, dtype) = (q.shape[2], k.shape[2], q.shape[3], q.dtype);
@@ -62,8 +39,8 @@ impl Importer {
         if forward {
             let shape = layout::resized(&like_q.0, 3, 1);
             let stats = (shape.clone(), DType::F32, layout::row_major(&shape));
-            let call = self.call(Routine::Attention(attention), &operands, &[like_q, stats]);
-            return call + if part == AttentionPart::Output { 1 } else { 2 };
+            let results = self.call(Routine::Attention(attention), &operands, &[like_q, stats]);
+            return results[usize::from(part == AttentionPart::Stats)];
         }
         operands.push(self.readable(inputs[3], is_aligned_row_major));
         for &input in &inputs[4..] {
@@ -71,12 +48,19 @@ impl Importer {
             let fits = is_heads(term) && layout::same_strides(&term.shape, &term.strides, &like_q.2);
             operands.push(if fits { input } else { self.terms.copy(input, like_q.2.clone()) });
         }
-        self.call(Routine::AttentionGrad(attention), &operands, &[like_q, like_k, like_v])
-            + match part {
-                AttentionPart::QueryGrad => 1,
-                AttentionPart::KeyGrad => 2,
-                _ => 3,
-            }
+        let [q, k, v] = [0, 1, 2].map(|at| self.terms[operands[at]].window.map(|(base, _)| base));
+        let routine = Routine::AttentionGrad(attention);
+        let gradients = if q == k && q == v && queries == keys {
+            let pack = |terms: &mut Terms, call| packed_gradients(terms, call, [&like_q.0, &like_k.0, &like_v.0]);
+            self.call_with(routine, &operands, (&like_q.0, dtype), pack)
+        } else {
+            self.call(routine, &operands, &[like_q, like_k, like_v])
+        };
+        match part {
+            AttentionPart::QueryGrad => gradients[0],
+            AttentionPart::KeyGrad => gradients[1],
+            _ => gradients[2],
+        }
     }
 
     pub fn convolution(
@@ -100,7 +84,7 @@ impl Importer {
         });
         let routine =
             Routine::Convolution(Convolution { tf32: convolution.tf32 && dtype == DType::F32, ..convolution }, part);
-        self.call(routine, &operands, &[(shape.into(), dtype, channels_last(shape))]) + 1
+        self.call(routine, &operands, &[(shape.into(), dtype, channels_last(shape))])[0]
     }
 
     pub fn scan(&mut self, fold: Fold, source: Id) -> Id {
@@ -117,38 +101,66 @@ impl Importer {
 
     pub fn custom(&mut self, source: &'static str, inputs: &[Id], shape: &[usize], dtype: DType) -> Id {
         let operands: Vec<Id> = inputs.iter().map(|&input| self.readable(input, is_aligned_row_major)).collect();
-        self.call(Routine::Custom(source), &operands, &[(shape.into(), dtype, layout::row_major(shape))]) + 1
+        self.call(Routine::Custom(source), &operands, &[(shape.into(), dtype, layout::row_major(shape))])[0]
     }
 
     fn call_on_rows(&mut self, routine: Routine, source: Id, dtype: DType) -> Id {
         let (shape, rows) = (self.terms[source].shape.clone(), self.readable(source, is_aligned_row_major));
-        self.call(routine, &[rows], &[(shape.clone(), dtype, layout::row_major(&shape))]) + 1
+        self.call(routine, &[rows], &[(shape.clone(), dtype, layout::row_major(&shape))])[0]
     }
 
     /// The term itself if it is a window with strides that `fits` accepts; else a row-major copy.
-    fn readable(&mut self, id: Id, fits: impl Fn(&Term) -> bool) -> Id {
+    pub fn readable(&mut self, id: Id, fits: impl Fn(&Term) -> bool) -> Id {
         let term = &self.terms[id];
         if term.window.is_some() && fits(term) { id } else { self.terms.copy(id, layout::row_major(&term.shape)) }
     }
 
-    /// Adds a call, followed by its results. It has the first one's shape, which the operands do not always fix.
-    fn call(&mut self, routine: Routine, operands: &[Id], results: &[(Sizes, DType, Strides)]) -> Id {
-        let next = self.terms.list.len();
-        let call = self.terms.add(Kind::Call(routine), operands, &results[0].0, results[0].1, Strides::new());
-        if call == next {
-            for (shape, dtype, strides) in results {
-                self.terms.push(Kind::Result, &[call], shape, *dtype, strides.clone());
-            }
-        }
-        call
+    /// Adds a call, and gives its results.
+    pub fn call(&mut self, routine: Routine, operands: &[Id], results: &[(Sizes, DType, Strides)]) -> Ids {
+        self.call_with(routine, operands, (&results[0].0, results[0].1), |terms, call| {
+            let result = |(shape, dtype, strides): &(Sizes, _, Strides)| {
+                terms.push(Kind::Result, &[call], shape, *dtype, strides.clone())
+            };
+            results.iter().map(result).collect()
+        })
     }
+
+    /// A call has its first result's shape and dtype, which the operands do not always fix.
+    fn call_with(
+        &mut self,
+        routine: Routine,
+        operands: &[Id],
+        (shape, dtype): (&[usize], DType),
+        add_outputs: impl FnOnce(&mut Terms, Id) -> Ids,
+    ) -> Ids {
+        let call = self.terms.add(Kind::Call(routine), operands, shape, dtype, Strides::new());
+        if !self.terms.outputs.contains_key(&call) {
+            let outputs = add_outputs(&mut self.terms, call);
+            self.terms.outputs.insert(call, outputs);
+        }
+        self.terms.outputs[&call].clone()
+    }
+}
+
+/// The three gradients side by side for each token, as a packed projection has them, so that joining them is free.
+fn packed_gradients(terms: &mut Terms, call: Id, shapes: [&Sizes; 3]) -> Ids {
+    let heads: usize = shapes.iter().map(|shape| shape[1]).sum();
+    let shape = layout::resized(shapes[0], 1, heads);
+    let (strides, dtype) = (layout::dense(&shape, &[0, 2, 1, 3]), terms[call].dtype);
+    let (packed, mut offset) = (terms.push(Kind::Result, &[call], &shape, dtype, strides.clone()), 0);
+    let part = |shape: &Sizes| {
+        let start = offset;
+        offset += shape[1] as i64 * strides[1];
+        terms.window(packed, start, shape, strides.clone())
+    };
+    shapes.map(part).into()
 }
 
 fn is_aligned(term: &Term) -> bool {
     term.window.is_some_and(|(_, offset)| offset * term.dtype.size() as i64 % 16 == 0)
 }
 
-fn is_aligned_row_major(term: &Term) -> bool {
+pub(super) fn is_aligned_row_major(term: &Term) -> bool {
     is_aligned(term) && layout::same_strides(&term.shape, &term.strides, &layout::row_major(&term.shape))
 }
 
@@ -156,11 +168,4 @@ fn is_aligned_row_major(term: &Term) -> bool {
 fn is_heads(term: &Term) -> bool {
     let outer_fits = |dim: usize| term.shape[dim] == 1 || (term.strides[dim] > 0 && term.strides[dim] % 8 == 0);
     is_aligned(term) && term.strides[3] == 1 && (0..3).all(outer_fits)
-}
-
-fn sum_of_products(a: &Value, b: &Value) -> Value {
-    let rank = a.rank();
-    let with_one_at = |x: &Value, dim: usize| x.reshape(&[&x.shape[..dim], &[1], &x.shape[dim..]].concat());
-    let sums = (with_one_at(a, rank) * with_one_at(b, rank - 2)).reduce(Fold::Sum, Axes::one(rank - 1));
-    sums.reshape(&layout::resized(&a.shape, rank - 1, b.shape[rank - 1]))
 }

@@ -133,6 +133,10 @@ impl<'a> Lowering<'a> {
         match term.kind {
             Kind::Slot(_) => self.load(id, Index::default(), term.dtype.computed_in()),
             Kind::Copy | Kind::Piece => self.value(term.inputs[0], at),
+            Kind::Window => {
+                let (base, offset) = term.window.expect("a window has a base");
+                self.load(base, Index::linear(at, &term.strides) + offset, term.dtype)
+            }
             Kind::SerialReduce(fold) => {
                 let source = term.inputs[0];
                 let steps = 0..self.terms[source].shape[1] as i64;

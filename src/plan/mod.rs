@@ -12,6 +12,7 @@ mod keep;
 mod kernel;
 mod library;
 mod lower;
+mod matmul;
 mod pack;
 mod place;
 mod program;

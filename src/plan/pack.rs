@@ -59,7 +59,8 @@ fn tail_heights(steps: &[Step], storages: &[Storage]) -> Vec<Option<usize>> {
         let reads = step.work.accesses().into_iter().filter(|access| !access.1).map(|(place, _)| place.storage);
         let held: Vec<usize> = reads.filter(|&at| storages[at].role == Role::Temporary && !counted[at]).collect();
         let bytes: usize = held.iter().map(|&at| storages[at].bytes).sum();
-        if heights[id].is_some() && matches!(step.work, Work::Kernel(..)) && bytes <= room {
+        let can_join = matches!(&step.work, Work::Kernel(kernel, _) if packs_well(kernel));
+        if heights[id].is_some() && can_join && bytes <= room {
             room -= bytes;
             held.into_iter().for_each(|at| counted[at] = true);
         } else {

@@ -47,7 +47,7 @@ impl Importer {
         self.terms.add(kind, &[source], &shape, self.terms[source].dtype, layout::row_major(&shape))
     }
 
-    fn reduce_rows(&mut self, fold: Fold, source: Id) -> Id {
+    pub fn reduce_rows(&mut self, fold: Fold, source: Id) -> Id {
         let [rows, columns] = [0, 1].map(|dim| self.terms[source].shape[dim]);
         if rows >= FEW_ROWS || columns <= LONG_ROW {
             return self.fold_rows(Kind::RowReduce(fold), source);

@@ -13,8 +13,8 @@ const CHEAP_OPS: usize = 30;
 const INLINE_OPS: usize = 128;
 const INLINE_READS: usize = 16;
 const PHILOX_OPS: usize = 16;
-/// Reads this many times smaller than the plan's largest term cost less than the ties that sharing a stage makes.
-const NEGLIGIBLE: usize = 256;
+/// A value that is broadcast, and that follows a reduction, is finished by that kernel if it takes more ops than this.
+const BROADCAST_OPS: usize = 3;
 
 /// What inlining a term costs.
 #[derive(Clone, Default)]
@@ -35,7 +35,6 @@ struct Demand {
 pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool> {
     let (mut staged, demands) = demands(terms, results);
     let mut costs = vec![Cost::default(); terms.list.len()];
-    let largest = terms.list.iter().filter(|term| !term.is_view()).map(Term::bytes).max().unwrap_or(0);
     let read = |id| Cost { ops: 1, depth: 0, reads: vec![id] };
     for (id, term) in terms.list.iter().enumerate().filter(|(id, _)| demands[*id].users > 0) {
         if let Kind::SerialReduce(_) = term.kind {
@@ -48,7 +47,7 @@ pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool>
         }
         let cost = inline_cost(terms, id, &costs);
         if term.window == Some((id, 0)) {
-            staged[id] |= !fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
+            staged[id] |= !fuse || !inlines(terms, term, &cost, demands[id]);
         }
         costs[id] = if staged[id] { read(id) } else { cost };
     }
@@ -70,7 +69,7 @@ fn demands(terms: &Terms, results: &[Stored]) -> (Vec<bool>, Vec<Demand>) {
         }
         staged[id] |= match term.kind {
             Kind::Op(op) => matches!(op, Op::Scatter { .. } | Op::Assign),
-            Kind::Slot(_) | Kind::SerialReduce(_) => false,
+            Kind::Slot(_) | Kind::SerialReduce(_) | Kind::Window => false,
             _ => true,
         };
         let passed_on = if term.is_view() { demand } else { Demand { users: 1, repeated: false } };
@@ -116,8 +115,12 @@ fn inline_cost(terms: &Terms, id: Id, costs: &[Cost]) -> Cost {
     cost
 }
 
-fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand, negligible_bytes: usize) -> bool {
+fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand) -> bool {
     if cost.depth > MAX_DEPTH || cost.reads.len() > INLINE_READS {
+        return false;
+    }
+    let follows_reduction = || cost.reads.iter().any(|&id| matches!(terms[id].kind, Kind::RowReduce(_)));
+    if demand.repeated && cost.ops > BROADCAST_OPS && follows_reduction() {
         return false;
     }
     if demand.users == 1 {
@@ -126,5 +129,5 @@ fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand, negligible_b
     // Redoing it must not read, and so keep alive, much more than storing it would.
     let sources = cost.reads.iter().map(|&id| &terms[id]).filter(|source| !matches!(source.kind, Kind::Slot(_)));
     let bytes: usize = sources.map(|source| source.numel().min(term.numel()) * source.dtype.size()).sum();
-    cost.ops <= CHEAP_OPS && bytes <= (term.bytes() + term.bytes() / 4 + 64).max(negligible_bytes)
+    cost.ops <= CHEAP_OPS && bytes <= term.bytes() + term.bytes() / 4 + 64
 }

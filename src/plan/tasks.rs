@@ -86,7 +86,7 @@ impl Builder<'_> {
             Operand { place: self.place(base, offset), shape, strides, dtype: term.dtype }
         };
         let inputs = terms[id].inputs.iter().map(|&input| operand(input)).collect();
-        let outputs = terms.results(id).map(operand).collect();
+        let outputs = terms.outputs[&id].iter().map(|&output| operand(output)).collect();
         let work = Work::Call(Call { routine, inputs, outputs });
         Step { work, after: group.needs.clone(), origins: vec![terms[id].origin], bytes }
     }
@@ -100,7 +100,7 @@ impl Builder<'_> {
                 Kind::Slot(index) => Role::Slot(index),
                 _ => self.outputs.get(&owner).map_or(Role::Temporary, |&index| Role::Output(index)),
             };
-            let bytes = if let Role::Slot(_) = role { 8 } else { term.bytes() };
+            let bytes = if let Role::Slot(_) = role { 8 } else { term.stored_bytes() };
             self.storages.push(Storage { role, bytes, joined: term.kind == Kind::Join });
             self.storages.len() - 1
         });

@@ -33,9 +33,11 @@ pub(super) enum Kind {
     /// A copy into a part of a `Join`'s storage.
     Piece,
     Join,
-    /// Has no value. Its `Result`s are the terms that follow it.
+    /// Has no value. What it writes are its `Result`s, or windows on them.
     Call(Routine),
     Result,
+    /// The elements that its strides and `window` pick from the memory of an input or a result.
+    Window,
 }
 
 pub(super) struct Term {
@@ -63,8 +65,14 @@ impl Term {
         self.numel() * self.dtype.size()
     }
 
+    /// What storing it takes, with any padding after its rows.
+    pub fn stored_bytes(&self) -> usize {
+        let spans = self.shape.iter().zip(&self.strides).filter(|(size, _)| **size > 1);
+        spans.map(|(&size, &stride)| size * stride.max(0) as usize).fold(self.numel(), usize::max) * self.dtype.size()
+    }
+
     pub fn is_view(&self) -> bool {
-        matches!(self.kind, Kind::Op(op) if op.is_view())
+        self.kind == Kind::Window || matches!(self.kind, Kind::Op(op) if op.is_view())
     }
 
     /// A reshape that strides cannot express multiplies the size of address expressions, so it counts for more.
@@ -86,6 +94,8 @@ pub(super) struct Terms {
     pub list: Vec<Term>,
     /// Given to the terms that are added.
     pub origin: Origin,
+    /// By call.
+    pub outputs: FxHashMap<Id, Ids>,
     known: FxHashMap<(Kind, Ids, Sizes, DType, Strides), Id>,
 }
 
@@ -99,7 +109,12 @@ impl std::ops::Index<Id> for Terms {
 
 impl Terms {
     pub fn new() -> Terms {
-        Terms { list: Vec::new(), origin: Origin::current(), known: FxHashMap::default() }
+        Terms {
+            list: Vec::new(),
+            origin: Origin::current(),
+            outputs: FxHashMap::default(),
+            known: FxHashMap::default(),
+        }
     }
 
     /// Adds a term that is distinct from all others.
@@ -195,6 +210,29 @@ impl Terms {
         id
     }
 
+    pub fn window(&mut self, base: Id, offset: i64, shape: &[usize], strides: Strides) -> Id {
+        let id = self.push(Kind::Window, &[base], shape, self[base].dtype, strides);
+        self.list[id].window = Some((base, offset));
+        id
+    }
+
+    /// The concatenation as one window, if its parts already lie one after another in a library's result.
+    pub fn adjoining(&mut self, dim: usize, parts: &[Id], shape: &[usize]) -> Option<Id> {
+        let (first, (base, start)) = (&self[parts[0]], self[parts[0]].window?);
+        let mut strides = first.strides.clone();
+        if first.shape[dim] == 1 {
+            strides[dim] = self[*parts.get(1)?].window?.1 - start;
+        }
+        let mut next = start;
+        let adjoin = parts.iter().map(|&id| &self[id]).all(|part| {
+            let fits = part.window == Some((base, next)) && layout::same_strides(&part.shape, &part.strides, &strides);
+            next += part.shape[dim] as i64 * strides[dim];
+            fits
+        });
+        (adjoin && strides[dim] > 0 && self[base].kind == Kind::Result)
+            .then(|| self.window(base, start, shape, strides))
+    }
+
     /// The stages that write a stored term.
     pub fn producers(&self, id: Id) -> Ids {
         match self[id].kind {
@@ -202,10 +240,6 @@ impl Terms {
             Kind::Result | Kind::Join => self[id].inputs.clone(),
             _ => smallvec![id],
         }
-    }
-
-    pub fn results(&self, call: Id) -> impl Iterator<Item = Id> + '_ {
-        (call + 1..self.list.len()).take_while(|&id| self[id].kind == Kind::Result)
     }
 }
 

@@ -115,3 +115,37 @@ fn matmul_reads_transposes_and_slices_where_they_are() {
     let product = a.narrow(1, 32, 32).matmul(&b.narrow(1, 64, 32).t());
     assert_eq!(gpu_plan(&[&product]).steps.len(), 1);
 }
+
+#[test]
+fn the_gradients_of_a_packed_projection_are_joined_without_a_copy() {
+    let packed = input(&[4, 128, 3 * 256]).to_dtype(DType::BF16);
+    realize(&[&packed]);
+    let packed = packed.with_grad();
+    let heads: Vec<Tensor> =
+        packed.chunk(3, -1).iter().map(|part| part.reshape((4, 128, 4, 64)).transpose(1, 2)).collect();
+    let mixed = scaled_dot_product_attention(&heads[0], &heads[1], &heads[2], AttentionOptions::new().causal(true));
+    mixed.backward_with(&mixed.detach());
+    let plan = gpu_plan(&[&packed.grad().unwrap()]);
+    assert_eq!((plan.steps.len(), kernels(&plan)), (2, 0));
+}
+
+#[test]
+fn an_odd_vocabulary_moves_no_more_than_a_round_one() {
+    let [odd, round] =
+        [50257, 50304].map(|vocab| gpt_plan(Gpt2Config::new().layers(1).vocab(vocab), [4, 1024], DType::BF16));
+    let moved = |plan: &Plan| plan.steps.iter().map(|step| step.bytes).sum::<usize>();
+    assert!(moved(&odd) <= moved(&round) && odd.arena_bytes <= round.arena_bytes);
+    for step in &odd.steps {
+        let Work::Call(call) = &step.work else { continue };
+        let mut strides = call.inputs.iter().chain(&call.outputs).flat_map(|operand| &operand.strides);
+        assert!(strides.all(|stride| *stride == 1 || stride % 8 == 0));
+    }
+}
+
+#[test]
+fn a_vector_times_a_matrix_is_one_kernel_with_its_bias_and_activation() {
+    let (x, layer) =
+        (input(&[1, 768]), Linear { weight: Param::new(input(&[3072, 768])), bias: Some(Param::new(input(&[3072]))) });
+    let plan = gpu_plan(&[&no_grad(|| layer.forward(&x).gelu())]);
+    assert_eq!((plan.steps.len(), kernels(&plan)), (1, 1));
+}

@@ -2,10 +2,10 @@
 
 use crate::prelude::*;
 
-/// `16 · x`, in four launches.
+/// `16 · x`, in four matmuls.
 fn times_sixteen(x: &Tensor) -> Tensor {
     let two = Tensor::from_vec(vec![2.0, 0.0, 0.0, 2.0], [2, 2]).to(x.device());
-    (0..4).fold(x.reshape((1, 2)), |x, _| x.matmul(&two)).reshape(2)
+    (0..4).fold(x.expand((2, 2)), |x, _| x.matmul(&two)).mean_dim(0)
 }
 
 fn pair(a: f32, b: f32) -> Tensor {

@@ -180,3 +180,19 @@ fn attention_in_single_precision() {
         scaled_dot_product_attention(&x[0], &x[0].sin(), &x[0].cos(), AttentionOptions::new().causal(true))
     });
 }
+
+#[test]
+fn products_with_a_size_of_one() {
+    for [m, k, n] in [[1, 769, 2304], [1, 5003, 1031], [4099, 263, 1], [517, 1, 1031], [1, 100_003, 1]] {
+        check(DType::F32, 2e-5, &[&[m, k], &[k, n]], |x| x[0].matmul(&x[1]));
+    }
+    check(DType::BF16, 2e-2, &[&[1, 768], &[3072, 768], &[3072]], |x| linear(&x[0], &x[1], Some(&x[2])));
+    check(DType::F32, 2e-5, &[&[12, 1, 256], &[12, 256, 64]], |x| x[0].softmax(-1).matmul(&x[1]));
+}
+
+#[test]
+fn a_half_classifier_with_an_odd_number_of_classes() {
+    check(DType::BF16, 2e-2, &[&[264, 104], &[10_007, 104]], |x| {
+        cross_entropy(&linear(&x[0], &x[1], None), &positions(264, 10_007, &x[0]))
+    });
+}

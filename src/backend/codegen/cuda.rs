@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     DType,
-    graph::Fold,
+    graph::{Fold, MapOp},
     plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member, Pass, Place, Reg, Store, Var},
 };
 use std::fmt::Write;
@@ -29,6 +29,9 @@ pub(crate) enum Word {
     /// The address of the device's table of faults.
     Faults,
 }
+
+/// A block that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
+const PREFETCHED_ROUNDS: usize = 2;
 
 macro_rules! emit {
     ($printer:expr, $($text:tt)+) => {{
@@ -119,8 +122,10 @@ impl Printer<'_> {
         }
 
         let (unsigned, signed) = if wide { ("u64", "i64") } else { ("u32", "i32") };
+        let threads = self.schedule.threads();
+        let resident = if self.schedule.loops { format!(", {}", 1024 / threads) } else { String::new() };
         emit!(self, "typedef {signed} I;\ntypedef {unsigned} U;");
-        emit!(self, "extern \"C\" __global__ void __launch_bounds__({})", self.schedule.threads());
+        emit!(self, "extern \"C\" __global__ void __launch_bounds__({threads}{resident})");
         emit!(self, "fused(const __grid_constant__ Parameters<{}> p) {{", words.len());
         emit!(self, "I block = blockIdx.x;");
         emit!(self, "int member = 0;");
@@ -166,7 +171,7 @@ impl Printer<'_> {
     }
 
     fn grid(&mut self, columns: usize, has_partials: bool) {
-        let (kernel, Schedule { lanes, unroll, width, height, loops, .. }) = (self.kernel, self.schedule);
+        let (kernel, Schedule { lanes, unroll, width, height, loops, across, .. }) = (self.kernel, self.schedule);
         let (vectors, is_tiled) = (columns / lanes, !kernel.reduces_rows());
         let limit = (vectors % (width * unroll) != 0).then_some(vectors);
         let partials = || {
@@ -175,7 +180,10 @@ impl Printer<'_> {
                 .iter()
                 .filter_map(|store| if let Effect::Partial(fold) = store.effect { Some((store, fold)) } else { None })
         };
-        emit!(self, "const I x = threadIdx.x % {width}, y = threadIdx.x / {width};");
+        match across {
+            true => emit!(self, "const I x = threadIdx.x / {height}, y = threadIdx.x % {height};"),
+            false => emit!(self, "const I x = threadIdx.x % {width}, y = threadIdx.x / {width};"),
+        }
         emit!(self, "const I first = {};", if is_tiled { format!("block * {width} + x") } else { "x".to_owned() });
         if has_partials {
             for (store, fold) in partials() {
@@ -189,6 +197,7 @@ impl Printer<'_> {
             }
             emit!(self, "const I start = (I)blockIdx.y * (I)p.words[1], end = lesser(extent, start + (I)p.words[1]);");
             emit!(self, "for (I top = start; top < end; top += {height}) {{");
+            self.prefetch(limit);
         } else {
             emit!(self, "const I top = block * {height}, end = extent;");
         }
@@ -212,13 +221,12 @@ impl Printer<'_> {
                 self.declare(&pass.elements);
                 self.sweep(pass, stores, "next", limit);
                 emit!(self, "}}");
+                self.sweep_remainder(pass, stores, columns);
             }
             for (reg, fold, _) in self.reductions(pass) {
-                emit!(
-                    self,
-                    "v{reg} = fold_row<{width}, {height}>(v{reg}, {});",
-                    folder(fold, kernel.values[reg].dtype)
-                );
+                let (function, folder) =
+                    (if across { "fold_across" } else { "fold_row" }, folder(fold, kernel.values[reg].dtype));
+                emit!(self, "v{reg} = {function}<{width}, {height}>(v{reg}, {folder});");
             }
         }
         for Store { argument, address, value, .. } in kernel.stores.iter().filter(|store| store.effect == Effect::Row) {
@@ -244,6 +252,38 @@ impl Printer<'_> {
             emit!(self, "}}");
             emit!(self, "}}");
         }
+    }
+
+    /// The columns after the last whole vector, one to a thread.
+    fn sweep_remainder(&mut self, pass: &Pass, stores: bool, columns: usize) {
+        let whole = self.schedule;
+        let remainder = columns % whole.lanes;
+        if remainder > 0 {
+            emit!(self, "if (x < {remainder}) {{");
+            self.set_lanes(1);
+            self.schedule.unroll = 1;
+            self.declare(&pass.elements);
+            self.sweep(pass, stores, &format!("{} + x", columns - remainder), None);
+            self.set_lanes(whole.lanes);
+            self.schedule = whole;
+            emit!(self, "}}");
+        }
+    }
+
+    fn prefetch(&mut self, limit: Option<usize>) {
+        emit!(self, "if (const I row = top + y + {}; row < end) {{", PREFETCHED_ROUNDS * self.schedule.height);
+        self.open_vectors("first", limit);
+        for value in self.kernel.values.iter().filter(|value| value.class == Class::Element) {
+            if let Instr::Load { argument, address } = &value.instr
+                && address.uses(Var::Row)
+                && address.regs().is_empty()
+                && let Some(first) = self.vector_address(*argument, address)
+            {
+                emit!(self, "prefetch(a{argument} + {first});");
+            }
+        }
+        emit!(self, "}}");
+        emit!(self, "}}");
     }
 
     fn reductions(&self, pass: &Pass) -> Vec<(Reg, Fold, Reg)> {
@@ -340,7 +380,9 @@ impl Printer<'_> {
             }
             Instr::Map(op, operands) => {
                 let names: Vec<String> = operands.iter().map(|&operand| self.name(operand, "l")).collect();
-                expression::map(*op, &names, self.kernel.values[operands[operands.len() - 1]].dtype, value.dtype)
+                let source = self.kernel.values[operands[operands.len() - 1]].dtype;
+                let shortcut = if *op == MapOp::Eq { self.is_at_position(operands) } else { None };
+                shortcut.unwrap_or_else(|| expression::map(*op, &names, source, value.dtype))
             }
             Instr::Reduce(..) => unreachable!("a sweep accumulates each reduction"),
         };
@@ -348,6 +390,18 @@ impl Printer<'_> {
             Class::Element => self.each_lane(&format!("v{reg}[u][l] = {expression};")),
             Class::Scalar | Class::Row => emit!(self, "const {} v{reg} = {expression};", register(value.dtype)),
         }
+    }
+
+    /// A position equals a value of the row: one 32-bit comparison for each lane, in place of three instructions.
+    fn is_at_position(&self, operands: &[Reg]) -> Option<String> {
+        let (position, other) = (&self.kernel.values[operands[0]], &self.kernel.values[operands[1]]);
+        let Instr::Position(index) = &position.instr else { return None };
+        let (first, step) = index.in_lanes(self.schedule.lanes).along_lanes(|reg| self.differs[reg])?;
+        let applies = !self.schedule.wide && position.class == Class::Element && other.class < Class::Element;
+        (applies && position.dtype == DType::I64 && index.range().0 >= 0).then(|| {
+            let (wanted, first) = (operands[1], self.index(&first, "0"));
+            format!("((u64)v{wanted} >> 31 ? ~0u : (u32)v{wanted}) - (u32){first} == (u32)(l * {step})")
+        })
     }
 
     fn store(&mut self, &Store { argument, ref address, value, effect }: &Store) {

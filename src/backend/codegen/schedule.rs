@@ -1,11 +1,13 @@
 //! How a kernel's domain is dealt out to threads.
 
-use crate::plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member};
+use crate::plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member, Var};
 
 /// The longest row that a block keeps in registers.
 pub(crate) const RESIDENT_ROW: usize = 8192;
 const BLOCK: usize = 256;
 const LARGEST_BLOCK: usize = 1024;
+/// Two of these share a multiprocessor, so that one loads its row while the other computes.
+const LOOPING_BLOCK: usize = 512;
 const WARP: usize = 32;
 /// With fewer vectors than this a GPU has threads to spare, so each takes just one.
 const SPARE_THREADS: usize = 1 << 17;
@@ -19,6 +21,8 @@ pub(super) struct Schedule {
     pub height: usize,
     /// A row is too long for registers, so each pass loops along it.
     pub loops: bool,
+    /// Rows lie next to each other in memory, so neighbouring threads take neighbouring rows.
+    pub across: bool,
     /// Some index does not fit 32 bits.
     pub wide: bool,
 }
@@ -26,17 +30,26 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn new(kernel: &Kernel, members: &[Member]) -> Schedule {
         let (lanes, wide) = (lanes(kernel), needs_64_bits(kernel, members));
-        let flat = Schedule { lanes, unroll: 1, width: BLOCK, height: 1, loops: false, wide };
+        let flat = Schedule { lanes, unroll: 1, width: BLOCK, height: 1, loops: false, across: false, wide };
         let Domain::Grid { columns, chunks } = kernel.domain else { return flat };
+        let rows: usize = members.iter().map(|member| member.extent).sum();
+        if kernel.reduces_rows() && columns > RESIDENT_ROW {
+            let width = if rows * LARGEST_BLOCK < SPARE_THREADS { LARGEST_BLOCK } else { LOOPING_BLOCK };
+            let loads = kernel.values.iter().filter(|value| matches!(value.instr, Instr::Load { .. }));
+            let loads = loads.filter(|value| value.class == Class::Element).count().max(1);
+            return Schedule { unroll: (32 / (lanes * loads)).clamp(1, 8), width, loops: true, ..flat };
+        }
         let lanes = lanes.min(1 << columns.trailing_zeros());
         let vectors = columns / lanes;
-        if kernel.reduces_rows() && columns > RESIDENT_ROW {
-            return Schedule { lanes, unroll: (16 / lanes).min(8), width: LARGEST_BLOCK, loops: true, ..flat };
+        if chunks.is_none() && rows >= 8 && columns <= 2048 && reads_across_rows(kernel) {
+            let height = if rows * vectors >= 8 * SPARE_THREADS && columns <= 512 { WARP } else { 8 };
+            let width =
+                columns.div_ceil(4).min(vectors).next_power_of_two().clamp(WARP / height, LARGEST_BLOCK / height);
+            return Schedule { lanes, unroll: vectors.div_ceil(width), width, height, across: true, ..flat };
         }
         let (width, unroll) = if vectors <= WARP {
             (vectors.next_power_of_two(), 1)
         } else if kernel.reduces_rows() {
-            let rows: usize = members.iter().map(|member| member.extent).sum();
             // Column partials take registers of their own.
             let elements = if rows * vectors < SPARE_THREADS {
                 1
@@ -62,6 +75,25 @@ impl Schedule {
 /// The first of the widths that leaves the fewest threads without a vector.
 fn least_idle(vectors: usize, widths: impl Iterator<Item = usize>) -> usize {
     widths.min_by_key(|&width| vectors.next_multiple_of(width)).unwrap_or(WARP)
+}
+
+/// Whether some access steps by one element from row to row, and none that differs by row does so along the row.
+fn reads_across_rows(kernel: &Kernel) -> bool {
+    let loads = kernel.values.iter().filter_map(|value| match &value.instr {
+        Instr::Load { address, .. } => Some(address),
+        _ => None,
+    });
+    let addresses = loads.chain(kernel.stores.iter().map(|store| &store.address));
+    let addresses: Vec<&Index> = addresses.filter(|address| address.uses(Var::Column)).collect();
+    let follows = |atom: &Atom, var: Var| match atom {
+        Atom::Var(own, _) => *own == var,
+        Atom::Mod(operand, _) => operand.uses(var),
+        _ => false,
+    };
+    let steps_by_one = |address: &Index, var| address.terms.iter().any(|(atom, step)| *step == 1 && follows(atom, var));
+    let differs_by_row = |address: &Index| address.terms.iter().any(|(atom, _)| follows(atom, Var::Row));
+    addresses.iter().any(|address| steps_by_one(address, Var::Row))
+        && !addresses.iter().any(|address| steps_by_one(address, Var::Column) && differs_by_row(address))
 }
 
 /// As many as make the widest element's access 16 bytes.

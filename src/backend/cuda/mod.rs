@@ -24,6 +24,8 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 /// How many plans the host may be ahead of the device.
 const PLANS_IN_FLIGHT: usize = 2;
+/// Longer than the host takes to launch a library call.
+const PAUSE_NANOSECONDS: u64 = 200_000;
 
 pub(super) struct Cuda {
     device: Device,
@@ -145,7 +147,12 @@ impl Backend for Cuda {
     }
 
     fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
-        let start = self.call(|| Event::after(self.context, true))?;
+        // The device idles until all three are queued, so that the host's time to launch is not counted.
+        let start = self.call(|| {
+            let (pause, ()) = self.kernels.load(&[nvrtc::PAUSE.text], || ())?;
+            pause[0].launch(self.context.stream, [1, 1], 1, &mut [PAUSE_NANOSECONDS])?;
+            Event::after(self.context, true)
+        })?;
         launch()?;
         self.call(|| Event::after(self.context, true)?.since(&start))
     }
