@@ -111,5 +111,6 @@ pub use tensor::{Dim, Dims, Operand, Ranges, Shape};
 /// Runs the examples in the docs as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/autograd.md")]
+#[doc = include_str!("../docs/laziness.md")]
 #[doc = include_str!("../docs/pytorch.md")]
 struct Docs;
