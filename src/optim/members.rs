@@ -146,7 +146,8 @@ impl Members {
     ) {
         let mut counts = self.steps.0.lock();
         runtime::note_change(&self.steps, &mut counts.journal);
-        let mut shared: Vec<((Settings, i64, DType, Device), [Tensor; N])> = Vec::new();
+        type Key = (Settings, i64, DType, Device);
+        let mut shared: Vec<(Key, [Tensor; N])> = Vec::new();
         for (member, step) in self.members.iter_mut().zip(&mut counts.now) {
             let (value, Some(gradient)) = (member.parameter.tensor(), member.parameter.grad()) else { continue };
             *step += 1;

@@ -8,10 +8,8 @@ const BLOCKS: usize = 16;
 #[inline(always)]
 fn blocks<const N: usize>(key: u64, first: u64) -> [[u32; N]; 4] {
     let mut words = [[0; N]; 4];
-    for lane in 0..N {
-        let counter = first + lane as u64;
-        (words[0][lane], words[1][lane]) = (counter as u32, (counter >> 32) as u32);
-    }
+    words[0] = std::array::from_fn(|lane| (first + lane as u64) as u32);
+    words[1] = std::array::from_fn(|lane| ((first + lane as u64) >> 32) as u32);
     let (mut low, mut high) = (key as u32, (key >> 32) as u32);
     for _ in 0..10 {
         let [a, b, c, d] = &mut words;
