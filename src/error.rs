@@ -76,6 +76,15 @@ pub enum Error {
         /// The cause.
         reason: String,
     },
+    /// A file could not be downloaded.
+    #[error("{url}: {reason}")]
+    #[non_exhaustive]
+    Download {
+        /// What was asked for.
+        url: String,
+        /// The cause.
+        reason: String,
+    },
     /// A state dict does not fit the model or optimizer. Nothing was loaded.
     #[error(
         "the state dict does not fit{}{}{}",

@@ -55,7 +55,10 @@ mod backend;
 mod device;
 mod dtype;
 mod error;
+mod generate;
 mod graph;
+#[cfg(feature = "hub")]
+pub mod hub;
 mod io;
 mod layout;
 mod memory;
@@ -81,6 +84,7 @@ pub mod prelude {
         device::{Device, Stats},
         dtype::DType,
         error::{Error, Result},
+        generate::{GenerateOptions, KvCache, LanguageModel, generate, generate_stream},
         io::*,
         nn::*,
         optim::*,
@@ -103,6 +107,7 @@ pub mod prelude {
 }
 
 pub use dtype::{Element, Scalar};
+pub use generate::{Token, TokenStream};
 #[doc(inline)]
 pub use prelude::*;
 pub use runtime::{Explanation, Profile};

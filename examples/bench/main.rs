@@ -22,7 +22,7 @@ struct Args {
     /// Also print one step's time by kernel
     #[arg(long)]
     profile: bool,
-    /// Run each block of a GPT under `checkpoint`
+    /// Run each block of a GPT or a Llama under `checkpoint`
     #[arg(long)]
     checkpoint: bool,
 }

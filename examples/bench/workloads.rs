@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use oxyfuse::{
-    models::{Gpt2, Gpt2Config},
+    models::{Gpt2, Gpt2Config, Llama, LlamaConfig, ResNet, ResNetConfig},
     prelude::*,
 };
 
@@ -19,6 +19,12 @@ pub enum Workload {
     GptMini,
     /// Train GPT-2 124M on 16 × 1024 tokens
     Gpt2,
+    /// Train a Llama of the same size on 16 × 1024 tokens
+    Llama,
+    /// Train ResNet-50 on 128 images of 224 × 224
+    Resnet50,
+    /// One greedy token from GPT-2 124M, with a cache of 256 slots
+    Decode,
     /// Eight elementwise ops and a softmax over 16384 × 4096
     Chain,
     /// Multiply two matrices of 4096 × 4096
@@ -39,6 +45,9 @@ impl Workload {
             Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64, 256], 128),
             Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12, 64], 128),
             Workload::Gpt2 => gpt(device, config, [16, 1024], 50304),
+            Workload::Llama => llama(device, checkpoint),
+            Workload::Resnet50 => resnet50(device),
+            Workload::Decode => decode(device),
             Workload::Chain => chain(device, if gpu { 16384 } else { 2048 }),
             Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
         }
@@ -86,19 +95,56 @@ fn cnn(device: Device) -> Step {
     Box::new(move || step(&x, &y))
 }
 
-fn gpt(device: Device, config: Gpt2Config, [batch, context]: [usize; 2], vocab: usize) -> Step {
-    let model = Gpt2::new(config.context(context).vocab(vocab)).to(device);
+fn precision(device: Device) -> DType {
+    if matches!(device, Device::Cuda(_)) { DType::BF16 } else { DType::F32 }
+}
+
+fn gpt(device: Device, config: Gpt2Config, tokens: [usize; 2], vocab: usize) -> Step {
+    language_model(device, Gpt2::new(config.context(tokens[1]).vocab(vocab)), tokens, vocab)
+}
+
+fn llama(device: Device, checkpoint: bool) -> Step {
+    let config = LlamaConfig::new().layers(12).width(768).heads(12).hidden(2048).vocab(50304).tied(true);
+    language_model(device, Llama::new(config.checkpoint(checkpoint)), [16, 1024], 50304)
+}
+
+fn language_model(device: Device, model: impl Forward + 'static, [batch, context]: [usize; 2], vocab: usize) -> Step {
+    let model = model.to(device);
     let (x, y) = (labels([batch, context], vocab, device), labels([batch * context], vocab, device));
     let parameters = model.parameters();
     let mut optimizer = AdamW::new(parameters.clone(), 3e-4).weight_decay(0.1);
-    let precision = if matches!(device, Device::Cuda(_)) { DType::BF16 } else { DType::F32 };
     Box::new(move || {
         optimizer.zero_grad();
-        let loss = autocast(precision, || cross_entropy(&model.forward(&x).flatten(0, 1), &y));
+        let loss = autocast(precision(device), || cross_entropy(&model.forward(&x).flatten(0, 1), &y));
         loss.backward();
         let _ = clip_grad_norm(&parameters, 1.0);
         optimizer.step();
         Some(loss)
+    })
+}
+
+fn resnet50(device: Device) -> Step {
+    let model = ResNet::new(ResNetConfig::new(50)).to(device);
+    // Channels last, as a decoded image is.
+    let (pixels, y) = (Tensor::randn([128, 224, 224, 3]).to(device), labels([128], 1000, device));
+    let mut optimizer = Sgd::new(model.parameters(), 0.01).momentum(0.9);
+    Box::new(move || {
+        optimizer.zero_grad();
+        let loss = autocast(precision(device), || cross_entropy(&model.forward(&pixels.permute((0, 3, 1, 2))), &y));
+        loss.backward();
+        optimizer.step();
+        Some(loss)
+    })
+}
+
+/// Each token reaches the host. A new text begins when one has 256.
+fn decode(device: Device) -> Step {
+    let model = Gpt2::new(Gpt2Config::new().vocab(50304)).to(device).to_dtype(precision(device));
+    let model: &'static Gpt2 = Box::leak(Box::new(model));
+    let mut tokens = std::iter::repeat_with(|| generate_stream(model, &[[0]], GenerateOptions::new(256))).flatten();
+    Box::new(move || {
+        tokens.next().expect("the texts never end").expect("the device has room for the cache");
+        None
     })
 }
 

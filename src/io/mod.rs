@@ -2,6 +2,8 @@
 
 mod safetensors;
 
+pub(crate) use safetensors::Safetensors;
+
 use crate::{Error, Module, Result, StateDict};
 use std::{fs::File, io::Write, path::Path};
 
@@ -18,8 +20,7 @@ pub fn load(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<()
 
 /// Reads a safetensors file onto the CPU.
 pub fn load_tensors(path: impl AsRef<Path>) -> Result<StateDict> {
-    let path = path.as_ref();
-    safetensors::decode(&std::fs::read(path).map_err(|error| Error::file(path, error))?, path)
+    Safetensors::open(path.as_ref())?.read_all()
 }
 
 fn write_atomically(path: &Path, bytes: &[u8]) -> std::io::Result<()> {

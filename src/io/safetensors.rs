@@ -1,8 +1,17 @@
 //! State dicts as safetensors.
 
-use crate::{DType, Element, Error, Result, StateDict, Tensor, dtype::with_element, layout::MAX_RANK};
-use safetensors::{Dtype, SafeTensors, tensor::TensorView};
-use std::{collections::HashMap, path::Path};
+use crate::{DType, Device, Element, Error, Result, StateDict, Tensor, dtype::with_element, layout::MAX_RANK, runtime};
+use memmap2::{Mmap, MmapOptions};
+use safetensors::{
+    Dtype, SafeTensors,
+    tensor::{TensorInfo, TensorView},
+};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    path::{Path, PathBuf},
+};
 
 /// The metadata key of the format's version. A file without it is someone else's, and is read as it stands.
 const VERSION_KEY: &str = "oxyfuse_format";
@@ -36,24 +45,73 @@ pub(super) fn encode(state: &StateDict, path: &Path) -> Result<Vec<u8>> {
     views.and_then(|views| safetensors::serialize(views, Some(metadata))).map_err(|error| Error::file(path, error))
 }
 
-pub(super) fn decode(bytes: &[u8], path: &Path) -> Result<StateDict> {
-    let invalid = |error| Error::file(path, format_args!("not a whole safetensors file: {error}"));
-    let (_, header) = SafeTensors::read_metadata(bytes).map_err(invalid)?;
-    if let Some(version) = header.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY))
-        && !version.parse().is_ok_and(|version: u32| version <= VERSION)
-    {
-        return Err(Error::file(path, format_args!("its format is version {version}, which needs a newer oxyfuse")));
-    }
-    let tensor = |(name, view): (&str, TensorView)| {
-        let refuse = |reason: String| Error::file(path, format_args!("{name} {reason}"));
-        let known = DTYPES.iter().find(|pair| pair.1 == view.dtype());
-        let dtype = known.ok_or_else(|| refuse(format!("is {}, which oxyfuse has no dtype for", view.dtype())))?.0;
-        if view.shape().len() > MAX_RANK || !crate::layout::is_addressable(view.shape()) {
-            return Err(refuse(format!("is {:?}, which is more than a tensor can be", view.shape())));
+/// An open file whose header has been checked.
+pub(crate) struct Safetensors {
+    path: PathBuf,
+    file: File,
+    entries: BTreeMap<String, TensorInfo>,
+    /// Where the entries' offsets count from.
+    data_start: usize,
+}
+
+impl Safetensors {
+    pub fn open(path: &Path) -> Result<Safetensors> {
+        let file = File::open(path).map_err(|error| Error::file(path, error))?;
+        if path.is_dir() {
+            return Err(Error::file(path, "it is a folder, not a file"));
         }
-        Ok((name.to_owned(), with_element!(dtype, T => Tensor::from_data(elements::<T>(view.data()), view.shape()))))
-    };
-    SafeTensors::deserialize(bytes).map_err(invalid)?.iter().map(tensor).collect()
+        let (header_bytes, header) = SafeTensors::read_metadata(&map(&file, &MmapOptions::new(), path)?)
+            .map_err(|error| Error::file(path, format_args!("not a whole safetensors file: {error}")))?;
+        if let Some(version) = header.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY))
+            && !version.parse().is_ok_and(|version: u32| version <= VERSION)
+        {
+            return Err(Error::file(
+                path,
+                format_args!("its format is version {version}, which needs a newer oxyfuse"),
+            ));
+        }
+        let entries = header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
+        Ok(Safetensors { path: path.to_owned(), file, entries, data_start: size_of::<u64>() + header_bytes })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.entries.iter().map(|(name, info)| (name.as_str(), info.shape.as_slice()))
+    }
+
+    /// One of the tensors in `shapes`. It is mapped alone, so its pages leave the process once it is copied.
+    pub fn read(&self, name: &str, device: Device) -> Result<Tensor> {
+        let TensorInfo { dtype: stored, shape, data_offsets: (start, end) } = &self.entries[name];
+        let refuse = |reason: String| Error::file(&self.path, format_args!("{name} {reason}"));
+        let known = DTYPES.iter().find(|pair| pair.1 == *stored);
+        let dtype = known.ok_or_else(|| refuse(format!("is {stored}, which oxyfuse has no dtype for")))?.0;
+        if shape.len() > MAX_RANK || !crate::layout::is_addressable(shape) {
+            return Err(refuse(format!("is {shape:?}, which is more than a tensor can be")));
+        }
+        let bytes =
+            map(&self.file, MmapOptions::new().offset((self.data_start + start) as u64).len(end - start), &self.path)?;
+        // Any bits are a float. Bools must be checked, and integers carry their range.
+        Ok(match dtype.is_float() {
+            true => Tensor::new(runtime::upload(&bytes, shape, dtype, None, device)),
+            false => with_element!(dtype, T => Tensor::from_data(elements::<T>(&bytes), shape)).to(device),
+        })
+    }
+
+    /// Onto the CPU. The largest go first: each is in memory twice while it is copied.
+    pub fn read_all(&self) -> Result<StateDict> {
+        let mut entries: Vec<_> = self.entries.iter().collect();
+        entries.sort_by_key(|(_, info)| Reverse(info.data_offsets.1 - info.data_offsets.0));
+        entries.into_iter().map(|(name, _)| Ok((name.clone(), self.read(name, Device::Cpu)?))).collect()
+    }
+}
+
+#[allow(unsafe_code)]
+fn map(file: &File, range: &MmapOptions, path: &Path) -> Result<Mmap> {
+    // SAFETY: no process may write to the file while it is being loaded. `save` replaces a file, and never writes to it.
+    unsafe { range.map(file) }.map_err(|error| Error::file(path, error))
 }
 
 /// The bytes need not be aligned.

@@ -1,25 +1,27 @@
 //! The basic layers, with PyTorch's parameter names and initial values.
 
+use super::{lora::LoraSlot, module::Leaf};
 use crate::{
-    Forward, Mode, Module, Param, Tensor, dropout, layer_norm, linear,
+    Forward, Mode, Module, Param, Tensor, Visitor, dropout, layer_norm, linear,
     origin::{enter, require},
 };
 
 /// `x · weightᵀ + bias` on the last dimension.
-#[derive(Debug, Module)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Linear {
     /// `[outputs, inputs]`
     pub weight: Param,
     /// `[outputs]`
     pub bias: Option<Param>,
+    pub(super) lora: LoraSlot,
 }
 
 impl Linear {
     /// With a bias. Both parameters start uniform within ±1/√inputs.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize) -> Linear {
-        Linear { weight: Linear::initial(&[outputs, inputs], inputs), bias: None }.bias(true)
+        Linear { weight: Linear::initial(&[outputs, inputs], inputs), bias: None, lora: LoraSlot::default() }.bias(true)
     }
 
     /// With a bias or without one.
@@ -37,9 +39,18 @@ impl Linear {
     }
 }
 
+impl Module for Linear {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.show(Leaf::Linear(self));
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        self.lora.visit(visitor);
+    }
+}
+
 impl Forward for Linear {
     fn forward(&self, x: &Tensor) -> Tensor {
-        linear(x, &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref())
+        self.lora.adapt(x, linear(x, &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref()))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The trait that finds a model's state, and all that follows from that.
 
-use super::{Buffer, Mode, Param, StateDict, state_dict};
+use super::{Buffer, Linear, Mode, Param, StateDict, state_dict};
 use crate::{
     DType, Device, Result, Tensor,
     error::OrPanic,
@@ -111,6 +111,8 @@ pub(super) enum Leaf<'a> {
     Param(&'a Param),
     Buffer(&'a Buffer),
     Mode(&'a Mode),
+    /// Shown before its parameters, so that an adapter can find it.
+    Linear(&'a Linear),
 }
 
 impl Visitor<'_> {
@@ -123,6 +125,10 @@ impl Visitor<'_> {
         self.path.push_str(name);
         module.visit(self);
         self.path.truncate(parent);
+    }
+
+    pub(super) fn show(&mut self, leaf: Leaf<'_>) {
+        (self.found)(&self.path, leaf);
     }
 }
 
@@ -137,7 +143,7 @@ fn convert(module: &impl Module, change: impl Fn(Tensor) -> Tensor) {
             parameter.set_grad(parameter.grad().map(&change));
         }
         Leaf::Buffer(buffer) => buffer.variable.replace(&change(buffer.tensor())),
-        Leaf::Mode(_) => {}
+        Leaf::Mode(_) | Leaf::Linear(_) => {}
     });
 }
 
@@ -153,7 +159,7 @@ macro_rules! leaves {
     ($($leaf:ident),+) => {$(
         impl Module for $leaf {
             fn visit(&self, visitor: &mut Visitor<'_>) {
-                (visitor.found)(&visitor.path, Leaf::$leaf(self));
+                visitor.show(Leaf::$leaf(self));
             }
         }
     )+};

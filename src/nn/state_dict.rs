@@ -41,6 +41,11 @@ pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict) -> Result
     Ok(())
 }
 
+/// Takes values as they are, in any dtype and on any device. There must be one for each name.
+pub(crate) fn replace_state(module: &impl Module, state: &StateDict) {
+    variables(module).iter().for_each(|(name, variable)| variable.replace(&state[name]));
+}
+
 /// Fails unless `state` has exactly the keys and shapes of `destination`.
 pub(crate) fn check_fit(state: &StateDict, destination: &StateDict) -> Result<()> {
     let absent =

@@ -17,6 +17,7 @@ pub struct AttentionOptions {
     mask: Option<Tensor>,
     scale: Option<f64>,
     dropout: f64,
+    grouped: bool,
 }
 
 impl AttentionOptions {
@@ -49,6 +50,11 @@ impl AttentionOptions {
     pub fn dropout(self, p: f64) -> AttentionOptions {
         AttentionOptions { dropout: p, ..self }
     }
+
+    /// Lets `k` and `v` have fewer heads than `q`, in `[.., heads, time, features]`. Each serves a run of `q`'s.
+    pub fn enable_gqa(self, grouped: bool) -> AttentionOptions {
+        AttentionOptions { grouped, ..self }
+    }
 }
 
 /// `softmax(q · kᵀ / √features) · v`, on tensors of `[.., time, features]`. A query that sees no key gives zeros.
@@ -72,6 +78,13 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
         "of {}, q and k must agree in features, k and v in time",
         shapes()
     );
+    if let (true, Some(heads), Some(shared)) = (options.grouped, q_batch.last(), k_batch.last())
+        && heads != shared
+    {
+        let divides = *shared > 0 && heads % shared == 0 && v_batch.last() == Some(shared);
+        require!(divides, "of {}, k and v must agree in heads, and those must divide q's", shapes());
+        return grouped([&q, &k, &v], AttentionOptions { grouped: false, ..options });
+    }
     let Some(batch) = layout::broadcast(q_batch, k_batch).and_then(|batch| layout::broadcast(&batch, v_batch)) else {
         fail!("the leading dimensions of {} do not broadcast", shapes())
     };
@@ -99,6 +112,20 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
     let [q, k, v] = [q, k, v].map(|x| x.view(&[layout::numel(&batch) / heads, heads, x.size(-2), x.size(-1)]));
     let attention = Attention { causal: options.causal, tf32: Modes::current().tf32, scale: scale.to_bits() };
     fused(attention, [&q, &k, &v]).view(&[&batch[..], &[*queries, *v_features]].concat())
+}
+
+#[track_caller]
+fn grouped([q, k, v]: [&Tensor; 3], options: AttentionOptions) -> Tensor {
+    let (heads, shared) = (q.size(-3), k.size(-3));
+    let is_same_for_heads = |mask: &Tensor| mask.shape().iter().rev().skip(1).take(2).all(|&size| size == 1);
+    if q.size(-2) > 1 || q.numel() == 0 || options.causal || !options.mask.iter().all(is_same_for_heads) {
+        let [k, v] = [k, v].map(|x| x.repeat_interleave(heads / shared, -3));
+        return scaled_dot_product_attention(q, &k, &v, options);
+    }
+    // With one query, the heads of a group stand as queries of one head, and the keys and values are not copied.
+    let regrouped =
+        |x: &Tensor, sizes: [usize; 2]| x.view(&[&x.shape()[..x.ndim() - 3], &sizes, &[x.size(-1)]].concat());
+    regrouped(&scaled_dot_product_attention(&regrouped(q, [shared, heads / shared]), k, v, options), [heads, 1])
 }
 
 #[track_caller]

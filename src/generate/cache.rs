@@ -1,0 +1,123 @@
+//! The keys and values of the tokens that a model has seen.
+
+use crate::prelude::*;
+
+/// Capacities are powers of two from this up, so that a long text needs few plans.
+const LEAST_CAPACITY: usize = 256;
+
+/// The keys and values that a [`LanguageModel`] keeps from one token to the next.
+///
+/// They are written in place, and the position is run-time data, so one plan serves every token until the capacity
+/// doubles. [`generate()`](crate::generate()) makes its own; a loop of yours needs one, and belongs under [`no_grad`].
+#[derive(Debug, Default)]
+pub struct KvCache {
+    /// Keys and values, each `[batch, heads, capacity, features]`.
+    layers: Vec<[Tensor; 2]>,
+    /// `0..capacity`, on the device.
+    slots: Option<Tensor>,
+    /// `[batch, 1]`: how many slots come before each sequence's first token, if any has some.
+    padding: Option<Tensor>,
+    /// The slots of the tokens in hand.
+    start: usize,
+    end: usize,
+    /// The slots that each of those tokens sees, unless that is plain causal attention among them.
+    mask: Option<Tensor>,
+}
+
+impl KvCache {
+    /// With no tokens. It takes its sizes, dtype and device from its first use.
+    pub fn new() -> KvCache {
+        KvCache::default()
+    }
+
+    pub(super) fn padded(padding: Tensor) -> KvCache {
+        KvCache { padding: Some(padding), ..KvCache::new() }
+    }
+
+    /// Takes the next `[batch, time]` tokens in hand, and gives their positions: `[batch, time]`, or `[1, time]` if all
+    /// sequences agree.
+    #[track_caller]
+    pub fn advance(&mut self, ids: &Tensor) -> Tensor {
+        let (shape, device) = (ids.shape(), ids.device());
+        assert!(
+            shape.len() == 2 && shape[1] > 0,
+            "KvCache::advance: the ids are {shape:?}, not [batch, time] with a time of at least one"
+        );
+        let time = shape[1];
+        (self.start, self.end) = (self.end, self.end + time);
+        let (capacity, known) = (self.capacity(), self.slots.take());
+        let slots = known
+            .filter(|slots| slots.numel() == capacity)
+            .unwrap_or_else(|| Tensor::from_data((0..capacity as i64).collect(), [1, 1, 1, capacity]).to(device));
+        let own = slots.narrow(3, 0, time).reshape((1, time)) + self.start;
+
+        // The first tokens attend to one another alone, not to a cache that is mostly empty.
+        let keys = if self.start == 0 { slots.narrow(3, 0, time) } else { slots.clone() };
+        let causal = || keys.le(own.reshape((1, 1, time, 1)));
+        self.mask = match &self.padding {
+            Some(padding) => Some(causal().logical_and(keys.ge(padding.reshape((-1, 1, 1, 1))))),
+            None => (self.start > 0).then(causal),
+        };
+        self.slots = Some(slots);
+        match &self.padding {
+            Some(padding) => (own - padding).clamp_min(0),
+            None => own,
+        }
+    }
+
+    /// Stores a layer's keys and values for the tokens in hand, and gives their causal attention over all so far.
+    ///
+    /// Each tensor is `[batch, heads, time, features]`. The keys and values may have fewer heads than the queries.
+    ///
+    /// # Panics
+    /// Unless [`advance`](KvCache::advance) was given this many tokens, and the layers come in order from zero.
+    #[track_caller]
+    pub fn attend(&mut self, layer: usize, q: &Tensor, k: &Tensor, v: &Tensor) -> Tensor {
+        let (time, capacity, known) = (self.end - self.start, self.capacity(), self.layers.len());
+        for x in [q, k, v] {
+            assert!(
+                x.ndim() == 4 && x.shape()[2] == time,
+                "KvCache::attend: {:?} is not [batch, heads, {time}, features], for the tokens given to `advance`",
+                x.shape()
+            );
+        }
+        if layer == known && self.start == 0 {
+            self.layers.push([k, v].map(|x| empty(x, capacity)));
+        }
+        let Some(stores) = self.layers.get_mut(layer) else {
+            panic!("KvCache::attend: layer {layer} is unknown. The first tokens must pass each, in order from zero")
+        };
+        for (store, new) in stores.iter_mut().zip([k, v]) {
+            let (batch, held) = (store.shape()[0], store.shape()[2]);
+            assert!(batch == new.shape()[0], "KvCache::attend: {:?} is not for a batch of {batch}", new.shape());
+            if held < capacity {
+                *store = empty(store, capacity).slice_assign((.., .., ..held), &*store);
+            }
+            *store = store.slice_assign((.., .., self.start..self.end), new);
+        }
+        let [k, v] = if self.start == 0 { [k, v] } else { stores.each_ref() };
+        let options = AttentionOptions::new().enable_gqa(true);
+        let options = match &self.mask {
+            Some(mask) => options.mask(mask),
+            None => options.causal(true),
+        };
+        scaled_dot_product_attention(q, k, v, options)
+    }
+
+    /// Makes these sequences the batch.
+    pub(super) fn select(&mut self, rows: &Tensor) {
+        for x in self.layers.iter_mut().flatten().chain(&mut self.padding) {
+            *x = x.index_select(0, rows);
+        }
+    }
+
+    fn capacity(&self) -> usize {
+        self.end.next_power_of_two().max(LEAST_CAPACITY)
+    }
+}
+
+/// Zeros, as a hidden slot's value is still multiplied by its weight of zero.
+fn empty(like: &Tensor, capacity: usize) -> Tensor {
+    let shape = like.shape();
+    Tensor::zeros([shape[0], shape[1], capacity, shape[3]]).to_dtype(like.dtype()).to(like.device())
+}

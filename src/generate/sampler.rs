@@ -1,0 +1,36 @@
+//! Drawing a token from scores, on their device.
+
+use crate::prelude::*;
+
+pub(super) struct Sampler {
+    temperature: f64,
+    top_k: usize,
+    top_p: f64,
+    /// Its own generator, so that how far a stream runs ahead leaves no mark on the process's.
+    rng: fastrand::Rng,
+}
+
+impl Sampler {
+    pub fn new(options: &GenerateOptions) -> Sampler {
+        Sampler {
+            temperature: options.temperature.unwrap_or(1.0),
+            top_k: options.top_k.unwrap_or(usize::MAX),
+            top_p: options.top_p.unwrap_or(1.0),
+            rng: fastrand::Rng::with_seed(Tensor::randint(0, i64::MAX, [1]).to_data()[0]),
+        }
+    }
+
+    /// A token for each row of `[batch, vocab]`.
+    pub fn draw(&mut self, scores: &Tensor) -> Tensor {
+        let batch = scores.size(0);
+        let (sorted, tokens) = scores.topk(self.top_k.min(scores.size(1)), 1);
+        let chances = (sorted / self.temperature).softmax(1);
+        let cumulative = chances.cumsum(1);
+        let kept = (&cumulative - &chances).lt(self.top_p).logical_and(chances.gt(0.0));
+        let total = kept.if_else(&cumulative, 0.0).max_keepdim(1);
+        let uniform = Tensor::from_vec((0..batch).map(|_| self.rng.f32()).collect(), [batch, 1]).to(scores.device());
+        // If rounding leaves no token past the draw, this gives the likeliest.
+        let rank = cumulative.gt(uniform * total).logical_and(kept).if_else(1.0, 0.0).argmax_keepdim(1);
+        tokens.gather(1, &rank).reshape(batch)
+    }
+}

@@ -1,0 +1,283 @@
+//! Low-rank adaptation (Hu et al., 2021): a frozen [`Linear`] learns through two thin matrices beside it.
+
+use super::module::{Leaf, walk};
+use crate::{
+    origin::{enter, require},
+    prelude::*,
+};
+use parking_lot::RwLock;
+use std::{
+    panic::{RefUnwindSafe, UnwindSafe},
+    path::Path,
+    sync::Arc,
+};
+
+// The names of an adapter's state, under its layer's. The first two are those of `peft`.
+const DOWN: &str = "lora_A.weight";
+const UP: &str = "lora_B.weight";
+const SCALE: &str = "lora_scale";
+
+/// The keyword arguments of [`Lora::attach`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LoraOptions {
+    rank: usize,
+    alpha: f64,
+    dropout: f64,
+    targets: Option<Vec<String>>,
+}
+
+impl LoraOptions {
+    /// Adapters of this rank on every [`Linear`], with an `alpha` equal to the rank and no dropout.
+    #[track_caller]
+    pub fn new(rank: usize) -> LoraOptions {
+        let _op = enter("LoraOptions::new");
+        require!(rank > 0, "the rank must be at least one");
+        LoraOptions { rank, alpha: rank as f64, dropout: 0.0, targets: None }
+    }
+
+    /// An adapter's output is scaled by `alpha / rank`.
+    pub fn alpha(self, alpha: f64) -> LoraOptions {
+        LoraOptions { alpha, ..self }
+    }
+
+    /// The dropout on an adapter's input. It is on until the model's next `eval`.
+    pub fn dropout(self, dropout: f64) -> LoraOptions {
+        LoraOptions { dropout, ..self }
+    }
+
+    /// Only the layers whose dotted paths end in one of these, such as `"q_proj"` or `"attn.c_proj"`.
+    pub fn targets(self, targets: &[impl AsRef<str>]) -> LoraOptions {
+        LoraOptions { targets: Some(targets.iter().map(|target| target.as_ref().to_owned()).collect()), ..self }
+    }
+}
+
+/// The adapters on one model. As a module it holds their state alone, so that is what [`save`] writes.
+///
+/// The model runs, moves and lists its adapters as its own. Dropping this handle leaves them there.
+///
+/// ```
+/// use oxyfuse::prelude::*;
+///
+/// let model = Sequential::new().add(Linear::new(16, 64)).add(Relu).add(Linear::new(64, 4));
+/// let lora = Lora::attach(&model, LoraOptions::new(2));
+/// let mut optimizer = AdamW::new(lora.parameters(), 1e-3);
+/// model.forward(&Tensor::randn([8, 16])).square().mean().backward();
+/// optimizer.step();
+/// lora.merge();
+/// assert_eq!(model.parameters().len(), 4);
+/// ```
+#[derive(Debug)]
+pub struct Lora {
+    sites: Vec<Site>,
+}
+
+/// One of a model's layers.
+#[derive(Debug)]
+struct Site {
+    path: String,
+    weight: Param,
+    slot: LoraSlot,
+    /// Something else in the model has the same weight.
+    is_tied: bool,
+}
+
+/// Where a [`Linear`] keeps its adapter. A clone shares it.
+#[derive(Clone, Debug, Default)]
+pub(super) struct LoraSlot(Arc<RwLock<Option<Arc<Adapter>>>>);
+
+// An adapter is put in or taken out whole.
+impl UnwindSafe for LoraSlot {}
+impl RefUnwindSafe for LoraSlot {}
+
+#[derive(Debug)]
+struct Adapter {
+    /// `[rank, inputs]`
+    down: Param,
+    /// `[outputs, rank]`
+    up: Param,
+    /// Saved with the matrices, so that a file says all that it means.
+    scale: Buffer,
+    dropout: Dropout,
+}
+
+impl Lora {
+    /// Freezes the model, and gives its layers adapters that at first change nothing. Those of halves are in `f32`.
+    ///
+    /// # Panics
+    /// If a target matches no layer, or a layer has an adapter already.
+    #[track_caller]
+    pub fn attach(model: &(impl Module + ?Sized), options: LoraOptions) -> Lora {
+        let (_op, mut sites) = (enter("Lora::attach"), sites_of(model));
+        if let Some(targets) = &options.targets {
+            for target in targets {
+                require!(
+                    sites.iter().any(|site| site.matches(target)),
+                    "no `Linear` has a path that ends in {target:?}"
+                );
+            }
+            sites.retain(|site| targets.iter().any(|target| site.matches(target)));
+        }
+        require!(!sites.is_empty(), "there is no `Linear` to adapt");
+        let mut adapters = Vec::new();
+        for site in &sites {
+            require!(site.slot.get().is_none(), "{:?} has an adapter already. Merge or remove it first", site.path);
+            adapters.push(Adapter::new(&site.weight.tensor(), &options));
+        }
+        Lora::install(model, sites, adapters)
+    }
+
+    /// Freezes the model, and gives it the adapters that [`save`] wrote, with no dropout. An error changes nothing.
+    pub fn load(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<Lora> {
+        let (path, state) = (path.as_ref(), load_tensors(path.as_ref())?);
+        // On slots of their own until they are whole.
+        let (mut sites, mut draft) = (Vec::new(), Vec::new());
+        for site in sites_of(model) {
+            let Some(down) = state.get(&site.name(DOWN)) else { continue };
+            if site.slot.get().is_some() {
+                return Err(Error::file(path, format_args!("the model's {:?} has an adapter already", site.path)));
+            }
+            let (weight, slot) = (site.weight.tensor(), LoraSlot::default());
+            let &[rank @ (1..), _] = down.shape() else {
+                return Err(Error::file(path, format_args!("{} is {:?}, not a matrix", site.name(DOWN), down.shape())));
+            };
+            if down.shape()[1] != weight.size(1) {
+                let reason = format!("{} is {:?}, for a weight of {:?}", site.name(DOWN), down.shape(), weight.shape());
+                return Err(Error::file(path, reason));
+            }
+            slot.set(Some(Adapter::new(&weight, &LoraOptions::new(rank))));
+            draft.push(Site { path: site.path.clone(), weight: site.weight.clone(), slot, is_tied: site.is_tied });
+            sites.push(site);
+        }
+        if sites.is_empty() {
+            return Err(Error::file(path, "it has no adapter for any of the model's layers"));
+        }
+        let draft = Lora { sites: draft };
+        draft.load_state_dict(&state).map_err(|error| match error {
+            Error::StateMismatch { .. } => Error::file(path, error),
+            _ => error,
+        })?;
+        Ok(Lora::install(model, sites, draft.sites.iter().filter_map(|site| site.slot.get()).collect()))
+    }
+
+    fn install(model: &(impl Module + ?Sized), sites: Vec<Site>, adapters: Vec<Arc<Adapter>>) -> Lora {
+        model.parameters().iter().for_each(|parameter| parameter.set_requires_grad(false));
+        sites.iter().zip(adapters).for_each(|(site, adapter)| site.slot.set(Some(adapter)));
+        Lora { sites }
+    }
+
+    /// Adds each adapter to its layer's weight and takes it off, so the model costs what it did. It stays frozen.
+    ///
+    /// # Panics
+    /// If an adapted weight is tied to another part of the model, which the sum would change too.
+    #[track_caller]
+    pub fn merge(self) {
+        let _op = enter("Lora::merge");
+        for site in &self.sites {
+            require!(!site.is_tied, "the weight of {:?} is tied to another. Leave it out of the targets", site.path);
+        }
+        for site in &self.sites {
+            let Some(adapter) = site.slot.get() else { continue };
+            let merged = no_grad(|| autocast(DType::F32, || adapter.added_to(&site.weight.tensor())));
+            realize(&[&merged]);
+            site.weight.set(merged);
+            site.slot.set(None);
+        }
+    }
+
+    /// Takes the adapters off, so the model computes what it did before them. It stays frozen.
+    pub fn remove(self) {
+        self.sites.iter().for_each(|site| site.slot.set(None));
+    }
+}
+
+impl Module for Lora {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.sites.iter().for_each(|site| visitor.child(&site.path, &site.slot));
+    }
+}
+
+/// Each layer once, under its first path.
+fn sites_of(model: &(impl Module + ?Sized)) -> Vec<Site> {
+    let (mut sites, mut uses) = (Vec::<Site>::new(), Vec::new());
+    walk(model, |path, leaf| match leaf {
+        Leaf::Linear(Linear { weight, lora, .. }) => {
+            sites.push(Site { path: path.to_owned(), weight: weight.clone(), slot: lora.clone(), is_tied: false });
+        }
+        Leaf::Param(parameter) => uses.push(parameter.identity()),
+        _ => {}
+    });
+    let mut distinct = Vec::new();
+    for (at, site) in sites.iter().enumerate() {
+        let is_same = |other: &&Site| Arc::ptr_eq(&other.slot.0, &site.slot.0);
+        if sites[..at].iter().filter(is_same).count() == 0 {
+            let weight_uses = uses.iter().filter(|&&used| used == site.weight.identity()).count();
+            let is_tied = weight_uses > sites.iter().filter(is_same).count();
+            distinct.push(Site {
+                path: site.path.clone(),
+                weight: site.weight.clone(),
+                slot: site.slot.clone(),
+                is_tied,
+            });
+        }
+    }
+    distinct
+}
+
+impl Site {
+    fn matches(&self, target: &str) -> bool {
+        self.path.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
+    fn name(&self, state: &str) -> String {
+        if self.path.is_empty() { state.to_owned() } else { format!("{}.{state}", self.path) }
+    }
+}
+
+impl LoraSlot {
+    fn get(&self) -> Option<Arc<Adapter>> {
+        self.0.read().clone()
+    }
+
+    fn set(&self, adapter: Option<Arc<Adapter>>) {
+        *self.0.write() = adapter;
+    }
+
+    /// What the layer gives for `input`, if its own weights give `output`.
+    #[track_caller]
+    pub fn adapt(&self, input: &Tensor, output: Tensor) -> Tensor {
+        let Some(adapter) = self.get() else { return output };
+        let (down, up) = (adapter.down.tensor(), adapter.up.tensor());
+        let thin = linear(&adapter.dropout.forward(&input.to_dtype(down.dtype())), &down, None);
+        (&output + linear(&(thin * adapter.scale.tensor()), &up, None)).to_dtype(output.dtype())
+    }
+}
+
+impl Module for LoraSlot {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        let Some(adapter) = self.get() else { return };
+        visitor.child(DOWN, &adapter.down);
+        visitor.child(UP, &adapter.up);
+        visitor.child(SCALE, &adapter.scale);
+        visitor.child("lora_dropout", &adapter.dropout);
+    }
+}
+
+impl Adapter {
+    #[track_caller]
+    fn new(weight: &Tensor, options: &LoraOptions) -> Arc<Adapter> {
+        let (outputs, inputs, rank) = (weight.size(0), weight.size(1), options.rank);
+        let beside = |x: Tensor| x.to(weight.device()).to_dtype(weight.dtype().computed_in());
+        Arc::new(Adapter {
+            down: Param::new(beside(Linear::new(inputs, rank).weight.tensor().detach())),
+            up: Param::new(beside(Tensor::zeros([outputs, rank]))),
+            scale: Buffer::new(beside(Tensor::from_vec(vec![(options.alpha / rank as f64) as f32], []))),
+            dropout: Dropout::new(options.dropout),
+        })
+    }
+
+    fn added_to(&self, weight: &Tensor) -> Tensor {
+        let change = self.up.tensor().widened().matmul(&self.down.tensor().widened()) * self.scale.tensor();
+        (weight + change).to_dtype(weight.dtype())
+    }
+}
