@@ -101,6 +101,15 @@ pub enum Error {
         /// Keys whose shapes differ, each with both shapes.
         misshapen: Vec<String>,
     },
+    /// A [`Trainer`](crate::Trainer)'s loss is infinite or NaN. Its last checkpoint was left as it was.
+    #[error("the loss became {loss} by step {step}: lower the learning rate, clip the gradients, or check the data")]
+    #[non_exhaustive]
+    Diverged {
+        /// The steps that had been taken.
+        step: usize,
+        /// The epoch's mean loss so far.
+        loss: f64,
+    },
 }
 
 fn list(kind: &str, keys: &[String]) -> String {
@@ -110,6 +119,12 @@ fn list(kind: &str, keys: &[String]) -> String {
 impl Error {
     pub(crate) fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Error {
         Error::File { path: path.into(), reason: reason.to_string() }
+    }
+
+    /// For a state dict with the right keys and shapes, and a value that cannot be.
+    pub(crate) fn impossible_state(what: &str) -> Error {
+        let unexpected = vec![format!("the value of {what}")];
+        Error::StateMismatch { missing: Vec::new(), unexpected, misshapen: Vec::new() }
     }
 }
 

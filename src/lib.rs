@@ -52,6 +52,7 @@ extern crate self as oxyfuse;
 
 #[allow(unsafe_code)]
 mod backend;
+mod data;
 mod device;
 mod dtype;
 mod error;
@@ -71,16 +72,14 @@ mod runtime;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod train;
 
 /// All that a program usually needs.
 pub mod prelude {
-    pub use crate::tensor::{
-        ContrastiveLoss, CosineEmbeddingLoss, DiceLoss, FocalLoss, InfoNceLoss, MarginRankingLoss, PowerErrorLoss,
-        SigmoidFocalLoss, adaptive_avg_pool1d, adaptive_max_pool1d, adaptive_max_pool2d, contrastive_loss,
-        cosine_embedding_loss, dice_loss, focal_loss, info_nce_loss, margin_ranking_loss, power_error_loss,
-        sigmoid_focal_loss,
-    };
     pub use crate::{
+        data::{
+            Batches, DataLoader, Dataset, Mnist, Subset, TensorDataset, map_chunks, map_reduce_chunks, random_split,
+        },
         device::{Device, Stats},
         dtype::DType,
         error::{Error, Result},
@@ -90,22 +89,27 @@ pub mod prelude {
         optim::*,
         runtime::profile,
         tensor::{
-            AttentionOptions, AvgPoolOptions, BceLoss, BceWithLogitsLoss, ConvOptions, ConvTransposeOptions,
-            CrossEntropyLoss, CustomKernel, EmbeddingBagMode, EmbeddingBagOptions, EmbeddingOptions, GaussianNllLoss,
-            HuberLoss, InterpolateMode, InterpolateOptions, KlDivLoss, L1Loss, MaxPoolOptions, MseLoss, NllLoss,
-            PadMode, PoissonNllLoss, Reduction, SmoothL1Loss, Tensor, TripletMarginLoss, VarOptions,
-            adaptive_avg_pool2d, allow_tf32, autocast, avg_pool1d, avg_pool2d, binary_cross_entropy,
-            binary_cross_entropy_with_logits, checkpoint, conv_transpose1d, conv_transpose2d, conv1d, conv2d,
-            cosine_similarity, cross_entropy, detect_anomaly, dropout, embedding, embedding_bag, embedding_with,
-            explain, gaussian_nll_loss, grad, group_norm, huber_loss, interpolate, kl_div, l1_loss, layer_norm, linear,
-            manual_seed, max_pool1d, max_pool2d, mse_loss, nll_loss, no_grad, normalize, one_hot, pad,
-            poisson_nll_loss, realize, rms_norm, scaled_dot_product_attention, smooth_l1_loss, triplet_margin_loss,
+            AttentionOptions, AvgPoolOptions, BceLoss, BceWithLogitsLoss, ContrastiveLoss, ConvOptions,
+            ConvTransposeOptions, CosineEmbeddingLoss, CrossEntropyLoss, CustomKernel, DiceLoss, EmbeddingBagMode,
+            EmbeddingBagOptions, EmbeddingOptions, FocalLoss, GaussianNllLoss, HuberLoss, InfoNceLoss, InterpolateMode,
+            InterpolateOptions, KlDivLoss, L1Loss, MarginRankingLoss, MaxPoolOptions, MseLoss, NllLoss, PadMode,
+            PoissonNllLoss, PowerErrorLoss, Reduction, SigmoidFocalLoss, SmoothL1Loss, Tensor, TripletMarginLoss,
+            VarOptions, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d, allow_tf32,
+            autocast, avg_pool1d, avg_pool2d, binary_cross_entropy, binary_cross_entropy_with_logits, checkpoint,
+            contrastive_loss, conv_transpose1d, conv_transpose2d, conv1d, conv2d, cosine_embedding_loss,
+            cosine_similarity, cross_entropy, detect_anomaly, dice_loss, dropout, embedding, embedding_bag,
+            embedding_with, explain, focal_loss, gaussian_nll_loss, grad, group_norm, huber_loss, info_nce_loss,
+            interpolate, kl_div, l1_loss, layer_norm, linear, manual_seed, margin_ranking_loss, max_pool1d, max_pool2d,
+            mse_loss, nll_loss, no_grad, normalize, one_hot, pad, poisson_nll_loss, power_error_loss, realize,
+            rms_norm, scaled_dot_product_attention, sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss,
         },
+        train::*,
     };
     pub use half::{bf16, f16};
     pub use oxyfuse_derive::Module;
 }
 
+pub use data::Tensors;
 pub use dtype::{Element, Scalar};
 pub use generate::{Token, TokenStream};
 #[doc(inline)]

@@ -15,6 +15,8 @@ pub enum Workload {
     Mlp,
     /// Train two stages of convolution, batch norm and pooling on 128 images of 28 × 28
     Cnn,
+    /// The same, on shuffled batches that a `DataLoader` brings from host memory
+    CnnLoader,
     /// Train 6 layers of 384 on 64 × 256 tokens
     GptMini,
     /// Train GPT-2 124M on 16 × 1024 tokens
@@ -25,6 +27,8 @@ pub enum Workload {
     Resnet50,
     /// One greedy token from GPT-2 124M, with a cache of 256 slots
     Decode,
+    /// Train a chess evaluator, 768 → 1024 × 2 → 1 with 32 active inputs a side, on a batch of 16,384
+    Nnue,
     /// Eight elementwise ops and a softmax over 16384 × 4096
     Chain,
     /// Multiply two matrices of 4096 × 4096
@@ -42,12 +46,14 @@ impl Workload {
         match self {
             Workload::Mlp => mlp(device),
             Workload::Cnn => cnn(device),
+            Workload::CnnLoader => cnn_loader(device),
             Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64, 256], 128),
             Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12, 64], 128),
             Workload::Gpt2 => gpt(device, config, [16, 1024], 50304),
             Workload::Llama => llama(device, checkpoint),
             Workload::Resnet50 => resnet50(device),
             Workload::Decode => decode(device),
+            Workload::Nnue => nnue(device, if gpu { 16384 } else { 2048 }),
             Workload::Chain => chain(device, if gpu { 16384 } else { 2048 }),
             Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
         }
@@ -95,6 +101,15 @@ fn cnn(device: Device) -> Step {
     Box::new(move || step(&x, &y))
 }
 
+fn cnn_loader(device: Device) -> Step {
+    // As many images as MNIST has. Each class has a brightness of its own, so that there is something to learn.
+    let y = labels([60_000], 10, Device::Cpu);
+    let x = Tensor::randn([60_000, 1, 28, 28]) + y.reshape((-1, 1, 1, 1)) * 0.1;
+    let loader = DataLoader::new(TensorDataset::new(x, y), 128).shuffle(true).drop_last(true).device(device);
+    let (mut step, mut batches) = (cnn_step(device), std::iter::repeat_with(move || loader.iter()).flatten());
+    Box::new(move || batches.next().and_then(|(x, y)| step(&x, &y)))
+}
+
 fn precision(device: Device) -> DType {
     if matches!(device, Device::Cuda(_)) { DType::BF16 } else { DType::F32 }
 }
@@ -118,6 +133,24 @@ fn language_model(device: Device, model: impl Forward + 'static, [batch, context
         let loss = autocast(precision(device), || cross_entropy(&model.forward(&x).flatten(0, 1), &y));
         loss.backward();
         let _ = clip_grad_norm(&parameters, 1.0);
+        optimizer.step();
+        Some(loss)
+    })
+}
+
+fn nnue(device: Device, batch: usize) -> Step {
+    let (features, head) = (SparseLinear::new(768, 1024).to(device), Linear::new(2048, 1).to(device));
+    init::normal(&features.weight, 0.0, 0.05);
+    features.bias.iter().for_each(|bias| init::constant(bias, 0.0));
+    let sides = [(); 2].map(|()| labels([batch, 32], 768, device));
+    let target = Tensor::rand([batch, 1]).to(device);
+    let mut optimizer =
+        AdamW::new([features.parameters(), head.parameters()].concat(), 1e-3).clamp_weights(-1.98, 1.98);
+    Box::new(move || {
+        optimizer.zero_grad();
+        let hidden = Tensor::cat(&sides.each_ref().map(|side| features.forward(side)), 1).screlu();
+        let loss = mse_loss(&head.forward(&hidden).sigmoid(), &target);
+        loss.backward();
         optimizer.step();
         Some(loss)
     })

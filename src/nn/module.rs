@@ -1,6 +1,6 @@
 //! The trait that finds a model's state, and all that follows from that.
 
-use super::{Buffer, Linear, Mode, Param, StateDict, state_dict};
+use super::{Buffer, Linear, LoadOptions, LoadReport, Mode, Param, StateDict, Summary, partial, state_dict};
 use crate::{
     DType, Device, Result, Tensor,
     error::OrPanic,
@@ -53,6 +53,21 @@ pub trait Module: Send + Sync {
     /// Values take the destination's dtype and device. A tied parameter loads from any of its names.
     fn load_state_dict(&self, state: &StateDict) -> Result<()> {
         state_dict::load(self, state)
+    }
+
+    /// Loads under other names or in part, and reports what became of each key. On an error nothing is loaded.
+    fn load_state_dict_with(&self, state: &StateDict, options: LoadOptions) -> Result<LoadReport> {
+        partial::load(self, state, &options)
+    }
+
+    /// The parameters' names, shapes and counts, to print.
+    fn summary(&self) -> Summary {
+        Summary::of(self)
+    }
+
+    /// Freezes or thaws every parameter: see [`Param::set_requires_grad`].
+    fn set_requires_grad(&self, on: bool) {
+        self.parameters().iter().for_each(|parameter| Param::set_requires_grad(parameter, on));
     }
 
     /// Moves the shared values and their gradients, so an optimizer that was made earlier follows.

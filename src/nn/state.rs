@@ -9,6 +9,7 @@ use crate::{
 };
 use parking_lot::Mutex;
 use std::{
+    cell::RefCell,
     fmt,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::{
@@ -16,6 +17,27 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
 };
+
+thread_local! {
+    static CONDITION: RefCell<Option<Tensor>> = const { RefCell::new(None) };
+}
+
+/// Runs `body` so that each `set` in it takes effect only if this one Bool turns out true.
+pub(crate) fn with_condition<R>(condition: Option<Tensor>, body: impl FnOnce() -> R) -> R {
+    struct Outer(Option<Tensor>);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            CONDITION.set(self.0.take());
+        }
+    }
+    let _outer = Outer(CONDITION.replace(condition));
+    body()
+}
+
+/// What a `set` on this thread depends on.
+pub(crate) fn condition() -> Option<Tensor> {
+    CONDITION.with_borrow(Option::clone)
+}
 
 /// A tensor that can be replaced. The next step computes the replacement or, short of memory, takes it back.
 pub(super) struct Variable(Mutex<Current>);
@@ -56,7 +78,13 @@ impl Variable {
         if current.journal.is_none() || current.tensor.value.pending_op().is_none() {
             current.fallback = current.tensor.value.downgrade();
         }
-        current.hold(value);
+        match condition() {
+            Some(holds) => {
+                let chosen = holds.to(value.device()).if_else(value, &current.tensor);
+                current.hold(&chosen);
+            }
+            None => current.hold(value),
+        }
         runtime::note_change(self, &mut current.journal);
     }
 
@@ -148,6 +176,11 @@ impl Param {
         }
     }
 
+    /// Takes a value of any dtype and device. A failed step does not undo this.
+    pub(crate) fn replace(&self, value: &Tensor) {
+        self.variable.replace(value);
+    }
+
     /// The same for a parameter and all its clones.
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.variable).addr()
@@ -185,6 +218,11 @@ impl Buffer {
     #[track_caller]
     pub fn set(&self, value: Tensor) {
         self.variable.set(&value);
+    }
+
+    /// Takes a value of any dtype and device. A failed step does not undo this.
+    pub(crate) fn replace(&self, value: &Tensor) {
+        self.variable.replace(value);
     }
 }
 

@@ -1,10 +1,13 @@
-//! Adam, with its weight decay in the gradient or apart from it.
+//! Adam and its variants, which keep running averages of the gradient and of its square.
 
-use super::members::{Members, Schedule, non_negative, optimizer};
+use super::{
+    amount::Amount::Known,
+    builders::{self, optimizer, settings},
+    members::{Members, Rates, penalised},
+};
 use crate::{
-    Param, Tensor,
+    Buffer, Param, Tensor,
     graph::{Formula, MapOp},
-    origin::{enter, require},
 };
 
 /// `(average, gradient, 1 - beta)`
@@ -23,22 +26,36 @@ static STEP: Formula = Formula {
     },
 };
 
-fn update(members: &mut Members, (beta1, beta2): (f64, f64), eps: f64, decoupled: bool) {
-    let numbers = |Schedule { lr, weight_decay, step }| {
-        let kept = if decoupled { 1.0 - lr * weight_decay } else { 1.0 };
-        let (step_size, correction) = (lr / (1.0 - beta1.powf(step)), (1.0 - beta2.powf(step)).sqrt().recip());
-        [1.0 - beta1, 1.0 - beta2, kept, step_size, correction, eps, weight_decay]
+const AVERAGES: &[&str] = &["exp_avg", "exp_avg_sq"];
+
+/// Moves both averages toward the gradient, and gives them.
+fn averages(state: &[Buffer], gradient: &Tensor, rate1: &Tensor, rate2: &Tensor) -> [Tensor; 2] {
+    let momentum = Tensor::formula(&MOMENTUM, [&state[0].tensor(), gradient, rate1]);
+    let square_average = Tensor::formula(&SQUARE_AVERAGE, [&state[1].tensor(), gradient, rate2]);
+    state[0].set(momentum.clone());
+    state[1].set(square_average.clone());
+    [momentum, square_average]
+}
+
+macro_rules! betas_and_eps {
+    ($name:ident) => {
+        impl $name {
+            /// How much of the averages of the gradient and of its square each step keeps.
+            #[must_use]
+            #[track_caller]
+            pub fn betas(self, beta1: f64, beta2: f64) -> $name {
+                $name { betas: builders::betas(beta1, beta2), ..self }
+            }
+        }
+
+        settings! {
+            $name:
+            /// What is added to the denominator.
+            eps(f64) non_negative;
+        }
+
+        optimizer!($name);
     };
-    let penalises = !decoupled && members.decays();
-    members.update(numbers, |value, gradient, state, [rate1, rate2, kept, step_size, correction, eps, decay]| {
-        let gradient = if penalises { gradient.widened() + value.widened() * decay } else { gradient.clone() };
-        let momentum = Tensor::formula(&MOMENTUM, [&state[0].tensor(), &gradient, rate1]);
-        let square_average = Tensor::formula(&SQUARE_AVERAGE, [&state[1].tensor(), &gradient, rate2]);
-        let next = Tensor::formula(&STEP, [value, &momentum, &square_average, kept, step_size, correction, eps]);
-        state[0].set(momentum);
-        state[1].set(square_average);
-        next
-    });
 }
 
 macro_rules! adam {
@@ -48,38 +65,56 @@ macro_rules! adam {
             members: Members,
             betas: (f64, f64),
             eps: f64,
+            bias_correction: bool,
         }
 
         impl $name {
             #[doc = concat!("With betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of ", stringify!($decay), ".")]
             #[track_caller]
             pub fn new(parameters: Vec<Param>, lr: f64) -> $name {
-                $name { members: Members::new(parameters, lr, $decay, &["exp_avg", "exp_avg_sq"]), betas: (0.9, 0.999), eps: 1e-8 }
+                let members = Members::new(parameters, lr, $decay, AVERAGES);
+                $name { members, betas: (0.9, 0.999), eps: 1e-8, bias_correction: true }
             }
 
-            /// How much of the averages of the gradient and of its square each step keeps.
+            /// Whether the denominator uses the greatest average of the square so far (Reddi and others, 2018).
             #[must_use]
-            #[track_caller]
-            pub fn betas(self, beta1: f64, beta2: f64) -> $name {
-                let _op = enter("betas");
-                require!([beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta)), "{beta1} and {beta2} must be in 0..1");
-                $name { betas: (beta1, beta2), ..self }
-            }
-
-            /// What is added to the denominator.
-            #[must_use]
-            #[track_caller]
-            pub fn eps(self, eps: f64) -> $name {
-                $name { eps: non_negative("eps", eps), ..self }
+            pub fn amsgrad(mut self, amsgrad: bool) -> $name {
+                self.members.state_names = [AVERAGES, amsgrad.then_some("max_exp_avg_sq").as_slice()].concat();
+                self
             }
 
             fn record_update(&mut self) {
-                update(&mut self.members, self.betas, self.eps, $decoupled);
+                update(&mut self.members, self.betas, self.eps, self.bias_correction, $decoupled);
             }
         }
 
-        optimizer!($name);
+        settings! {
+            $name:
+            /// Whether the averages are scaled up to make up for their start at zero, as they are by default.
+            bias_correction(bool);
+        }
+
+        betas_and_eps!($name);
     };
+}
+
+fn update(members: &mut Members, (beta1, beta2): (f64, f64), eps: f64, corrects: bool, decoupled: bool) {
+    let numbers = |Rates { lr, weight_decay, step }| {
+        let kept = if decoupled { 1.0 - lr * weight_decay } else { 1.0 };
+        let [filled1, filled2] = [beta1, beta2].map(|beta| if corrects { step.filled(beta) } else { Known(1.0) });
+        let (step_size, correction) = (lr / filled1, 1.0 / filled2.sqrt());
+        [Known(1.0 - beta1), Known(1.0 - beta2), Known(kept), step_size, correction, Known(eps), Known(weight_decay)]
+    };
+    let penalises = !decoupled && members.decays();
+    members.update(numbers, |value, gradient, state, [rate1, rate2, kept, step_size, correction, eps, decay]| {
+        let gradient = if penalises { penalised(gradient, value, Some(decay)) } else { gradient.clone() };
+        let [momentum, mut square_average] = averages(state, &gradient, rate1, rate2);
+        if let Some(greatest) = state.get(2) {
+            square_average = square_average.maximum(greatest.tensor());
+            greatest.set(square_average.clone());
+        }
+        Tensor::formula(&STEP, [value, &momentum, &square_average, kept, step_size, correction, eps])
+    });
 }
 
 adam! {
@@ -91,3 +126,50 @@ adam! {
     /// Adam whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019).
     AdamW, decay: 0.01, decoupled: true
 }
+
+/// Adam that takes plain momentum steps until its variance can be trusted (Liu and others, 2020).
+pub struct RAdam {
+    members: Members,
+    betas: (f64, f64),
+    eps: f64,
+    decoupled_weight_decay: bool,
+}
+
+impl RAdam {
+    /// With betas of 0.9 and 0.999, an `eps` of 1e-8 and no weight decay.
+    #[track_caller]
+    pub fn new(parameters: Vec<Param>, lr: f64) -> RAdam {
+        let members = Members::new(parameters, lr, 0.0, AVERAGES);
+        RAdam { members, betas: (0.9, 0.999), eps: 1e-8, decoupled_weight_decay: false }
+    }
+
+    fn record_update(&mut self) {
+        let RAdam { betas: (beta1, beta2), eps, decoupled_weight_decay: decoupled, .. } = *self;
+        // Both kinds of step are one formula, in which one factor is zero, so the change builds no new plan.
+        let numbers = |Rates { lr, weight_decay, step }| {
+            let (filled, rho_limit) = (step.filled(beta2), 2.0 / (1.0 - beta2) - 1.0);
+            let (size, rho) =
+                (lr / step.filled(beta1), rho_limit - 2.0 * step * (1.0 - filled.clone()) / filled.clone());
+            let is_rectified = rho.exceeds(5.0);
+            let [now, limit] = [rho, Known(rho_limit)].map(|rho| rho.at_least(5.0));
+            let [now, limit] = [now, limit].map(|rho| (rho.clone() - 4.0) * (rho.clone() - 2.0) / rho);
+            let adaptive = size.clone() * is_rectified.clone() * (now / limit * filled).sqrt();
+            let (plain, kept) = (size * (1.0 - is_rectified), if decoupled { 1.0 - lr * weight_decay } else { 1.0 });
+            [Known(1.0 - beta1), Known(1.0 - beta2), Known(kept), plain, adaptive, Known(eps), Known(weight_decay)]
+        };
+        let penalises = !decoupled && self.members.decays();
+        self.members.update(numbers, |value, gradient, state, [rate1, rate2, kept, plain, adaptive, eps, decay]| {
+            let gradient = penalised(gradient, value, penalises.then_some(decay));
+            let [momentum, square_average] = averages(state, &gradient, rate1, rate2);
+            value.widened() * kept - momentum * (adaptive / (square_average.sqrt() + eps) + plain)
+        });
+    }
+}
+
+settings! {
+    RAdam:
+    /// Whether the weight decay shrinks the weights directly, in place of being added to the gradient.
+    decoupled_weight_decay(bool);
+}
+
+betas_and_eps!(RAdam);

@@ -28,3 +28,13 @@ pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
     }
     norm
 }
+
+/// Brings each element of the gradients within ±`clip_value`.
+#[track_caller]
+pub fn clip_grad_value(parameters: &[Param], clip_value: f64) {
+    let _op = enter("clip_grad_value");
+    require!(clip_value >= 0.0, "the bound {clip_value} is negative");
+    for parameter in parameters {
+        parameter.set_grad(parameter.grad().map(|gradient| gradient.clamp(-clip_value, clip_value)));
+    }
+}

@@ -1,10 +1,10 @@
 //! What every built-in optimizer keeps: its parameters in their groups, each one's state, and the learning rate.
 
+use super::{amount::Amount, builders::non_negative};
 use crate::{
-    Buffer, DType, Device, Module, Param, Result, StateDict, Tensor,
+    Buffer, DType, Device, Error, Param, Result, StateDict, Tensor,
     graph::Value,
-    nn::check_fit,
-    origin::{enter, require},
+    nn::{check_fit, condition, with_condition},
     runtime::{self, Journaled},
 };
 use parking_lot::Mutex;
@@ -46,18 +46,14 @@ impl ParamGroup {
     }
 }
 
-#[track_caller]
-pub(super) fn non_negative(name: &'static str, value: f64) -> f64 {
-    let _op = enter(name);
-    require!(value >= 0.0 && value.is_finite(), "{value} is negative or not finite");
-    value
-}
-
 pub(super) struct Members {
     pub lr: f64,
     pub weight_decay: f64,
     /// PyTorch's names for the tensors that are kept for each parameter.
-    pub state_names: &'static [&'static str],
+    pub state_names: Vec<&'static str>,
+    pub grad_scale: Option<f64>,
+    /// The least and the greatest weight.
+    pub bounds: Option<[f64; 2]>,
     members: Vec<Member>,
     steps: Arc<StepCounts>,
 }
@@ -67,15 +63,16 @@ struct Member {
     settings: Settings,
     /// Made at its first use.
     state: Vec<Buffer>,
+    /// How many of its counted steps a loss scaler has skipped.
+    skipped: Option<Buffer>,
 }
 
 /// The settings of one parameter's update.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Schedule {
+pub(super) struct Rates {
     pub lr: f64,
     pub weight_decay: f64,
     /// From one.
-    pub step: f64,
+    pub step: Amount,
 }
 
 /// How often each parameter has been updated, and had been before the step under way.
@@ -107,9 +104,10 @@ impl Journaled for StepCounts {
 
 impl Members {
     #[track_caller]
-    pub fn new(parameters: Vec<Param>, lr: f64, weight_decay: f64, state_names: &'static [&'static str]) -> Members {
-        let lr = non_negative("lr", lr);
-        let mut members = Members { lr, weight_decay, state_names, members: Vec::new(), steps: Arc::default() };
+    pub fn new(parameters: Vec<Param>, lr: f64, weight_decay: f64, state_names: &[&'static str]) -> Members {
+        let (lr, state_names, steps) = (non_negative("lr", lr), state_names.to_vec(), Arc::default());
+        let mut members =
+            Members { lr, weight_decay, state_names, grad_scale: None, bounds: None, members: Vec::new(), steps };
         members.add(ParamGroup::new(parameters));
         members
     }
@@ -120,7 +118,7 @@ impl Members {
             let place = *places.entry(parameter.identity()).or_insert(self.members.len());
             match self.members.get_mut(place) {
                 Some(member) => member.settings = settings,
-                None => self.members.push(Member { parameter, settings, state: Vec::new() }),
+                None => self.members.push(Member { parameter, settings, state: Vec::new(), skipped: None }),
             }
         }
         let Counts { now, before, .. } = &mut *self.steps.0.lock();
@@ -136,32 +134,43 @@ impl Members {
         self.members.iter().any(|member| member.settings.weight_decay.unwrap_or(self.weight_decay) != 0.0)
     }
 
-    /// Sets each parameter that has a gradient to `rule(value, gradient, state, numbers)`.
+    /// Sets each parameter that has a gradient to `rule(value, gradient, state, numbers)`, in the value's dtype.
     ///
-    /// Parameters with the same schedule share one set of `numbers`, which keeps a step's graph small.
+    /// Parameters with the same rates share one set of `numbers`, which keeps a step's graph small.
     pub fn update<const N: usize>(
         &mut self,
-        numbers: impl Fn(Schedule) -> [f64; N],
+        numbers: impl Fn(Rates) -> [Amount; N],
         rule: impl Fn(&Tensor, &Tensor, &[Buffer], &[Tensor; N]) -> Tensor,
     ) {
         let mut counts = self.steps.0.lock();
         runtime::note_change(&self.steps, &mut counts.journal);
-        type Key = (Settings, i64, DType, Device);
-        let mut shared: Vec<(Key, [Tensor; N])> = Vec::new();
+        let (mut shared, mut skip_counts) = (Vec::new(), Vec::new());
         for (member, step) in self.members.iter_mut().zip(&mut counts.now) {
-            let (value, Some(gradient)) = (member.parameter.tensor(), member.parameter.grad()) else { continue };
+            let (value, Some(mut gradient)) = (member.parameter.tensor(), member.parameter.grad()) else { continue };
             *step += 1;
             let (settings, dtype, device) = (member.settings, value.dtype().computed_in(), value.device());
-            let key = (settings, *step, dtype, device);
+            let skipped = member.count_skip(device, &mut skip_counts);
+            let key = (settings, *step, skipped.as_ref().map(|skipped| skipped.value.sequence), dtype, device);
             let at = shared.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
                 let (lr, weight_decay) =
                     (self.lr * settings.lr_scale, settings.weight_decay.unwrap_or(self.weight_decay));
-                let numbers = numbers(Schedule { lr, weight_decay, step: *step as f64 });
-                shared.push((key, numbers.map(|number| Tensor::new(Value::scalar(number, &[], dtype, device)))));
+                let taken = match (skipped, condition()) {
+                    (Some(skipped), _) => Amount::OnDevice((-skipped + *step).to_dtype(dtype)),
+                    // The same arithmetic as in the steps that follow, so that resuming changes no bit.
+                    (None, Some(_)) => Amount::OnDevice(Amount::Known(*step as f64).into_tensor(dtype, device)),
+                    (None, None) => Amount::Known(*step as f64),
+                };
+                let numbers = numbers(Rates { lr, weight_decay, step: taken });
+                shared.push((key, numbers.map(|number| number.into_tensor(dtype, device))));
                 shared.len() - 1
             });
             member.prepare_state(self.state_names.len());
-            member.parameter.set(rule(&value, &gradient, &member.state, &shared[at].1));
+            if let Some(factor) = self.grad_scale {
+                gradient = gradient.widened() * factor;
+            }
+            let next = rule(&value, &gradient, &member.state, &shared[at].1);
+            let next = self.bounds.into_iter().fold(next, |next, [lo, hi]| next.clamp(lo, hi));
+            member.parameter.set(next.to_dtype(value.dtype()));
         }
     }
 
@@ -169,7 +178,8 @@ impl Members {
     pub fn state_dict(&self) -> StateDict {
         let mut state = StateDict::from([("lr".to_owned(), Tensor::from_data(vec![self.lr], []))]);
         for (index, (member, &step)) in self.members.iter().zip(&self.steps.0.lock().now).enumerate() {
-            state.insert(format!("{index}.step"), Tensor::from_data(vec![step], []));
+            let skipped = member.skipped.as_ref().map_or(0, |skipped| skipped.tensor().item() as i64);
+            state.insert(format!("{index}.step"), Tensor::from_data(vec![step - skipped], []));
             for (at, name) in self.state_names.iter().enumerate() {
                 state.insert(
                     format!("{index}.{name}"),
@@ -185,7 +195,11 @@ impl Members {
         let lr = state["lr"].try_to_data::<f64>()?[0];
         let steps = (0..self.members.len()).map(|index| Ok(state[&format!("{index}.step")].try_to_data::<i64>()?[0]));
         let steps: Vec<i64> = steps.collect::<Result<_>>()?;
+        if !(lr >= 0.0 && lr.is_finite() && steps.iter().all(|step| (0..1 << 62).contains(step))) {
+            return Err(Error::impossible_state("the learning rate or a step count"));
+        }
         for (index, member) in self.members.iter_mut().enumerate() {
+            member.skipped = None;
             member.state =
                 self.state_names.iter().map(|name| Buffer::new(state[&format!("{index}.{name}")].clone())).collect();
         }
@@ -208,67 +222,40 @@ impl Member {
         while self.state.len() < count {
             self.state.push(Buffer::new(self.zeros()));
         }
-        for buffer in
-            self.state.iter().filter(|buffer| (buffer.tensor().dtype(), buffer.tensor().device()) != (dtype, device))
-        {
-            Module::to(buffer, device).to_dtype(dtype);
-        }
+        self.state.iter().for_each(|buffer| follow(buffer, dtype, device));
+    }
+
+    /// The steps that were skipped before this one, if any may have been. `counts` holds this step's new counts by the
+    /// old ones, so that parameters which have always stepped together go on sharing one.
+    fn count_skip(&mut self, device: Device, counts: &mut Vec<(Option<u64>, Device, Tensor)>) -> Option<Tensor> {
+        self.skipped.iter().for_each(|skipped| follow(skipped, DType::I32, device));
+        let earlier = self.skipped.as_ref().map(Buffer::tensor);
+        let Some(holds) = condition() else { return earlier };
+        let none = || Tensor::new(Value::constant(0, &[], DType::I32, device));
+        let key = earlier.as_ref().map(|earlier| earlier.value.sequence);
+        let at = counts.iter().position(|known| (known.0, known.1) == (key, device)).unwrap_or_else(|| {
+            let skip = holds.to(device).logical_not().to_dtype(DType::I32);
+            counts.push((key, device, earlier.clone().unwrap_or_else(none) + skip));
+            counts.len() - 1
+        });
+        let skipped = self.skipped.get_or_insert_with(|| Buffer::new(none()));
+        with_condition(None, || skipped.set(counts[at].2.clone()));
+        earlier
     }
 }
 
-/// Implements the builders that all optimizers have, and all of `Optimizer` but for the rule in `self.record_update`.
-macro_rules! optimizer {
-    ($name:ident) => {
-        impl $name {
-            /// The weight decay of the parameters whose group has none of its own.
-            #[must_use]
-            #[track_caller]
-            pub fn weight_decay(mut self, decay: f64) -> $name {
-                self.members.weight_decay = $crate::optim::members::non_negative("weight_decay", decay);
-                self
-            }
-
-            /// Adds parameters with settings of their own.
-            #[must_use]
-            pub fn group(mut self, group: $crate::ParamGroup) -> $name {
-                self.members.add(group);
-                self
-            }
-        }
-
-        impl $crate::Optimizer for $name {
-            fn update(&mut self) {
-                self.record_update();
-            }
-
-            fn parameters(&self) -> Vec<$crate::Param> {
-                self.members.parameters()
-            }
-
-            fn lr(&self) -> f64 {
-                self.members.lr
-            }
-
-            #[track_caller]
-            fn set_lr(&mut self, lr: f64) {
-                self.members.lr = $crate::optim::members::non_negative("set_lr", lr);
-            }
-
-            fn state_dict(&self) -> $crate::StateDict {
-                self.members.state_dict()
-            }
-
-            fn load_state_dict(&mut self, state: &$crate::StateDict) -> $crate::Result<()> {
-                self.members.load_state_dict(state)
-            }
-        }
-
-        impl std::fmt::Debug for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.debug_struct(stringify!($name)).field("lr", &self.members.lr).finish_non_exhaustive()
-            }
-        }
-    };
+/// Moves and casts state, to keep it beside a parameter that has been moved or cast.
+pub(super) fn follow(state: &Buffer, dtype: DType, device: Device) {
+    let value = state.tensor();
+    if (value.dtype(), value.device()) != (dtype, device) {
+        // Cast on the CPU if it passes through there, which has every dtype.
+        let value =
+            if device == Device::Cpu { value.to(device).to_dtype(dtype) } else { value.to_dtype(dtype).to(device) };
+        state.replace(&value);
+    }
 }
 
-pub(super) use optimizer;
+/// The gradient in `f32` at least, plus that of an L2 penalty.
+pub(super) fn penalised(gradient: &Tensor, value: &Tensor, decay: Option<&Tensor>) -> Tensor {
+    decay.into_iter().fold(gradient.widened(), |gradient, decay| gradient + value.widened() * decay)
+}

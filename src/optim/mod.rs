@@ -1,14 +1,26 @@
 //! Optimizers. An update only records, so it is planned together with the forward and backward passes.
 
 mod adam;
+mod adaptive;
+mod amount;
+mod builders;
 mod clip;
 mod members;
+mod normalized;
+mod scaler;
+mod schedule;
 mod sgd;
+mod wrappers;
 
-pub use adam::{Adam, AdamW};
-pub use clip::clip_grad_norm;
+pub use adam::{Adam, AdamW, RAdam};
+pub use adaptive::{Adadelta, Adagrad, RmsProp};
+pub use clip::{clip_grad_norm, clip_grad_value};
 pub use members::ParamGroup;
+pub use normalized::{Lion, Muon};
+pub use scaler::GradScaler;
+pub use schedule::*;
 pub use sgd::Sgd;
+pub use wrappers::{Ema, Lookahead, Ranger};
 
 use crate::{Param, Result, StateDict, error::OrPanic, no_grad, runtime};
 
@@ -56,3 +68,48 @@ pub trait Optimizer: Send {
         self.try_step().or_panic();
     }
 }
+
+macro_rules! pointers {
+    ($($pointer:ty),+) => {$(
+        impl<O: Optimizer + ?Sized> Optimizer for $pointer {
+            fn update(&mut self) {
+                O::update(self);
+            }
+
+            fn parameters(&self) -> Vec<Param> {
+                O::parameters(self)
+            }
+
+            fn lr(&self) -> f64 {
+                O::lr(self)
+            }
+
+            #[track_caller]
+            fn set_lr(&mut self, lr: f64) {
+                O::set_lr(self, lr);
+            }
+
+            fn state_dict(&self) -> StateDict {
+                O::state_dict(self)
+            }
+
+            fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
+                O::load_state_dict(self, state)
+            }
+
+            fn zero_grad(&mut self) {
+                O::zero_grad(self);
+            }
+
+            fn try_step(&mut self) -> Result<()> {
+                O::try_step(self)
+            }
+
+            fn step(&mut self) {
+                O::step(self);
+            }
+        }
+    )+};
+}
+
+pointers!(Box<O>, &mut O);

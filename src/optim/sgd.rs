@@ -1,12 +1,17 @@
 //! Stochastic gradient descent.
 
-use super::members::{Members, Schedule, non_negative, optimizer};
+use super::{
+    amount::Amount::Known,
+    builders::{non_negative, optimizer, settings},
+    members::{Members, Rates, penalised},
+};
 use crate::Param;
 
 /// Gradient descent, with momentum if it is asked for.
 pub struct Sgd {
     members: Members,
     momentum: f64,
+    dampening: f64,
     nesterov: bool,
 }
 
@@ -14,39 +19,42 @@ impl Sgd {
     /// With no momentum and no weight decay.
     #[track_caller]
     pub fn new(parameters: Vec<Param>, lr: f64) -> Sgd {
-        Sgd { members: Members::new(parameters, lr, 0.0, &[]), momentum: 0.0, nesterov: false }
+        Sgd { members: Members::new(parameters, lr, 0.0, &[]), momentum: 0.0, dampening: 0.0, nesterov: false }
     }
 
     /// How much of its velocity each step keeps.
     #[must_use]
     #[track_caller]
     pub fn momentum(mut self, momentum: f64) -> Sgd {
-        self.members.state_names = if momentum == 0.0 { &[] } else { &["momentum_buffer"] };
+        self.members.state_names = (momentum != 0.0).then_some("momentum_buffer").into_iter().collect();
         Sgd { momentum: non_negative("momentum", momentum), ..self }
     }
 
-    /// Whether to step from where the velocity leads.
-    #[must_use]
-    pub fn nesterov(self, nesterov: bool) -> Sgd {
-        Sgd { nesterov, ..self }
-    }
-
     fn record_update(&mut self) {
-        let (decays, numbers) =
-            (self.members.decays(), |Schedule { lr, weight_decay, .. }| [lr, weight_decay, self.momentum]);
-        self.members.update(numbers, |value, gradient, state, [lr, decay, momentum]| {
-            let mut direction = gradient.widened();
-            if decays {
-                direction += value.widened() * decay;
-            }
+        let Sgd { momentum, dampening, nesterov, .. } = *self;
+        let decays = self.members.decays();
+        let numbers = |Rates { lr, weight_decay, step }| {
+            [Known(lr), Known(weight_decay), Known(momentum), 1.0 - dampening * step.exceeds(1.0)]
+        };
+        self.members.update(numbers, |value, gradient, state, [lr, decay, momentum, share]| {
+            let mut direction = penalised(gradient, value, decays.then_some(decay));
             if let Some(buffer) = state.first() {
-                let velocity = buffer.tensor() * momentum + &direction;
-                direction = if self.nesterov { direction + &velocity * momentum } else { velocity.clone() };
+                let push = if dampening == 0.0 { direction.clone() } else { &direction * share };
+                let velocity = buffer.tensor() * momentum + push;
+                direction = if nesterov { direction + &velocity * momentum } else { velocity.clone() };
                 buffer.set(velocity);
             }
-            (value.widened() - direction * lr).to_dtype(value.dtype())
+            value.widened() - direction * lr
         });
     }
+}
+
+settings! {
+    Sgd:
+    /// The share of each gradient after the first that does not reach the velocity.
+    dampening(f64) fraction;
+    /// Whether to step from where the velocity leads.
+    nesterov(bool);
 }
 
 optimizer!(Sgd);

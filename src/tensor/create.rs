@@ -3,10 +3,11 @@
 use super::{Shape, Tensor, arguments::checked};
 use crate::{
     DType, Device, Element, Scalar,
-    dtype::Number,
+    dtype::{Number, sealed, with_element},
     graph::{MapOp, Value},
     layout,
     origin::{enter, fail, require},
+    runtime,
 };
 
 impl Tensor {
@@ -120,5 +121,17 @@ impl Tensor {
         let needed = layout::numel(&shape);
         require!(data.len() == needed, "{shape:?} has {needed} elements, but {} were given", data.len());
         Tensor::upload(&data, &shape, Device::Cpu)
+    }
+
+    /// From row-major bytes that fill the shape. They need not be aligned.
+    #[track_caller]
+    pub(crate) fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType) -> Tensor {
+        if dtype.is_float() {
+            return Tensor::new(runtime::upload(bytes, shape, dtype, None, Device::Cpu));
+        }
+        with_element!(dtype, T => {
+            let elements = <T as sealed::Element>::from_raw(bytemuck::pod_collect_to_vec(bytes));
+            Tensor::upload(&elements, shape, Device::Cpu)
+        })
     }
 }

@@ -24,7 +24,7 @@ mod pad;
 mod pool;
 mod print;
 mod promote;
-mod random;
+pub(crate) mod random;
 mod rearrange;
 mod reduce;
 mod resample;

@@ -9,7 +9,10 @@ use crate::{
 };
 use parking_lot::Mutex;
 use smallvec::smallvec;
-use std::hash::{BuildHasher, RandomState};
+use std::{
+    cell::Cell,
+    hash::{BuildHasher, RandomState},
+};
 
 /// The state of a SplitMix64 sequence of keys. Until it is seeded, the first draw takes it from the system.
 static GENERATOR: Mutex<Option<u64>> = Mutex::new(None);
@@ -19,7 +22,50 @@ pub fn manual_seed(seed: u64) {
     *GENERATOR.lock() = Some(mix(seed));
 }
 
-fn mix(state: u64) -> u64 {
+thread_local! {
+    /// Takes the process's generator's place on this thread.
+    static OWN_GENERATOR: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+fn with_generator<R>(body: impl FnOnce(&mut u64) -> R) -> R {
+    let Some(mut own) = OWN_GENERATOR.get() else {
+        return body(GENERATOR.lock().get_or_insert_with(|| RandomState::new().hash_one(0)));
+    };
+    let result = body(&mut own);
+    OWN_GENERATOR.set(Some(own));
+    result
+}
+
+/// All that decides the draws from now on.
+pub(crate) fn state() -> u64 {
+    with_generator(|state| *state)
+}
+
+pub(crate) fn set_state(new: u64) {
+    with_generator(|state| *state = new);
+}
+
+/// Runs `body` with draws that depend on `seed` alone, and that leave the process's generator where it is.
+pub(crate) fn with_seed<R>(seed: u64, body: impl FnOnce() -> R) -> R {
+    struct Outer(Option<u64>);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            OWN_GENERATOR.set(self.0);
+        }
+    }
+    let _outer = Outer(OWN_GENERATOR.replace(Some(mix(seed))));
+    body()
+}
+
+/// 64 fresh bits, on the host.
+pub(crate) fn next_key() -> u64 {
+    with_generator(|state| {
+        *state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        mix(*state)
+    })
+}
+
+pub(crate) fn mix(state: u64) -> u64 {
     let state = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     let state = (state ^ state >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
     state ^ state >> 31
@@ -27,15 +73,9 @@ fn mix(state: u64) -> u64 {
 
 /// 32 fresh bits for each element.
 fn bits(shape: &[usize], device: Device) -> Value {
-    let key = {
-        let mut generator = GENERATOR.lock();
-        let state = generator.get_or_insert_with(|| RandomState::new().hash_one(0));
-        *state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        mix(*state)
-    };
     Value::record(
         Op::Random,
-        smallvec![Value::leaf(Op::Scalar(key), &[], DType::U64, device)],
+        smallvec![Value::leaf(Op::Scalar(next_key()), &[], DType::U64, device)],
         shape.into(),
         DType::U32,
     )

@@ -1,0 +1,318 @@
+//! Batches that are built and uploaded on other threads while the training thread records a step.
+
+use super::{Dataset, Tensors, dataset::shuffled, random_split, tensors};
+use crate::{
+    Device, Error, Result, StateDict, Tensor,
+    error::OrPanic,
+    nn::check_fit,
+    origin::{enter, require},
+    realize,
+    tensor::random,
+};
+use parking_lot::Mutex;
+use std::{
+    fmt, panic,
+    sync::{
+        Arc,
+        mpsc::{Receiver, sync_channel},
+    },
+    thread::{self, JoinHandle},
+};
+
+/// Cuts a [`Dataset`] into batches: `for (x, y) in &loader` is one epoch.
+///
+/// Worker threads build the next batches and start their uploads during the current step. The batches and their order
+/// do not depend on the number of workers.
+pub struct DataLoader<T = (Tensor, Tensor)> {
+    dataset: Arc<dyn Dataset<Item = T>>,
+    settings: Settings,
+    place: Arc<Mutex<Place>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Settings {
+    batch_size: usize,
+    shuffle: bool,
+    drop_last: bool,
+    num_workers: usize,
+    prefetch_factor: usize,
+    device: Option<Device>,
+}
+
+/// Where the next batch comes from.
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    seed: u64,
+    epoch: u64,
+    /// The samples of this epoch that have been given out.
+    offset: usize,
+    /// It was loaded, so the next iterator goes on from here and does not start a new epoch.
+    resumes: bool,
+}
+
+const STATE: [&str; 4] = ["seed", "epoch", "offset", "samples"];
+
+impl<T: Tensors> DataLoader<T> {
+    /// In the dataset's order, on two workers. Its seed is drawn now, so it follows [`manual_seed`](crate::manual_seed).
+    #[track_caller]
+    pub fn new(dataset: impl Dataset<Item = T> + 'static, batch_size: usize) -> DataLoader<T> {
+        let _op = enter("DataLoader::new");
+        require!(batch_size > 0, "the batch size must be at least one");
+        let settings =
+            Settings { batch_size, shuffle: false, drop_last: false, num_workers: 2, prefetch_factor: 2, device: None };
+        let place = Place { seed: random::next_key(), epoch: 0, offset: 0, resumes: false };
+        DataLoader { dataset: Arc::new(dataset), settings, place: Arc::new(Mutex::new(place)) }
+    }
+
+    /// Whether each epoch takes the samples in a new random order.
+    #[must_use]
+    pub fn shuffle(mut self, shuffle: bool) -> DataLoader<T> {
+        self.settings.shuffle = shuffle;
+        self
+    }
+
+    /// Whether a last batch that is not full is left out.
+    #[must_use]
+    pub fn drop_last(mut self, drop_last: bool) -> DataLoader<T> {
+        self.settings.drop_last = drop_last;
+        self
+    }
+
+    /// The threads that build batches. With zero, the iterator builds each when it is asked for.
+    #[must_use]
+    pub fn num_workers(mut self, workers: usize) -> DataLoader<T> {
+        self.settings.num_workers = workers;
+        self
+    }
+
+    /// How many batches each worker may be ahead: two by default.
+    #[must_use]
+    #[track_caller]
+    pub fn prefetch_factor(mut self, batches: usize) -> DataLoader<T> {
+        let _op = enter("prefetch_factor");
+        require!(batches > 0, "a worker must be allowed one batch. For none, say `num_workers(0)`");
+        self.settings.prefetch_factor = batches;
+        self
+    }
+
+    /// The device that the workers move each batch to.
+    ///
+    /// # Panics
+    /// If it cannot be used.
+    #[must_use]
+    #[track_caller]
+    pub fn device(mut self, device: Device) -> DataLoader<T> {
+        device.check().or_panic();
+        self.settings.device = Some(device);
+        self
+    }
+
+    /// What decides the order of every epoch, and the dataset's random draws.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> DataLoader<T> {
+        self.place.lock().seed = seed;
+        self
+    }
+
+    /// The number of batches in an epoch.
+    pub fn len(&self) -> usize {
+        self.samples().div_ceil(self.settings.batch_size)
+    }
+
+    /// Whether an epoch has no batches.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The number of epochs that have been finished or abandoned.
+    pub fn epoch(&self) -> usize {
+        self.place.lock().epoch as usize
+    }
+
+    /// The samples in an epoch.
+    fn samples(&self) -> usize {
+        let len = self.dataset.len();
+        if self.settings.drop_last { len - len % self.settings.batch_size } else { len }
+    }
+
+    /// A new epoch or, the first time after [`load_state_dict`](DataLoader::load_state_dict), the rest of the saved one.
+    pub fn iter(&self) -> Batches<T> {
+        let (len, Settings { batch_size, shuffle, drop_last, num_workers, .. }) = (self.dataset.len(), self.settings);
+        let left = |offset: usize| len.saturating_sub(offset);
+        let end = |offset: usize| if drop_last { len - left(offset) % batch_size } else { len };
+        let mut place = self.place.lock();
+        if place.offset > 0 && (!place.resumes || end(place.offset) <= place.offset) {
+            (place.epoch, place.offset) = (place.epoch + 1, 0);
+        }
+        place.resumes = false;
+        let seed = random::mix(random::mix(place.seed).wrapping_add(place.epoch));
+        let mut order = if shuffle { shuffled(len, seed) } else { (0..len).collect() };
+        order.truncate(end(place.offset));
+        let epoch =
+            Arc::new(Epoch { dataset: self.dataset.clone(), settings: self.settings, start: *place, seed, order });
+        let workers = (0..num_workers.min(epoch.batches())).map(|first| Worker::start(&epoch, first)).collect();
+        Batches { epoch, workers, given: 0, place: self.place.clone() }
+    }
+
+    /// A snapshot of the seed and of the place after the last batch that was given out. It may be taken inside the loop.
+    pub fn state_dict(&self) -> StateDict {
+        let Place { seed, epoch, offset, .. } = *self.place.lock();
+        let numbers = [seed, epoch, offset as u64, self.dataset.len() as u64];
+        STATE
+            .iter()
+            .zip(numbers)
+            .map(|(name, number)| (name.to_string(), Tensor::from_data(vec![number as i64], [])))
+            .collect()
+    }
+
+    /// Loads a [`state_dict`](DataLoader::state_dict), all or nothing. The dataset must have the length that it had.
+    pub fn load_state_dict(&self, state: &StateDict) -> Result<()> {
+        check_fit(state, &self.state_dict())?;
+        let [seed, epoch, offset, samples] = STATE.map(|name| state[name].try_to_data::<i64>().map(|data| data[0]));
+        let (seed, epoch, offset, samples, len) = (seed?, epoch?, offset?, samples?, self.dataset.len());
+        if samples != len as i64 {
+            let misshapen = vec![format!("the dataset had {samples} samples but has {len}")];
+            return Err(Error::StateMismatch { missing: Vec::new(), unexpected: Vec::new(), misshapen });
+        }
+        if epoch < 0 || !(0..=samples).contains(&offset) {
+            return Err(Error::impossible_state("the loader's epoch or offset"));
+        }
+        *self.place.lock() = Place { seed: seed as u64, epoch: epoch as u64, offset: offset as usize, resumes: true };
+        Ok(())
+    }
+
+    /// The same loader, place included, whose batches go to `device`.
+    pub(crate) fn onto(&self, device: Device) -> DataLoader<T> {
+        let settings = Settings { device: Some(device), ..self.settings };
+        DataLoader { dataset: self.dataset.clone(), settings, place: self.place.clone() }
+    }
+
+    /// The same loader over its dataset in order, with a place of its own: each pass is the same.
+    pub(crate) fn for_evaluation(&self, device: Device) -> DataLoader<T> {
+        let place = Place { seed: 0, epoch: 0, offset: 0, resumes: false };
+        DataLoader { place: Arc::new(Mutex::new(place)), ..self.onto(device) }.shuffle(false)
+    }
+
+    /// This loader without a share of its samples, which is the same in every run, and a loader of that share.
+    pub(crate) fn hold_out(self, share: f64) -> [DataLoader<T>; 2] {
+        let [kept, held] = random_split(self.dataset.clone(), [1.0 - share, share], 0);
+        let held = DataLoader { dataset: Arc::new(held), settings: self.settings, place: self.place.clone() };
+        [DataLoader { dataset: Arc::new(kept), ..self }, held.drop_last(false)]
+    }
+}
+
+impl<T: Tensors> IntoIterator for &DataLoader<T> {
+    type Item = T;
+    type IntoIter = Batches<T>;
+
+    fn into_iter(self) -> Batches<T> {
+        self.iter()
+    }
+}
+
+impl<T> fmt::Debug for DataLoader<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DataLoader").field(&self.settings).field(&*self.place.lock()).finish()
+    }
+}
+
+/// What is left of one pass over a dataset.
+struct Epoch<T> {
+    dataset: Arc<dyn Dataset<Item = T>>,
+    settings: Settings,
+    start: Place,
+    seed: u64,
+    order: Vec<usize>,
+}
+
+impl<T: Tensors> Epoch<T> {
+    fn batches(&self) -> usize {
+        (self.order.len() - self.start.offset).div_ceil(self.settings.batch_size)
+    }
+
+    fn offset_of(&self, batch: usize) -> usize {
+        batch.saturating_mul(self.settings.batch_size).saturating_add(self.start.offset).min(self.order.len())
+    }
+
+    fn batch(&self, batch: usize) -> T {
+        let (start, end) = (self.offset_of(batch), self.offset_of(batch + 1));
+        let seed = random::mix(self.seed).wrapping_add(start as u64);
+        let built = random::with_seed(seed, || self.dataset.batch(&self.order[start..end]));
+        // Whatever the dataset left pending is computed here, and not in the training step's plan.
+        realize(&built.parts());
+        self.settings.device.into_iter().fold(built, |built, device| tensors::map(&built, |part| part.to(device)))
+    }
+}
+
+/// Builds every `num_workers`th batch.
+struct Worker<T> {
+    batches: Receiver<T>,
+    thread: JoinHandle<()>,
+}
+
+impl<T: Tensors> Worker<T> {
+    fn start(epoch: &Arc<Epoch<T>>, first: usize) -> Worker<T> {
+        let (epoch, (sender, batches)) =
+            (epoch.clone(), sync_channel(epoch.settings.prefetch_factor.min(epoch.batches()) - 1));
+        let thread = thread::spawn(move || {
+            // Sending fails once the iterator is dropped.
+            let mut own = (first..epoch.batches()).step_by(epoch.settings.num_workers);
+            let _ = own.try_for_each(|batch| sender.send(epoch.batch(batch)));
+        });
+        Worker { batches, thread }
+    }
+}
+
+/// The batches of one epoch of a [`DataLoader`]. Dropping it stops the workers.
+pub struct Batches<T> {
+    epoch: Arc<Epoch<T>>,
+    workers: Vec<Worker<T>>,
+    given: usize,
+    place: Arc<Mutex<Place>>,
+}
+
+impl<T: Tensors> Iterator for Batches<T> {
+    type Item = T;
+
+    fn next(&mut self) -> Option<T> {
+        if self.len() == 0 {
+            return None;
+        }
+        let batch = match self.given.checked_rem(self.workers.len()) {
+            None => self.epoch.batch(self.given),
+            Some(worker) => self.workers[worker].batches.recv().unwrap_or_else(|_| {
+                let failed = self.workers.swap_remove(worker).thread;
+                self.given = self.epoch.batches();
+                panic::resume_unwind(failed.join().expect_err("a worker stops early only by panicking"))
+            }),
+        };
+        self.given += 1;
+        let start = self.epoch.start;
+        *self.place.lock() = match self.len() {
+            0 => Place { epoch: start.epoch + 1, offset: 0, ..start },
+            _ => Place { offset: self.epoch.offset_of(self.given), ..start },
+        };
+        Some(batch)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let left = self.epoch.batches() - self.given;
+        (left, Some(left))
+    }
+}
+
+impl<T: Tensors> ExactSizeIterator for Batches<T> {}
+
+impl<T> Drop for Batches<T> {
+    fn drop(&mut self) {
+        let threads: Vec<JoinHandle<()>> = self.workers.drain(..).map(|worker| worker.thread).collect();
+        // A panic over a batch that was never asked for has been printed, and harms nothing.
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl<T> fmt::Debug for Batches<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batches").field("given", &self.given).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,74 @@
+//! Samples as plain host memory. Batching them is a copy: it needs no plan, and takes no device's lock.
+
+use crate::{DType, Tensor, error::OrPanic, layout, origin::require, runtime};
+
+/// Rows of one shape and dtype, side by side.
+pub(super) struct Rows {
+    bytes: Vec<u8>,
+    count: usize,
+    shape: Vec<usize>,
+    dtype: DType,
+}
+
+impl Rows {
+    /// The slices of a tensor along its first dimension.
+    #[track_caller]
+    pub fn of(tensor: &Tensor) -> Rows {
+        let mut bytes = vec![0; tensor.value.bytes()];
+        runtime::read(&tensor.value, &mut bytes).or_panic();
+        Rows { bytes, count: tensor.size(0), shape: tensor.shape()[1..].to_vec(), dtype: tensor.dtype() }
+    }
+
+    /// With no rows yet.
+    pub fn like(row: &Tensor) -> Rows {
+        Rows { bytes: Vec::new(), count: 0, shape: row.shape().to_vec(), dtype: row.dtype() }
+    }
+
+    /// `index` is the sample's place in its dataset.
+    #[track_caller]
+    pub fn push(&mut self, row: &Tensor, index: usize) {
+        require!(
+            (row.shape(), row.dtype()) == (&self.shape[..], self.dtype),
+            "sample {index} has a tensor of {}{:?} where another in its batch has {}{:?}. Pad them to one shape, or \
+             implement `Dataset::batch`",
+            row.dtype(),
+            row.shape(),
+            self.dtype,
+            self.shape
+        );
+        let start = self.bytes.len();
+        self.bytes.resize(start + row.value.bytes(), 0);
+        runtime::read(&row.value, &mut self.bytes[start..]).or_panic();
+        self.count += 1;
+    }
+
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    #[track_caller]
+    pub fn bytes_of(&self, index: usize) -> &[u8] {
+        require!(index < self.count, "index {index} is out of range for {} samples", self.count);
+        let size = layout::numel(&self.shape) * self.dtype.size();
+        &self.bytes[index * size..][..size]
+    }
+
+    #[track_caller]
+    pub fn row(&self, index: usize) -> Tensor {
+        Tensor::from_bytes(self.bytes_of(index), &self.shape, self.dtype)
+    }
+
+    #[track_caller]
+    pub fn select(&self, indices: &[usize]) -> Tensor {
+        let rows: Vec<&[u8]> = indices.iter().map(|&index| self.bytes_of(index)).collect();
+        Tensor::from_bytes(&rows.concat(), &self.stacked_shape(indices.len()), self.dtype)
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_bytes(&self.bytes, &self.stacked_shape(self.count), self.dtype)
+    }
+
+    pub fn stacked_shape(&self, count: usize) -> Vec<usize> {
+        [&[count], &self.shape[..]].concat()
+    }
+}

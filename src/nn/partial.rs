@@ -1,0 +1,110 @@
+//! Loading a state dict that fits only in part, or under other names.
+
+use super::{Module, StateDict, state_dict::variables};
+use crate::{Error, Result, Tensor};
+use std::{fmt, sync::Arc};
+
+/// The keyword arguments of [`Module::load_state_dict_with`] and [`load_with`](crate::load_with).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LoadOptions {
+    lenient: bool,
+    renames: Vec<(String, String)>,
+}
+
+impl LoadOptions {
+    /// Strict, with the names as they are.
+    pub fn new() -> LoadOptions {
+        LoadOptions::default()
+    }
+
+    /// With `false`, whatever fits is loaded, and the missing, unexpected and misshapen keys are only reported.
+    pub fn strict(self, strict: bool) -> LoadOptions {
+        LoadOptions { lenient: !strict, ..self }
+    }
+
+    /// Replaces the start of each key that begins with `from`. Either may be empty. A key takes the first rename that
+    /// applies to it.
+    pub fn rename(mut self, from: &str, to: &str) -> LoadOptions {
+        self.renames.push((from.to_owned(), to.to_owned()));
+        self
+    }
+
+    fn renamed(&self, state: &StateDict) -> Result<StateDict> {
+        let (mut renamed, mut unexpected) = (StateDict::new(), Vec::new());
+        for (key, value) in state {
+            let new = self.renames.iter().find_map(|(from, to)| Some(format!("{to}{}", key.strip_prefix(from)?)));
+            let new = new.unwrap_or_else(|| key.clone());
+            if renamed.insert(new.clone(), value.clone()).is_some() {
+                unexpected.push(format!("a second key that is renamed to {new}"));
+            }
+        }
+        match unexpected.len() {
+            0 => Ok(renamed),
+            _ => Err(Error::StateMismatch { missing: Vec::new(), unexpected, misshapen: Vec::new() }),
+        }
+    }
+}
+
+/// What a load did with each key, after renaming. `Display` sums it up.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LoadReport {
+    /// The keys that were loaded.
+    pub loaded: Vec<String>,
+    /// The model's keys that were not given, and keep their values.
+    pub missing: Vec<String>,
+    /// The given keys that the model has no place for.
+    pub unexpected: Vec<String>,
+    /// The keys that were given in another shape, and keep their values.
+    pub misshapen: Vec<String>,
+}
+
+impl fmt::Display for LoadReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "loaded {} tensors", self.loaded.len())?;
+        let others = [("missing", &self.missing), ("unexpected", &self.unexpected), ("misshapen", &self.misshapen)];
+        let mut others = others.into_iter().filter(|(_, keys)| !keys.is_empty());
+        others.try_for_each(|(kind, keys)| write!(f, "; {kind}: {}", keys.join(", ")))
+    }
+}
+
+pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict, options: &LoadOptions) -> Result<LoadReport> {
+    let (mut state, variables) = (options.renamed(state)?, variables(module));
+    let mut report = LoadReport::default();
+    if options.lenient {
+        let own = module.state_dict();
+        state.retain(|key, value| {
+            match own.get(key) {
+                Some(own) if own.shape() == value.shape() => return true,
+                Some(_) => report.misshapen.push(key.clone()),
+                None => report.unexpected.push(key.clone()),
+            }
+            false
+        });
+    }
+    report.loaded = state.keys().cloned().collect();
+    if options.lenient {
+        // A tied parameter is loaded if any of its names is.
+        let given = variables.iter().filter(|(name, _)| state.contains_key(name));
+        let given: Vec<_> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
+        for (name, variable) in variables.iter().filter(|(_, variable)| !given.contains(&Arc::as_ptr(variable))) {
+            if !report.misshapen.contains(name) {
+                report.missing.push(name.clone());
+            }
+            state.insert(name.clone(), variable.tensor());
+        }
+    }
+    module.load_state_dict(&state).map(|()| report)
+}
+
+/// Each key under `prefix` and a dot.
+pub(crate) fn nested(prefix: &str, state: StateDict) -> impl Iterator<Item = (String, Tensor)> {
+    state.into_iter().map(move |(key, value)| (format!("{prefix}.{key}"), value))
+}
+
+/// What is [`nested`] under `prefix`.
+pub(crate) fn section(state: &StateDict, prefix: &str) -> StateDict {
+    let inner = |key: &str| Some(key.strip_prefix(prefix)?.strip_prefix('.')?.to_owned());
+    state.iter().filter_map(|(key, value)| Some((inner(key)?, value.clone()))).collect()
+}

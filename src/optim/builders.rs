@@ -1,0 +1,121 @@
+//! What the built-in optimizers' public faces have in common, and the checks on their settings.
+
+use crate::origin::{enter, require};
+
+#[track_caller]
+pub(super) fn non_negative(name: &'static str, value: f64) -> f64 {
+    let _op = enter(name);
+    require!(value >= 0.0 && value.is_finite(), "{value} is negative or not finite");
+    value
+}
+
+#[track_caller]
+pub(super) fn fraction(name: &'static str, value: f64) -> f64 {
+    let _op = enter(name);
+    require!((0.0..=1.0).contains(&value), "{value} is not between 0 and 1");
+    value
+}
+
+#[track_caller]
+pub(super) fn divisor(name: &'static str, value: f64) -> f64 {
+    let _op = enter(name);
+    require!(value > 0.0, "{value} is not positive");
+    value
+}
+
+#[track_caller]
+pub(super) fn betas(beta1: f64, beta2: f64) -> (f64, f64) {
+    let _op = enter("betas");
+    require!([beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta)), "{beta1} and {beta2} must be in 0..1");
+    (beta1, beta2)
+}
+
+/// Builder methods that each set the field of their name, after a check if one is named.
+macro_rules! settings {
+    ($name:ty: $($(#[$doc:meta])* $field:ident($type:ty) $($check:ident)?;)+) => {
+        impl $name {$(
+            $(#[$doc])*
+            #[must_use]
+            #[track_caller]
+            pub fn $field(self, $field: $type) -> Self {
+                $(let $field = $crate::optim::builders::$check(stringify!($field), $field);)?
+                Self { $field, ..self }
+            }
+        )+}
+    };
+}
+
+/// Implements the builders that all optimizers have, and all of `Optimizer` but for the rule in `self.record_update`.
+macro_rules! optimizer {
+    ($name:ident) => {
+        impl $name {
+            /// The weight decay of the parameters whose group has none of its own.
+            #[must_use]
+            #[track_caller]
+            pub fn weight_decay(mut self, decay: f64) -> $name {
+                self.members.weight_decay = $crate::optim::builders::non_negative("weight_decay", decay);
+                self
+            }
+
+            /// Adds parameters with settings of their own.
+            #[must_use]
+            pub fn group(mut self, group: $crate::ParamGroup) -> $name {
+                self.members.add(group);
+                self
+            }
+
+            /// A factor on each gradient, before anything else uses it.
+            #[must_use]
+            #[track_caller]
+            pub fn grad_scale(mut self, factor: f64) -> $name {
+                self.members.grad_scale = Some($crate::optim::builders::non_negative("grad_scale", factor));
+                self
+            }
+
+            /// Brings each weight within these bounds after its update.
+            #[must_use]
+            #[track_caller]
+            pub fn clamp_weights(mut self, lo: f64, hi: f64) -> $name {
+                let _op = $crate::origin::enter("clamp_weights");
+                $crate::origin::require!(lo <= hi, "the least value {lo} is not at or below the greatest, {hi}");
+                self.members.bounds = Some([lo, hi]);
+                self
+            }
+        }
+
+        impl $crate::Optimizer for $name {
+            fn update(&mut self) {
+                self.record_update();
+            }
+
+            fn parameters(&self) -> Vec<$crate::Param> {
+                self.members.parameters()
+            }
+
+            fn lr(&self) -> f64 {
+                self.members.lr
+            }
+
+            #[track_caller]
+            fn set_lr(&mut self, lr: f64) {
+                self.members.lr = $crate::optim::builders::non_negative("set_lr", lr);
+            }
+
+            fn state_dict(&self) -> $crate::StateDict {
+                self.members.state_dict()
+            }
+
+            fn load_state_dict(&mut self, state: &$crate::StateDict) -> $crate::Result<()> {
+                self.members.load_state_dict(state)
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).field("lr", &self.members.lr).finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+pub(super) use {optimizer, settings};

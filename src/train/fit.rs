@@ -1,0 +1,187 @@
+//! One run of a trainer: its epochs, its files, and going on from a checkpoint.
+
+use super::{
+    Epoch, History, Scores, Trainer,
+    history::columns,
+    progress::Progress,
+    totals::Totals,
+    trainer::{Files, Validation, require_batches},
+};
+use crate::{Checkpoint, DataLoader, Error, Result, StateDict, Tensor, io::prepare_folder, nn::check_fit, save};
+use std::{sync::atomic::Ordering, time::Instant};
+
+struct Run<'t, 'a> {
+    trainer: &'t mut Trainer<'a>,
+    training: DataLoader,
+    validation: Option<DataLoader>,
+    /// Those of the log.
+    columns: Vec<String>,
+    history: History,
+    step: usize,
+    /// Of the epoch under way; likewise `seconds`.
+    totals: Totals,
+    seconds: f64,
+}
+
+#[track_caller]
+pub(super) fn run(trainer: &mut Trainer<'_>, loader: &DataLoader) -> Result<History> {
+    let whole = loader.onto(trainer.device());
+    let (training, validation) = match trainer.validation {
+        None => (whole, None),
+        Some(Validation::Set(loader)) => (whole, Some(loader.onto(trainer.device()))),
+        Some(Validation::Split(share)) => {
+            let [kept, held] = whole.hold_out(share);
+            (kept, Some(held))
+        }
+    };
+    require_batches(&training, "fit", "the training set");
+    if let Some(validation) = &validation {
+        require_batches(validation, "fit", "the validation set");
+    }
+    let (columns, totals) = (columns(&trainer.metric_names(), validation.is_some()), trainer.no_totals());
+    Run { trainer, training, validation, columns, history: History::default(), step: 0, totals, seconds: 0.0 }.fit()
+}
+
+impl Run<'_, '_> {
+    fn fit(mut self) -> Result<History> {
+        // A path that cannot be written should not come to light only after an epoch.
+        let Files { csv_log, loss_plot, best, checkpoint, .. } = &self.trainer.files;
+        [csv_log, loss_plot, best, checkpoint].into_iter().flatten().try_for_each(|path| prepare_folder(path))?;
+        if let Some(path) = checkpoint.clone().filter(|path| path.exists()) {
+            let checkpoint = Checkpoint::load(&path)?;
+            self.resume(&checkpoint).map_err(|error| checkpoint.blame(error))?;
+            self.say(format_args!("resuming from step {} of {}", self.step, path.display()));
+            self.write_logs()?;
+        }
+        let mut goes_on = !self.has_stalled();
+        while goes_on && self.history.epochs.len() < self.trainer.epochs {
+            goes_on = self.train_epoch()? && self.finish_epoch()?;
+        }
+        self.history.stopped_early = self.history.epochs.len() < self.trainer.epochs;
+        self.trainer.model.eval();
+        Ok(self.history)
+    }
+
+    fn say(&self, line: impl std::fmt::Display) {
+        if self.trainer.progress {
+            eprintln!("{line}");
+        }
+    }
+
+    fn is_told_to_stop(&self) -> bool {
+        self.trainer.stop_flag.is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+
+    fn has_stalled(&self) -> bool {
+        let since_best = self.history.epochs.len().saturating_sub(self.history.best().map_or(0, |best| best.epoch));
+        self.trainer.patience.is_some_and(|patience| since_best >= patience)
+    }
+
+    /// Gives whether it reached the end of the epoch.
+    fn train_epoch(&mut self) -> Result<bool> {
+        self.trainer.model.train();
+        let (start, earlier, mut batches) = (Instant::now(), self.seconds, self.training.iter());
+        let title = format!("epoch {}/{}", self.history.epochs.len() + 1, self.trainer.epochs);
+        let steps = [self.training.len().saturating_sub(batches.len()), self.training.len()];
+        let mut progress = Progress::new(self.trainer.progress, title, steps, &self.totals);
+        while let Some(batch) = batches.next() {
+            self.trainer.step(self.step, batch, &mut self.totals)?;
+            (self.step, self.seconds) = (self.step + 1, earlier + start.elapsed().as_secs_f64());
+            progress.advance(&self.totals)?;
+            let (stops, every) = (self.is_told_to_stop(), self.trainer.files.checkpoint_every);
+            // After the last batch, the checkpoint waits for the epoch's scores.
+            if batches.len() > 0 && (stops || every.is_some_and(|every| self.step.is_multiple_of(every))) {
+                self.training_scores()?;
+                self.write_checkpoint()?;
+                if stops {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn training_scores(&self) -> Result<Scores> {
+        match Scores::from_numbers(&self.trainer.metric_names(), &self.totals.means()?) {
+            scores if scores.loss.is_finite() => Ok(scores),
+            scores => Err(Error::Diverged { step: self.step, loss: scores.loss }),
+        }
+    }
+
+    /// Gives whether the run goes on.
+    fn finish_epoch(&mut self) -> Result<bool> {
+        let (start, training) = (Instant::now(), self.training_scores()?);
+        let validation = self.validation.as_ref().map(|loader| self.trainer.evaluate(loader)).transpose()?;
+        let (number, seconds) = (self.history.epochs.len() + 1, self.seconds + start.elapsed().as_secs_f64());
+        let epoch =
+            Epoch { epoch: number, step: self.step, lr: self.trainer.optimizer.lr(), seconds, training, validation };
+        self.history.epochs.push(epoch.clone());
+        (self.totals, self.seconds) = (self.trainer.no_totals(), 0.0);
+        self.say(&epoch);
+
+        // The best weights go first: a kill between the two files then only repeats this epoch.
+        let is_best = self.history.best().is_some_and(|best| best.epoch == number);
+        self.trainer.files.best.iter().filter(|_| is_best).try_for_each(|path| save(self.trainer.model, path))?;
+        self.write_checkpoint()?;
+        self.write_logs()?;
+        let breaks = self.trainer.callbacks.iter_mut().map(|callback| callback(&epoch)).filter(|flow| flow.is_break());
+        Ok(breaks.count() == 0 && !self.has_stalled() && !self.is_told_to_stop())
+    }
+
+    fn write_logs(&self) -> Result<()> {
+        let Files { csv_log, loss_plot, .. } = &self.trainer.files;
+        csv_log.iter().try_for_each(|path| self.history.write_csv(&self.columns, path))?;
+        loss_plot.iter().try_for_each(|path| self.history.plot().save(path))
+    }
+
+    /// A vector for each column of these rows, and how far the epoch under way has come.
+    fn state_dict(&self, rows: &[Vec<f64>]) -> Result<StateDict> {
+        let column = |at: usize| Tensor::from_data(rows.iter().map(|row| row[at]).collect(), [rows.len()]);
+        let sums = self.totals.sums()?;
+        let under_way = [
+            ("sums", Tensor::from_vec(sums.clone(), [sums.len()])),
+            ("samples", Tensor::from_data(vec![self.totals.samples as i64], [])),
+            ("seconds", Tensor::from_data(vec![self.seconds], [])),
+        ];
+        let finished = self.columns.iter().enumerate().map(|(at, name)| (format!("history.{name}"), column(at)));
+        Ok(finished.chain(under_way.map(|(name, value)| (name.to_owned(), value))).collect())
+    }
+
+    fn write_checkpoint(&self) -> Result<()> {
+        let Some(path) = &self.trainer.files.checkpoint else { return Ok(()) };
+        let rows: Vec<Vec<f64>> = self.history.epochs.iter().map(Epoch::row).collect();
+        let checkpoint = Checkpoint::new(self.trainer.model, &self.trainer.optimizer, self.step)
+            .with("loader", self.training.state_dict())
+            .with("trainer", self.state_dict(&rows)?);
+        self.trainer.scaler.iter().fold(checkpoint, |rest, scaler| rest.with("scaler", scaler.state_dict())).save(path)
+    }
+
+    fn resume(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let own = checkpoint.get("trainer")?;
+        let epochs = own.get("history.epoch").map_or(0, Tensor::numel);
+        let mut rows = vec![vec![0.0; self.columns.len()]; epochs];
+        check_fit(&own, &self.state_dict(&rows)?)?;
+        for (at, name) in self.columns.iter().enumerate() {
+            rows.iter_mut()
+                .zip(own[&format!("history.{name}")].try_to_data()?)
+                .for_each(|(row, number)| row[at] = number);
+        }
+        let samples =
+            own["samples"].try_to_data::<i64>()?[0].try_into().map_err(|_| Error::impossible_state("samples"))?;
+        let totals = Totals::new(&own["sums"].try_to_data()?, samples, self.trainer.device());
+
+        let earlier = self.training.state_dict();
+        self.training.load_state_dict(&checkpoint.get("loader")?)?;
+        let restored = checkpoint.restore(self.trainer.model, &mut self.trainer.optimizer);
+        restored.or_else(|error| self.training.load_state_dict(&earlier).and(Err(error)))?;
+        // A run that was not in f16 has no scaler, and a fresh one serves.
+        if let Some((scaler, state)) = self.trainer.scaler.as_mut().zip(checkpoint.get("scaler").ok()) {
+            scaler.load_state_dict(&state)?;
+        }
+        let names = self.trainer.metric_names();
+        self.history.epochs = rows.iter().map(|row| Epoch::from_row(&names, row)).collect();
+        (self.step, self.history.resumed_at) = (checkpoint.step(), Some(checkpoint.step()));
+        (self.totals, self.seconds) = (totals, own["seconds"].try_to_data()?[0]);
+        Ok(())
+    }
+}
