@@ -151,13 +151,12 @@ impl Client {
             return Ok(Some(revision.to_owned()));
         }
         let reference = self.folder.join("refs").join(revision);
-        let head = match self.head(&url) {
-            Ok(head) => head,
-            Err(error) => {
-                let known = fs::read_to_string(&reference).ok().filter(|commit| has(commit));
-                return known.map(Some).ok_or_else(|| failure(&url, error));
-            }
-        };
+        let (known, head) = (fs::read_to_string(&reference).ok(), self.head(&url));
+        let is_down = head.as_ref().map_or(true, |head| head.status().is_server_error());
+        if is_down && known.as_deref().is_some_and(has) {
+            return Ok(known);
+        }
+        let head = head.map_err(|error| failure(&url, error))?;
         let Some(Version { commit, hash }) = Version::of(&head).map_err(|reason| failure(&url, reason))? else {
             return Ok(None);
         };
@@ -169,7 +168,7 @@ impl Client {
             let relative = format!("{}blobs/{hash}", "../".repeat(2 + file.matches('/').count()));
             link(&blob, &relative, &place).map_err(|error| Error::file(&place, error))?;
         }
-        if revision != commit && fs::read_to_string(&reference).ok().as_ref() != Some(&commit) {
+        if revision != commit && known.as_ref() != Some(&commit) {
             write_whole(&reference, &mut commit.as_bytes()).map_err(|error| Error::file(&reference, error))?;
         }
         Ok(Some(commit))

@@ -50,8 +50,11 @@ pub fn generate(
     options: GenerateOptions,
 ) -> Result<Vec<Vec<u32>>> {
     let (decoder, ids) = Decoder::new(model, &prompts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), &options);
-    if options.beams > 1 {
-        assert!(!options.samples(), "generate: beam search does not sample. Drop `temperature`, `top_k` and `top_p`");
+    if let beams @ 2.. = options.beams {
+        assert!(
+            !options.samples(),
+            "generate: a search of {beams} beams does not sample. Drop `temperature`, `top_k` and `top_p`"
+        );
         return beams::search(decoder, ids, &options);
     }
     let mut sequences = vec![Vec::new(); prompts.len()];
@@ -72,7 +75,8 @@ pub fn generate_stream<'a>(
     prompts: &[impl AsRef<[u32]>],
     options: GenerateOptions,
 ) -> TokenStream<'a> {
-    assert!(options.beams == 1, "generate_stream: beam search knows no token until it ends. Use `generate`");
+    let beams = options.beams;
+    assert!(beams == 1, "generate_stream: a search of {beams} beams knows no token until it ends. Use `generate`");
     let (decoder, ids) = Decoder::new(model, &prompts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), &options);
     TokenStream::new(decoder, ids, options)
 }

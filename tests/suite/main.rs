@@ -12,6 +12,7 @@ mod kernels;
 mod layers;
 mod laziness;
 mod mistakes;
+mod models;
 mod modules;
 mod optimizers;
 mod printing;

@@ -17,8 +17,8 @@ pub(in crate::models) struct Config {
 }
 
 impl Config {
-    /// Beyond any real model, and small enough that a weight's bytes can be counted.
-    pub const LARGEST_SIZE: usize = 1 << 24;
+    /// Beyond any real model, and small enough that any weight is a shape that a tensor can have.
+    pub const LARGEST_SIZE: usize = 1 << 22;
 
     pub fn open(folder: &Path) -> Result<Config> {
         Config::read(&folder.join(CONFIG_FILE))

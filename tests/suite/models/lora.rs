@@ -1,0 +1,105 @@
+//! Low-rank adapters.
+
+use super::*;
+use crate::support::*;
+use std::sync::Arc;
+
+fn logits(model: &dyn Network) -> Tensor {
+    model.forward(&expected("llama3", "ids").to(Device::best()))
+}
+
+fn names(module: &impl Module) -> Vec<String> {
+    module.state_dict().into_keys().collect()
+}
+
+#[test]
+fn an_adapter_adds_its_scaled_product() {
+    let layer = Linear::new(2, 2).bias(false).to(Device::best());
+    layer.weight.set(tensor(&[1.0, 0.0, 0.0, 1.0], [2, 2]));
+    let (lora, x) = (Lora::attach(&layer, LoraOptions::new(1).alpha(3.0)), tensor(&[1.0, 2.0], [2]));
+    assert_eq!(names(&layer), ["lora_A.weight", "lora_B.weight", "lora_scale", "weight"]);
+    assert_close(&layer.forward(&x), &[1.0, 2.0], 0.0);
+    lora.parameters()[0].set(tensor(&[1.0, 10.0], [1, 2]));
+    lora.parameters()[1].set(tensor(&[1.0, -2.0], [2, 1]));
+    assert_close(&layer.forward(&x), &[64.0, -124.0], 0.0);
+    lora.merge();
+    assert_eq!(names(&layer), ["weight"]);
+    assert_close(&layer.weight.tensor(), &[4.0, 30.0, -6.0, -59.0], 0.0);
+}
+
+#[test]
+fn adapters_train_alone_then_save_load_merge_and_come_off() {
+    let (model, folder) = (small("llama3"), tempfile::tempdir().unwrap());
+    let (base, before, path) = (model.state_dict(), logits(&*model), folder.path().join("lora.safetensors"));
+    let lora = Lora::attach(&model, LoraOptions::new(4).alpha(8.0).dropout(0.1).targets(&["v_proj", "1.mlp.up_proj"]));
+    assert_eq!(lora.parameters().len(), 6);
+    let (targets, mut optimizer) = (vector(&[7i64; 40]), AdamW::new(model.parameters(), 2e-2));
+    for _ in 0..30 {
+        optimizer.zero_grad();
+        cross_entropy(&logits(&*model).flatten(0, 1), &targets).backward();
+        optimizer.step();
+    }
+    model.eval();
+    let after = logits(&*model);
+    let [old, new] = [&before, &after].map(|logits| cross_entropy(&logits.flatten(0, 1), &targets).item());
+    assert!(new < old - 1.0, "the loss went from {old} to {new}");
+    let state = model.state_dict();
+    base.iter().for_each(|(name, value)| assert_same(&state[name], value, 0.0));
+
+    save(&lora, &path).unwrap();
+    assert_eq!(load_tensors(&path).unwrap().len(), 9);
+    lora.remove();
+    assert_same(&logits(&*model), &before, 1e-6);
+    let loaded = Lora::load(&model, &path).unwrap();
+    assert_same(&logits(&*model), &after, 1e-6);
+    loaded.merge();
+    assert_eq!(names(&model), base.into_keys().collect::<Vec<_>>());
+    assert_same(&logits(&*model), &after, 1e-4);
+}
+
+#[test]
+fn a_half_precision_layer_gets_an_f32_adapter() {
+    let layer = Linear::new(4, 3).to(Device::best()).to_dtype(DType::BF16);
+    let lora = Lora::attach(&layer, LoraOptions::new(2));
+    let y = layer.forward(&tensor(&[1.0; 4], [4]).to_dtype(DType::BF16));
+    y.sum().backward();
+    assert_eq!((y.dtype(), lora.parameters()[1].grad().unwrap().dtype()), (DType::BF16, DType::F32));
+    assert!(layer.weight.grad().is_none());
+}
+
+#[test]
+fn a_shared_layer_gets_one_adapter_and_a_tied_weight_is_not_merged() {
+    let layer = Arc::new(Linear::new(3, 3));
+    let lora = Lora::attach(&Sequential::new().add(layer.clone()).add(layer.clone()), LoraOptions::new(1));
+    assert_eq!(names(&lora), ["0.lora_A.weight", "0.lora_B.weight", "0.lora_scale"]);
+    lora.merge();
+
+    let mut embedding = Embedding::new(3, 3);
+    embedding.weight = layer.weight.clone();
+    let lora = Lora::attach(&Sequential::new().add(embedding).add(layer), LoraOptions::new(1));
+    assert!(panic_of(|| lora.merge()).contains("the weight of \"1\" is tied"));
+}
+
+#[test]
+fn adapters_that_do_not_fit_change_nothing() {
+    let build = |inputs, outputs| Sequential::new().add(Linear::new(inputs, outputs));
+    let (model, folder) = (build(3, 2), tempfile::tempdir().unwrap());
+    let (path, options) = (folder.path().join("lora.safetensors"), || LoraOptions::new(1));
+    assert!(panic_of(|| Lora::attach(&model, options().targets(&["proj"]))).contains("ends in \"proj\""));
+    let refused = |cause: &str| {
+        let message = Lora::load(&model, &path).unwrap_err().to_string();
+        assert!(message.starts_with(path.to_str().unwrap()) && message.contains(cause), "{message}");
+    };
+    let others = [(build(4, 2), "for a weight of [2, 3]"), (build(3, 5), "misshapen: 0.lora_B.weight")];
+    for (other, cause) in others.into_iter().chain([(build(3, 2).add(Linear::new(2, 2)), "unexpected: 1.lora_A")]) {
+        save(&Lora::attach(&other, options()), &path).unwrap();
+        refused(cause);
+    }
+    save(&model, &path).unwrap();
+    refused("no adapter");
+    assert!(names(&model).len() == 2 && model.parameters()[0].tensor().requires_grad());
+
+    save(&Lora::attach(&model, options()), &path).unwrap();
+    refused("has an adapter already");
+    assert!(panic_of(|| Lora::attach(&model, options())).contains("has an adapter already"));
+}
