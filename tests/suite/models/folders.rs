@@ -65,7 +65,7 @@ fn an_unsupported_or_lying_config_is_an_error_that_names_the_value() {
         ("gpt2", "resid_pdrop", json!(2), "config.json", "resid_pdrop is 2"),
         ("gpt2", "vocab_size", json!(1u64 << 60), "config.json", "vocab_size is 1152921504606846976"),
         ("gpt2", "n_embd", json!(1 << 22), WEIGHTS, "is [48] but must be [12582912]"),
-        ("gpt2", "n_layer", json!(10_000_000), WEIGHTS, "too few for 10000000 layers"),
+        ("gpt2", "n_layer", json!(1_000_000), WEIGHTS, "too few for 1000000 layers"),
         ("gpt2", "n_layer", json!(3), WEIGHTS, "h.2.attn.c_attn.bias is missing"),
         ("gpt2", "n_layer", json!(1), WEIGHTS, "no place for transformer.h.1."),
         ("llama3", "hidden_act", json!("gelu"), "config.json", "hidden_act is \"gelu\""),
