@@ -1,0 +1,33 @@
+//! Finding a model that is given as a folder or, with the `hub` feature, as a name.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use std::path::{Path, PathBuf};
+
+/// The folder with the model's configuration, its weights and these other files.
+pub fn locate(model: &str, files: &[&str]) -> Result<PathBuf> {
+    if Path::new(model).is_dir() { Ok(model.into()) } else { download(model, files) }
+}
+
+#[cfg(feature = "hub")]
+fn download(name: &str, files: &[&str]) -> Result<PathBuf> {
+    eprintln!("fetching {name}");
+    let repo = oxyfuse::hub::Repo::new(name);
+    let folder = repo.download().with_context(|| format!("{name} is no folder, and cannot be downloaded"))?;
+    files.iter().try_for_each(|file| repo.download_file(file).map(drop))?;
+    Ok(folder)
+}
+
+#[cfg(not(feature = "hub"))]
+fn download(name: &str, _files: &[&str]) -> Result<PathBuf> {
+    anyhow::bail!("{name} is no folder. To download a model by name, run with `--features hub`")
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub fn read_json(path: &Path) -> Result<Value> {
+    serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not JSON", path.display()))
+}
