@@ -83,6 +83,21 @@ template <class R, int LANES, class T> INLINE void store_vector(T* to, const R (
     *(typename Vector<T, LANES>::Whole*)to = vector.whole;
 }
 
+// From sm_90 on, a kernel may be launched while the one before it still runs. It must then wait before its first access.
+
+INLINE void let_next_kernel_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Into L2, which is coherent, so this may come before that wait.
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 template <class T> INLINE void add_atomically(T* to, T x) { atomicAdd(to, x); }

@@ -1,5 +1,6 @@
 //! Times a workload and prints one line of JSON. `docs/benchmarks.md` has the method and the results.
 
+mod spelled;
 mod workloads;
 
 use anyhow::{Result, ensure};

@@ -1,5 +1,6 @@
 //! The workloads, written as a user would write them. The CPU gets smaller sizes, in `f32`.
 
+use crate::spelled::{self, SpelledGpt};
 use clap::ValueEnum;
 use oxyfuse::{
     models::{Gpt2, Gpt2Config, Llama, LlamaConfig, ResNet, ResNetConfig},
@@ -21,6 +22,10 @@ pub enum Workload {
     GptMini,
     /// Train GPT-2 124M on 16 × 1024 tokens
     Gpt2,
+    /// The same with the real vocabulary of 50,257, in place of 50,304
+    Gpt2Odd,
+    /// The same with layer norm, GELU and cross-entropy in elementary ops
+    Gpt2Spelled,
     /// Train a Llama of the same size on 16 × 1024 tokens
     Llama,
     /// Train ResNet-50 on 128 images of 224 × 224
@@ -50,6 +55,11 @@ impl Workload {
             Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64, 256], 128),
             Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12, 64], 128),
             Workload::Gpt2 => gpt(device, config, [16, 1024], 50304),
+            Workload::Gpt2Odd => gpt(device, config, [16, 1024], 50257),
+            Workload::Gpt2Spelled => {
+                let model = SpelledGpt::new(12, 768, 12, 1024, 50304);
+                language_model(device, model, spelled::cross_entropy, [16, 1024], 50304)
+            }
             Workload::Llama => llama(device, checkpoint),
             Workload::Resnet50 => resnet50(device),
             Workload::Decode => decode(device),
@@ -115,22 +125,28 @@ fn precision(device: Device) -> DType {
 }
 
 fn gpt(device: Device, config: Gpt2Config, tokens: [usize; 2], vocab: usize) -> Step {
-    language_model(device, Gpt2::new(config.context(tokens[1]).vocab(vocab)), tokens, vocab)
+    language_model(device, Gpt2::new(config.context(tokens[1]).vocab(vocab)), cross_entropy, tokens, vocab)
 }
 
 fn llama(device: Device, checkpoint: bool) -> Step {
     let config = LlamaConfig::new().layers(12).width(768).heads(12).hidden(2048).vocab(50304).tied(true);
-    language_model(device, Llama::new(config.checkpoint(checkpoint)), [16, 1024], 50304)
+    language_model(device, Llama::new(config.checkpoint(checkpoint)), cross_entropy, [16, 1024], 50304)
 }
 
-fn language_model(device: Device, model: impl Forward + 'static, [batch, context]: [usize; 2], vocab: usize) -> Step {
+fn language_model(
+    device: Device,
+    model: impl Forward + 'static,
+    loss_of: fn(&Tensor, &Tensor) -> Tensor,
+    [batch, context]: [usize; 2],
+    vocab: usize,
+) -> Step {
     let model = model.to(device);
     let (x, y) = (labels([batch, context], vocab, device), labels([batch * context], vocab, device));
     let parameters = model.parameters();
     let mut optimizer = AdamW::new(parameters.clone(), 3e-4).weight_decay(0.1);
     Box::new(move || {
         optimizer.zero_grad();
-        let loss = autocast(precision(device), || cross_entropy(&model.forward(&x).flatten(0, 1), &y));
+        let loss = autocast(precision(device), || loss_of(&model.forward(&x).flatten(0, 1), &y));
         loss.backward();
         let _ = clip_grad_norm(&parameters, 1.0);
         optimizer.step();

@@ -283,7 +283,7 @@ pub(crate) enum ConvolutionPart {
     WeightGrad,
 }
 
-/// A composition of maps. Each is a `static`, and its address is its identity.
+/// A composition of primitives. Each is a `static`, and its address is its identity.
 #[derive(Debug)]
 pub(crate) struct Formula {
     pub name: &'static str,

@@ -41,7 +41,7 @@ struct Stage {
     producers: Vec<Id>,
     /// Those that grouping has reached.
     consumers: Vec<Id>,
-    /// The last kernel that has more elements than it has, and reads it or what smaller kernels make of it.
+    /// The last stage that dwarfs it, and reads it or what small stages make of it.
     larger_consumer: Option<Id>,
     /// The first stage of its group. That one's `members` and `sweep` are the group's.
     leader: Id,
@@ -96,6 +96,11 @@ impl Sweep {
         }
     }
 
+    /// Whether `other` has no more than one element for each row of this.
+    fn dwarfs(self, other: Sweep) -> bool {
+        self.reduces_rows && other.elements() <= self.extent
+    }
+
     fn merge(self, other: Sweep, resident_row: usize) -> Option<Sweep> {
         match (self.domain, other.domain) {
             (Domain::Grid { .. }, Domain::Flat) => other.merge(self, resident_row),
@@ -142,15 +147,12 @@ impl Grouper<'_> {
         self.stages[id] = stage;
     }
 
-    fn elements(&self, id: Id) -> usize {
-        self.stages[id].sweep.map_or(0, Sweep::elements)
-    }
-
     /// Called on the stages from the last to the first.
     fn tell_producers(&mut self, id: Id) {
         for producer in self.stages[id].producers.clone() {
             let mut consumers = [Some(id), self.stages[id].larger_consumer].into_iter().flatten();
-            let larger = consumers.find(|&consumer| self.elements(consumer) > self.elements(producer));
+            let sweeps = |consumer: &Id| self.stages[*consumer].sweep.zip(self.stages[producer].sweep);
+            let larger = consumers.find(|consumer| sweeps(consumer).is_some_and(|(theirs, own)| theirs.dwarfs(own)));
             self.stages[producer].larger_consumer = self.stages[producer].larger_consumer.max(larger);
         }
     }
@@ -206,13 +208,23 @@ impl Grouper<'_> {
     /// Whether merging would make a small result that a larger kernel is yet to read wait for some other large kernel.
     /// That would part those two: the count of a mean loss must not wait for the loss, or its gradient is a second pass.
     fn holds_up(&self, awaited: Id, other: Id, sweep: Sweep, members: &[Id]) -> bool {
-        let is_large = |id: Id| self.elements(id) > sweep.elements();
+        let is_large = |id: Id| self.stages[id].sweep.is_some_and(|own| own.dwarfs(sweep));
         let is_awaited = |&member: &Id| {
             self.stages[member].larger_consumer.is_some_and(|id| Some(&id) > members.last() && is_large(id))
         };
-        self.stages[awaited].members.iter().any(is_awaited) && {
-            let needed = self.needs(awaited);
-            !needed.contains(&other) && self.needs(other).into_iter().any(|id| is_large(id) && !needed.contains(&id))
+        // The large kernels that a group waits for, directly or through small ones, apart from through `awaited`.
+        let large_needs = |group: Id| {
+            let (mut found, mut next) = (self.needs(group), 0);
+            while let Some(&id) = found.get(next).filter(|_| next < SEARCHED_GROUPS) {
+                found.extend(if is_large(id) || id == awaited { Vec::new() } else { self.needs(id) });
+                next += 1;
+            }
+            found.retain(|&id| is_large(id));
+            found
+        };
+        self.stages[awaited].members.iter().any(is_awaited) && !self.needs(awaited).contains(&other) && {
+            let anyway = large_needs(awaited);
+            large_needs(other).iter().any(|id| !anyway.contains(id))
         }
     }
 

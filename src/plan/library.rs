@@ -72,7 +72,14 @@ impl Importer {
     ) -> Id {
         let [a, b] = [0, 1].map(|at| &self.terms[inputs[at]]);
         let (dtype, largest) = (a.dtype, a.numel().max(b.numel()).max(layout::numel(shape)));
-        if !self.capabilities.convolution || dtype.computed_in() != DType::F32 || largest > i32::MAX as usize {
+        // Libraries tile over channels, and waste most of a tile on a grey image, whose windows are few enough to store.
+        let [_, weight, _] = part.in_roles([&*a.shape, &*b.shape], shape);
+        let is_shallow = convolution.groups == 1 && weight[1] < 4 && layout::numel(&weight[1..]) <= weight[0];
+        if !self.capabilities.convolution
+            || is_shallow
+            || dtype.computed_in() != DType::F32
+            || largest > i32::MAX as usize
+        {
             return self.expand(inputs, |x| convolution.decompose(part, [&x[0], &x[1]], shape));
         }
         let channels_last = |shape: &[usize]| layout::dense(shape, &[0, 2, 3, 1]);

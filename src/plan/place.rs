@@ -1,9 +1,10 @@
 //! Gives each storage its memory, writing over inputs and temporaries where that is safe, and orders the steps by it.
 
 use super::{
-    Capabilities, Effect, Instr, Kernel, Member, Output, Plan, Site, Step, Store, Work,
+    Capabilities, Class, Domain, Effect, Index, Instr, Kernel, Member, Output, Plan, Site, Step, Store, Var, Work,
     arena::Arena,
     import::Stored,
+    kernel::Definition,
     tasks::{Role, Storage},
 };
 use std::collections::VecDeque;
@@ -166,8 +167,11 @@ fn overwritable(kernel: &Kernel, store: &Store) -> Vec<usize> {
         return Vec::new();
     }
     let read_elsewhere = |wanted: usize| {
-        kernel.values.iter().any(|value| {
-            matches!(&value.instr, Instr::Load { argument, address } if *argument == wanted && *address != store.address)
+        kernel.values.iter().any(|value| match &value.instr {
+            Instr::Load { argument, address } if *argument == wanted && *address != store.address => {
+                !is_early_pick(kernel, value, address, store)
+            }
+            _ => false,
         })
     };
     let (mut arguments, mut seen) = (Vec::new(), vec![false; kernel.values.len()]);
@@ -182,4 +186,15 @@ fn overwritable(kernel: &Kernel, store: &Store) -> Vec<usize> {
     let size = kernel.arguments[store.argument].size();
     arguments.retain(|&argument| kernel.arguments[argument].size() == size && !read_elsewhere(argument));
     arguments
+}
+
+/// Whether a load is made once for the row, from the part that the row stores, before a reduction that all its threads
+/// wait for.
+fn is_early_pick(kernel: &Kernel, load: &Definition, address: &Index, store: &Store) -> bool {
+    let Domain::Grid { columns, .. } = kernel.domain else { return false };
+    let back_to_start = Index::var(Var::Column, columns) + store.address.clone() * -1;
+    (load.class, load.phase) == (Class::Row, 0)
+        && kernel.reduces_rows()
+        && !back_to_start.uses(Var::Column)
+        && (address.clone() + back_to_start).is_within(columns as i64)
 }

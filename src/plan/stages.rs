@@ -13,6 +13,8 @@ const CHEAP_OPS: usize = 30;
 const INLINE_OPS: usize = 128;
 const INLINE_READS: usize = 16;
 const PHILOX_OPS: usize = 16;
+/// Reading inputs this many times smaller than the plan's largest term again costs less than tying their readers together.
+const NEGLIGIBLE: usize = 64;
 /// A value that is broadcast, and that follows a reduction, is finished by that kernel if it takes more ops than this.
 const BROADCAST_OPS: usize = 3;
 
@@ -35,6 +37,7 @@ struct Demand {
 pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool> {
     let (mut staged, demands) = demands(terms, results);
     let mut costs = vec![Cost::default(); terms.list.len()];
+    let largest = terms.list.iter().filter(|term| !term.is_view()).map(Term::bytes).max().unwrap_or(0);
     let read = |id| Cost { ops: 1, depth: 0, reads: vec![id] };
     for (id, term) in terms.list.iter().enumerate().filter(|(id, _)| demands[*id].users > 0) {
         if let Kind::SerialReduce(_) = term.kind {
@@ -47,7 +50,7 @@ pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool>
         }
         let cost = inline_cost(terms, id, &costs);
         if term.window == Some((id, 0)) {
-            staged[id] |= !fuse || !inlines(terms, term, &cost, demands[id]);
+            staged[id] |= !fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
         }
         costs[id] = if staged[id] { read(id) } else { cost };
     }
@@ -115,19 +118,25 @@ fn inline_cost(terms: &Terms, id: Id, costs: &[Cost]) -> Cost {
     cost
 }
 
-fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand) -> bool {
+fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand, negligible_bytes: usize) -> bool {
     if cost.depth > MAX_DEPTH || cost.reads.len() > INLINE_READS {
         return false;
     }
-    let follows_reduction = || cost.reads.iter().any(|&id| matches!(terms[id].kind, Kind::RowReduce(_)));
-    if demand.repeated && cost.ops > BROADCAST_OPS && follows_reduction() {
+    let fits_its_kernel = |reduced: &Term| [reduced.numel(), terms[reduced.inputs[0]].numel()].contains(&term.numel());
+    let reads = || cost.reads.iter().map(|&id| &terms[id]);
+    let follows_reduction = || reads().any(|read| matches!(read.kind, Kind::RowReduce(_)) && fits_its_kernel(read));
+    // Inlined, a pick from each row would keep all the rows alive until its user runs.
+    let picks = matches!(term.kind, Kind::Op(Op::Gather { .. })) && reads().any(|read| read.numel() > term.numel());
+    if (picks || (demand.repeated && cost.ops > BROADCAST_OPS)) && follows_reduction() {
         return false;
     }
     if demand.users == 1 {
         return cost.ops <= if demand.repeated { CHEAP_OPS } else { INLINE_OPS };
     }
     // Redoing it must not read, and so keep alive, much more than storing it would.
-    let sources = cost.reads.iter().map(|&id| &terms[id]).filter(|source| !matches!(source.kind, Kind::Slot(_)));
+    let sources = reads().filter(|source| !matches!(source.kind, Kind::Slot(_)));
     let bytes: usize = sources.map(|source| source.numel().min(term.numel()) * source.dtype.size()).sum();
-    cost.ops <= CHEAP_OPS && bytes <= term.bytes() + term.bytes() / 4 + 64
+    let spare =
+        if reads().all(|read| matches!(read.kind, Kind::Input(_) | Kind::Slot(_))) { negligible_bytes } else { 0 };
+    cost.ops <= CHEAP_OPS && bytes <= (term.bytes() + term.bytes() / 4 + 64).max(spare)
 }

@@ -1,9 +1,11 @@
 //! Scaled dot-product attention.
 
-use super::{Tensor, arguments::lit, backward::pull_back, dropout, matmul::require_alike, modes::Modes};
+use super::{
+    Tensor, arguments::lit, backward::pull_back, composite::expand, dropout, matmul::require_alike, modes::Modes,
+};
 use crate::{
     DType,
-    graph::{Attention, AttentionPart, Value},
+    graph::{Attention, AttentionPart, Formula, Value},
     layout,
     origin::{enter, fail, require},
 };
@@ -106,7 +108,11 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
     let [q, k, v] = [&q, &k, &v].map(|x| x.broadcast(&[&batch[..], &x.shape()[x.ndim() - 2..]].concat()));
     let is_aligned = past.is_none() || (past == Some(0) && queries == keys);
     if options.mask.is_some() || options.dropout != 0.0 || !is_aligned || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
-        return composed([&q, &k, &v], scale, past, options.mask.as_ref(), options.dropout);
+        let (scale, shape) = (q.as_wide(scale), layout::resized(q.shape(), q.ndim() - 1, *v_features));
+        let is_plain = past.is_none() && options.dropout == 0.0 && !Modes::current().tf32;
+        let mask = options.mask.as_ref().filter(|_| is_plain);
+        let whole = mask.and_then(|mask| Tensor::composite(&MASKED, &[&q, &k, &v, &scale, mask], &shape, q.dtype()));
+        return whole.unwrap_or_else(|| composed([&q, &k, &v], &scale, past, options.mask.as_ref(), options.dropout));
     }
     let heads = batch.last().copied().unwrap_or(1);
     let [q, k, v] = [q, k, v].map(|x| x.view(&[layout::numel(&batch) / heads, heads, x.size(-2), x.size(-1)]));
@@ -143,7 +149,7 @@ fn fused(attention: Attention, [q, k, v]: [&Tensor; 3]) -> Tensor {
             let operands = [q, k, v].map(|x| x.clone().recorder().through(x).done());
             let output = composed(
                 operands.each_ref(),
-                f64::from_bits(attention.scale),
+                &q.as_wide(f64::from_bits(attention.scale)),
                 attention.causal.then_some(0),
                 None,
                 0.0,
@@ -154,8 +160,14 @@ fn fused(attention: Attention, [q, k, v]: [&Tensor; 3]) -> Tensor {
     recorder.done()
 }
 
+/// `(q, k, v, scale, mask)`
+static MASKED: Formula = Formula {
+    name: "attention",
+    expand: |x| expand(x, |x| composed([&x[0], &x[1], &x[2]], &x[3], None, Some(&x[4]), 0.0)),
+};
+
 #[track_caller]
-fn composed([q, k, v]: [&Tensor; 3], scale: f64, past: Option<usize>, mask: Option<&Tensor>, p: f64) -> Tensor {
+fn composed([q, k, v]: [&Tensor; 3], scale: &Tensor, past: Option<usize>, mask: Option<&Tensor>, p: f64) -> Tensor {
     let mut scores = q.times(&k.t(), q.dtype().computed_in()) * scale;
     let hidden = || lit(f64::NEG_INFINITY);
     if let Some(past) = past {

@@ -159,7 +159,7 @@ fn propagate(
         }
 
         let _origin = Origin { backward: true, ..node.origin }.resume();
-        let _modes = Modes { records_grad, autocast: None, tf32: node.tf32 }.apply();
+        let _modes = Modes { records_grad, autocast: None, tf32: node.tf32, expands: false }.apply();
         let gradient = sum.total(&node);
         visit(&node, &gradient);
         let mut joint = None;

@@ -9,6 +9,7 @@ mod backward;
 mod bag;
 mod binary;
 mod checkpoint;
+mod composite;
 mod convolution;
 mod create;
 mod custom;
@@ -97,8 +98,10 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn new(value: Value) -> Tensor {
         require!(value.rank() <= MAX_RANK, "{:?} has more than {MAX_RANK} dimensions", value.shape);
-        anomaly::note(&value);
-        runtime::track(&value);
+        if !modes::Modes::current().expands {
+            anomaly::note(&value);
+            runtime::track(&value);
+        }
         Tensor::untracked(value)
     }
 

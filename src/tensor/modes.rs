@@ -12,10 +12,12 @@ pub(super) struct Modes {
     pub records_grad: bool,
     pub autocast: Option<DType>,
     pub tf32: bool,
+    /// The planner is expanding a formula, on stand-ins that nothing may run.
+    pub expands: bool,
 }
 
 thread_local! {
-    static MODES: Cell<Modes> = const { Cell::new(Modes { records_grad: true, autocast: None, tf32: false }) };
+    static MODES: Cell<Modes> = const { Cell::new(Modes { records_grad: true, autocast: None, tf32: false, expands: false }) };
 }
 
 /// Restores the outer modes when dropped.

@@ -3,14 +3,16 @@
 use super::{
     Dim, Dims, Shape, Tensor,
     arguments::{lit, sealed::Operand},
+    composite::expand,
     modes::no_grad,
     promote::{common_shape, floating},
 };
 use crate::{
-    graph::Axes,
+    graph::{Axes, Formula},
     layout,
     origin::{enter, fail, require},
 };
+use smallvec::SmallVec;
 
 impl Tensor {
     /// The mean, by a factor that is compiled in.
@@ -32,7 +34,11 @@ impl Tensor {
     /// `(x - mean) / √(variance + eps)` over `axes`, for `f32` or `f64`.
     #[track_caller]
     fn standardized(&self, axes: Axes, eps: f64) -> Tensor {
-        let eps = self.adopt(eps.argument(), self.dtype());
+        self.standardized_with(axes, &self.as_wide(eps))
+    }
+
+    #[track_caller]
+    fn standardized_with(&self, axes: Axes, eps: &Tensor) -> Tensor {
         let parts = move |x: &Tensor, eps: &Tensor| {
             let [_, centred, variance] = x.moments(axes);
             let scale = (variance + eps).rsqrt();
@@ -42,7 +48,19 @@ impl Tensor {
             let (y, scale) = parts(x, eps);
             (g - g.average(axes) - &y * (g * &y).average(axes)) * scale
         };
-        no_grad(|| parts(self, &eps).0).recorder().wrt(self, [self, &eps], rule).done()
+        no_grad(|| parts(self, eps).0).recorder().wrt(self, [self, eps], rule).done()
+    }
+
+    /// `x / √(mean(x²) + eps)` over `axes`.
+    #[track_caller]
+    fn over_rms(&self, axes: Axes, eps: &Tensor) -> Tensor {
+        self * (self.square().average(axes) + eps).rsqrt()
+    }
+
+    /// A run-time number in the dtype that this tensor is computed in.
+    #[track_caller]
+    pub(super) fn as_wide(&self, number: f64) -> Tensor {
+        self.adopt(number.argument(), self.dtype().computed_in())
     }
 
     #[track_caller]
@@ -142,15 +160,42 @@ pub fn layer_norm(
     eps: f64,
 ) -> Tensor {
     let (_op, axes) = (enter("layer_norm"), input.last_axes(normalized_shape.sizes(), [weight, bias]));
-    input.widened().standardized(axes, eps).affine(weight, bias).to_dtype(input.autocast_up_dtype())
+    let eps = input.as_wide(eps);
+    let whole = weight.and_then(|weight| normalized_whole(&LAYER_NORM, &[input, &eps, weight], bias));
+    let y = whole.unwrap_or_else(|| input.widened().standardized_with(axes, &eps).affine(weight, bias));
+    y.to_dtype(input.autocast_up_dtype())
 }
 
 /// Divides by `√(mean(x²) + eps)` over the last dimensions, which have `normalized_shape`, then scales by `weight`.
 #[track_caller]
 pub fn rms_norm(input: &Tensor, normalized_shape: impl Shape, weight: Option<&Tensor>, eps: f64) -> Tensor {
     let (_op, axes) = (enter("rms_norm"), input.last_axes(normalized_shape.sizes(), [weight, None]));
-    let x = input.widened();
-    (&x * (x.square().average(axes) + eps).rsqrt()).affine(weight, None).to_dtype(input.autocast_up_dtype())
+    let eps = input.as_wide(eps);
+    let whole = weight.and_then(|weight| normalized_whole(&RMS_NORM, &[input, &eps, weight], None));
+    let y = whole.unwrap_or_else(|| input.widened().over_rms(axes, &eps).affine(weight, None));
+    y.to_dtype(input.autocast_up_dtype())
+}
+
+/// `(input, eps, weight, bias?)`; likewise `RMS_NORM`.
+static LAYER_NORM: Formula = Formula {
+    name: "layer_norm",
+    expand: |x| expand(x, |x| x[0].widened().standardized_with(weighted_axes(x), &x[1]).affine(x.get(2), x.get(3))),
+};
+
+static RMS_NORM: Formula = Formula {
+    name: "rms_norm",
+    expand: |x| expand(x, |x| x[0].widened().over_rms(weighted_axes(x), &x[1]).affine(x.get(2), None)),
+};
+
+fn weighted_axes(operands: &[Tensor]) -> Axes {
+    (operands[0].ndim() - operands[2].ndim()..operands[0].ndim()).collect()
+}
+
+#[track_caller]
+fn normalized_whole(formula: &'static Formula, operands: &[&Tensor; 3], bias: Option<&Tensor>) -> Option<Tensor> {
+    let operands: SmallVec<[&Tensor; 4]> = operands.iter().copied().chain(bias).collect();
+    let dtype = operands.iter().fold(operands[1].dtype(), |dtype, operand| dtype.promote(operand.dtype()));
+    Tensor::composite(formula, &operands, operands[0].shape(), dtype)
 }
 
 /// Standardises each of `groups` runs of channels in each sample of `[batch, channels, ..]`. Then scales each channel by

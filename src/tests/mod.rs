@@ -19,6 +19,7 @@ const GPU: Capabilities = Capabilities {
     half_matmul: true,
     attention: true,
     ragged_attention_grad: true,
+    convolution: true,
     ..Capabilities::CPU
 };
 

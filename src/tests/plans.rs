@@ -58,6 +58,14 @@ fn cross_entropy_and_its_gradient_pass_over_the_logits_in_one_kernel() {
 }
 
 #[test]
+fn the_gradient_of_the_logits_is_written_over_them() {
+    let (x, weight) = (input(&[4096, 64]), input(&[10_000, 64]).with_grad());
+    let loss = cross_entropy(&linear(&x, &weight, None), &labels(&[4096]));
+    loss.backward();
+    assert!(gpu_plan(&[&loss, &weight.grad().unwrap()]).arena_bytes < 5 * 4096 * 10_000);
+}
+
+#[test]
 fn an_mlp_step_is_its_matmuls_and_a_few_kernels() {
     let plan = mlp_plan();
     assert_eq!(plan.steps.len() - kernels(&plan), 8);
@@ -144,8 +152,6 @@ fn an_odd_vocabulary_moves_no_more_than_a_round_one() {
 
 #[test]
 fn a_vector_times_a_matrix_is_one_kernel_with_its_bias_and_activation() {
-    let (x, layer) =
-        (input(&[1, 768]), Linear { weight: Param::new(input(&[3072, 768])), bias: Some(Param::new(input(&[3072]))) });
-    let plan = gpu_plan(&[&no_grad(|| layer.forward(&x).gelu())]);
+    let plan = gpu_plan(&[&linear(&input(&[1, 768]), &input(&[3072, 768]), Some(&input(&[3072]))).gelu()]);
     assert_eq!((plan.steps.len(), kernels(&plan)), (1, 1));
 }

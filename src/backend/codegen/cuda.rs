@@ -30,8 +30,10 @@ pub(crate) enum Word {
     Faults,
 }
 
-/// A block that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
+/// A tile that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
 const PREFETCHED_ROUNDS: usize = 2;
+/// A kernel this small has operands that fit the L2 cache.
+const PREFETCHED_ELEMENTS: usize = 1 << 23;
 
 macro_rules! emit {
     ($printer:expr, $($text:tt)+) => {{
@@ -55,6 +57,7 @@ pub(crate) fn generate(kernel: &Kernel, members: &[Member]) -> Generated {
     let mut printer = Printer { kernel, members, schedule, differs: Vec::new(), text: String::new(), depth: 0 };
     printer.set_lanes(schedule.lanes);
     let (words, blocks) = printer.parameters();
+    printer.wait_for_earlier_kernels();
     kernel.scalars().for_each(|reg| printer.define(reg));
     match kernel.domain {
         Domain::Flat => printer.flat(),
@@ -152,6 +155,20 @@ impl Printer<'_> {
         (words, blocks)
     }
 
+    /// A short kernel spends its time waiting for memory, so it asks for its rows while the one before it ends.
+    fn wait_for_earlier_kernels(&mut self) {
+        let Schedule { lanes, width, height, loops, across, .. } = self.schedule;
+        emit!(self, "let_next_kernel_launch();");
+        if let Domain::Grid { columns, chunks: None } = self.kernel.domain
+            && !(loops || across)
+            && self.members.iter().map(|member| member.extent * columns).sum::<usize>() <= PREFETCHED_ELEMENTS
+        {
+            let row = format!("block * {height} + threadIdx.x / {width}");
+            self.prefetch(&row, "extent", &format!("(I)threadIdx.x % {width}"), Some(columns / lanes));
+        }
+        emit!(self, "wait_for_earlier_kernels();");
+    }
+
     fn flat(&mut self) {
         let (lanes, pass) = (self.schedule.lanes, &self.kernel.passes(true)[0]);
         emit!(self, "const I first = block * {} + threadIdx.x;", self.schedule.width);
@@ -197,7 +214,9 @@ impl Printer<'_> {
             }
             emit!(self, "const I start = (I)blockIdx.y * (I)p.words[1], end = lesser(extent, start + (I)p.words[1]);");
             emit!(self, "for (I top = start; top < end; top += {height}) {{");
-            self.prefetch(limit);
+            if is_tiled {
+                self.prefetch(&format!("top + y + {}", PREFETCHED_ROUNDS * height), "end", "first", limit);
+            }
         } else {
             emit!(self, "const I top = block * {height}, end = extent;");
         }
@@ -270,9 +289,9 @@ impl Printer<'_> {
         }
     }
 
-    fn prefetch(&mut self, limit: Option<usize>) {
-        emit!(self, "if (const I row = top + y + {}; row < end) {{", PREFETCHED_ROUNDS * self.schedule.height);
-        self.open_vectors("first", limit);
+    fn prefetch(&mut self, row: &str, end: &str, first: &str, limit: Option<usize>) {
+        emit!(self, "if (const I row = {row}; row < {end}) {{");
+        self.open_vectors(first, limit);
         for value in self.kernel.values.iter().filter(|value| value.class == Class::Element) {
             if let Instr::Load { argument, address } = &value.instr
                 && address.uses(Var::Row)

@@ -1,7 +1,7 @@
 //! Matmul through cuBLASLt. That is column-major, so it is asked for `cᵀ = bᵀ · aᵀ`.
 
 use super::{
-    driver::{Context, Event, Failure, Handle, Outcome, Stream},
+    driver::{Context, Failure, Handle, Outcome, Stream},
     executable::{CallSite, Prepared},
 };
 use crate::{
@@ -23,7 +23,6 @@ use std::{
     num::NonZero,
     ptr::null_mut,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -39,7 +38,6 @@ impl From<CublasError> for Failure {
 }
 
 pub(super) struct Blas {
-    context: &'static Context,
     handle: OnceLock<Result<Handle<sys::cublasLtHandle_t>, CublasError>>,
     gemms: Mutex<LruCache<Problem, Arc<Gemm>>>,
 }
@@ -96,7 +94,6 @@ macro_rules! set {
 }
 
 struct Gemm {
-    context: &'static Context,
     handle: Handle<sys::cublasLtHandle_t>,
     problem: Problem,
     operation: Handle<sys::cublasLtMatmulDesc_t>,
@@ -106,8 +103,8 @@ struct Gemm {
 }
 
 impl Blas {
-    pub fn new(context: &'static Context) -> Blas {
-        Blas { context, handle: OnceLock::new(), gemms: Mutex::new(LruCache::new(CACHED_PROBLEMS)) }
+    pub fn new() -> Blas {
+        Blas { handle: OnceLock::new(), gemms: Mutex::new(LruCache::new(CACHED_PROBLEMS)) }
     }
 
     pub fn prepare(&self, call: &Call, tf32: bool) -> Outcome<Arc<dyn Prepared>> {
@@ -119,16 +116,12 @@ impl Blas {
             bias: call.inputs.len() == 3,
             tf32: tf32 && call.inputs[0].dtype == DType::F32,
         };
-        Ok(self
-            .gemms
-            .lock()
-            .try_get_or_insert(problem, || Gemm::new(self.context, handle, problem).map(Arc::new))?
-            .clone())
+        Ok(self.gemms.lock().try_get_or_insert(problem, || Gemm::new(handle, problem).map(Arc::new))?.clone())
     }
 }
 
 impl Gemm {
-    fn new(context: &'static Context, handle: Handle<sys::cublasLtHandle_t>, problem: Problem) -> Outcome<Gemm> {
+    fn new(handle: Handle<sys::cublasLtHandle_t>, problem: Problem) -> Outcome<Gemm> {
         let [b, a, c] = problem.matrices;
         let compute = match a.dtype {
             DType::F64 => CUBLAS_COMPUTE_64F,
@@ -137,7 +130,7 @@ impl Gemm {
         };
         let operation = result::create_matmul_desc(compute, data_type(a.dtype.computed_in()))?;
         let (layouts, candidates) = (Handle([null_mut(); 3]), Mutex::default());
-        let mut gemm = Gemm { context, handle, problem, operation: Handle(operation), layouts, candidates };
+        let mut gemm = Gemm { handle, problem, operation: Handle(operation), layouts, candidates };
         set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(!b.row_major)))?;
         set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(!a.row_major)))?;
         if problem.bias {
@@ -242,18 +235,6 @@ impl Gemm {
         }
         Ok(())
     }
-
-    /// As a graph, since the host takes longer to launch a small matmul than the device takes to run it.
-    fn time(&self, candidate: &sys::cublasLtMatmulHeuristicResult_t, site: CallSite<'_>) -> Outcome<Duration> {
-        let [b, _, c] = self.problem.matrices;
-        let products = self.problem.batch * c.lines * b.lines * b.line_length;
-        let repeats = ((1 << 37) / products).clamp(1, 8);
-        let graph = self.context.record(|stream| (0..repeats).try_for_each(|_| self.run(candidate, site, stream)))?;
-        graph.launch()?;
-        let start = Event::after(self.context, true)?;
-        graph.launch()?;
-        Event::after(self.context, true)?.since(&start)
-    }
 }
 
 impl Prepared for Gemm {
@@ -265,10 +246,13 @@ impl Prepared for Gemm {
         self.run(&self.candidates.lock()[0], site, stream)
     }
 
-    fn tune(&self, site: CallSite<'_>) -> Outcome {
+    fn tune(&self, context: &'static Context, site: CallSite<'_>) -> Outcome {
+        let [b, _, c] = self.problem.matrices;
+        let repeats = ((1 << 37) / (self.problem.batch * c.lines * b.lines * b.line_length)).clamp(1, 8);
+        let time = |candidate: &_| context.time(repeats, |stream| self.run(candidate, site, stream));
         let mut candidates = self.candidates.lock();
         if candidates.len() > 1 {
-            let timed = candidates.iter().filter_map(|candidate| Some((self.time(candidate, site).ok()?, *candidate)));
+            let timed = candidates.iter().filter_map(|candidate| Some((time(candidate).ok()?, *candidate)));
             *candidates = vec![timed.min_by_key(|(time, _)| *time).map_or(candidates[0], |(_, fastest)| fastest)];
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use super::{
     cudnn::{Cudnn, Descriptor, Finished, Graph, Home, Layout, Plan, data_type},
-    driver::{Outcome, Stream},
+    driver::{Context, Outcome, Stream},
     executable::{CallSite, Prepared},
 };
 use crate::{
@@ -12,9 +12,10 @@ use crate::{
     plan::{Call, Operand},
 };
 use cudarc::cudnn::sys::{
-    cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t::*, cudnnBackendDescriptorType_t::*,
-    cudnnBackendHeurMode_t::*, cudnnBackendNumericalNote_t as Note, cudnnBackendNumericalNote_t::*,
-    cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION,
+    cudnnBackendAttributeName_t as Name, cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t as Type,
+    cudnnBackendAttributeType_t::*, cudnnBackendBehaviorNote_t::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION,
+    cudnnBackendDescriptorType_t::*, cudnnBackendHeurMode_t::*, cudnnBackendNumericalNote_t as Note,
+    cudnnBackendNumericalNote_t::*, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION,
 };
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -23,8 +24,11 @@ use std::{num::NonZero, sync::Arc};
 const CACHED_PROBLEMS: NonZero<usize> = NonZero::new(1024).unwrap();
 /// For `f32`, the heuristic may list dozens of TF32 engines before the first strict one.
 const ENGINES: usize = 256;
+const TIMED_ENGINES: usize = 12;
+/// The engines that are timed may take a workspace of twice their operands' bytes, up to this.
+const WORKSPACE_BYTES: usize = 64 << 20;
 
-pub(super) struct Plans(Mutex<LruCache<Problem, Arc<Plan>>>);
+pub(super) struct Plans(Mutex<LruCache<Problem, Arc<Engines>>>);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Problem {
@@ -33,6 +37,14 @@ struct Problem {
     dtype: DType,
     /// The call's two inputs, then its output.
     layouts: [Layout; 3],
+}
+
+struct Engines {
+    cudnn: &'static Cudnn,
+    graph: Graph,
+    workspace_bytes: usize,
+    /// The plan to run, and the engines that have yet to be timed against it.
+    state: Mutex<(Plan, Vec<Finished>)>,
 }
 
 impl Default for Plans {
@@ -52,10 +64,18 @@ impl Plans {
         let layouts =
             [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(|operand: &Operand| channels_last(&operand.shape));
         let problem = Problem { convolution, part, dtype: call.outputs[0].dtype, layouts };
-        let build = || -> Outcome<Arc<Plan>> {
+        let build = || -> Outcome<Arc<Engines>> {
             let graph = problem.graph()?;
-            let plan = |mode| graph.plan(cudnn, &problem.acceptable(graph.engines_by(cudnn, mode, ENGINES)?));
-            plan(CUDNN_HEUR_MODE_A).or_else(|_| plan(CUDNN_HEUR_MODE_FALLBACK)).map(Arc::new)
+            let plan = |mode| -> Outcome<_> {
+                let engines = problem.acceptable(graph.engines_by(cudnn, mode, ENGINES)?);
+                Ok((graph.plan(cudnn, &engines)?, engines))
+            };
+            let (chosen, engines) = plan(CUDNN_HEUR_MODE_A).or_else(|_| plan(CUDNN_HEUR_MODE_FALLBACK))?;
+            let untimed = engines.into_iter().filter(is_precompiled).take(TIMED_ENGINES).collect();
+            let elements: i64 = layouts.iter().map(|layout| layout.0.iter().product::<i64>()).sum();
+            let room = (2 * elements as usize * problem.dtype.size()).min(WORKSPACE_BYTES);
+            let (workspace_bytes, state) = (chosen.workspace_bytes.max(room), Mutex::new((chosen, untimed)));
+            Ok(Arc::new(Engines { cudnn, graph, workspace_bytes, state }))
         };
         Ok(self.0.lock().try_get_or_insert(problem, build)?.clone())
     }
@@ -132,7 +152,7 @@ impl Problem {
         graph.add(operation).map(|()| graph)
     }
 
-    /// The engines that keep the precision that was asked for, the deterministic ones first.
+    /// The engines that keep the precision that was asked for.
     fn acceptable(&self, engines: Vec<Finished>) -> Vec<Finished> {
         let strict = self.dtype == DType::F32 && !self.convolution.tf32;
         // On `f32`, tensor cores mean TF32. The two transforms lose more bits than a sum in any order does.
@@ -141,35 +161,58 @@ impl Problem {
             false => &[],
         };
         let always = [CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION];
-        let judged = engines.into_iter().filter_map(|engine| {
-            let notes = notes(&engine).ok()?;
-            let has = |note: &Note| notes.contains(&(*note as u32));
-            (!refused.iter().chain(&always).any(has)).then(|| (has(&CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC), engine))
-        });
-        let mut judged: Vec<(bool, Finished)> = judged.collect();
-        judged.sort_by_key(|(varies, _)| *varies);
-        judged.into_iter().map(|(_, engine)| engine).collect()
+        let is_exact = |engine: &Finished| {
+            notes(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE)
+                .is_ok_and(|notes| !refused.iter().chain(&always).any(|note| notes.contains(&(*note as u32))))
+        };
+        engines.into_iter().filter(is_exact).collect()
     }
 }
 
+/// The others take up to a second each to build, which timing would not repay.
+fn is_precompiled(engine: &Finished) -> bool {
+    notes(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE)
+        .is_ok_and(|notes| !notes.contains(&(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION as u32)))
+}
+
 /// As plain numbers, since a later cuDNN may have notes that the bindings lack.
-fn notes(configuration: &Finished) -> Outcome<Vec<u32>> {
+fn notes(configuration: &Finished, name: Name, kind: Type) -> Outcome<Vec<u32>> {
     let mut notes = Vec::new();
     for engine in configuration.get_descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)? {
         let mut found = [0u32; 32];
-        let count = engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, &mut found)?;
+        let count = engine.get(name, kind, &mut found)?;
         notes.extend(&found[..count]);
     }
     Ok(notes)
 }
 
-impl Prepared for Plan {
+fn run(plan: &Plan, site: CallSite<'_>, stream: Stream) -> Outcome {
+    plan.run(&site.inputs().chain(site.outputs()).collect::<Vec<Address>>(), site.workspace, stream)
+}
+
+impl Prepared for Engines {
     fn workspace_bytes(&self) -> usize {
         self.workspace_bytes
     }
 
     fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
-        self.run(&site.inputs().chain(site.outputs()).collect::<Vec<Address>>(), site.workspace, stream)
+        run(&self.state.lock().0, site, stream)
+    }
+
+    fn tune(&self, context: &'static Context, site: CallSite<'_>) -> Outcome {
+        let (chosen, untimed) = &mut *self.state.lock();
+        let time = |plan: &Plan| context.time(2, |stream| run(plan, site, stream));
+        let mut best = if untimed.is_empty() { return Ok(()) } else { time(chosen)? };
+        for engine in untimed.drain(..) {
+            if let Ok(plan) = self.graph.plan(self.cudnn, &[engine])
+                && plan.workspace_bytes <= self.workspace_bytes
+                && run(&plan, site, context.stream).is_ok()
+                && let Some(time) = time(&plan).ok().filter(|time| *time < best)
+            {
+                (best, *chosen) = (time, plan);
+            }
+        }
+        Ok(())
     }
 }
 

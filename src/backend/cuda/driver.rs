@@ -104,6 +104,15 @@ impl Context {
         }
         built.map(|()| Graph { context: self, executable: Handle(executable) })
     }
+
+    /// The time of `repeats` launches, as a graph, since the host takes longer to launch a small call than it runs.
+    pub fn time(&'static self, repeats: usize, launch: impl Fn(Stream) -> Outcome) -> Outcome<Duration> {
+        let graph = self.record(|stream| (0..repeats).try_for_each(|_| launch(stream)))?;
+        graph.launch()?;
+        let start = Event::after(self, true)?;
+        graph.launch()?;
+        Event::after(self, true)?.since(&start)
+    }
 }
 
 impl Allocator for &'static Context {
@@ -225,21 +234,38 @@ impl Function {
         driver!(cuModuleGetFunction(&mut function.raw.0, module, name.as_ptr())).map(|()| function)
     }
 
-    pub fn launch(&self, stream: Stream, [across, down]: [u32; 2], threads: u32, words: &mut [u64]) -> Outcome {
+    pub fn launch(&self, stream: Stream, blocks: [u32; 2], threads: u32, words: &mut [u64]) -> Outcome {
+        self.launch_with(false, stream, blocks, threads, words)
+    }
+
+    /// If `early`, the kernel may start before those ahead of it end, and must itself wait for them.
+    pub fn launch_with(
+        &self,
+        early: bool,
+        stream: Stream,
+        blocks: [u32; 2],
+        threads: u32,
+        words: &mut [u64],
+    ) -> Outcome {
         let mut parameters = [words.as_mut_ptr().cast::<c_void>()];
-        driver!(cuLaunchKernel(
-            self.raw.0,
-            across,
-            down,
-            1,
-            threads,
-            1,
-            1,
-            0,
-            stream.raw(),
-            parameters.as_mut_ptr(),
-            null_mut()
-        ))
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let configuration = sys::CUlaunchConfig {
+            gridDimX: blocks[0],
+            gridDimY: blocks[1],
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream.raw(),
+            attrs: &mut attribute,
+            numAttrs: early.into(),
+        };
+        driver!(cuLaunchKernelEx(&configuration, self.raw.0, parameters.as_mut_ptr(), null_mut()))
     }
 }
 

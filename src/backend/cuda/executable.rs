@@ -2,7 +2,7 @@
 
 use super::{
     Cuda,
-    driver::{Function, Graph, Outcome, Stream},
+    driver::{Context, Function, Graph, Outcome, Stream},
 };
 use crate::{
     Result,
@@ -24,7 +24,7 @@ pub(super) trait Prepared: Send + Sync {
     fn workspace_bytes(&self) -> usize;
     fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome;
     /// Called before the plan is recorded. It may overwrite the call's outputs.
-    fn tune(&self, _: CallSite<'_>) -> Outcome {
+    fn tune(&self, _: &'static Context, _: CallSite<'_>) -> Outcome {
         Ok(())
     }
 }
@@ -110,7 +110,7 @@ impl Compiled {
         CallSite { call, bindings, workspace: bindings.scratch + offset as Address }
     }
 
-    fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings) -> Outcome {
+    fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
         match &self.launchers[step] {
             Launcher::Call(call, workspace) => call.launch(self.site(step, *workspace, bindings), stream),
             Launcher::Kernel(function, kernel) => {
@@ -119,7 +119,7 @@ impl Compiled {
                     Word::Address(place) => bindings.address(place),
                     Word::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
                 });
-                function.launch(stream, kernel.blocks, kernel.threads, &mut words.collect::<Vec<u64>>())
+                function.launch_with(early, stream, kernel.blocks, kernel.threads, &mut words.collect::<Vec<u64>>())
             }
         }
     }
@@ -141,7 +141,9 @@ impl Compiled {
             let mut earlier =
                 step.after.iter().copied().chain(last_user).inspect(|&earlier| is_followed[earlier] = true);
             stream.set_frontier(&mut nodes_of(&ends, &mut earlier))?;
-            self.launch_on(stream, index, bindings)?;
+            let is_generated = |&step: &usize| matches!(self.launchers[step], Launcher::Kernel(..));
+            let follows_generated = !step.after.is_empty() && step.after.iter().all(is_generated);
+            self.launch_on(stream, index, bindings, follows_generated && self.cuda.context.architecture >= 90)?;
             ends.push(stream.frontier()?);
         }
         // A recording must end with all its branches joined.
@@ -155,7 +157,7 @@ impl Executable for Compiled {
     }
 
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
-        self.cuda.call(|| self.launch_on(self.cuda.context.stream, step, bindings))
+        self.cuda.call(|| self.launch_on(self.cuda.context.stream, step, bindings, false))
     }
 
     fn can_capture(&self) -> bool {
@@ -166,7 +168,7 @@ impl Executable for Compiled {
         self.cuda.call(|| {
             for (step, launcher) in self.launchers.iter().enumerate() {
                 if let Launcher::Call(call, workspace) = launcher {
-                    call.tune(self.site(step, *workspace, bindings))?;
+                    call.tune(self.cuda.context, self.site(step, *workspace, bindings))?;
                 }
             }
             let graph = self.cuda.context.record(|stream| self.record(stream, bindings))?;

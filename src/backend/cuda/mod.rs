@@ -68,7 +68,7 @@ impl Cuda {
                 device,
                 context,
                 kernels: nvrtc::Kernels::new(context)?,
-                blas: blas::Blas::new(context),
+                blas: blas::Blas::new(),
                 cudnn: cudnn::Cudnn::find(),
                 attention: attention::Plans::default(),
                 convolution: convolution::Plans::default(),
