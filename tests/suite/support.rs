@@ -68,13 +68,14 @@ pub fn alone(environment: &[(&str, &str)], body: impl FnOnce()) {
     let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
     let mut command = Command::new(std::env::current_exe().unwrap());
     let output = command
-        .args(["--include-ignored", "--exact", &test])
+        .args(["--include-ignored", "--nocapture", "--exact", &test])
         .env("SUITE_ALONE", "1")
         .envs(environment.iter().copied())
         .output()
         .unwrap();
     let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && report.contains("1 passed"), "{report}");
+    print!("{report}");
 }
 
 /// Checks the gradient of a randomly weighted sum of `f`, in `f64`, against central differences on the CPU.
