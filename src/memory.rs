@@ -13,6 +13,11 @@ pub(crate) const ALIGNMENT: usize = 256;
 /// Freed blocks are kept up to this many bytes, or the peak in use if that is more.
 const IDLE_BYTES: usize = 64 << 20;
 
+/// The first offset from `start` on at which these bytes lie in one of a block's buffers, if any can hold them.
+pub(crate) fn start_in_one_buffer(start: usize, bytes: usize, buffer_bytes: usize) -> usize {
+    if bytes <= buffer_bytes - start % buffer_bytes { start } else { start.next_multiple_of(buffer_bytes) }
+}
+
 pub(crate) trait Allocator: Send + Sync {
     fn allocate(&self, bytes: usize) -> Option<Address>;
     fn free(&self, address: Address, bytes: usize);

@@ -185,7 +185,9 @@ impl Grouper<'_> {
     fn fits(&self, members: &[Id]) -> bool {
         let stages = || members.iter().map(|&member| &self.stages[member]);
         let read: FxHashSet<Id> = stages().flat_map(|stage| stage.reads.iter().map(|(term, _)| *term)).collect();
+        let is_outside = |term: &&Id| !matches!(self.terms[**term].kind, Kind::Slot(_)) && !members.contains(term);
         stages().map(|stage| stage.values).sum::<usize>() <= KERNEL_VALUES
+            && read.iter().filter(is_outside).count() + members.len() <= self.capabilities.kernel_tensors
             && read.len() + members.len() <= KERNEL_ARGUMENTS
     }
 

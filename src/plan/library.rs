@@ -82,6 +82,10 @@ impl Importer {
         {
             return self.expand(inputs, |x| convolution.decompose(part, [&x[0], &x[1]], shape));
         }
+        if dtype.is_half() && !self.capabilities.half_matmul {
+            return self
+                .expand(inputs, |x| convolution.record(part, [&x[0].widened(), &x[1].widened()], shape).cast(dtype));
+        }
         let channels_last = |shape: &[usize]| layout::dense(shape, &[0, 2, 3, 1]);
         let operands = [0, 1].map(|at| {
             let term = &self.terms[inputs[at]];

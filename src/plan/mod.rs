@@ -43,6 +43,11 @@ pub(crate) struct Capabilities {
     pub multiprocessors: Option<usize>,
     /// The longest row that stays in registers between its reductions.
     pub resident_row: usize,
+    /// The most tensors that one kernel can read and write: at least five.
+    pub kernel_tensors: usize,
+    /// A longer block is several buffers of this length, and nothing may lie across two.
+    pub buffer_bytes: usize,
+    pub f64: bool,
     pub half_matmul: bool,
     pub matmul_bias: bool,
     pub attention: bool,
@@ -56,6 +61,9 @@ impl Capabilities {
         fuse: true,
         multiprocessors: None,
         resident_row: 16384,
+        kernel_tensors: usize::MAX,
+        buffer_bytes: usize::MAX,
+        f64: true,
         half_matmul: false,
         matmul_bias: true,
         attention: false,
@@ -75,6 +83,8 @@ pub(crate) struct Plan {
     pub steps: Vec<Step>,
     /// Where each storage of a [`Place`] is.
     pub sites: Vec<Site>,
+    #[cfg_attr(not(test), expect(dead_code, reason = "no back end binds buffers"))]
+    pub storage_bytes: Vec<usize>,
     pub outputs: Vec<Output>,
     pub arena_bytes: usize,
 }
@@ -168,7 +178,7 @@ impl Plan {
     pub fn new(program: &Program, capabilities: Capabilities) -> Plan {
         let kept = keep::decide(program);
         let (terms, results) = import::import(program, &kept.stored, capabilities);
-        let staged = stages::choose(&terms, &results, capabilities.fuse);
+        let staged = stages::choose(&terms, &results, capabilities);
         let groups = group::fuse(&terms, &staged, capabilities);
         let (tasks, storages) = tasks::build(&terms, &staged, &groups, &results, &kept.released);
         place::place(pack::pack(tasks, &storages), &storages, &results, capabilities)

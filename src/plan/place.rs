@@ -47,7 +47,7 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
     let share =
         device.multiprocessors.is_none() || temporaries.map(|id| storages[id].bytes).sum::<usize>() > UNSHARED_BYTES;
 
-    let mut arena = Arena::default();
+    let mut arena = Arena::new(device.buffer_bytes);
     let mut history = vec![History::default(); storages.len()];
     for (id, (step, accesses)) in steps.iter_mut().zip(&accesses).enumerate() {
         for &(storage, written) in accesses {
@@ -67,7 +67,8 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
     drop_implied_waits(&mut steps);
 
     let sites = owners.iter().map(|&owner| sites[owner].expect("each storage is used by a step")).collect();
-    Plan { steps, sites, outputs, arena_bytes: arena.bytes() }
+    let storage_bytes = storages.iter().map(|storage| storage.bytes).collect();
+    Plan { steps, sites, storage_bytes, outputs, arena_bytes: arena.bytes() }
 }
 
 fn last_uses(accesses: &[Vec<(usize, bool)>], storages: usize) -> Vec<usize> {

@@ -3,6 +3,7 @@
 //! A stage need not reach memory. If all that read it land in its kernel, it stays in a register.
 
 use super::{
+    Capabilities,
     import::Stored,
     terms::{Id, Kind, MAX_DEPTH, Term, Terms},
 };
@@ -34,8 +35,15 @@ struct Demand {
 }
 
 /// For each term, whether it is a stage or an input. Terms that no result needs are neither.
-pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool> {
+pub(super) fn choose(terms: &Terms, results: &[Stored], capabilities: Capabilities) -> Vec<bool> {
     let (mut staged, demands) = demands(terms, results);
+    while !stage_by_cost(terms, &demands, capabilities, &mut staged) {}
+    staged
+}
+
+/// Whether the choice is final. A stage that is added behind terms that were costed changes what those read.
+fn stage_by_cost(terms: &Terms, demands: &[Demand], capabilities: Capabilities, staged: &mut [bool]) -> bool {
+    let (mut is_final, counts_tensors) = (true, capabilities.kernel_tensors < usize::MAX);
     let mut costs = vec![Cost::default(); terms.list.len()];
     let largest = terms.list.iter().filter(|term| !term.is_view()).map(Term::bytes).max().unwrap_or(0);
     let read = |id| Cost { ops: 1, depth: 0, reads: vec![id] };
@@ -44,17 +52,32 @@ pub(super) fn choose(terms: &Terms, results: &[Stored], fuse: bool) -> Vec<bool>
             let source = &terms[term.inputs[0]];
             if source.shape[1] * costs[term.inputs[0]].ops > 4 * INLINE_OPS {
                 let computed = beneath_views(terms, term.inputs[0]);
+                is_final &= staged[computed] || terms[computed].window.is_none() || !counts_tensors;
                 staged[computed] |= terms[computed].window.is_some();
                 costs[term.inputs[0]] = read(computed);
             }
         }
-        let cost = inline_cost(terms, id, &costs);
+        let mut cost = inline_cost(terms, id, &costs);
+        // A stage's own result takes one of its kernel's tensors.
+        while tensors_read(terms, &cost) >= capabilities.kernel_tensors
+            && let Some(&input) = term.inputs.iter().max_by_key(|&&input| tensors_read(terms, &costs[input]))
+            && tensors_read(terms, &costs[input]) > 1
+        {
+            let computed = beneath_views(terms, input);
+            is_final &= std::mem::replace(&mut staged[computed], true);
+            costs[input] = read(computed);
+            cost = inline_cost(terms, id, &costs);
+        }
         if term.window == Some((id, 0)) {
-            staged[id] |= !fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
+            staged[id] |= !capabilities.fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
         }
         costs[id] = if staged[id] { read(id) } else { cost };
     }
-    staged
+    is_final
+}
+
+fn tensors_read(terms: &Terms, cost: &Cost) -> usize {
+    cost.reads.iter().filter(|&&id| !matches!(terms[id].kind, Kind::Slot(_))).count()
 }
 
 /// The terms that must be stages whatever they cost, and how each term is used.

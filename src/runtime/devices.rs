@@ -47,4 +47,8 @@ impl Device {
             engine.pool.set_limit(bytes);
         }
     }
+
+    pub(crate) fn has_f64(self) -> bool {
+        Engine::of(self).is_ok_and(|engine| engine.capabilities().f64)
+    }
 }

@@ -12,7 +12,7 @@ use crate::{
     backend::{self, Backend, Bindings, Executable},
     graph::{Computed, Node, Op, State, Value},
     layout,
-    memory::{ALIGNMENT, Address, Block, Pool, Storage},
+    memory::{ALIGNMENT, Address, Block, Pool, Storage, start_in_one_buffer},
     plan::{Capabilities, Plan, Site},
 };
 use lru::LruCache;
@@ -47,6 +47,9 @@ pub(super) struct Entry {
     /// The start of each slice, until it is seen to vary.
     starts: Vec<Option<u64>>,
     slots: usize,
+    /// Where the slots and the back end's scratch are in the arena, which starts with the temporaries.
+    slots_at: usize,
+    scratch_at: usize,
 }
 
 impl Engine {
@@ -182,7 +185,10 @@ impl Engine {
         let (best, fallbacks) = (compile(self.capabilities()), self.capabilities().fallbacks());
         let (plan, executable) = fallbacks.into_iter().fold(best, |tried, next| tried.or_else(|_| compile(next)))?;
         let slots = if plan.sites.iter().any(|site| matches!(site, Site::Slot(_))) { trace.slots.len() } else { 0 };
-        Ok(Entry { plan, executable, replays: Replays::default(), order, starts, slots })
+        let (slot_bytes, buffer_bytes) = ((8 * slots).next_multiple_of(ALIGNMENT), self.capabilities().buffer_bytes);
+        let slots_at = start_in_one_buffer(plan.arena_bytes, slot_bytes, buffer_bytes);
+        let scratch_at = start_in_one_buffer(slots_at + slot_bytes, executable.scratch_bytes(), buffer_bytes);
+        Ok(Entry { plan, executable, replays: Replays::default(), order, starts, slots, slots_at, scratch_at })
     }
 
     /// Gives each output's storage. All memory is had before the first launch, so a lack of it changes nothing.
@@ -222,14 +228,15 @@ impl Engine {
         Ok(outputs)
     }
 
-    /// A block for a run's slots, then its temporaries, then the back end's scratch.
+    /// A block for a run's temporaries, then its slots, then the back end's scratch.
     pub fn arena_for(&'static self, cache: &Cache, entry: &Entry) -> Result<Arc<Block>> {
-        let bytes = entry.slot_bytes() + entry.plan.arena_bytes + entry.executable.scratch_bytes();
+        let bytes = entry.scratch_at + entry.executable.scratch_bytes();
         cache.arena.upgrade().filter(|arena| arena.bytes >= bytes).map_or_else(|| self.pool.allocate(bytes), Ok)
     }
 
     pub fn upload_slots(&self, entry: &Entry, trace: &Trace, arena: &Block) -> Result<()> {
-        self.backend.upload(bytemuck::cast_slice(&trace.slots[..entry.slots]), arena.address)
+        self.backend
+            .upload(bytemuck::cast_slice(&trace.slots[..entry.slots]), arena.address + entry.slots_at as Address)
     }
 }
 
@@ -251,19 +258,14 @@ impl Entry {
         self.starts.iter().zip(&trace.starts).all(|(start, &slot)| start.is_none_or(|start| start == trace.slots[slot]))
     }
 
-    fn slot_bytes(&self) -> usize {
-        (8 * self.slots).next_multiple_of(ALIGNMENT)
-    }
-
     pub fn bind(&self, arena: &Block, input: impl Fn(usize) -> Address, output: impl Fn(usize) -> Address) -> Bindings {
-        let temporaries = arena.address + self.slot_bytes() as Address;
         let storages = self.plan.sites.iter().map(|site| match *site {
             Site::Input(index) => input(index),
             Site::Output(index) => output(index),
-            Site::Slot(index) => arena.address + 8 * index as Address,
-            Site::Arena(offset) => temporaries + offset as Address,
+            Site::Slot(index) => arena.address + (self.slots_at + 8 * index) as Address,
+            Site::Arena(offset) => arena.address + offset as Address,
         });
-        Bindings { storages: storages.collect(), scratch: temporaries + self.plan.arena_bytes as Address }
+        Bindings { storages: storages.collect(), scratch: arena.address + self.scratch_at as Address }
     }
 
     fn publish(&self, trace: &Trace, storages: Vec<Arc<Storage>>) {

@@ -84,7 +84,12 @@ impl Tensor {
     /// Gives what the other reads panic with: no memory, an index out of range, a device that failed.
     #[track_caller]
     pub fn try_to_data<T: Element>(&self) -> Result<Vec<T>> {
-        let (_op, value) = (enter("to_data"), self.value.cast(T::DTYPE));
+        let _op = enter("to_data");
+        if T::DTYPE == DType::F64 && self.dtype() != DType::F64 && !self.device().has_f64() {
+            let on_cpu = with_element!(self.dtype(), Own => Tensor::upload(&self.try_to_data::<Own>()?, self.shape(), Device::Cpu));
+            return on_cpu.try_to_data();
+        }
+        let value = self.value.cast(T::DTYPE);
         let mut raw = bytemuck::try_zeroed_vec::<T::Raw>(self.numel()).map_err(|()| {
             let (requested, in_use) = (value.bytes(), Device::Cpu.stats().bytes_in_use);
             Error::OutOfMemory { device: Device::Cpu, requested, in_use, limit: None, needed_by: None }

@@ -155,3 +155,23 @@ fn a_vector_times_a_matrix_is_one_kernel_with_its_bias_and_activation() {
     let plan = gpu_plan(&[&linear(&input(&[1, 768]), &input(&[3072, 768]), Some(&input(&[3072]))).gelu()]);
     assert_eq!((plan.steps.len(), kernels(&plan)), (1, 1));
 }
+
+#[test]
+fn plans_keep_to_a_devices_bindings_and_buffers() {
+    let inputs: Vec<Tensor> = (0..24).map(|_| input(&[96, 96])).collect();
+    let mixed = inputs.chunks(3).map(|x| x[0].lt(&x[1]).if_else(&x[1] * &x[2], &x[0] + &x[2]));
+    let products: Vec<Tensor> = mixed.map(|x| x.matmul(&x)).collect();
+    let total = inputs.iter().chain(&products).fold(input(&[96]), |total, x| total * x).softmax(-1);
+    let limits = Capabilities { kernel_tensors: 5, buffer_bytes: 100 << 10, ..GPU };
+    let plan = Plan::new(&explain(&[&total]).plans[0].0, limits);
+
+    assert!(plan.arena_bytes > 2 * limits.buffer_bytes);
+    for (site, bytes) in plan.sites.iter().zip(&plan.storage_bytes) {
+        if let crate::plan::Site::Arena(start) = site {
+            assert_eq!(start / limits.buffer_bytes, (start + bytes - 1) / limits.buffer_bytes);
+        }
+    }
+    for step in &plan.steps {
+        assert!(!matches!(&step.work, Work::Kernel(kernel, _) if kernel.arguments.len() > limits.kernel_tensors));
+    }
+}
