@@ -13,7 +13,7 @@ pub enum Device {
     Cpu,
     /// An NVIDIA GPU, by its CUDA ordinal.
     Cuda(usize),
-    /// A Vulkan, Metal or DirectX 12 adapter, by its place in the list of adapters.
+    /// A Vulkan, Metal or DirectX 12 adapter, by its place in the list of adapters: GPUs first, software last.
     Wgpu(usize),
 }
 

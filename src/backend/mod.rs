@@ -1,13 +1,15 @@
 //! What runs a plan. Each back end does its work in the order that it was given.
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod codegen;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 use crate::{
-    Device, Error, Result,
+    Device, Result,
     memory::{Address, Allocator},
     plan::{Capabilities, Place, Plan},
 };
@@ -39,7 +41,7 @@ pub(crate) trait Backend: Send + Sync {
     fn download(&self, from: Address, into: &mut [u8]) -> Result<()>;
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
 
-    /// Readies every step. After [`Error::Backend`], a plan for one of the capabilities' fallbacks may still succeed.
+    /// Readies every step. After [`crate::Error::Backend`], a plan for one of the capabilities' fallbacks may still succeed.
     fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>>;
     fn kernels_compiled(&self) -> u64;
 
@@ -68,7 +70,7 @@ pub(crate) trait Captured: Send {
 #[derive(Clone)]
 pub(crate) struct Bindings {
     pub storages: Vec<Address>,
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the CPU needs no scratch"))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "the CPU needs no scratch"))]
     pub scratch: Address,
 }
 
@@ -79,14 +81,17 @@ impl Bindings {
 }
 
 pub(crate) fn open(device: Device) -> Result<Box<dyn Backend>> {
-    let unavailable = |reason: &str| Err(Error::Unavailable { device, reason: reason.to_owned() });
     match device {
         Device::Cpu => Ok(Box::new(cpu::Cpu::new())),
         #[cfg(feature = "cuda")]
         Device::Cuda(ordinal) => Ok(Box::new(cuda::Cuda::open(ordinal)?)),
-        #[cfg(not(feature = "cuda"))]
-        Device::Cuda(_) => unavailable("oxyfuse was built without its `cuda` feature; turn that on in Cargo.toml"),
-        Device::Wgpu(_) if cfg!(feature = "wgpu") => unavailable("this version has no wgpu back end; use cuda or cpu"),
-        Device::Wgpu(_) => unavailable("oxyfuse was built without its `wgpu` feature; turn that on in Cargo.toml"),
+        #[cfg(feature = "wgpu")]
+        Device::Wgpu(index) => Ok(Box::new(wgpu::Wgpu::open(index)?)),
+        #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+        _ => {
+            let feature = if let Device::Cuda(_) = device { "cuda" } else { "wgpu" };
+            let reason = format!("oxyfuse was built without its `{feature}` feature; turn that on in Cargo.toml");
+            Err(crate::Error::Unavailable { device, reason })
+        }
     }
 }

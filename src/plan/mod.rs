@@ -22,7 +22,7 @@ mod tasks;
 mod terms;
 
 pub(crate) use index::{Atom, Index, Var};
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use kernel::Pass;
 pub(crate) use kernel::{Class, Domain, Effect, Instr, Kernel, Reg, Store};
 pub(crate) use program::{Program, Recorded, Source};
@@ -83,7 +83,7 @@ pub(crate) struct Plan {
     pub steps: Vec<Step>,
     /// Where each storage of a [`Place`] is.
     pub sites: Vec<Site>,
-    #[cfg_attr(not(test), expect(dead_code, reason = "no back end binds buffers"))]
+    #[cfg_attr(not(any(test, feature = "wgpu")), expect(dead_code, reason = "only wgpu binds buffers"))]
     pub storage_bytes: Vec<usize>,
     pub outputs: Vec<Output>,
     pub arena_bytes: usize,
@@ -187,7 +187,7 @@ impl Plan {
 
 impl Work {
     /// Every place that is touched, and whether it is written.
-    fn accesses(&self) -> Vec<(Place, bool)> {
+    pub fn accesses(&self) -> Vec<(Place, bool)> {
         match self {
             Work::Kernel(kernel, members) => {
                 let places = members.iter().flat_map(|member| member.arguments.iter().enumerate());

@@ -4,14 +4,20 @@ use super::engine::Engine;
 use crate::{Device, Result, Stats};
 
 impl Device {
-    /// The device that `OXYFUSE_DEVICE` names; without that, the first CUDA GPU if it is usable, and else the CPU.
+    /// The device that `OXYFUSE_DEVICE` names; without that, the first that is usable of a CUDA GPU, a wgpu adapter
+    /// that is a real GPU, and the CPU.
     ///
     /// # Panics
     /// If `OXYFUSE_DEVICE` names no device, or one that cannot be used.
     #[track_caller]
     pub fn best() -> Device {
         let Some(name) = std::env::var_os("OXYFUSE_DEVICE").filter(|name| !name.is_empty()) else {
-            return Some(Device::Cuda(0)).filter(|device| device.check().is_ok()).unwrap_or(Device::Cpu);
+            return match Device::Cuda(0).check() {
+                Ok(()) => Device::Cuda(0),
+                #[cfg(feature = "wgpu")]
+                Err(_) if crate::backend::wgpu::has_hardware() && Device::Wgpu(0).check().is_ok() => Device::Wgpu(0),
+                Err(_) => Device::Cpu,
+            };
         };
         match name.to_string_lossy().parse().and_then(|device: Device| device.check().map(|()| device)) {
             Ok(device) => device,

@@ -75,9 +75,10 @@ type Closure = dyn Fn(&[&Tensor], &[usize]) -> Tensor + Send + Sync;
 ///     "__device__ void compute(const float* a, const float* b, float* output, long long i) {
 ///          output[i] = hypotf(a[i], b[i]);
 ///      }",
-/// );
+/// )
+/// .wgsl("fn compute(i: u32) -> f32 { return length(vec2(input0(i), input1(i))); }");
 /// let [a, b] = [3.0, 4.0].map(|side| Tensor::full([2], side).to(Device::best()));
-/// assert_eq!(hypot.apply(&[&a, &b], [2]).to_vec(), [5.0, 5.0]);
+/// assert_eq!(hypot.apply(&[&a, &b], [2]).round().to_vec(), [5.0, 5.0]);
 /// ```
 #[derive(Clone)]
 #[must_use]
@@ -119,7 +120,12 @@ impl CustomKernel {
         CustomKernel { cuda: Some(interned(source)), ..self }
     }
 
-    /// WGSL for [`Device::Wgpu`], which this version cannot run.
+    /// WGSL that defines `fn compute(i: u32) -> T`, which gives element `i` of the output.
+    ///
+    /// It reads the inputs' elements through `input0(index)`, `input1(index)` and so on, and `shapes[operand][dim]` holds
+    /// the sizes that the closure gets. `T` is `bool`, `f64`, `f32` for the other floats, `i32` or `u32` for integers of
+    /// up to 32 bits, and a `vec2u` of the low and high words for those of 64. An error in the source comes out of the
+    /// next read.
     pub fn wgsl(self, source: &str) -> CustomKernel {
         CustomKernel { wgsl: Some(interned(source)), ..self }
     }
@@ -137,19 +143,20 @@ impl CustomKernel {
             let (own, needed) = (input.dtype(), self.dtype);
             require!(own == needed, "input {at} is {own}, but the kernel takes {needed}. Cast it with `to_dtype`");
         }
-        let output = match (first.device(), self.cuda) {
+        let (language, source) =
+            if let Device::Wgpu(_) = first.device() { ("wgsl", self.wgsl) } else { ("cuda", self.cuda) };
+        let output = match (first.device(), source) {
             (Device::Cpu, _) => (self.closure)(inputs, &shape),
-            (Device::Cuda(_), Some(source)) => {
+            (_, Some(source)) => {
                 require!(inputs.iter().all(|input| input.numel() > 0) || shape.contains(&0), "an input is empty");
                 let values = inputs.iter().map(|input| input.value.clone()).collect();
                 Tensor::new(Value::record(Op::Custom(source), values, shape, self.dtype))
             }
-            (device @ Device::Cuda(_), None) => {
+            (device, None) => {
                 fail!(
-                    "the kernel has no source for {device}. Add one with `.cuda(source)`, or move the inputs to the CPU"
+                    "the kernel has no source for {device}. Add one with `.{language}(source)`, or move the inputs to the CPU"
                 )
             }
-            (device, _) => fail!("this version runs no custom kernel on {device}. Move the inputs to the CPU"),
         };
         let refuse = |_: &Tensor| -> Tensor {
             let line = Origin::current().location;

@@ -5,6 +5,8 @@ mod kernels;
 mod plans;
 mod random_programs;
 mod replay;
+#[cfg(feature = "wgpu")]
+mod wgsl;
 
 use crate::{
     models::{Gpt2, Gpt2Config},

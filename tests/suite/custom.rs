@@ -10,11 +10,13 @@ fn multiply_add() -> CustomKernel {
             *result = inputs[0][i] * inputs[1][i] + (i / shapes[2][1]) as f32;
         }
     };
-    CustomKernel::new("multiply_add", on_the_cpu).cuda(
-        "__device__ void compute(const float* a, const float* b, float* output, long long i) {
+    CustomKernel::new("multiply_add", on_the_cpu)
+        .cuda(
+            "__device__ void compute(const float* a, const float* b, float* output, long long i) {
              output[i] = a[i] * b[i] + (float)(i / shapes[2][1]);
          }",
-    )
+        )
+        .wgsl("fn compute(i: u32) -> f32 { return input0(i) * input1(i) + f32(i / shapes[2][1]); }")
 }
 
 #[test]

@@ -5,6 +5,10 @@ use oxyfuse::prelude::{DType::*, *};
 
 const ALL: [DType; 13] = [Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64];
 
+fn on_device() -> impl Iterator<Item = DType> {
+    ALL.into_iter().filter(|&dtype| dtype != F64 || has_f64())
+}
+
 /// Cast on the CPU, so that the device's kernels are only those under test.
 fn numbers(data: &[i64], dtype: DType) -> Tensor {
     Tensor::from_data(data.to_vec(), [data.len()]).to_dtype(dtype).to(Device::best())
@@ -55,7 +59,7 @@ fn numbers_and_0d_tensors_raise_only_the_category() {
 
 #[test]
 fn arithmetic_and_comparisons() {
-    for dtype in ALL.into_iter().skip(1) {
+    for dtype in on_device().skip(1) {
         let (a, b) = (numbers(&[7, 2, 9, 4], dtype), numbers(&[2, 2, 1, 3], dtype));
         let cases: [(Tensor, DType, &[i64]); 8] = [
             (&a * &b + &a - &b, dtype, &[19, 4, 17, 13]),
@@ -73,7 +77,7 @@ fn arithmetic_and_comparisons() {
 
 #[test]
 fn reductions_and_matmul() {
-    for dtype in ALL.into_iter().skip(1) {
+    for dtype in on_device().skip(1) {
         let x = numbers(&[3, 1, 2, 0, 5, 4], dtype).reshape((2, 3));
         let total = match dtype {
             U16 | U32 | U64 => U64,
@@ -96,7 +100,7 @@ fn reductions_and_matmul() {
 
 #[test]
 fn every_dtype_is_indexed_and_every_integer_indexes() {
-    for dtype in ALL.into_iter().skip(1) {
+    for dtype in on_device().skip(1) {
         let index_dtype = if dtype.is_float() { I64 } else { dtype };
         let (x, index) = (numbers(&[10, 20, 30], dtype), numbers(&[2, 0, 2], index_dtype));
         let cases: [(Tensor, DType, &[i64]); 3] = [
@@ -127,10 +131,10 @@ fn bools_add_as_or_and_multiply_as_and() {
 
 #[test]
 fn every_dtype_casts_to_every_other() {
-    for source in ALL {
+    for source in on_device() {
         let x = numbers(&[0, 1, 100], source);
         let kept = |target| if source == Bool || target == Bool { &[0, 1, 1][..] } else { &[0, 1, 100] };
-        assert_all(source, &ALL.map(|target| (x.to_dtype(target), target, kept(target))));
+        assert_all(source, &on_device().map(|target| (x.to_dtype(target), target, kept(target))).collect::<Vec<_>>());
     }
 }
 

@@ -15,7 +15,7 @@ fn gradients_accumulate_and_reach_an_intermediate_that_asks() {
 #[test]
 fn a_gradient_goes_back_across_a_move_and_a_cast() {
     let x = Tensor::from_vec(vec![1.0, 2.0], [2]).with_grad();
-    x.to(Device::best()).to_dtype(DType::F64).square().sum().backward();
+    x.to(Device::best()).to_dtype(if has_f64() { DType::F64 } else { DType::F16 }).square().sum().backward();
     let gradient = x.grad().unwrap();
     assert_eq!((gradient.device(), gradient.dtype(), gradient.to_vec()), (Device::Cpu, DType::F32, vec![2.0, 4.0]));
 }

@@ -6,6 +6,9 @@ use oxyfuse::prelude::*;
 /// Compares `f` and its gradients in `dtype` with those in `f64`, relative to each result's greatest magnitude.
 #[track_caller]
 fn check(dtype: DType, tolerance: f64, shapes: &[&[usize]], f: impl Fn(&[Tensor]) -> Tensor) {
+    if dtype == DType::F64 && !has_f64() {
+        return;
+    }
     let inputs: Vec<Tensor> = shapes.iter().zip(1..).map(|(shape, seed)| noise(shape, seed).to_dtype(dtype)).collect();
     let run = |device: Device, run_dtype: DType| {
         let leaves: Vec<Tensor> = inputs.iter().map(|input| input.to_dtype(run_dtype).to(device).with_grad()).collect();

@@ -18,6 +18,7 @@ mod optimizers;
 mod printing;
 mod random;
 mod references;
+mod shaders;
 mod support;
 mod traps;
 mod vocabulary;

@@ -18,6 +18,13 @@ pub fn vector<T: oxyfuse::Element>(data: &[T]) -> Tensor {
     Tensor::from_data(data.to_vec(), [data.len()]).to(Device::best())
 }
 
+/// Whether the device under test computes in `f64`. One that does not must say so.
+pub fn has_f64() -> bool {
+    let Err(refusal) = (vector(&[1f64]) + 1.0).try_to_data::<f64>() else { return true };
+    assert!(refusal.to_string().contains("has no f64"), "{refusal}");
+    false
+}
+
 /// In `f64` on the CPU, within ±1. It does not use the process's generator, which other tests share.
 pub fn noise(shape: &[usize], seed: u64) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -79,12 +86,15 @@ pub fn alone(environment: &[(&str, &str)], body: impl FnOnce()) {
 }
 
 /// Checks the gradient of a randomly weighted sum of `f`, in `f64`, against central differences on the CPU.
+/// A device that has no `f64` takes the gradient in `f32`.
 #[track_caller]
 pub fn check_gradients(inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Tensor) {
     const STEP: f64 = 1e-6;
     let weights = noise(f(&inputs.iter().map(Tensor::with_grad).collect::<Vec<_>>()).shape(), 99);
-    let leaves: Vec<Tensor> = inputs.iter().map(|input| input.to(Device::best()).with_grad()).collect();
-    f(&leaves).backward_with(&weights.to(Device::best()));
+    let (dtype, tolerance) = if has_f64() { (DType::F64, 1e-6) } else { (DType::F32, 1e-4) };
+    let moved = |input: &Tensor| input.to_dtype(dtype).to(Device::best());
+    let leaves: Vec<Tensor> = inputs.iter().map(|input| moved(input).with_grad()).collect();
+    f(&leaves).backward_with(&moved(&weights));
     for (which, (input, leaf)) in inputs.iter().zip(&leaves).enumerate() {
         let nudged = |at: usize, step: f64| {
             let (mut inputs, mut data) = (inputs.to_vec(), input.to_data::<f64>());
@@ -94,6 +104,6 @@ pub fn check_gradients(inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Tensor) {
         };
         let slopes: Vec<f64> =
             (0..input.numel()).map(|at| (nudged(at, STEP) - nudged(at, -STEP)) / (2.0 * STEP)).collect();
-        assert_close(&leaf.grad().unwrap_or_else(|| Tensor::zeros_like(leaf)), &slopes, 1e-6);
+        assert_close(&leaf.grad().unwrap_or_else(|| Tensor::zeros_like(leaf)), &slopes, tolerance);
     }
 }

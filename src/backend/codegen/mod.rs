@@ -1,8 +1,16 @@
 //! Prints a kernel as source for a GPU. Pure, so it is tested with none.
 
+#[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
 mod expression;
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "WGSL has a schedule of its own"))]
 mod schedule;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgsl;
 
-pub(crate) use cuda::{Generated, Word, generate};
-pub(crate) use schedule::RESIDENT_ROW;
+#[cfg(feature = "cuda")]
+pub(crate) use {
+    cuda::{Generated, Word, generate},
+    schedule::RESIDENT_ROW,
+};

@@ -114,7 +114,7 @@ fn lanes(kernel: &Kernel) -> usize {
     widest.map_or(1, |size| (16 / size).min(8))
 }
 
-fn needs_64_bits(kernel: &Kernel, members: &[Member]) -> bool {
+pub(super) fn needs_64_bits(kernel: &Kernel, members: &[Member]) -> bool {
     /// Leaves room for the last block's overhang.
     const LIMIT: i64 = (1 << 31) - (1 << 20);
     fn is_large(index: &Index) -> bool {

@@ -1,0 +1,90 @@
+//! A tensor's binding, and the function or two through which a kernel reads or writes its elements' bits.
+//!
+//! WGSL addresses nothing smaller than a word. A thread that has a whole word of narrow elements writes it plainly, and
+//! one that has only a part writes it with atomics.
+
+use super::expression::bits_type;
+use crate::DType::{self, *};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// `load{n}(index)`
+    Load,
+    /// That, and `load_four{n}(index)` for an aligned index.
+    LoadFours,
+    /// `store{n}(index, bits)`, for an element that no other thread writes.
+    Store,
+    /// `store_four{n}(index, bits)`
+    StoreFours,
+    /// `store{n}(index, bits)`, of which one wins.
+    Scatter,
+    /// `store{n}(index, bits)`, which adds.
+    Add { float_atomics: bool },
+}
+
+/// Declares argument `n`, whose first element is at `parameters.start{n}`.
+pub(crate) fn declare(n: usize, binding: usize, dtype: DType, access: Access) -> String {
+    let (size, bits) = (dtype.size(), bits_type(dtype));
+    let function = |signature: String, body: &str| {
+        format!("fn {signature} {{\n  let at = u32(parameters.start{n} + index);\n  {body}\n}}\n")
+    };
+    let load = |body: &str| function(format!("load{n}(index: i32) -> {bits}"), &format!("return {body};"));
+    let store = |body: &str| function(format!("store{n}(index: i32, bits: {bits})"), body);
+    let (per_word, mask) = (4 / size.min(4), u32::MAX >> (32 - 8 * size.min(4)));
+    let shift = format!("(at % {per_word}u * {}u)", 8 * size);
+    let part_of = |word: &str| if size < 4 { format!("({word} >> {shift}) & {mask}u") } else { word.to_owned() };
+    let word = format!("a{n}[at / {per_word}u]");
+    // Retries until no other thread has come between the read and the write.
+    let exchange = |new: &str| {
+        store(&format!(
+            "var old = atomicLoad(&{word});\n  loop {{\n    let seen = atomicCompareExchangeWeak(&{word}, old, {new});\n    \
+             if seen.exchanged {{ break; }}\n    old = seen.old_value;\n  }}"
+        ))
+    };
+    let four = ["u32", "vec2u", "vec4u"][size.min(4) / 2];
+
+    let (unit, functions) = match (access, dtype) {
+        (Access::Load, _) => (bits, load(&part_of(&word))),
+        (Access::LoadFours, _) => {
+            let (word, lanes) = match size {
+                1 => (word, format!("(vec4u(a{n}[at / 4u]) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u)")),
+                2 => (
+                    format!("a{n}[at / 4u][at / 2u % 2u]"),
+                    format!("(a{n}[at / 4u].xxyy >> vec4u(0u, 16u, 0u, 16u)) & vec4u(65535u)"),
+                ),
+                _ => (format!("a{n}[at / 4u][at % 4u]"), format!("a{n}[at / 4u]")),
+            };
+            let load_four = function(format!("load_four{n}(index: i32) -> vec4u"), &format!("return {lanes};"));
+            (four, load(&part_of(&word)) + &load_four)
+        }
+        (Access::StoreFours, _) => {
+            let packed = match size {
+                1 => "bits.x | (bits.y << 8u) | (bits.z << 16u) | (bits.w << 24u)",
+                2 => "bits.xz | (bits.yw << vec2u(16u))",
+                _ => "bits",
+            };
+            (four, function(format!("store_four{n}(index: i32, bits: vec4u)"), &format!("a{n}[at / 4u] = {packed};")))
+        }
+        (Access::Store | Access::Scatter, _) if size >= 4 => (bits, store(&format!("{word} = bits;"))),
+        (Access::Store, _) => {
+            let body = format!("atomicAnd(&{word}, ~({mask}u << {shift}));\n  atomicOr(&{word}, bits << {shift});");
+            ("atomic<u32>", store(&body))
+        }
+        (Access::Scatter, _) => {
+            ("atomic<u32>", exchange(&format!("(old & ~({mask}u << {shift})) | (bits << {shift})")))
+        }
+        (Access::Add { float_atomics: true }, F32) => {
+            ("atomic<f32>", store(&format!("atomicAdd(&{word}, bitcast<f32>(bits));")))
+        }
+        (Access::Add { .. }, F32) => ("atomic<u32>", exchange("bitcast<u32>(bitcast<f32>(old) + bitcast<f32>(bits))")),
+        (Access::Add { .. }, F64) => ("atomic<u64>", exchange("bitcast<u64>(bitcast<f64>(old) + f64_value(bits))")),
+        // Each thread passes on its own carry, so the sum is right once all have finished.
+        (Access::Add { .. }, I64 | U64) => {
+            let low = format!("let old = atomicAdd(&a{n}[2u * at], bits.x);");
+            let high = format!("atomicAdd(&a{n}[2u * at + 1u], bits.y + u32(old + bits.x < old));");
+            ("atomic<u32>", store(&format!("{low}\n  {high}")))
+        }
+        (Access::Add { .. }, _) => ("atomic<u32>", store(&format!("atomicAdd(&{word}, bits);"))),
+    };
+    format!("@group(0) @binding({binding}) var<storage, read_write> a{n}: array<{unit}>;\n{functions}")
+}

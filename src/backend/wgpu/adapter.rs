@@ -1,0 +1,146 @@
+//! Finds adapters and opens one, with all of its features and limits that kernels can use.
+
+use crate::{backend::codegen::wgsl::Dialect, memory::ALIGNMENT};
+use parking_lot::Mutex;
+use std::sync::{Arc, LazyLock};
+use wgpu::{DeviceType, Features, Limits};
+
+/// Kernels take f64 apart as 64-bit integers, and scatter it with their atomics.
+const F64: Features = Features::SHADER_F64.union(Features::SHADER_INT64).union(Features::SHADER_INT64_ATOMIC_ALL_OPS);
+const OPTIONAL: Features = Features::SUBGROUP.union(Features::SHADER_FLOAT32_ATOMIC).union(Features::TIMESTAMP_QUERY);
+/// Elements are counted in `i32`, with room for the last workgroup's overhang.
+const LONGEST_BUFFER: u64 = (1 << 31) - (1 << 20);
+
+/// Discrete GPUs first, and software last.
+static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+    let flags = wgpu::InstanceFlags::empty();
+    let descriptor = wgpu::InstanceDescriptor { flags, ..wgpu::InstanceDescriptor::new_without_display_handle() };
+    let descriptor = descriptor.with_env();
+    let backends = descriptor.backends;
+    let mut adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu => 2,
+        DeviceType::Other => 3,
+        DeviceType::Cpu => 4,
+    });
+    adapters
+});
+
+/// Whether the first adapter is a GPU, as opposed to software that imitates one.
+pub(crate) fn has_hardware() -> bool {
+    ADAPTERS
+        .first()
+        .is_some_and(|adapter| !matches!(adapter.get_info().device_type, DeviceType::Cpu | DeviceType::Other))
+}
+
+/// What kernels are chosen by.
+#[derive(Clone, Copy)]
+pub(crate) struct Hardware {
+    pub dialect: Dialect,
+    pub f64: bool,
+    /// A guess from the adapter's kind, as wgpu does not say.
+    pub multiprocessors: usize,
+    pub storage_bindings: usize,
+    /// The most that one binding can hold.
+    pub buffer_bytes: usize,
+    pub workgroup_bytes: usize,
+}
+
+pub(super) struct Gpu {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub name: String,
+    pub hardware: Hardware,
+    /// The first error that no caller could be told of. The work that it spoiled may have made any tensor, so it stays.
+    failure: Arc<Mutex<Option<String>>>,
+}
+
+impl Gpu {
+    pub fn open(index: usize) -> Result<Gpu, String> {
+        let adapter = ADAPTERS.get(index).ok_or_else(describe_adapters)?;
+        let (info, offered) = (adapter.get_info(), adapter.features());
+        // The tests hold an adapter to what every WebGPU device has.
+        let (features, limits) = if cfg!(debug_assertions) && std::env::var_os("SUITE_WGPU_BASELINE").is_some() {
+            (Features::empty(), Limits::defaults().or_worse_values_from(&adapter.limits()))
+        } else {
+            (offered & if offered.contains(F64) { OPTIONAL | F64 } else { OPTIONAL }, adapter.limits())
+        };
+        let buffer_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LONGEST_BUFFER);
+        let hardware = Hardware {
+            dialect: Dialect {
+                subgroup: if features.contains(Features::SUBGROUP) { info.subgroup_min_size as usize } else { 1 },
+                float_atomics: features.contains(Features::SHADER_FLOAT32_ATOMIC),
+            },
+            f64: features.contains(F64),
+            multiprocessors: if info.device_type == DeviceType::DiscreteGpu { 128 } else { 32 },
+            // Metal counts the parameters, and a table of wgpu's own, among the buffers.
+            storage_bindings: (limits.max_storage_buffers_per_shader_stage)
+                .min(limits.max_buffers_and_acceleration_structures_per_shader_stage.saturating_sub(2))
+                as usize,
+            buffer_bytes: buffer_bytes as usize / ALIGNMENT * ALIGNMENT,
+            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+        };
+        let baseline = Limits::defaults();
+        if hardware.storage_bindings < baseline.max_storage_buffers_per_shader_stage as usize
+            || limits.max_compute_invocations_per_workgroup < baseline.max_compute_invocations_per_workgroup
+            || limits.max_compute_workgroup_storage_size < baseline.max_compute_workgroup_storage_size
+        {
+            return Err(format!("{} is below WebGPU's baseline limits", info.name));
+        }
+
+        let descriptor =
+            wgpu::DeviceDescriptor { required_features: features, required_limits: limits, ..Default::default() };
+        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
+            .map_err(|error| format!("{}: {error}", info.name))?;
+        let failure = Arc::new(Mutex::new(None));
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
+            on_error.lock().get_or_insert(error.to_string());
+        }));
+        device.set_device_lost_callback(move |reason, message| {
+            *on_loss.lock() = Some(format!("the device was lost ({reason:?}) {message}"));
+        });
+        Ok(Gpu { device, queue, name: info.name, hardware, failure })
+    }
+
+    pub fn health(&self) -> Result<(), String> {
+        self.failure.lock().clone().map_or(Ok(()), Err)
+    }
+
+    /// Gives the first failure, which is this one if there was no other.
+    pub fn fail(&self, reason: &str) -> String {
+        self.failure.lock().get_or_insert_with(|| reason.to_owned()).clone()
+    }
+
+    /// Gives the first error of these calls to the caller, which leaves the device usable.
+    pub fn attempt<R>(&self, calls: impl FnOnce() -> R) -> Result<R, String> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let scopes = [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let result = calls();
+        let errors: Vec<wgpu::Error> =
+            scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        self.health()?;
+        errors.first().map_or(Ok(result), |error| Err(error.to_string()))
+    }
+
+    pub fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer, String> {
+        let descriptor = wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
+        self.attempt(|| self.device.create_buffer(&descriptor))
+    }
+}
+
+fn describe_adapters() -> String {
+    let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
+        format!("wgpu:{index} is {} ({:?})", adapter.get_info().name, adapter.get_info().backend)
+    };
+    match ADAPTERS.iter().enumerate().map(describe).collect::<Vec<_>>().join(", ") {
+        none if none.is_empty() => {
+            "no Vulkan, Metal or DirectX 12 adapter was found. Install the GPU's driver; on Linux, \
+                                    also the Vulkan loader (libvulkan1)"
+                .to_owned()
+        }
+        known => format!("there is no such adapter: {known}"),
+    }
+}

@@ -1,0 +1,131 @@
+//! A plan's dispatches with their pipelines, ready to launch one by one or all together.
+
+use super::{Wgpu, pipelines::Pipeline, steps, stream::Launch};
+use crate::{
+    Result,
+    backend::{Bindings, Captured, Executable, codegen::wgsl::Buffer},
+    memory::{ALIGNMENT, Address},
+    plan::{Plan, Site},
+};
+use parking_lot::Mutex;
+use std::{num::NonZero, ops::Range, sync::Arc};
+use wgpu::BufferUsages;
+
+/// A binding holds a whole number of the widest vectors. Every storage has room for that.
+const VECTOR_BYTES: usize = 16;
+
+struct Prepared {
+    pipeline: Pipeline,
+    /// Its bytes among the plan's parameters.
+    parameters: Range<usize>,
+    buffers: Vec<Buffer>,
+    groups: u32,
+    /// The latest launch, and the addresses that its bind group was made for.
+    latest: Mutex<Option<(Vec<Address>, Arc<Launch>)>>,
+}
+
+pub(super) struct Compiled {
+    wgpu: &'static Wgpu,
+    plan: Arc<Plan>,
+    steps: Vec<Vec<Prepared>>,
+    /// Those of every dispatch. They depend on the plan alone, so they are written once.
+    parameters: wgpu::Buffer,
+}
+
+impl Compiled {
+    pub fn new(wgpu: &'static Wgpu, plan: &Arc<Plan>) -> Result<Compiled, String> {
+        let gpu = wgpu.stream.gpu;
+        let dispatches = steps::dispatches(plan, gpu.hardware)?;
+        let mut pipelines = wgpu.pipelines.load(&dispatches.iter().flatten().collect::<Vec<_>>())?.into_iter();
+        let (mut bytes, mut steps) = (Vec::<u8>::new(), Vec::new());
+        for step in dispatches {
+            let prepared = step.into_iter().zip(&mut pipelines).map(|(dispatch, pipeline)| {
+                let start = bytes.len();
+                bytes.extend(bytemuck::cast_slice(&dispatch.parameters));
+                bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
+                let (buffers, groups) = (dispatch.buffers, dispatch.groups as u32);
+                Prepared { pipeline, parameters: start..bytes.len(), buffers, groups, latest: Mutex::default() }
+            });
+            steps.push(prepared.collect());
+        }
+        let parameters = gpu.buffer(bytes.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
+        wgpu.stream.upload(&bytes, (parameters.clone(), 0))?;
+        Ok(Compiled { wgpu, plan: plan.clone(), steps, parameters })
+    }
+
+    /// The address and the bytes of a buffer, unless it is the table of faults.
+    fn span(&self, buffer: Buffer, bindings: &Bindings) -> Option<(Address, usize)> {
+        match buffer {
+            Buffer::Storage(storage) => Some((bindings.storages[storage], self.plan.storage_bytes[storage])),
+            Buffer::SlotsUpTo(storage) => {
+                let Site::Slot(last) = self.plan.sites[storage] else { unreachable!("the storage is a slot") };
+                Some((bindings.storages[storage] - 8 * last as Address, 8 * (last + 1)))
+            }
+            Buffer::Scratch(bytes) => Some((bindings.scratch, bytes)),
+            Buffer::Faults => None,
+        }
+    }
+
+    fn bind(&self, prepared: &Prepared, bindings: &Bindings) -> Result<Arc<Launch>> {
+        let spans = || prepared.buffers.iter().map(|&buffer| self.span(buffer, bindings));
+        let addresses: Vec<Address> = spans().flatten().map(|(address, _)| address).collect();
+        let mut latest = prepared.latest.lock();
+        if let Some((_, launch)) = latest.as_ref().filter(|(known, _)| *known == addresses) {
+            return Ok(launch.clone());
+        }
+        let Wgpu { stream, buffers, .. } = self.wgpu;
+        let own = ((self.parameters.clone(), prepared.parameters.start as u64), prepared.parameters.len());
+        let others = spans().map(|span| match span {
+            Some((address, bytes)) => (buffers.find(address), bytes.max(1).next_multiple_of(VECTOR_BYTES)),
+            None => ((stream.fault_table.clone(), 0), stream.fault_table.size() as usize),
+        });
+        let ranges: Vec<_> = [own].into_iter().chain(others).collect();
+        let entries = ranges.iter().zip(0..).map(|(((buffer, offset), bytes), binding)| {
+            let range = wgpu::BufferBinding { buffer, offset: *offset, size: NonZero::new(*bytes as u64) };
+            wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(range) }
+        });
+        let Pipeline { pipeline, layout } = &prepared.pipeline;
+        let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries.collect::<Vec<_>>() };
+        let bind_group = stream.gpu.device.create_bind_group(&descriptor);
+        self.wgpu.named(stream.gpu.health())?;
+        let checks_indices = prepared.buffers.contains(&Buffer::Faults);
+        let launch =
+            Arc::new(Launch { pipeline: pipeline.clone(), bind_group, groups: prepared.groups, checks_indices });
+        *latest = Some((addresses, launch.clone()));
+        Ok(launch)
+    }
+}
+
+impl Executable for Compiled {
+    fn scratch_bytes(&self) -> usize {
+        let buffers = self.steps.iter().flatten().flat_map(|prepared| &prepared.buffers);
+        let bytes = buffers.map(|buffer| if let Buffer::Scratch(bytes) = buffer { *bytes } else { 0 });
+        bytes.max().unwrap_or(0).next_multiple_of(ALIGNMENT)
+    }
+
+    fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
+        let launches = self.steps[step].iter().map(|prepared| self.bind(prepared, bindings));
+        self.wgpu.named(self.wgpu.stream.launch(launches.collect::<Result<Vec<_>>>()?))
+    }
+
+    fn can_capture(&self) -> bool {
+        true
+    }
+
+    /// A command buffer cannot be submitted twice, so what is kept is the bind groups.
+    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
+        let launches = self.steps.iter().flatten().map(|prepared| self.bind(prepared, bindings));
+        Ok(Box::new(Replay { wgpu: self.wgpu, launches: launches.collect::<Result<_>>()? }))
+    }
+}
+
+struct Replay {
+    wgpu: &'static Wgpu,
+    launches: Vec<Arc<Launch>>,
+}
+
+impl Captured for Replay {
+    fn launch(&self) -> Result<()> {
+        self.wgpu.named(self.wgpu.stream.launch(self.launches.iter().cloned()))
+    }
+}

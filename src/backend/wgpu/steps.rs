@@ -1,0 +1,87 @@
+//! Turns a plan's steps into dispatches, or says why this adapter cannot run them. Pure, so it is tested with none.
+
+use super::{adapter::Hardware, custom, product, rows};
+use crate::{
+    DType,
+    backend::codegen::wgsl::{self, Buffer, Dispatch},
+    plan::{Operand, Plan, Routine, Step, Work},
+};
+
+/// The dispatches of each step.
+pub(crate) fn dispatches(plan: &Plan, hardware: Hardware) -> Result<Vec<Vec<Dispatch>>, String> {
+    let blamed = |step: &Step| {
+        of_step(plan, step, hardware).map_err(|reason| match step.origins.last() {
+            Some(origin) => format!("{origin}: {reason}"),
+            None => reason,
+        })
+    };
+    plan.steps.iter().map(blamed).collect()
+}
+
+pub(super) fn require_room(bytes: usize, hardware: Hardware) -> Result<(), String> {
+    match hardware.buffer_bytes {
+        most if bytes > most => Err(format!(
+            "a tensor of {bytes} bytes is larger than the {most} bytes that this adapter can bind. Split it"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>, String> {
+    let has_f64 = match &step.work {
+        Work::Kernel(kernel, _) => kernel.values.iter().any(|value| value.dtype == DType::F64),
+        Work::Call(call) => call.inputs[0].dtype == DType::F64,
+    };
+    if has_f64 && !hardware.f64 {
+        return Err("this adapter has no f64. Cast to f32 with `to_dtype` before moving to it".to_owned());
+    }
+    step.work.accesses().iter().try_for_each(|(place, _)| require_room(plan.storage_bytes[place.storage], hardware))?;
+    let dispatches = match &step.work {
+        Work::Kernel(kernel, members) => {
+            let generated = members.iter().map(|member| wgsl::generate(kernel, member, &plan.sites, hardware.dialect));
+            let generated: Option<Vec<_>> = generated.collect();
+            generated
+                .ok_or("wgpu counts elements in 32 bits, and this op has about 2^31 or more")?
+                .into_iter()
+                .flatten()
+                .collect()
+        }
+        Work::Call(call) => match call.routine {
+            Routine::Matmul { .. } => product::matmul(call, hardware),
+            Routine::Convolution(convolution, part) => product::convolution(call, convolution, part, hardware),
+            Routine::Scan(fold) => vec![rows::scan(call, fold)],
+            Routine::Argsort { descending } => rows::argsort(call, descending),
+            Routine::Custom(source) => vec![custom::dispatch(call, source)],
+            Routine::Attention(_) | Routine::AttentionGrad(_) => unreachable!("the capabilities offer no attention"),
+        },
+    };
+    let (most, needed) = (hardware.storage_bindings, dispatches.iter().map(|dispatch| dispatch.buffers.len()).max());
+    match needed {
+        Some(needed) if needed > most => {
+            Err(format!("the kernel binds {needed} buffers, and this adapter allows {most}"))
+        }
+        _ => Ok(dispatches),
+    }
+}
+
+/// The buffer that holds an operand.
+pub(super) fn buffer(operand: &Operand) -> Buffer {
+    Buffer::Storage(operand.place.storage)
+}
+
+/// The operand's first element in that buffer.
+pub(super) fn start(operand: &Operand) -> u32 {
+    (operand.place.offset / operand.dtype.size()) as u32
+}
+
+/// A dispatch of a hand-written kernel, whose source is these pieces.
+pub(super) fn written(
+    pieces: &[&str],
+    parameters: &impl bytemuck::Pod,
+    buffers: Vec<Buffer>,
+    groups: usize,
+) -> Dispatch {
+    let source = format!("const THREADS = {}u;\n{}", wgsl::THREADS, pieces.join("\n"));
+    let parameters = bytemuck::pod_collect_to_vec(bytemuck::bytes_of(parameters));
+    Dispatch { source, foreign: None, parameters, buffers, groups }
+}

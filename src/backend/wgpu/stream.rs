@@ -1,0 +1,269 @@
+//! The device's work, in order: it is recorded here, and submitted a plan at a time.
+
+use super::adapter::Gpu;
+use crate::backend::{FAULT_ENTRIES, Fault};
+use parking_lot::Mutex;
+use std::{
+    collections::VecDeque,
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, atomic::Ordering, mpsc},
+    time::{Duration, Instant},
+};
+use wgpu::BufferUsages;
+
+type Outcome<T = ()> = Result<T, String>;
+
+/// How many submissions the host may be ahead of the device.
+const IN_FLIGHT: usize = 2;
+/// Uploads are staged in host memory until they are submitted, so this many bytes of them are not left waiting.
+const STAGED_BYTES: usize = 64 << 20;
+const FAULT_BYTES: usize = FAULT_ENTRIES * size_of::<Fault>();
+/// The most workgroups along one axis on any adapter.
+const GROUPS_PER_AXIS: u32 = 65535;
+
+/// A dispatch with its buffers.
+pub(super) struct Launch {
+    pub pipeline: wgpu::ComputePipeline,
+    pub bind_group: wgpu::BindGroup,
+    pub groups: u32,
+    pub checks_indices: bool,
+}
+
+enum Command {
+    Launch(Arc<Launch>),
+    Copy { from: (wgpu::Buffer, u64), to: (wgpu::Buffer, u64), bytes: u64 },
+}
+
+#[derive(Default)]
+struct Recording {
+    commands: Vec<Command>,
+    staged_bytes: usize,
+    /// The next launches are timed, with these two timestamps.
+    timer: Option<wgpu::QuerySet>,
+    /// Submitted, and not yet seen to finish. The oldest first.
+    flights: VecDeque<Flight>,
+    spare_reports: Vec<wgpu::Buffer>,
+}
+
+struct Flight {
+    index: wgpu::SubmissionIndex,
+    /// A copy of the table of faults, if it checked any index.
+    report: Option<Mapping>,
+}
+
+/// A buffer that can be read once the work that was submitted before has finished.
+struct Mapping {
+    buffer: wgpu::Buffer,
+    done: mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>,
+}
+
+pub(super) struct Stream {
+    pub gpu: &'static Gpu,
+    /// Where kernels report bad indices. Each submission's are moved to `faults` when it is seen to finish.
+    pub fault_table: wgpu::Buffer,
+    pub faults: Vec<Fault>,
+    recording: Mutex<Recording>,
+    /// Held while flights are awaited, so that no thread returns before another has passed on its faults.
+    landing: Mutex<()>,
+}
+
+impl Stream {
+    pub fn new(gpu: &'static Gpu) -> Outcome<Stream> {
+        let fault_table =
+            gpu.buffer(FAULT_BYTES, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
+        let faults = (0..FAULT_ENTRIES).map(|_| Fault::default()).collect();
+        Ok(Stream { gpu, fault_table, faults, recording: Mutex::default(), landing: Mutex::default() })
+    }
+
+    pub fn launch(&self, launches: impl IntoIterator<Item = Arc<Launch>>) -> Outcome {
+        let mut recording = self.recording.lock();
+        recording.commands.extend(launches.into_iter().map(Command::Launch));
+        recording.timer.take().map_or(Ok(()), |timer| self.flush(&mut recording, Some(&timer)))
+    }
+
+    /// Whole words are copied. Every block has room for that.
+    pub fn copy(&self, from: (wgpu::Buffer, u64), to: (wgpu::Buffer, u64), bytes: usize) {
+        self.recording.lock().commands.push(Command::Copy { from, to, bytes: bytes.next_multiple_of(4) as u64 });
+    }
+
+    pub fn upload(&self, bytes: &[u8], (buffer, offset): (wgpu::Buffer, u64)) -> Outcome {
+        for (piece, offset) in bytes.chunks(STAGED_BYTES).zip((offset..).step_by(STAGED_BYTES)) {
+            let mut recording = self.recording.lock();
+            // A write lands ahead of all the commands that are submitted with it.
+            if !recording.commands.is_empty() {
+                self.flush(&mut recording, None)?;
+            }
+            let (words, rest) = piece.as_chunks::<4>();
+            if !words.is_empty() {
+                self.gpu.queue.write_buffer(&buffer, offset, words.as_flattened());
+            }
+            if !rest.is_empty() {
+                self.gpu.queue.write_buffer(&buffer, offset + 4 * words.len() as u64, &[rest, &[0; 3]].concat()[..4]);
+            }
+            recording.staged_bytes += piece.len();
+            if recording.staged_bytes >= STAGED_BYTES {
+                drop(recording);
+                self.pace()?;
+            }
+        }
+        self.gpu.health()
+    }
+
+    pub fn download(&self, from: (wgpu::Buffer, u64), into: &mut [u8]) -> Outcome {
+        let buffer = self.readable_buffer(into.len().next_multiple_of(4))?;
+        self.copy(from, (buffer.clone(), 0), into.len());
+        self.submit()?;
+        let mapping = Mapping::start(buffer);
+        self.wait()?;
+        self.read(&mapping, |bytes| into.copy_from_slice(&bytes[..into.len()]))
+    }
+
+    pub fn submit(&self) -> Outcome {
+        self.flush(&mut self.recording.lock(), None)
+    }
+
+    pub fn wait(&self) -> Outcome {
+        self.submit().and_then(|()| self.land_all_but(0))
+    }
+
+    pub fn pace(&self) -> Outcome {
+        self.submit().and_then(|()| self.land_all_but(IN_FLIGHT))
+    }
+
+    /// By the device's timestamps if it has them, and else by the host's clock, which counts the submission too.
+    pub fn time(&self, launch: impl FnOnce()) -> Outcome<Duration> {
+        let Gpu { device, queue, .. } = self.gpu;
+        self.wait()?;
+        if !device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+            let start = Instant::now();
+            launch();
+            return self.wait().map(|()| start.elapsed());
+        }
+        let timer = device.create_query_set(&wgpu::QuerySetDescriptor {
+            label: None,
+            ty: wgpu::QueryType::Timestamp,
+            count: 2,
+        });
+        self.recording.lock().timer = Some(timer.clone());
+        launch();
+        if self.recording.lock().timer.take().is_some() {
+            return Ok(Duration::ZERO);
+        }
+        let mut ticks = [0u64; 2];
+        let resolved = self.gpu.buffer(size_of_val(&ticks), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
+        let mut encoder = device.create_command_encoder(&Default::default());
+        encoder.resolve_query_set(&timer, 0..2, &resolved, 0);
+        self.wait()?;
+        queue.submit([encoder.finish()]);
+        self.download((resolved, 0), bytemuck::cast_slice_mut(&mut ticks))?;
+        let nanoseconds = ticks[1].saturating_sub(ticks[0]) as f64 * f64::from(queue.get_timestamp_period());
+        Ok(Duration::from_nanos(nanoseconds as u64))
+    }
+
+    fn readable_buffer(&self, bytes: usize) -> Outcome<wgpu::Buffer> {
+        self.gpu.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+    }
+
+    fn flush(&self, recording: &mut Recording, timer: Option<&wgpu::QuerySet>) -> Outcome {
+        if recording.commands.is_empty() && recording.staged_bytes == 0 {
+            return self.gpu.health();
+        }
+        let checks = |command: &Command| matches!(command, Command::Launch(launch) if launch.checks_indices);
+        let report = (recording.commands.iter().any(checks))
+            .then(|| recording.spare_reports.pop().map_or_else(|| self.readable_buffer(FAULT_BYTES), Ok))
+            .transpose()?;
+        let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
+        encode(&mut encoder, &recording.commands, timer);
+        if let Some(report) = &report {
+            encoder.copy_buffer_to_buffer(&self.fault_table, 0, report, 0, None);
+            encoder.clear_buffer(&self.fault_table, 0, None);
+        }
+        recording.commands.clear();
+        recording.staged_bytes = 0;
+        let index = self.gpu.queue.submit([encoder.finish()]);
+        self.gpu.health()?;
+        let index = index.ok_or_else(|| self.gpu.fail("the device was lost"))?;
+        recording.flights.push_back(Flight { index, report: report.map(Mapping::start) });
+        Ok(())
+    }
+
+    fn land_all_but(&self, kept: usize) -> Outcome {
+        let _landing = self.landing.lock();
+        let flights: Vec<Flight> = {
+            let flights = &mut self.recording.lock().flights;
+            flights.drain(..flights.len().saturating_sub(kept)).collect()
+        };
+        for Flight { index, report } in flights {
+            self.poll(wgpu::PollType::Wait { submission_index: Some(index), timeout: None })?;
+            if let Some(report) = report {
+                self.read(&report, |bytes| self.pass_on_faults(bytes))?;
+                self.recording.lock().spare_reports.push(report.buffer);
+            }
+        }
+        Ok(())
+    }
+
+    fn pass_on_faults(&self, report: &[u8]) {
+        for (fault, entry) in self.faults.iter().zip(report.chunks(size_of::<Fault>())) {
+            let [site, index] = bytemuck::pod_read_unaligned::<[u64; 2]>(entry);
+            if site != 0 {
+                fault.index.store(index, Ordering::Relaxed);
+                fault.site.store(site, Ordering::Release);
+            }
+        }
+    }
+
+    fn poll(&self, how: wgpu::PollType) -> Outcome {
+        // wgpu panics if it finds the device lost while it waits.
+        let polled = panic::catch_unwind(AssertUnwindSafe(|| self.gpu.device.poll(how)));
+        self.gpu.health()?;
+        polled.map_err(|_| self.gpu.fail("the device was lost"))?.map(drop).map_err(|error| error.to_string())
+    }
+
+    fn read(&self, mapping: &Mapping, look: impl FnOnce(&[u8])) -> Outcome {
+        // The work has finished, but the callback may be in the hands of another thread's poll, or of the next.
+        let mapped = loop {
+            match mapping.done.try_recv() {
+                Ok(mapped) => break mapped,
+                Err(mpsc::TryRecvError::Empty) => self.poll(wgpu::PollType::Poll)?,
+                Err(mpsc::TryRecvError::Disconnected) => return Err("a read was abandoned".to_owned()),
+            }
+        };
+        mapped.map_err(|error| error.to_string())?;
+        look(&mapping.buffer.get_mapped_range(..).map_err(|error| error.to_string())?);
+        mapping.buffer.unmap();
+        Ok(())
+    }
+}
+
+impl Mapping {
+    fn start(buffer: wgpu::Buffer) -> Mapping {
+        let (sender, done) = mpsc::channel();
+        buffer.map_async(wgpu::MapMode::Read, .., move |mapped| drop(sender.send(mapped)));
+        Mapping { buffer, done }
+    }
+}
+
+/// Each run of launches is one compute pass.
+fn encode(encoder: &mut wgpu::CommandEncoder, commands: &[Command], timer: Option<&wgpu::QuerySet>) {
+    for run in commands.chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_)))) {
+        if let [Command::Copy { from, to, bytes }] = run {
+            encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *bytes);
+            continue;
+        }
+        let timestamp_writes = timer.map(|query_set| wgpu::ComputePassTimestampWrites {
+            query_set,
+            beginning_of_pass_write_index: Some(0),
+            end_of_pass_write_index: Some(1),
+        });
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
+        for command in run {
+            if let Command::Launch(launch) = command {
+                let rows = launch.groups.div_ceil(GROUPS_PER_AXIS);
+                pass.set_pipeline(&launch.pipeline);
+                pass.set_bind_group(0, &launch.bind_group, &[]);
+                pass.dispatch_workgroups(launch.groups.div_ceil(rows), rows, 1);
+            }
+        }
+    }
+}
