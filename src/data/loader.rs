@@ -46,8 +46,8 @@ struct Place {
     epoch: u64,
     /// The samples of this epoch that have been given out.
     offset: usize,
-    /// It was loaded, so the next iterator goes on from here and does not start a new epoch.
-    resumes: bool,
+    /// An iterator has this epoch, so the next one starts another.
+    is_taken: bool,
 }
 
 const STATE: [&str; 4] = ["seed", "epoch", "offset", "samples"];
@@ -60,7 +60,7 @@ impl<T: Tensors> DataLoader<T> {
         require!(batch_size > 0, "the batch size must be at least one");
         let settings =
             Settings { batch_size, shuffle: false, drop_last: false, num_workers: 2, prefetch_factor: 2, device: None };
-        let place = Place { seed: random::next_key(), epoch: 0, offset: 0, resumes: false };
+        let place = Place { seed: random::next_key(), epoch: 0, offset: 0, is_taken: false };
         DataLoader { dataset: Arc::new(dataset), settings, place: Arc::new(Mutex::new(place)) }
     }
 
@@ -141,10 +141,10 @@ impl<T: Tensors> DataLoader<T> {
         let left = |offset: usize| len.saturating_sub(offset);
         let end = |offset: usize| if drop_last { len - left(offset) % batch_size } else { len };
         let mut place = self.place.lock();
-        if place.offset > 0 && (!place.resumes || end(place.offset) <= place.offset) {
+        if place.is_taken || (place.offset > 0 && end(place.offset) <= place.offset) {
             (place.epoch, place.offset) = (place.epoch + 1, 0);
         }
-        place.resumes = false;
+        place.is_taken = true;
         let seed = random::mix(random::mix(place.seed).wrapping_add(place.epoch));
         let mut order = if shuffle { shuffled(len, seed) } else { (0..len).collect() };
         order.truncate(end(place.offset));
@@ -177,7 +177,7 @@ impl<T: Tensors> DataLoader<T> {
         if epoch < 0 || !(0..=samples).contains(&offset) {
             return Err(Error::impossible_state("the loader's epoch or offset"));
         }
-        *self.place.lock() = Place { seed: seed as u64, epoch: epoch as u64, offset: offset as usize, resumes: true };
+        *self.place.lock() = Place { seed: seed as u64, epoch: epoch as u64, offset: offset as usize, is_taken: false };
         Ok(())
     }
 
@@ -189,7 +189,7 @@ impl<T: Tensors> DataLoader<T> {
 
     /// The same loader over its dataset in order, with a place of its own: each pass is the same.
     pub(crate) fn for_evaluation(&self, device: Device) -> DataLoader<T> {
-        let place = Place { seed: 0, epoch: 0, offset: 0, resumes: false };
+        let place = Place { seed: 0, epoch: 0, offset: 0, is_taken: false };
         DataLoader { place: Arc::new(Mutex::new(place)), ..self.onto(device) }.shuffle(false)
     }
 
@@ -287,11 +287,14 @@ impl<T: Tensors> Iterator for Batches<T> {
             }),
         };
         self.given += 1;
-        let start = self.epoch.start;
-        *self.place.lock() = match self.len() {
-            0 => Place { epoch: start.epoch + 1, offset: 0, ..start },
-            _ => Place { offset: self.epoch.offset_of(self.given), ..start },
-        };
+        let (start, mut place) = (self.epoch.start, self.place.lock());
+        // A later iterator, or a loaded state, may have moved the loader on.
+        if place.is_taken && place.epoch == start.epoch {
+            *place = match self.len() {
+                0 => Place { epoch: start.epoch + 1, offset: 0, is_taken: false, ..start },
+                _ => Place { offset: self.epoch.offset_of(self.given), ..start },
+            };
+        }
         Some(batch)
     }
 

@@ -54,15 +54,22 @@ impl Config {
         LayerNorm::new(self.d_model).eps(self.layer_norm_eps).bias(self.bias)
     }
 
-    /// Adds a block's output to its input, with the norm before the block or after the sum.
+    /// What a block reads: its input, after the norm if that comes first.
     #[track_caller]
-    fn residual(&self, x: &Tensor, norm: &LayerNorm, block: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
-        if self.norm_first { x + block(&norm.forward(x)) } else { norm.forward(&(x + block(x))) }
+    fn before(&self, x: &Tensor, norm: &LayerNorm) -> Tensor {
+        if self.norm_first { norm.forward(x) } else { x.clone() }
+    }
+
+    /// A block's output added to its input, and then the norm unless that came first.
+    #[track_caller]
+    fn after(&self, x: &Tensor, output: Tensor, norm: &LayerNorm) -> Tensor {
+        if self.norm_first { x + output } else { norm.forward(&(x + output)) }
     }
 
     #[track_caller]
-    fn feed_forward(&self, x: &Tensor, [up, down]: [&Linear; 2], dropout: &Dropout) -> Tensor {
-        dropout.forward(&down.forward(&dropout.forward(&(self.activation)(&up.forward(x)))))
+    fn feed_forward(&self, x: &Tensor, [up, down]: [&Linear; 2], norm: &LayerNorm, dropout: &Dropout) -> Tensor {
+        let hidden = (self.activation)(&up.forward(&self.before(x, norm)));
+        self.after(x, dropout.forward(&down.forward(&dropout.forward(&hidden))), norm)
     }
 }
 
@@ -124,21 +131,11 @@ impl TransformerEncoderLayer {
     #[track_caller]
     pub fn forward_with(&self, src: &Tensor, masks: AttentionMasks) -> Tensor {
         let (_op, TransformerEncoderLayer { config, dropout, .. }) = (enter("transformer_encoder"), self);
-        require_features(src, config);
-        let x = config.residual(src, &self.norm1, |x| dropout.forward(&self.self_attn.forward_with(x, x, x, masks)));
-        config.residual(&x, &self.norm2, |x| config.feed_forward(x, [&self.linear1, &self.linear2], dropout))
+        let seen = config.before(src, &self.norm1);
+        let x =
+            config.after(src, dropout.forward(&self.self_attn.forward_with(&seen, &seen, &seen, masks)), &self.norm1);
+        config.feed_forward(&x, [&self.linear1, &self.linear2], &self.norm2, dropout)
     }
-}
-
-/// The commonest mistake, found outside any closure so that the panic is at the caller's line.
-#[track_caller]
-fn require_features(x: &Tensor, config: &Config) {
-    crate::origin::require!(
-        (2..=3).contains(&x.ndim()) && x.size(-1) == config.d_model,
-        "the input is {:?}, not two or three dimensions that end in {}",
-        x.shape(),
-        config.d_model
-    );
 }
 
 impl Forward for TransformerEncoderLayer {
@@ -181,13 +178,12 @@ impl TransformerDecoderLayer {
         memory_masks: AttentionMasks,
     ) -> Tensor {
         let (_op, TransformerDecoderLayer { config, dropout, .. }) = (enter("transformer_decoder"), self);
-        require_features(tgt, config);
-        require_features(memory, config);
-        let x =
-            config.residual(tgt, &self.norm1, |x| dropout.forward(&self.self_attn.forward_with(x, x, x, tgt_masks)));
-        let recall = |x: &Tensor| dropout.forward(&self.multihead_attn.forward_with(x, memory, memory, memory_masks));
-        let x = config.residual(&x, &self.norm2, recall);
-        config.residual(&x, &self.norm3, |x| config.feed_forward(x, [&self.linear1, &self.linear2], dropout))
+        let seen = config.before(tgt, &self.norm1);
+        let attended = self.self_attn.forward_with(&seen, &seen, &seen, tgt_masks);
+        let x = config.after(tgt, dropout.forward(&attended), &self.norm1);
+        let recalled = self.multihead_attn.forward_with(&config.before(&x, &self.norm2), memory, memory, memory_masks);
+        let x = config.after(&x, dropout.forward(&recalled), &self.norm2);
+        config.feed_forward(&x, [&self.linear1, &self.linear2], &self.norm3, dropout)
     }
 
     /// With no masks, so not even a causal one.
