@@ -17,7 +17,6 @@ pub struct Corpus {
     batch: usize,
     context: usize,
     device: Device,
-    rng: fastrand::Rng,
 }
 
 impl Corpus {
@@ -33,13 +32,19 @@ impl Corpus {
             "{name} is too short: it has {length} bytes, and a context of {context} needs {least}"
         );
         let validation = training.split_off(length - length / 10);
-        Ok(Corpus { name, training, validation, batch, context, device, rng: fastrand::Rng::with_seed(0) })
+        Ok(Corpus { name, training, validation, batch, context, device })
     }
 
-    /// Windows from random places.
-    pub fn training_batch(&mut self) -> (Tensor, Tensor) {
-        let starts: Vec<usize> =
-            (0..self.batch).map(|_| self.rng.usize(..self.training.len() - self.context)).collect();
+    pub fn checksum(&self) -> u32 {
+        let mut checksum = flate2::Crc::new();
+        [&self.training, &self.validation].into_iter().for_each(|part| checksum.update(part));
+        checksum.sum()
+    }
+
+    /// Windows from random places. They depend on the step alone, so a resumed run gets the same ones.
+    pub fn training_batch(&self, step: usize) -> (Tensor, Tensor) {
+        let mut rng = fastrand::Rng::with_seed(step as u64);
+        let starts: Vec<usize> = (0..self.batch).map(|_| rng.usize(..self.training.len() - self.context)).collect();
         let [ids, targets] = [0, 1].map(|shift| {
             let windows = starts.iter().flat_map(|start| &self.training[start + shift..][..self.context]);
             windows.map(|&byte| byte.into()).collect()

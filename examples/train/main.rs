@@ -1,9 +1,11 @@
 //! Trains a byte-level GPT on a text file, then writes a checkpoint and a plot of the loss, and prints a sample.
+//!
+//! After Ctrl-C or a kill, the same command goes on from the last checkpoint.
 
 mod corpus;
-mod plot;
+mod run;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use corpus::Corpus;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -11,7 +13,14 @@ use oxyfuse::{
     models::{Gpt2, Gpt2Config},
     prelude::*,
 };
-use std::{f64::consts::PI, num::NonZero, path::PathBuf, time::Instant};
+use run::Run;
+use std::{
+    num::NonZero,
+    path::PathBuf,
+    process::ExitCode,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Instant,
+};
 
 const WARMUP_STEPS: usize = 100;
 const PEAK_LR: f64 = 1e-3;
@@ -20,6 +29,10 @@ const REPORT_EVERY: usize = 10;
 const VALIDATE_EVERY: usize = 250;
 const SAMPLE_BYTES: usize = 400;
 const TEMPERATURE: f64 = 0.8;
+/// What a shell expects of a program that Ctrl-C ended.
+const EXIT_INTERRUPTED: u8 = 130;
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Trains a byte-level GPT. The last tenth of the text is held out.
 #[derive(Parser)]
@@ -34,7 +47,7 @@ struct Args {
     /// [default: the preset's]
     #[arg(long)]
     steps: Option<NonZero<usize>>,
-    /// The folder for model.safetensors and loss.svg
+    /// The folder for model.safetensors, loss.svg, and checkpoint.safetensors, from which a run resumes
     #[arg(long, default_value = "out")]
     out: PathBuf,
 }
@@ -67,15 +80,13 @@ impl Preset {
     }
 }
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     let args = Args::parse();
     let device = args.device.unwrap_or_else(Device::best);
     let hardware = device.name()?;
     let Settings { model, batch, context, steps, precision } = args.preset.settings(device);
     let steps = args.steps.map_or(steps, NonZero::get);
-    let mut corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
-    std::fs::create_dir_all(&args.out).with_context(|| format!("cannot create {}", args.out.display()))?;
-    let (checkpoint, picture) = (args.out.join("model.safetensors"), args.out.join("loss.svg"));
+    let corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
 
     manual_seed(0);
     let model = Gpt2::new(model).to(device);
@@ -91,60 +102,65 @@ fn main() -> Result<()> {
 
     let size: usize = parameters.iter().map(|parameter| parameter.tensor().numel()).sum();
     println!("training {:.2}M parameters on {corpus}, on {device} ({hardware})", size as f64 / 1e6);
-    let bar = ProgressBar::new(steps as u64)
-        .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")?);
-    let (mut training, mut validation, mut best) = (Vec::new(), Vec::new(), f64::INFINITY);
-    let (start, mut last_report) = (Instant::now(), (0, Instant::now()));
-    for step in 1..=steps {
-        let (ids, targets) = corpus.training_batch();
+    let mut run =
+        Run::open(&args.out, vec![args.preset as i64, corpus.checksum().into()], steps, &model, &mut optimizer)?;
+    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
+    let decay = CosineAnnealingLr::new(PEAK_LR, steps.saturating_sub(WARMUP_STEPS).max(1)).eta_min(FINAL_LR);
+    let schedule = decay.warmup(WARMUP_STEPS);
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")?;
+    let bar = ProgressBar::new(steps as u64).with_style(style).with_position(run.step as u64);
+    bar.reset_eta();
+    let (start, mut last_report) = (Instant::now(), (run.step, Instant::now()));
+    for step in run.step + 1..=steps {
+        let (ids, targets) = corpus.training_batch(step);
         let loss = loss_of(&ids, &targets);
         optimizer.zero_grad();
         loss.backward();
         let _ = clip_grad_norm(&parameters, 1.0);
-        optimizer.set_lr(learning_rate(step, steps));
+        optimizer.set_lr(schedule.lr(step - 1));
         optimizer.try_step()?;
+        run.step = step;
 
         if step % REPORT_EVERY == 0 || step == 1 || step == steps {
             let loss = loss.item();
             ensure!(loss.is_finite(), "the loss became {loss} at step {step}");
             let rate = ((step - last_report.0) * batch * context) as f64 / last_report.1.elapsed().as_secs_f64();
             bar.set_message(format!("loss {loss:.3}  {rate:.0} tokens/s"));
-            training.push((step, loss));
+            run.training.push([step as f64, loss]);
             last_report = (step, Instant::now());
         }
         if step % VALIDATE_EVERY == 0 || step == steps {
             model.eval();
             let loss = no_grad(|| corpus.validation_loss(loss_of));
             model.train();
-            if loss < best {
-                best = loss;
-                save(&model, &checkpoint)?;
+            if loss < run.best_loss() {
+                save(&model, run.best_path())?;
             }
-            validation.push((step, loss));
+            run.validation.push([step as f64, loss]);
             bar.suspend(|| {
                 println!("step {step}: validation loss {loss:.4} after {:.1} s", start.elapsed().as_secs_f64())
             });
         }
+        let is_interrupted = INTERRUPTED.load(Ordering::Relaxed);
+        if is_interrupted || step == steps || run.is_save_due(step % VALIDATE_EVERY == 0) {
+            ensure!(loss.item().is_finite(), "the loss became {} at step {step}", loss.item());
+            run.save(&model, &optimizer)?;
+        }
+        if is_interrupted {
+            bar.finish_and_clear();
+            println!("stopped and saved at step {step}: run the same command to resume");
+            return Ok(ExitCode::from(EXIT_INTERRUPTED));
+        }
         bar.inc(1);
     }
     bar.finish_and_clear();
-    plot::losses(&picture, &training, &validation).with_context(|| format!("cannot write {}", picture.display()))?;
 
-    load(&model, &checkpoint)?;
+    load(&model, run.best_path())?;
     model.eval();
     println!("\n{}\n", no_grad(|| autocast(precision, || sample(&model, corpus.prompt(), context, device))));
-    println!("wrote {} and {}", checkpoint.display(), picture.display());
-    println!("best validation loss {best:.4}");
-    Ok(())
-}
-
-/// A linear warm-up, then half a cosine.
-fn learning_rate(step: usize, steps: usize) -> f64 {
-    if step <= WARMUP_STEPS {
-        return PEAK_LR * step as f64 / WARMUP_STEPS as f64;
-    }
-    let progress = (step - WARMUP_STEPS) as f64 / (steps - WARMUP_STEPS) as f64;
-    FINAL_LR + (PEAK_LR - FINAL_LR) * 0.5 * (1.0 + (PI * progress).cos())
+    println!("wrote {} and {}", run.best_path().display(), run.picture_path().display());
+    println!("best validation loss {:.4}", run.best_loss());
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Continues a prompt of `context` bytes, and gives what is new.
