@@ -20,5 +20,6 @@ mod random;
 mod references;
 mod shaders;
 mod support;
+mod training;
 mod traps;
 mod vocabulary;
