@@ -1,6 +1,10 @@
 //! Deep learning with a plain PyTorch-style loop. Underneath, each step is fused into compiled kernels and, on CUDA,
 //! replayed as one graph.
 //!
+//! # A model and its loop
+//!
+//! There is no compile call, step marker or capture. An op records what to do, and `step` runs all that was recorded.
+//!
 //! ```
 //! use oxyfuse::prelude::*;
 //!
@@ -33,6 +37,88 @@
 //!
 //! Names, argument order, defaults, broadcasting and type promotion are PyTorch's. A wrong shape, dtype or device
 //! panics at the caller's line; files, devices and memory give a [`Result`].
+//!
+//! # Tensors and gradients
+//!
+//! A [`Tensor`] is an immutable value that is cheap to clone. Its dtype and [`Device`] are values too, so it has no type
+//! parameters. Reading one, with `item`, `to_vec` or `Display`, waits for it: read a loss now and then, not at each step.
+//!
+//! ```
+//! use oxyfuse::prelude::*;
+//!
+//! let x = Tensor::from_vec(vec![1.0, 2.0, 3.0, 4.0], [2, 2]).to(Device::best()).with_grad();
+//! let y = (x.matmul(&x.t()) + 1.0).slice((.., -1)).sum();
+//! y.backward();
+//! assert_eq!(y.item(), 38.0);
+//! assert_eq!(x.grad().unwrap().to_vec(), [3.0, 4.0, 7.0, 10.0]);
+//! ```
+//!
+//! [`grad`] gives gradients that can be differentiated again, [`no_grad`] and [`autocast`] set modes for a closure, and
+//! [`explain`] and [`profile`] show what was fused.
+//!
+//! # Layers, data and the trainer
+//!
+//! State lives in a [`Param`] or a [`Buffer`], and `#[derive(Module)]` finds it in a struct's fields. PyTorch's keyword
+//! arguments are builder methods. A [`DataLoader`] builds and uploads batches on other threads, for a loop of your own
+//! or for a [`Trainer`].
+//!
+//! ```
+//! use oxyfuse::prelude::*;
+//!
+//! // Noisy images, some of which are brighter.
+//! manual_seed(0);
+//! let labels = Tensor::randint(0, 2, [256]);
+//! let images = Tensor::randn([256, 1, 8, 8]) + labels.reshape((-1, 1, 1, 1));
+//! let loader = DataLoader::new(TensorDataset::new(images, labels), 32).shuffle(true);
+//!
+//! let model = Sequential::new()
+//!     .add(Conv2d::new(1, 8, 3).padding(1))
+//!     .add(Relu)
+//!     .add(MaxPool2d::new(2))
+//!     .add(Flatten::new())
+//!     .add(Linear::new(8 * 4 * 4, 2))
+//!     .to(Device::best());
+//! let mut optimizer = AdamW::new(model.parameters(), 1e-2);
+//! let history = Trainer::new(&model, &mut optimizer, cross_entropy)
+//!     .epochs(8)
+//!     .schedule(CosineAnnealingLr::new(1e-2, 8 * 6))
+//!     .validation_split(0.25)
+//!     .metric(Metric::accuracy())
+//!     .fit(&loader)?;
+//! assert!(history.epochs[7].validation.as_ref().unwrap().metrics["accuracy"] > 0.9);
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! | For | See |
+//! |---|---|
+//! | Layers | [`Linear`], [`Conv2d`], [`BatchNorm2d`], [`Lstm`], [`MultiheadAttention`], [`Transformer`], [`init`] |
+//! | Optimizing | [`Optimizer`], [`AdamW`], [`Sgd`], [`Muon`], [`Schedule`], [`GradScaler`], [`Ema`] |
+//! | Data | [`Dataset`], [`Mnist`], [`random_split`], [`map_chunks`] |
+//! | Published models | [`models`], [`generate()`], [`Lora`] |
+//! | Ops of your own | [`Tensor::with_derivative`], [`CustomKernel`] |
+//!
+//! # Saving and resuming
+//!
+//! [`save`] writes safetensors. [`load`] also reads PyTorch's state dicts, whose names the layers share. A [`Checkpoint`]
+//! adds the optimizer, the step and the random state.
+//!
+//! ```
+//! use oxyfuse::prelude::*;
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("run.safetensors");
+//!
+//! let model = Linear::new(4, 2);
+//! Checkpoint::new(&model, &AdamW::new(model.parameters(), 1e-3), 1000).save(&path)?;
+//!
+//! let resumed = Linear::new(4, 2).to(Device::best());
+//! let mut optimizer = AdamW::new(resumed.parameters(), 1e-3);
+//! let checkpoint = Checkpoint::load(&path)?;
+//! checkpoint.restore(&resumed, &mut optimizer)?;
+//! assert_eq!((checkpoint.step(), resumed.weight.tensor().to_vec()), (1000, model.weight.tensor().to_vec()));
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! # Environment
 //!
 //! | Variable | Effect |
 //! |---|---|
@@ -120,6 +206,8 @@ pub use tensor::{Dim, Dims, Operand, Ranges, Shape};
 /// Runs the examples in the docs as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/autograd.md")]
+#[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/laziness.md")]
 #[doc = include_str!("../docs/pytorch.md")]
+#[doc = include_str!("../docs/training.md")]
 struct Docs;
