@@ -69,11 +69,32 @@ template <class T, int LANES> union Vector {
     T lanes[LANES];
 };
 
-template <class R, int LANES, class T> INLINE void load_vector(R (&to)[LANES], const T* from) {
-    Vector<T, LANES> vector;
-    vector.whole = *(const typename Vector<T, LANES>::Whole*)from;
+// In pieces of up to 16 bytes, each of which is also written to `copy` if KEEP.
+template <bool KEEP, class R, int LANES, class T> INLINE void load_pieces(R (&to)[LANES], const T* from, T* copy) {
+    constexpr int PIECE = sizeof(T) * LANES > 16 ? 16 / sizeof(T) : LANES;
+    typedef typename Vector<T, PIECE>::Whole Whole;
 #pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) to[lane] = widen(vector.lanes[lane]);
+    for (int start = 0; start < LANES; start += PIECE) {
+        Vector<T, PIECE> vector;
+        vector.whole = *(const Whole*)(from + start);
+        if constexpr (KEEP) *(Whole*)(copy + start) = vector.whole;
+#pragma unroll
+        for (int lane = 0; lane < PIECE; ++lane) to[start + lane] = widen(vector.lanes[lane]);
+    }
+}
+
+template <class R, int LANES, class T> INLINE void load_vector(R (&to)[LANES], const T* from) {
+    load_pieces<false>(to, from, (T*)nullptr);
+}
+
+template <class R, int LANES, class T> INLINE void load_and_keep(R (&to)[LANES], const T* from, T* copy) {
+    load_pieces<true>(to, from, copy);
+}
+
+// The shared memory that the launch asked for, from a byte offset.
+template <class T> INLINE T* shared(int offset) {
+    extern __shared__ uint4 shared_vectors[];
+    return (T*)((u8*)shared_vectors + offset);
 }
 
 template <class R, int LANES, class T> INLINE void store_vector(T* to, const R (&from)[LANES]) {

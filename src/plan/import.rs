@@ -7,7 +7,7 @@ use super::{
 use crate::{
     DType, Device,
     graph::{Op, State, Value},
-    layout::{self, Strides},
+    layout::{self, Sizes, Strides},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -25,6 +25,8 @@ pub(super) struct Stored {
 pub(super) struct Importer {
     pub terms: Terms,
     pub capabilities: Capabilities,
+    /// The copies of matrices with zeros added, by source and shape.
+    pub padded: FxHashMap<(Id, Sizes), Id>,
 }
 
 pub(super) fn import(program: &Program, stored: &[bool], capabilities: Capabilities) -> (Terms, Vec<Stored>) {
@@ -35,7 +37,7 @@ pub(super) fn import(program: &Program, stored: &[bool], capabilities: Capabilit
         }
     }
 
-    let mut importer = Importer { terms: Terms::new(), capabilities };
+    let mut importer = Importer { terms: Terms::new(), capabilities, padded: FxHashMap::default() };
     let mut imported = vec![Id::MAX; program.nodes.len()];
     let (mut results, mut taken) = (Vec::new(), FxHashSet::default());
     for (id, node) in program.nodes.iter().enumerate().filter(|(id, _)| needed[*id]) {
@@ -125,7 +127,7 @@ impl Importer {
         id
     }
 
-    fn join(&mut self, dim: usize, parts: &[Id], shape: &[usize], dtype: DType) -> Id {
+    pub fn join(&mut self, dim: usize, parts: &[Id], shape: &[usize], dtype: DType) -> Id {
         let strides = self.terms.strides_like(parts, shape);
         let join = self.terms.list.len() + parts.len();
         let (mut pieces, mut start) = (Vec::new(), 0);

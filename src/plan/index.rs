@@ -271,16 +271,20 @@ impl Index {
 
     /// This with each column written as `lanes · Vector + Lane`.
     pub fn in_lanes(&self, lanes: usize) -> Index {
+        self.with_column(&|columns| {
+            Index::var(Var::Vector, columns.div_ceil(lanes)) * lanes as i64 + Index::var(Var::Lane, lanes)
+        })
+    }
+
+    /// This with each column replaced by what `column` gives for the number of them.
+    pub fn with_column(&self, column: &impl Fn(usize) -> Index) -> Index {
         self.terms.iter().fold(self.constant.into(), |sum: Index, (atom, coefficient)| {
             let replaced = match *atom {
-                Atom::Var(Var::Column, Extent(columns)) => {
-                    Index::var(Var::Vector, (columns as usize).div_ceil(lanes)) * lanes as i64
-                        + Index::var(Var::Lane, lanes)
-                }
+                Atom::Var(Var::Column, Extent(columns)) => column(columns as usize),
                 Atom::Var(..) | Atom::Value(..) => atom.clone().into(),
-                Atom::Div(ref operand, divisor) => operand.in_lanes(lanes).div(divisor),
-                Atom::Mod(ref operand, size) => operand.in_lanes(lanes).rem(size),
-                Atom::Guard(ref operand, size) => operand.in_lanes(lanes).guard(size),
+                Atom::Div(ref operand, divisor) => operand.with_column(column).div(divisor),
+                Atom::Mod(ref operand, size) => operand.with_column(column).rem(size),
+                Atom::Guard(ref operand, size) => operand.with_column(column).guard(size),
             };
             sum + replaced * *coefficient
         })

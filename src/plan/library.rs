@@ -3,6 +3,7 @@
 use super::{
     Routine,
     import::Importer,
+    matmul::cut,
     terms::{Id, Ids, Kind, Term, Terms},
 };
 use crate::{
@@ -85,6 +86,19 @@ impl Importer {
         if dtype.is_half() && !self.capabilities.half_matmul {
             return self
                 .expand(inputs, |x| convolution.record(part, [&x[0].widened(), &x[1].widened()], shape).cast(dtype));
+        }
+        // Tensor cores take eight channels at a time, and an image has three.
+        if dtype.is_half() && convolution.groups == 1 && weight[1] % 8 != 0 {
+            let channels = weight[1].next_multiple_of(8);
+            let widened = |shape: &[usize]| layout::resized(shape, 1, channels);
+            return self.expand(inputs, |x| {
+                let [a, b] = [0, 1].map(|at| cut(&x[at], &widened(&x[at].shape)));
+                match part {
+                    ConvolutionPart::Output => convolution.record(part, [&a, &b], shape),
+                    ConvolutionPart::InputGrad => cut(&convolution.record(part, [&x[0], &b], &widened(shape)), shape),
+                    ConvolutionPart::WeightGrad => cut(&convolution.record(part, [&a, &x[1]], &widened(shape)), shape),
+                }
+            });
         }
         let channels_last = |shape: &[usize]| layout::dense(shape, &[0, 2, 3, 1]);
         let operands = [0, 1].map(|at| {

@@ -9,11 +9,13 @@ use super::{
 use crate::{
     DType,
     graph::{Axes, Fold, Op, Value},
-    layout::{self, Strides},
+    layout::{self, Sizes},
 };
 
-/// Tensor cores load this many bytes at a time. Lines that start elsewhere make a matmul six times slower.
-const LINE_ALIGNMENT: usize = 16;
+/// Tensor cores load this many halves at a time. Lines of another length or start make a matmul six times slower.
+const LINE: usize = 8;
+/// A long line that must grow is made whole cache lines.
+const WIDE_LINE: usize = 64;
 /// From this many multiplications on, and with no size below `PADDED_SIZE`, aligning the lines is worth a copy.
 const PADDED_PRODUCTS: usize = 1 << 28;
 const PADDED_SIZE: usize = 64;
@@ -42,24 +44,56 @@ impl Importer {
         let pads = (source.is_half() || (tf32 && self.capabilities.half_matmul))
             && m.min(k).min(n) >= PADDED_SIZE
             && layout::numel(shape).saturating_mul(k) >= PADDED_PRODUCTS;
-        let mut operands = vec![self.matrices(inputs[0], pads), self.matrices(inputs[1], pads)];
-        operands.extend(inputs.get(2).map(|&bias| self.readable(bias, is_aligned_row_major)));
-        let strides = if pads { padded(shape, dtype) } else { layout::row_major(shape) };
-        self.call(Routine::Matmul { tf32 }, &operands, &[(shape.into(), dtype, strides)])[0]
+        let lies_along_rows = |id: Id| self.terms[id].memory_order()[rank - 1] == rank - 1;
+        let (a_rows, b_rows) = (lies_along_rows(inputs[0]), lies_along_rows(inputs[1]));
+        let aligned = |size: usize, is_line: bool| match pads && is_line && !size.is_multiple_of(LINE) {
+            true => size.next_multiple_of(if size > 16 * WIDE_LINE { WIDE_LINE } else { LINE }),
+            false => size,
+        };
+        let (wide_m, wide_k, wide_n) = (aligned(m, !a_rows), aligned(k, a_rows || !b_rows), aligned(n, true));
+        let sized = |rows, columns| -> Sizes { shape[..rank - 2].iter().copied().chain([rows, columns]).collect() };
+        let mut operands = Vec::new();
+        for (&input, shape) in inputs.iter().zip([sized(wide_m, wide_k), sized(wide_k, wide_n)]) {
+            let padded = self.pad(input, &shape);
+            operands.push(self.readable(padded, |term| is_matrices(term) && (!pads || has_aligned_lines(term))));
+        }
+        if let Some(&bias) = inputs.get(2) {
+            let padded = self.expand(&[bias], |bias| cut(&bias[0], &[wide_n]));
+            operands.push(self.readable(padded, is_aligned_row_major));
+        }
+        let wide = sized(wide_m, wide_n);
+        let result = self.call(Routine::Matmul { tf32 }, &operands, &[(wide.clone(), dtype, layout::row_major(&wide))]);
+        self.expand(&result, |result| cut(&result[0], shape))
     }
 
-    /// The term or a copy of it, as a library takes it.
-    fn matrices(&mut self, id: Id, pads: bool) -> Id {
+    /// The term in a larger shape, with zeros in the rest.
+    fn pad(&mut self, id: Id, shape: &[usize]) -> Id {
         let term = &self.terms[id];
-        if !pads || (term.window.is_some() && is_matrices(term) && has_aligned_lines(term)) {
-            return self.readable(id, is_matrices);
+        if *term.shape == *shape {
+            return id;
         }
         // A gradient is read both as it is and transposed, from one copy.
-        if let (Kind::Op(Op::Permute(_)), 2) = (term.kind, term.shape.len()) {
-            let source = self.matrices(term.inputs[0], pads);
-            return self.terms.permute(source, &[1, 0]);
+        if let Kind::Op(Op::Permute(order)) = term.kind {
+            let order = order.order(shape.len());
+            let unpermuted: Sizes = layout::inverse(&order).iter().map(|&dim| shape[dim]).collect();
+            let source = self.pad(term.inputs[0], &unpermuted);
+            return self.terms.permute(source, &order);
         }
-        self.terms.copy(id, padded(&term.shape, term.dtype))
+        if let Some(&known) = self.padded.get(&(id, shape.into())) {
+            return known;
+        }
+        let (last, dtype, order) = (shape.len() - 1, term.dtype, term.memory_order());
+        // As a piece of a join, the term keeps its own size, and so is written by the kernel that makes it.
+        let padded = if term.shape[..last] == shape[..last] && order[last] == last && shape[last] > WIDE_LINE {
+            let rest = layout::resized(shape, last, shape[last] - term.shape[last]);
+            let zeros = self.terms.generate(Kind::Op(Op::Constant(0)), &[], &rest, dtype);
+            self.join(last, &[id, zeros], shape, dtype)
+        } else {
+            let padded = self.expand(&[id], |source| cut(&source[0], shape));
+            self.terms.copy(padded, layout::dense(shape, &order))
+        };
+        self.padded.insert((id, shape.into()), padded);
+        padded
     }
 
     fn sum_of_products(&mut self, inputs: &[Id], shape: &[usize], dtype: DType) -> Id {
@@ -91,11 +125,10 @@ fn is_matrices(term: &Term) -> bool {
 fn has_aligned_lines(term: &Term) -> bool {
     let steps = term.strides.iter().zip(&term.shape).filter(|(stride, size)| **stride > 1 && **size > 1);
     let mut starts = steps.map(|(stride, _)| *stride).chain(term.window.map(|(_, offset)| offset));
-    starts.all(|elements| (elements as usize * term.dtype.size()).is_multiple_of(LINE_ALIGNMENT))
+    starts.all(|elements| elements % LINE as i64 == 0)
 }
 
-/// Row-major, with a gap after each row if the next needs one to be aligned.
-fn padded(shape: &[usize], dtype: DType) -> Strides {
-    let last = shape.len() - 1;
-    layout::row_major(&layout::resized(shape, last, shape[last].next_multiple_of(LINE_ALIGNMENT / dtype.size())))
+/// The corner of this shape, with zeros where it passes the source.
+pub(super) fn cut(source: &Value, shape: &[usize]) -> Value {
+    shape.iter().enumerate().fold(source.clone(), |value, (dim, &size)| value.slice(dim, 0, 1, size))
 }

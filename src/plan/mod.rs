@@ -11,6 +11,7 @@ mod index;
 mod keep;
 mod kernel;
 mod library;
+mod lodge;
 mod lower;
 mod matmul;
 mod pack;
@@ -163,6 +164,11 @@ pub(crate) enum Site {
     Output(usize),
     /// A byte offset into the memory that temporaries share.
     Arena(usize),
+    /// A temporary in the memory of an output that is written only after it has died.
+    Lodged {
+        output: usize,
+        offset: usize,
+    },
 }
 
 pub(crate) struct Output {

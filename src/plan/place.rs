@@ -5,6 +5,7 @@ use super::{
     arena::Arena,
     import::Stored,
     kernel::Definition,
+    lodge::lodge,
     tasks::{Role, Storage},
 };
 use std::collections::VecDeque;
@@ -47,6 +48,15 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
     let share =
         device.multiprocessors.is_none() || temporaries.map(|id| storages[id].bytes).sum::<usize>() > UNSHARED_BYTES;
 
+    let mut lodgers = vec![Vec::new(); storages.len()];
+    if share && device.buffer_bytes == usize::MAX {
+        let mut lives = vec![None; storages.len()];
+        for (step, accesses) in accesses.iter().enumerate().rev() {
+            accesses.iter().for_each(|&(storage, _)| lives[storage] = Some([step, last_use[storage]]));
+        }
+        lodgers = lodge(&mut sites, storages, &lives);
+    }
+
     let mut arena = Arena::new(device.buffer_bytes);
     let mut history = vec![History::default(); storages.len()];
     for (id, (step, accesses)) in steps.iter_mut().zip(&accesses).enumerate() {
@@ -56,6 +66,7 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
                 sites[storage] = Some(Site::Arena(offset));
                 step.after.extend(earlier.into_iter().flat_map(|earlier| history[earlier].users()));
             }
+            step.after.extend(lodgers[storage].drain(..).flat_map(|lodger| history[lodger].users()));
             step.after.extend(history[storage].access(id, written));
         }
         for &(storage, _) in accesses.iter().filter(|access| share && last_use[access.0] == id) {

@@ -7,13 +7,15 @@ use super::{
     import::Stored,
     terms::{Id, Kind, MAX_DEPTH, Term, Terms},
 };
-use crate::graph::Op;
+use crate::graph::{MapOp, Op};
 
 /// A term of up to this many ops is redone by each user.
 const CHEAP_OPS: usize = 30;
 const INLINE_OPS: usize = 128;
 const INLINE_READS: usize = 16;
 const PHILOX_OPS: usize = 16;
+/// A function that reduces its argument in software.
+const SLOW_OPS: usize = 32;
 /// Reading inputs this many times smaller than the plan's largest term again costs less than tying their readers together.
 const NEGLIGIBLE: usize = 64;
 /// A value that is broadcast, and that follows a reduction, is finished by that kernel if it takes more ops than this.
@@ -132,6 +134,7 @@ fn inline_cost(terms: &Terms, id: Id, costs: &[Cost]) -> Cost {
     match term.kind {
         Kind::Slot(_) => cost.reads.push(id),
         Kind::Op(Op::Constant(_)) => {}
+        Kind::Op(Op::Map(MapOp::Sin | MapOp::Cos | MapOp::Tan | MapOp::Pow | MapOp::Atan2)) => cost.ops += SLOW_OPS,
         Kind::Op(Op::Random) => cost.ops += PHILOX_OPS,
         Kind::SerialReduce(_) => cost.ops = (cost.ops + 1) * terms[term.inputs[0]].shape[1],
         _ => cost.ops += usize::from(!term.is_view()),

@@ -100,7 +100,7 @@ impl Builder<'_> {
                 Kind::Slot(index) => Role::Slot(index),
                 _ => self.outputs.get(&owner).map_or(Role::Temporary, |&index| Role::Output(index)),
             };
-            let bytes = if let Role::Slot(_) = role { 8 } else { term.stored_bytes() };
+            let bytes = if let Role::Slot(_) = role { 8 } else { term.bytes() };
             self.storages.push(Storage { role, bytes, joined: term.kind == Kind::Join });
             self.storages.len() - 1
         });

@@ -65,12 +65,6 @@ impl Term {
         self.numel() * self.dtype.size()
     }
 
-    /// What storing it takes, with any padding after its rows.
-    pub fn stored_bytes(&self) -> usize {
-        let spans = self.shape.iter().zip(&self.strides).filter(|(size, _)| **size > 1);
-        spans.map(|(&size, &stride)| size * stride.max(0) as usize).fold(self.numel(), usize::max) * self.dtype.size()
-    }
-
     pub fn is_view(&self) -> bool {
         self.kind == Kind::Window || matches!(self.kind, Kind::Op(op) if op.is_view())
     }

@@ -262,6 +262,7 @@ impl Entry {
         let storages = self.plan.sites.iter().map(|site| match *site {
             Site::Input(index) => input(index),
             Site::Output(index) => output(index),
+            Site::Lodged { output: index, offset } => output(index) + offset as Address,
             Site::Slot(index) => arena.address + (self.slots_at + 8 * index) as Address,
             Site::Arena(offset) => arena.address + offset as Address,
         });

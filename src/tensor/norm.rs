@@ -14,6 +14,14 @@ use crate::{
 };
 use smallvec::SmallVec;
 
+/// How a variance is found.
+#[derive(Clone, Copy)]
+enum Passes {
+    /// From the distances to a typical element. That loses some bits of an `f32`, and a half has sixteen to spare.
+    One,
+    Two,
+}
+
 impl Tensor {
     /// The mean, by a factor that is compiled in.
     #[track_caller]
@@ -24,23 +32,40 @@ impl Tensor {
     /// The mean, the distances from it, and their mean square. However often these are recorded, the planner finds that
     /// it has them already.
     #[track_caller]
-    fn moments(&self, axes: Axes) -> [Tensor; 3] {
-        let mean = self.average(axes);
-        let centred = self - &mean;
-        let variance = (&centred * &centred).average(axes);
-        [mean, centred, variance]
+    fn moments(&self, axes: Axes, passes: Passes) -> [Tensor; 3] {
+        if let Passes::Two = passes {
+            let mean = self.average(axes);
+            let centred = self - &mean;
+            let variance = (&centred * &centred).average(axes);
+            return [mean, centred, variance];
+        }
+        let guess = self.detach().typical(axes);
+        let distances = self - &guess;
+        let (error, square) = (distances.average(axes), (&distances * &distances).average(axes));
+        let mean = guess + &error;
+        [mean.clone(), self - mean, (square - &error * &error).clamp_min(lit(0.0))]
+    }
+
+    /// The median of three elements that are far apart, so that no single outlier is chosen.
+    #[track_caller]
+    fn typical(&self, axes: Axes) -> Tensor {
+        let [a, b, c] = [1, 2, 3].map(|quarter| {
+            let reduced = (0..self.ndim()).filter(|&dim| axes.contains(dim));
+            reduced.fold(self.clone(), |x, dim| x.narrow(dim, self.shape()[dim] * quarter / 4, 1))
+        });
+        a.minimum(&b).maximum(a.maximum(&b).minimum(c))
+    }
+
+    /// Statistics down the columns cost a trip through memory for each pass.
+    fn passes_over_batch(&self) -> Passes {
+        if self.dtype().is_half() && self.numel() > 0 { Passes::One } else { Passes::Two }
     }
 
     /// `(x - mean) / √(variance + eps)` over `axes`, for `f32` or `f64`.
     #[track_caller]
-    fn standardized(&self, axes: Axes, eps: f64) -> Tensor {
-        self.standardized_with(axes, &self.as_wide(eps))
-    }
-
-    #[track_caller]
-    fn standardized_with(&self, axes: Axes, eps: &Tensor) -> Tensor {
+    fn standardized(&self, axes: Axes, eps: &Tensor, passes: Passes) -> Tensor {
         let parts = move |x: &Tensor, eps: &Tensor| {
-            let [_, centred, variance] = x.moments(axes);
+            let [_, centred, variance] = x.moments(axes, passes);
             let scale = (variance + eps).rsqrt();
             (centred * &scale, scale)
         };
@@ -134,14 +159,14 @@ impl Tensor {
             "training needs more than one value for each channel, and the input is {:?}. Did you mean to call `eval`?",
             self.shape()
         );
-        self.widened().standardized(self.batch_axes(), eps)
+        self.widened().standardized(self.batch_axes(), &self.as_wide(eps), self.passes_over_batch())
     }
 
     /// Each channel's mean and unbiased variance.
     #[track_caller]
     pub(crate) fn batch_statistics(&self) -> [Tensor; 2] {
         let (axes, count) = (self.batch_axes(), self.batch_axes().extent(self.shape()) as f64);
-        let [mean, _, variance] = self.detach().widened().moments(axes);
+        let [mean, _, variance] = self.detach().widened().moments(axes, self.passes_over_batch());
         [mean.without(axes), variance.without(axes) * lit(count / (count - 1.0))]
     }
 
@@ -162,7 +187,7 @@ pub fn layer_norm(
     let (_op, axes) = (enter("layer_norm"), input.last_axes(normalized_shape.sizes(), [weight, bias]));
     let eps = input.as_wide(eps);
     let whole = weight.and_then(|weight| normalized_whole(&LAYER_NORM, &[input, &eps, weight], bias));
-    let y = whole.unwrap_or_else(|| input.widened().standardized_with(axes, &eps).affine(weight, bias));
+    let y = whole.unwrap_or_else(|| input.widened().standardized(axes, &eps, Passes::Two).affine(weight, bias));
     y.to_dtype(input.autocast_up_dtype())
 }
 
@@ -179,7 +204,9 @@ pub fn rms_norm(input: &Tensor, normalized_shape: impl Shape, weight: Option<&Te
 /// `(input, eps, weight, bias?)`; likewise `RMS_NORM`.
 static LAYER_NORM: Formula = Formula {
     name: "layer_norm",
-    expand: |x| expand(x, |x| x[0].widened().standardized_with(weighted_axes(x), &x[1]).affine(x.get(2), x.get(3))),
+    expand: |x| {
+        expand(x, |x| x[0].widened().standardized(weighted_axes(x), &x[1], Passes::Two).affine(x.get(2), x.get(3)))
+    },
 };
 
 static RMS_NORM: Formula = Formula {
@@ -209,7 +236,7 @@ pub fn group_norm(input: &Tensor, groups: usize, weight: Option<&Tensor>, bias: 
     input.require_per_channel(weight.into_iter().chain(bias));
     require!(groups > 0 && channels % groups == 0, "{groups} groups do not divide the channels of {:?}", input.shape());
     let grouped = input.widened().view(&[*batch, groups, channels / groups, layout::numel(spatial)]);
-    let standard = grouped.standardized((2..4).collect(), eps).view(input.shape());
+    let standard = grouped.standardized((2..4).collect(), &input.as_wide(eps), Passes::Two).view(input.shape());
     standard.affine_per_channel(weight, bias).to_dtype(input.autocast_up_dtype())
 }
 

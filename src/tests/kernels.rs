@@ -1,15 +1,24 @@
 //! Generated kernels, through the real compiler but with no GPU.
 
 use super::*;
-use crate::backend::{codegen::generate, cuda::nvrtc};
+use crate::backend::{
+    codegen::{Target, generate},
+    cuda::nvrtc,
+};
 use rayon::prelude::*;
 use std::collections::BTreeSet;
+
+const H200: Target = Target { multiprocessors: 132, shared_bytes: 223 << 10 };
 
 fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
     let steps = plans.into_iter().flat_map(|plan| plan.steps);
     steps
         .filter_map(|step| {
-            if let Work::Kernel(kernel, members) = step.work { Some(generate(&kernel, &members).source) } else { None }
+            if let Work::Kernel(kernel, members) = step.work {
+                Some(generate(&kernel, &members, H200).source)
+            } else {
+                None
+            }
         })
         .collect()
 }
@@ -29,6 +38,22 @@ fn compile_all(sources: &BTreeSet<String>, architectures: &[u32]) {
     }
 }
 
+/// The plan of a sum over bags of 32 rows from a table of 768, and of its gradient.
+fn bags_plan() -> Plan {
+    let table = input(&[768, 256]).with_grad();
+    let sums = embedding_bag(&labels(&[16384, 32]), &table, EmbeddingBagOptions::new().mode(EmbeddingBagMode::Sum));
+    sums.backward_with(&sums.detach());
+    gpu_plan(&[&sums, &table.grad().unwrap()])
+}
+
+#[test]
+fn a_small_table_is_read_and_added_to_by_tiles() {
+    let sources = sources([bags_plan()]);
+    for tiled in ["block % runs", "sums[row"] {
+        assert_eq!(sources.iter().filter(|source| source.contains(tiled)).count(), 1, "{tiled}");
+    }
+}
+
 #[test]
 fn one_source_serves_every_batch_size() {
     let softmax = |rows| gpu_plan(&[&(input(&[rows, 768]) * 2.0).softmax(-1)]);
@@ -42,6 +67,7 @@ fn nvrtc_compiles_the_kernels_of_the_examples() {
     let plans = [
         mlp_plan(),
         chain_plan(),
+        bags_plan(),
         gpt_plan(gpt(2, 128, 4).vocab(256), [12, 64], DType::F32),
         gpt_plan(gpt(2, 384, 6).vocab(256).dropout(0.2), [64, 256], DType::BF16),
         gpt_plan(gpt(2, 384, 6).vocab(128), [64, 256], DType::BF16),

@@ -199,3 +199,26 @@ fn a_half_classifier_with_an_odd_number_of_classes() {
         cross_entropy(&linear(&x[0], &x[1], None), &positions(264, 10_007, &x[0]))
     });
 }
+
+#[test]
+fn bags_from_a_small_table() {
+    for [entries, width, bags, each] in [[61, 96, 8200, 16], [97, 100, 4099, 7], [1500, 64, 8192, 32]] {
+        check(DType::F32, 2e-5, &[&[entries, width]], |x| {
+            let indices = positions(bags * each, entries, &x[0]).reshape((bags, each));
+            embedding_bag(&indices, &x[0], EmbeddingBagOptions::new())
+        });
+    }
+}
+
+#[test]
+fn half_batch_norm_far_from_zero_and_with_outliers() {
+    let mut values: Vec<f64> = (noise(&[64, 4, 16, 16], 1) * 8.0 + 100.0).to_data();
+    (values[0], values[32 * 1024 + 256 + 8 * 16 + 8]) = (-30_000.0, 30_000.0);
+    let x = Tensor::from_data(values, [64, 4, 16, 16]).to_dtype(DType::BF16);
+    let variance = |x: Tensor| {
+        let norm = BatchNorm2d::new(4).to(x.device());
+        realize(&[&norm.forward(&x)]);
+        norm.state_dict()["running_var"].clone()
+    };
+    assert_same(&variance(x.to(Device::best())), &variance(x.to_dtype(DType::F32)), 1e-4);
+}

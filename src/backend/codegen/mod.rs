@@ -11,6 +11,6 @@ pub(crate) mod wgsl;
 
 #[cfg(feature = "cuda")]
 pub(crate) use {
-    cuda::{Generated, Word, generate},
+    cuda::{Generated, Target, Word, generate},
     schedule::RESIDENT_ROW,
 };

@@ -47,6 +47,8 @@ pub(super) struct Context {
     /// 90 for sm_90.
     pub architecture: u32,
     pub multiprocessors: usize,
+    /// The most that one block can ask for.
+    pub shared_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -76,6 +78,7 @@ impl Context {
             architecture: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
         })
     }
 
@@ -226,6 +229,15 @@ pub(super) struct Function {
     raw: Handle<sys::CUfunction>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Launch {
+    pub blocks: [u32; 2],
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// The kernel may start before those ahead of it end, and itself waits for them.
+    pub early: bool,
+}
+
 impl Function {
     pub fn load(context: &'static Context, cubin: &[u8], name: &CStr) -> Outcome<Function> {
         let mut module = null_mut();
@@ -234,19 +246,18 @@ impl Function {
         driver!(cuModuleGetFunction(&mut function.raw.0, module, name.as_ptr())).map(|()| function)
     }
 
-    pub fn launch(&self, stream: Stream, blocks: [u32; 2], threads: u32, words: &mut [u64]) -> Outcome {
-        self.launch_with(false, stream, blocks, threads, words)
+    /// Past 48 KiB of shared memory, a launch needs this first.
+    pub fn allow_shared(&self, bytes: u32) -> Outcome {
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        if bytes == 0 { Ok(()) } else { driver!(cuFuncSetAttribute(self.raw.0, attribute, bytes as i32)) }
     }
 
-    /// If `early`, the kernel may start before those ahead of it end, and must itself wait for them.
-    pub fn launch_with(
-        &self,
-        early: bool,
-        stream: Stream,
-        blocks: [u32; 2],
-        threads: u32,
-        words: &mut [u64],
-    ) -> Outcome {
+    pub fn launch(&self, stream: Stream, blocks: [u32; 2], threads: u32, words: &mut [u64]) -> Outcome {
+        self.launch_as(Launch { blocks, threads, shared_bytes: 0, early: false }, stream, words)
+    }
+
+    pub fn launch_as(&self, launch: Launch, stream: Stream, words: &mut [u64]) -> Outcome {
+        let Launch { blocks, threads, shared_bytes, early } = launch;
         let mut parameters = [words.as_mut_ptr().cast::<c_void>()];
         let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -260,7 +271,7 @@ impl Function {
             blockDimX: threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: shared_bytes,
             hStream: stream.raw(),
             attrs: &mut attribute,
             numAttrs: early.into(),

@@ -2,13 +2,13 @@
 
 use super::{
     Cuda,
-    driver::{Context, Function, Graph, Outcome, Stream},
+    driver::{Context, Function, Graph, Launch, Outcome, Stream},
 };
 use crate::{
     Result,
     backend::{
         Bindings, Captured, Executable,
-        codegen::{self, Generated, Word},
+        codegen::{self, Generated, Target, Word},
     },
     memory::{ALIGNMENT, Address},
     plan::{Call, Plan, Routine, Work},
@@ -18,6 +18,8 @@ use std::sync::Arc;
 /// Calls with small workspaces take turns on this many, so that they can overlap. Those with large ones share one more.
 const SMALL_WORKSPACES: usize = 3;
 const SMALL_WORKSPACE_BYTES: usize = 4 << 20;
+/// For the folds of two blocks, and what the driver sets aside for each.
+const RESERVED_SHARED_BYTES: usize = 4 << 10;
 
 /// A [`Call`] that is ready for operands at any address.
 pub(super) trait Prepared: Send + Sync {
@@ -75,16 +77,19 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
 
 impl Compiled {
     pub fn new(cuda: &'static Cuda, plan: &Arc<Plan>) -> Outcome<Compiled> {
+        let Context { multiprocessors, shared_bytes, .. } = *cuda.context;
+        let target = Target { multiprocessors, shared_bytes: shared_bytes - RESERVED_SHARED_BYTES };
         let (mut kernels, mut calls) = (Vec::new(), Vec::new());
         for step in &plan.steps {
             match &step.work {
-                Work::Kernel(kernel, members) => kernels.push(codegen::generate(kernel, members)),
+                Work::Kernel(kernel, members) => kernels.push(codegen::generate(kernel, members, target)),
                 Work::Call(call) => calls.push(call),
             }
         }
         let sources: Vec<&str> = kernels.iter().map(|kernel| kernel.source.as_str()).collect();
         let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Outcome<Vec<_>>>();
         let (functions, calls) = cuda.kernels.load(&sources, prepare_all)?;
+        functions.iter().zip(&kernels).try_for_each(|(function, kernel)| function.allow_shared(kernel.shared_bytes))?;
 
         let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
         let mut kernels = functions
@@ -119,7 +124,9 @@ impl Compiled {
                     Word::Address(place) => bindings.address(place),
                     Word::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
                 });
-                function.launch_with(early, stream, kernel.blocks, kernel.threads, &mut words.collect::<Vec<u64>>())
+                let Generated { blocks, threads, shared_bytes, .. } = *kernel;
+                let launch = Launch { blocks, threads, shared_bytes, early };
+                function.launch_as(launch, stream, &mut words.collect::<Vec<u64>>())
             }
         }
     }

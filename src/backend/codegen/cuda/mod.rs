@@ -12,13 +12,24 @@ use crate::{
     graph::{Fold, MapOp},
     plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member, Pass, Place, Reg, Store, Var},
 };
+use grid::Kept;
 use std::fmt::Write;
+use tables::{ADDING_THREADS, Tiling};
+
+/// What a kernel's text may depend on, of the GPU that it is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub multiprocessors: usize,
+    /// The most shared memory that one block can ask for, apart from its folds'.
+    pub shared_bytes: usize,
+}
 
 /// A kernel named `fused`, whose one parameter is an array of words.
 pub(crate) struct Generated {
     pub source: String,
     pub threads: u32,
     pub blocks: [u32; 2],
+    pub shared_bytes: u32,
     pub words: Vec<Word>,
 }
 
@@ -30,11 +41,6 @@ pub(crate) enum Word {
     Faults,
 }
 
-/// A tile that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
-const PREFETCHED_ROUNDS: usize = 2;
-/// A kernel this small has operands that fit the L2 cache.
-const PREFETCHED_ELEMENTS: usize = 1 << 23;
-
 macro_rules! emit {
     ($printer:expr, $($text:tt)+) => {{
         let line = format!($($text)+);
@@ -42,32 +48,50 @@ macro_rules! emit {
     }};
 }
 
+// After the macro, which they use.
+mod grid;
+mod tables;
+
 struct Printer<'a> {
     kernel: &'a Kernel,
     members: &'a [Member],
     schedule: Schedule,
+    tiling: Option<Tiling>,
+    kept: Vec<Kept>,
     /// By register: whether it may differ among a vector's lanes.
     differs: Vec<bool>,
     text: String,
     depth: usize,
 }
 
-pub(crate) fn generate(kernel: &Kernel, members: &[Member]) -> Generated {
-    let schedule = Schedule::new(kernel, members);
-    let mut printer = Printer { kernel, members, schedule, differs: Vec::new(), text: String::new(), depth: 0 };
+pub(crate) fn generate(kernel: &Kernel, members: &[Member], target: Target) -> Generated {
+    let (mut schedule, tiling) = (Schedule::new(kernel, members), Tiling::choose(kernel, members, target));
+    if let Some(Tiling::Add { lanes, .. }) = tiling {
+        schedule = Schedule { lanes, width: ADDING_THREADS, ..schedule };
+    }
+    let (kept, differs, text) = (Vec::new(), Vec::new(), String::new());
+    let mut printer = Printer { kernel, members, schedule, tiling, kept, differs, text, depth: 0 };
     printer.set_lanes(schedule.lanes);
+    let shared_bytes = match (kernel.domain, tiling) {
+        (_, Some(Tiling::Add { table, .. })) => 4 * table.rows * table.tile,
+        (Domain::Grid { columns, .. }, _) if schedule.loops => printer.keep_rows(columns, target.shared_bytes / 2),
+        _ => 0,
+    };
     let (words, blocks) = printer.parameters();
     printer.wait_for_earlier_kernels();
     kernel.scalars().for_each(|reg| printer.define(reg));
-    match kernel.domain {
-        Domain::Flat => printer.flat(),
-        Domain::Grid { columns, chunks } => printer.grid(columns, chunks.is_some()),
+    match (kernel.domain, tiling) {
+        (_, Some(Tiling::Gather(table))) => printer.gather_by_tiles(table),
+        (_, Some(Tiling::Add { table, chunks, .. })) => printer.add_by_tiles(table, chunks),
+        (Domain::Flat, None) => printer.flat(),
+        (Domain::Grid { columns, chunks }, None) => printer.grid(columns, chunks.is_some()),
     }
     printer.line("}");
     Generated {
         source: printer.text,
         threads: schedule.threads() as u32,
         blocks: blocks.map(|count| count as u32),
+        shared_bytes: shared_bytes as u32,
         words,
     }
 }
@@ -79,11 +103,22 @@ impl Printer<'_> {
         self.depth += usize::from(line.ends_with('{'));
     }
 
+    /// The index in terms of a thread's vector and lane.
+    fn split(&self, index: &Index) -> Index {
+        let lanes = self.schedule.lanes;
+        let Some(Tiling::Add { table, .. }) = self.tiling else { return index.in_lanes(lanes) };
+        index.with_column(&|extent| {
+            let row =
+                Index::var(Var::Row, extent / (table.columns * lanes)) * lanes as i64 + Index::var(Var::Lane, lanes);
+            row * table.columns as i64 + Index::var(Var::Vector, table.columns)
+        })
+    }
+
     fn set_lanes(&mut self, lanes: usize) {
         self.schedule.lanes = lanes;
         self.differs.clear();
         for value in &self.kernel.values {
-            let by_index = value.instr.index().is_some_and(|index| index.in_lanes(lanes).uses(Var::Lane));
+            let by_index = value.instr.index().is_some_and(|index| self.split(index).uses(Var::Lane));
             let by_operand = value.instr.operands().into_iter().any(|operand| self.differs[operand]);
             self.differs.push(value.class == Class::Element && (by_index || by_operand));
         }
@@ -111,7 +146,11 @@ impl Printer<'_> {
         let mut words = [vec![Word::Faults, Word::Number(count)], addresses(&members[0], true)].concat();
         let (table, mut blocks) = (words.len(), [0, 1]);
         for member in members {
-            blocks[0] += member.extent.div_ceil(per_block);
+            blocks[0] += match self.tiling {
+                Some(Tiling::Gather(table)) => (member.extent / table.tiles()).div_ceil(per_block) * table.tiles(),
+                Some(Tiling::Add { table, chunks, .. }) => table.tiles() * chunks,
+                None => member.extent.div_ceil(per_block),
+            };
             words.extend(
                 [Word::Number(blocks[0]), Word::Number(member.extent)].into_iter().chain(addresses(member, false)),
             );
@@ -155,20 +194,6 @@ impl Printer<'_> {
         (words, blocks)
     }
 
-    /// A short kernel spends its time waiting for memory, so it asks for its rows while the one before it ends.
-    fn wait_for_earlier_kernels(&mut self) {
-        let Schedule { lanes, width, height, loops, across, .. } = self.schedule;
-        emit!(self, "let_next_kernel_launch();");
-        if let Domain::Grid { columns, chunks: None } = self.kernel.domain
-            && !(loops || across)
-            && self.members.iter().map(|member| member.extent * columns).sum::<usize>() <= PREFETCHED_ELEMENTS
-        {
-            let row = format!("block * {height} + threadIdx.x / {width}");
-            self.prefetch(&row, "extent", &format!("(I)threadIdx.x % {width}"), Some(columns / lanes));
-        }
-        emit!(self, "wait_for_earlier_kernels();");
-    }
-
     fn flat(&mut self) {
         let (lanes, pass) = (self.schedule.lanes, &self.kernel.passes(true)[0]);
         emit!(self, "const I first = block * {} + threadIdx.x;", self.schedule.width);
@@ -184,124 +209,6 @@ impl Printer<'_> {
             self.sweep(pass, true, "column", None);
             emit!(self, "}}");
         }
-        emit!(self, "}}");
-    }
-
-    fn grid(&mut self, columns: usize, has_partials: bool) {
-        let (kernel, Schedule { lanes, unroll, width, height, loops, across, .. }) = (self.kernel, self.schedule);
-        let (vectors, is_tiled) = (columns / lanes, !kernel.reduces_rows());
-        let limit = (vectors % (width * unroll) != 0).then_some(vectors);
-        let partials = || {
-            kernel
-                .stores
-                .iter()
-                .filter_map(|store| if let Effect::Partial(fold) = store.effect { Some((store, fold)) } else { None })
-        };
-        match across {
-            true => emit!(self, "const I x = threadIdx.x / {height}, y = threadIdx.x % {height};"),
-            false => emit!(self, "const I x = threadIdx.x % {width}, y = threadIdx.x / {width};"),
-        }
-        emit!(self, "const I first = {};", if is_tiled { format!("block * {width} + x") } else { "x".to_owned() });
-        if has_partials {
-            for (store, fold) in partials() {
-                let dtype = kernel.values[store.value].dtype;
-                emit!(self, "{} s{}[{unroll}][{lanes}];", register(dtype), store.argument);
-                self.each_lane(&format!(
-                    "for (int u = 0; u < {unroll}; ++u) s{}[u][l] = {};",
-                    store.argument,
-                    identity(fold, dtype)
-                ));
-            }
-            emit!(self, "const I start = (I)blockIdx.y * (I)p.words[1], end = lesser(extent, start + (I)p.words[1]);");
-            emit!(self, "for (I top = start; top < end; top += {height}) {{");
-            if is_tiled {
-                self.prefetch(&format!("top + y + {}", PREFETCHED_ROUNDS * height), "end", "first", limit);
-            }
-        } else {
-            emit!(self, "const I top = block * {height}, end = extent;");
-        }
-        // Threads past the last row redo it without storing, so that all reach the barriers.
-        emit!(self, "live = top + y < end;");
-        emit!(self, "const I row = live ? top + y : end - 1;");
-
-        let passes = kernel.passes(!loops);
-        for (phase, pass) in passes.iter().enumerate() {
-            let stores = phase + 1 == passes.len() && kernel.stores.iter().any(|store| store.effect != Effect::Row);
-            pass.before.iter().for_each(|&reg| self.define(reg));
-            for (reg, fold, _) in self.reductions(pass) {
-                let dtype = kernel.values[reg].dtype;
-                emit!(self, "{} v{reg} = {};", register(dtype), identity(fold, dtype));
-            }
-            if !loops {
-                self.declare(&pass.elements);
-                self.sweep(pass, stores, "first", limit);
-            } else if stores || !pass.reductions.is_empty() {
-                emit!(self, "for (I next = first; next < {vectors}; next += {}) {{", width * unroll);
-                self.declare(&pass.elements);
-                self.sweep(pass, stores, "next", limit);
-                emit!(self, "}}");
-                self.sweep_remainder(pass, stores, columns);
-            }
-            for (reg, fold, _) in self.reductions(pass) {
-                let (function, folder) =
-                    (if across { "fold_across" } else { "fold_row" }, folder(fold, kernel.values[reg].dtype));
-                emit!(self, "v{reg} = {function}<{width}, {height}>(v{reg}, {folder});");
-            }
-        }
-        for Store { argument, address, value, .. } in kernel.stores.iter().filter(|store| store.effect == Effect::Row) {
-            emit!(self, "if (live && x == 0) put(a{argument}[{}], v{value});", self.index(address, "0"));
-        }
-        if !has_partials {
-            return;
-        }
-        if !is_tiled && width > 32 {
-            emit!(self, "__syncthreads();");
-        }
-        emit!(self, "}}");
-        for (&Store { argument, value, .. }, fold) in partials() {
-            self.open_vectors("first", None);
-            let folder = folder(fold, kernel.values[value].dtype);
-            self.each_lane(&format!(
-                "s{argument}[u][l] = fold_column<{width}, {height}>(s{argument}[u][l], {folder});"
-            ));
-            emit!(self, "if (y == 0 && vector < {vectors}) {{");
-            self.each_lane(&format!(
-                "put(a{argument}[(I)blockIdx.y * {columns} + vector * {lanes} + l], s{argument}[u][l]);"
-            ));
-            emit!(self, "}}");
-            emit!(self, "}}");
-        }
-    }
-
-    /// The columns after the last whole vector, one to a thread.
-    fn sweep_remainder(&mut self, pass: &Pass, stores: bool, columns: usize) {
-        let whole = self.schedule;
-        let remainder = columns % whole.lanes;
-        if remainder > 0 {
-            emit!(self, "if (x < {remainder}) {{");
-            self.set_lanes(1);
-            self.schedule.unroll = 1;
-            self.declare(&pass.elements);
-            self.sweep(pass, stores, &format!("{} + x", columns - remainder), None);
-            self.set_lanes(whole.lanes);
-            self.schedule = whole;
-            emit!(self, "}}");
-        }
-    }
-
-    fn prefetch(&mut self, row: &str, end: &str, first: &str, limit: Option<usize>) {
-        emit!(self, "if (const I row = {row}; row < {end}) {{");
-        self.open_vectors(first, limit);
-        for value in self.kernel.values.iter().filter(|value| value.class == Class::Element) {
-            if let Instr::Load { argument, address } = &value.instr
-                && address.uses(Var::Row)
-                && address.regs().is_empty()
-                && let Some(first) = self.vector_address(*argument, address)
-            {
-                emit!(self, "prefetch(a{argument} + {first});");
-            }
-        }
-        emit!(self, "}}");
         emit!(self, "}}");
     }
 
@@ -376,17 +283,17 @@ impl Printer<'_> {
     }
 
     fn define(&mut self, reg: Reg) {
-        let (value, lanes) = (&self.kernel.values[reg], self.schedule.lanes);
-        let at = |index: &Index| self.index(&index.in_lanes(lanes), "l");
+        let value = &self.kernel.values[reg];
+        let at = |index: &Index| self.index(&self.split(index), "l");
         let expression = match &value.instr {
             Instr::Constant(bits) => expression::constant(*bits, value.dtype),
             Instr::Load { argument, address } => match self.vector_address(*argument, address) {
-                Some(first) => return emit!(self, "load_vector(v{reg}[u], a{argument} + {first});"),
+                Some(first) => return self.load_vector(reg, *argument, &first),
                 None => format!("widen(a{argument}[{}])", at(address)),
             },
             Instr::Position(index) => at(index),
             Instr::Random { key, position } => {
-                let position = position.in_lanes(lanes);
+                let position = self.split(position);
                 format!(
                     "random_word(v{key}, (U){}, {})",
                     self.index(&position.div(4), "l"),
@@ -411,11 +318,22 @@ impl Printer<'_> {
         }
     }
 
+    fn load_vector(&mut self, reg: Reg, argument: usize, first: &str) {
+        let Some(&Kept { offset, is_filled, .. }) = self.kept.iter().find(|kept| kept.reg == reg) else {
+            return emit!(self, "load_vector(v{reg}[u], a{argument} + {first});");
+        };
+        let copy = format!("shared<{}>({offset}) + vector * {}", self.kernel.arguments[argument], self.schedule.lanes);
+        match is_filled {
+            true => emit!(self, "load_vector(v{reg}[u], {copy});"),
+            false => emit!(self, "load_and_keep(v{reg}[u], a{argument} + {first}, {copy});"),
+        }
+    }
+
     /// A position equals a value of the row: one 32-bit comparison for each lane, in place of three instructions.
     fn is_at_position(&self, operands: &[Reg]) -> Option<String> {
         let (position, other) = (&self.kernel.values[operands[0]], &self.kernel.values[operands[1]]);
         let Instr::Position(index) = &position.instr else { return None };
-        let (first, step) = index.in_lanes(self.schedule.lanes).along_lanes(|reg| self.differs[reg])?;
+        let (first, step) = self.split(index).along_lanes(|reg| self.differs[reg])?;
         let applies = !self.schedule.wide && position.class == Class::Element && other.class < Class::Element;
         (applies && position.dtype == DType::I64 && index.range().0 >= 0).then(|| {
             let (wanted, first) = (operands[1], self.index(&first, "0"));
@@ -425,7 +343,7 @@ impl Printer<'_> {
 
     fn store(&mut self, &Store { argument, ref address, value, effect }: &Store) {
         let (lanes, element) = (self.schedule.lanes, self.name(value, "l"));
-        let target = format!("a{argument}[{}]", self.index(&address.in_lanes(lanes), "l"));
+        let target = format!("a{argument}[{}]", self.index(&self.split(address), "l"));
         match (effect, self.vector_address(argument, address)) {
             (Effect::Row, _) => {}
             (Effect::Partial(fold), _) => self.accumulate(&format!("s{argument}[u][l]"), fold, value),
@@ -436,6 +354,11 @@ impl Printer<'_> {
             }
             (Effect::Element, None) => self.each_lane(&format!("put({target}, {element});")),
             (Effect::Scatter { mask, add }, _) => {
+                if let Some(Tiling::Add { table, .. }) = self.tiling {
+                    let (sum, mask) =
+                        (format!("sums + (I){} * {} + x", self.name(table.row, "l"), table.tile), self.name(mask, "l"));
+                    return self.each_lane(&format!("if ({mask} && {element} != 0) add_atomically({sum}, {element});"));
+                }
                 let write = if add {
                     format!("add_atomically(&{target}, {element})")
                 } else {
@@ -449,11 +372,11 @@ impl Printer<'_> {
     /// The address of the first lane, if the lanes are next to each other and aligned for every member.
     fn vector_address(&self, argument: usize, address: &Index) -> Option<String> {
         let (lanes, size) = (self.schedule.lanes, self.kernel.arguments[argument].size());
-        let (first, step) = address.in_lanes(lanes).along_lanes(|reg| self.differs[reg])?;
+        let (first, step) = self.split(address).along_lanes(|reg| self.differs[reg])?;
         let starts =
             self.members.iter().map(|member| (member.arguments[argument].offset / size) as i64 + first.constant);
         let aligned = first.terms.iter().map(|term| term.1).chain(starts).all(|number| number % lanes as i64 == 0);
-        (step == 1 && aligned && lanes * size <= 16).then(|| self.index(&first, "0"))
+        (step == 1 && aligned && (lanes * size <= 16 || !self.kernel.writes(argument))).then(|| self.index(&first, "0"))
     }
 
     fn index(&self, index: &Index, lane: &str) -> String {

@@ -1,0 +1,168 @@
+//! The body of a kernel over rows and columns.
+
+use super::{Printer, Schedule, folder, identity, register};
+use crate::plan::{Class, Domain, Effect, Instr, Pass, Reg, Store, Var};
+
+/// A tile that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
+const PREFETCHED_ROUNDS: usize = 2;
+/// A kernel this small has operands that fit the L2 cache.
+const PREFETCHED_ELEMENTS: usize = 1 << 23;
+
+/// A load that several passes along a long row repeat, and that the first keeps in shared memory for the others.
+pub(super) struct Kept {
+    pub reg: Reg,
+    pub offset: usize,
+    pub is_filled: bool,
+}
+
+impl Printer<'_> {
+    /// Chooses the loads to keep, and gives their bytes. The rows of all the running blocks would overflow L2.
+    pub(super) fn keep_rows(&mut self, columns: usize, room: usize) -> usize {
+        let (passes, mut used) = (self.kernel.passes(false), 0);
+        for (reg, value) in self.kernel.values.iter().enumerate() {
+            let Instr::Load { argument, address } = &value.instr else { continue };
+            let bytes = (columns * self.kernel.arguments[*argument].size()).next_multiple_of(16);
+            let repeats = passes.iter().filter(|pass| pass.elements.contains(&reg)).count() > 1;
+            let is_vector = value.class == Class::Element && self.vector_address(*argument, address).is_some();
+            if repeats && is_vector && address.uses(Var::Row) && used + bytes <= room {
+                self.kept.push(Kept { reg, offset: used, is_filled: false });
+                used += bytes;
+            }
+        }
+        used
+    }
+
+    /// A short kernel spends its time waiting for memory, so it asks for its rows while the one before it ends.
+    pub(super) fn wait_for_earlier_kernels(&mut self) {
+        let Schedule { lanes, width, height, loops, across, .. } = self.schedule;
+        emit!(self, "let_next_kernel_launch();");
+        if let Domain::Grid { columns, chunks: None } = self.kernel.domain
+            && !(loops || across)
+            && self.members.iter().map(|member| member.extent * columns).sum::<usize>() <= PREFETCHED_ELEMENTS
+        {
+            let row = format!("block * {height} + threadIdx.x / {width}");
+            self.prefetch(&row, "extent", &format!("(I)threadIdx.x % {width}"), Some(columns / lanes));
+        }
+        emit!(self, "wait_for_earlier_kernels();");
+    }
+
+    pub(super) fn grid(&mut self, columns: usize, has_partials: bool) {
+        let (kernel, Schedule { lanes, unroll, width, height, loops, across, .. }) = (self.kernel, self.schedule);
+        let (vectors, is_tiled) = (columns / lanes, !kernel.reduces_rows());
+        let limit = (vectors % (width * unroll) != 0).then_some(vectors);
+        let partials = || {
+            kernel
+                .stores
+                .iter()
+                .filter_map(|store| if let Effect::Partial(fold) = store.effect { Some((store, fold)) } else { None })
+        };
+        match across {
+            true => emit!(self, "const I x = threadIdx.x / {height}, y = threadIdx.x % {height};"),
+            false => emit!(self, "const I x = threadIdx.x % {width}, y = threadIdx.x / {width};"),
+        }
+        emit!(self, "const I first = {};", if is_tiled { format!("block * {width} + x") } else { "x".to_owned() });
+        if has_partials {
+            for (store, fold) in partials() {
+                let dtype = kernel.values[store.value].dtype;
+                emit!(self, "{} s{}[{unroll}][{lanes}];", register(dtype), store.argument);
+                self.each_lane(&format!(
+                    "for (int u = 0; u < {unroll}; ++u) s{}[u][l] = {};",
+                    store.argument,
+                    identity(fold, dtype)
+                ));
+            }
+            emit!(self, "const I start = (I)blockIdx.y * (I)p.words[1], end = lesser(extent, start + (I)p.words[1]);");
+            emit!(self, "for (I top = start; top < end; top += {height}) {{");
+            if is_tiled {
+                self.prefetch(&format!("top + y + {}", PREFETCHED_ROUNDS * height), "end", "first", limit);
+            }
+        } else {
+            emit!(self, "const I top = block * {height}, end = extent;");
+        }
+        // Threads past the last row redo it without storing, so that all reach the barriers.
+        emit!(self, "live = top + y < end;");
+        emit!(self, "const I row = live ? top + y : end - 1;");
+
+        let passes = kernel.passes(!loops);
+        for (phase, pass) in passes.iter().enumerate() {
+            let stores = phase + 1 == passes.len() && kernel.stores.iter().any(|store| store.effect != Effect::Row);
+            pass.before.iter().for_each(|&reg| self.define(reg));
+            for (reg, fold, _) in self.reductions(pass) {
+                let dtype = kernel.values[reg].dtype;
+                emit!(self, "{} v{reg} = {};", register(dtype), identity(fold, dtype));
+            }
+            if !loops {
+                self.declare(&pass.elements);
+                self.sweep(pass, stores, "first", limit);
+            } else if stores || !pass.reductions.is_empty() {
+                emit!(self, "for (I next = first; next < {vectors}; next += {}) {{", width * unroll);
+                self.declare(&pass.elements);
+                self.sweep(pass, stores, "next", limit);
+                emit!(self, "}}");
+                self.sweep_remainder(pass, stores, columns);
+                self.kept.iter_mut().for_each(|kept| kept.is_filled |= pass.elements.contains(&kept.reg));
+            }
+            for (reg, fold, _) in self.reductions(pass) {
+                let (function, folder) =
+                    (if across { "fold_across" } else { "fold_row" }, folder(fold, kernel.values[reg].dtype));
+                emit!(self, "v{reg} = {function}<{width}, {height}>(v{reg}, {folder});");
+            }
+        }
+        for Store { argument, address, value, .. } in kernel.stores.iter().filter(|store| store.effect == Effect::Row) {
+            emit!(self, "if (live && x == 0) put(a{argument}[{}], v{value});", self.index(address, "0"));
+        }
+        if !has_partials {
+            return;
+        }
+        if !is_tiled && width > 32 {
+            emit!(self, "__syncthreads();");
+        }
+        emit!(self, "}}");
+        for (&Store { argument, value, .. }, fold) in partials() {
+            self.open_vectors("first", None);
+            let folder = folder(fold, kernel.values[value].dtype);
+            self.each_lane(&format!(
+                "s{argument}[u][l] = fold_column<{width}, {height}>(s{argument}[u][l], {folder});"
+            ));
+            emit!(self, "if (y == 0 && vector < {vectors}) {{");
+            self.each_lane(&format!(
+                "put(a{argument}[(I)blockIdx.y * {columns} + vector * {lanes} + l], s{argument}[u][l]);"
+            ));
+            emit!(self, "}}");
+            emit!(self, "}}");
+        }
+    }
+
+    /// The columns after the last whole vector, one to a thread.
+    fn sweep_remainder(&mut self, pass: &Pass, stores: bool, columns: usize) {
+        let whole = self.schedule;
+        let remainder = columns % whole.lanes;
+        if remainder > 0 {
+            emit!(self, "if (x < {remainder}) {{");
+            let kept = std::mem::take(&mut self.kept);
+            self.set_lanes(1);
+            self.schedule.unroll = 1;
+            self.declare(&pass.elements);
+            self.sweep(pass, stores, &format!("{} + x", columns - remainder), None);
+            self.set_lanes(whole.lanes);
+            (self.schedule, self.kept) = (whole, kept);
+            emit!(self, "}}");
+        }
+    }
+
+    fn prefetch(&mut self, row: &str, end: &str, first: &str, limit: Option<usize>) {
+        emit!(self, "if (const I row = {row}; row < {end}) {{");
+        self.open_vectors(first, limit);
+        for value in self.kernel.values.iter().filter(|value| value.class == Class::Element) {
+            if let Instr::Load { argument, address } = &value.instr
+                && address.uses(Var::Row)
+                && address.regs().is_empty()
+                && let Some(first) = self.vector_address(*argument, address)
+            {
+                emit!(self, "prefetch(a{argument} + {first});");
+            }
+        }
+        emit!(self, "}}");
+        emit!(self, "}}");
+    }
+}

@@ -1,0 +1,126 @@
+//! Flat kernels that gather many rows from a small table, or add many to one.
+//!
+//! Row by row, every access goes to L2. So a block takes a narrow tile of columns instead, for which the whole table fits
+//! in L1 or in shared memory.
+
+use super::{Printer, Target};
+use crate::{
+    DType,
+    layout::gcd,
+    plan::{Atom, Domain, Effect, Index, Instr, Kernel, Member, Reg, Var},
+};
+
+/// A cache line of `f32`, and all the banks of shared memory.
+const TILE: usize = 32;
+const NARROWEST_TILE: usize = 8;
+const CACHED_BYTES: usize = 128 << 10;
+/// A multiprocessor must visit each row of the table this often to gain by keeping it.
+const VISITS: usize = 4;
+const FEWEST_GATHERS: usize = 4;
+pub(super) const ADDING_THREADS: usize = 1024;
+
+#[derive(Clone, Copy)]
+pub(super) struct Table {
+    pub rows: usize,
+    pub columns: usize,
+    pub tile: usize,
+    /// The register that holds the row.
+    pub row: Reg,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Tiling {
+    Gather(Table),
+    /// The source's rows are dealt out to `chunks` blocks for each tile, `lanes` at a time to a thread.
+    Add {
+        table: Table,
+        chunks: usize,
+        lanes: usize,
+    },
+}
+
+/// The table behind an address of the form `row · columns + position % columns`.
+fn table_at(address: &Index) -> Option<Table> {
+    let &[(Atom::Value(row, 0, last), pitch), (Atom::Mod(ref position, columns), 1)] = &address.terms[..] else {
+        return None;
+    };
+    let is_plain = address.constant == 0 && pitch == columns && **position == Index::var(Var::Column, 2);
+    is_plain.then_some(Table { rows: last as usize + 1, columns: columns as usize, tile: TILE, row })
+}
+
+impl Tiling {
+    pub fn choose(kernel: &Kernel, members: &[Member], target: Target) -> Option<Tiling> {
+        let source_rows = |table: &Table| {
+            let whole =
+                kernel.domain == Domain::Flat && members.iter().all(|member| member.extent % table.columns == 0);
+            members.iter().map(|member| member.extent / table.columns).min().filter(|_| whole)
+        };
+        if let [store] = &kernel.stores[..]
+            && let Effect::Scatter { add, .. } = store.effect
+        {
+            let table = table_at(&store.address).filter(|_| add && kernel.arguments[store.argument] == DType::F32)?;
+            let tile = [TILE, TILE / 2, NARROWEST_TILE]
+                .into_iter()
+                .find(|tile| 4 * tile * table.rows <= target.shared_bytes)?;
+            let resident = if 8 * tile * table.rows < target.shared_bytes { 2 } else { 1 };
+            let blocks = members.len() * table.columns.div_ceil(tile);
+            let chunks = (resident * target.multiprocessors / blocks).min(source_rows(&table)? / (VISITS * table.rows));
+            let lanes = members.iter().fold(8, |lanes, member| gcd(lanes, (member.extent / table.columns) as i64));
+            // With few blocks, plain atomics from the whole GPU are quicker.
+            let is_busy = 2 * chunks * blocks >= target.multiprocessors;
+            return is_busy.then_some(Tiling::Add { table: Table { tile, ..table }, chunks, lanes: lanes as usize });
+        }
+        let gathers = kernel.values.iter().filter_map(|value| match &value.instr {
+            Instr::Load { address, .. } => Some((table_at(address)?, value.dtype.size())),
+            _ => None,
+        });
+        let gathers: Vec<(Table, usize)> = gathers.collect();
+        let &(table, size) = gathers.first().filter(|_| gathers.len() >= FEWEST_GATHERS)?;
+        let pays = source_rows(&table)? * gathers.len() >= VISITS * table.rows * target.multiprocessors;
+        (pays && table.columns % TILE == 0 && table.rows * TILE * size <= CACHED_BYTES).then_some(Tiling::Gather(table))
+    }
+}
+
+impl Table {
+    pub fn tiles(self) -> usize {
+        self.columns.div_ceil(self.tile)
+    }
+}
+
+impl Printer<'_> {
+    /// Blocks start in order, so all the multiprocessors are on one tile at a time.
+    pub(super) fn gather_by_tiles(&mut self, Table { columns, tile, .. }: Table) {
+        let (lanes, pass) = (self.schedule.lanes, &self.kernel.passes(true)[0]);
+        let (across, down) = (tile / lanes, self.schedule.width * lanes / tile);
+        emit!(self, "const I rows = extent / {columns}, runs = (rows + {}) / {down};", down - 1);
+        emit!(self, "const I row = block % runs * {down} + threadIdx.x / {across};");
+        emit!(self, "const I first = row * {} + block / runs * {across} + threadIdx.x % {across};", columns / lanes);
+        emit!(self, "if (row < rows) {{");
+        self.declare(&pass.elements);
+        self.sweep(pass, true, "first", None);
+        emit!(self, "}}");
+    }
+
+    /// A thread's lanes run down the source, so what the entries of one bag share is computed once.
+    pub(super) fn add_by_tiles(&mut self, table: Table, chunks: usize) {
+        let (Table { rows, columns, tile, .. }, pass) = (table, &self.kernel.passes(true)[0]);
+        let (height, tiles, target) = (ADDING_THREADS / tile, table.tiles(), self.kernel.stores[0].argument);
+        emit!(self, "f32* const sums = shared<f32>(0);");
+        emit!(
+            self,
+            "const I x = threadIdx.x % {tile}, y = threadIdx.x / {tile}, column = block % {tiles} * {tile} + x;"
+        );
+        emit!(self, "for (I row = y; row < {rows}; row += {height}) sums[row * {tile} + x] = 0;");
+        emit!(self, "__syncthreads();");
+        emit!(self, "const I end = column < {columns} ? extent / {} : 0;", columns * self.schedule.lanes);
+        emit!(self, "for (I row = block / {tiles} * {height} + y; row < end; row += {}) {{", chunks * height);
+        self.declare(&pass.elements);
+        self.sweep(pass, true, "column", None);
+        emit!(self, "}}");
+        emit!(self, "__syncthreads();");
+        emit!(self, "for (I row = y; row < {rows}; row += {height}) {{");
+        emit!(self, "const f32 sum = sums[row * {tile} + x];");
+        emit!(self, "if (sum != 0) add_atomically(a{target} + row * {columns} + column, sum);");
+        emit!(self, "}}");
+    }
+}
