@@ -6,7 +6,7 @@ mod workloads;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use oxyfuse::prelude::*;
-use std::time::Instant;
+use std::{hint::black_box, time::Instant};
 use workloads::Workload;
 
 const WARMUP_STEPS: usize = 5;
@@ -26,6 +26,9 @@ struct Args {
     /// Run each block of a GPT or a Llama under `checkpoint`
     #[arg(long)]
     checkpoint: bool,
+    /// Read the loss after every step
+    #[arg(long)]
+    read_loss: bool,
 }
 
 fn main() -> Result<()> {
@@ -39,7 +42,9 @@ fn main() -> Result<()> {
     let first_loss = step().map(|loss| loss.item());
     let mut seconds_per_step = |steps: usize| -> Result<f64> {
         let start = Instant::now();
-        (0..steps).for_each(|_| drop(step()));
+        for _ in 0..steps {
+            black_box(step().filter(|_| args.read_loss).map(|loss| loss.item()));
+        }
         device.synchronize()?;
         Ok(start.elapsed().as_secs_f64() / steps as f64)
     };
