@@ -147,6 +147,13 @@ INLINE f32 sigmoidf(f32 x) {
 }
 INLINE f64 sigmoid(f64 x) { return 1.0 / (1.0 + exp(-x)); }
 
+// Three instructions in place of eight. The square reaches the subnormal numbers that the first flushes.
+INLINE f32 quickexpf(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 0.72134752f));
+    return x * x;
+}
+INLINE f64 quickexp(f64 x) { return exp(x); }
+
 template <class T> INLINE bool is_minus_one(T x) { return (T)-1 < (T)0 && x == (T)-1; }
 template <class T> INLINE T quotient(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? (T)(0 - (u64)a) : a / b; }
 template <class T> INLINE T rest(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
@@ -175,11 +182,22 @@ static __device__ __noinline__ void report_index(u64 table, u64 ticket, i64 inde
     entry[0] = ticket & 0xffffffffu;
 }
 
-INLINE bool check_index(i64 index, i64 size, bool live, u64 table, u64 ticket) {
-    const bool valid = (u64)index < (u64)size;
-    if (!valid && live) report_index(table, ticket, index);
-    return valid;
-}
+// Reports a thread's last bad index as the kernel ends. A branch at each check would keep its loads from overlapping.
+struct Checker {
+    u64 table, bad_ticket = 0;
+    i64 bad_index = 0;
+
+    __device__ __forceinline__ bool check(i64 index, i64 size, bool live, u64 ticket) {
+        const bool valid = (u64)index < (u64)size, is_bad = !valid && live;
+        bad_ticket = is_bad ? ticket : bad_ticket;
+        bad_index = is_bad ? index : bad_index;
+        return valid;
+    }
+
+    __device__ __forceinline__ ~Checker() {
+        if (bad_ticket) report_index(table, bad_ticket, bad_index);
+    }
+};
 
 // Philox-4x32-10. Lanes that ask for words of one block share its rounds once this is inlined.
 INLINE u32 random_word(u64 key, u64 counter, int word) {
@@ -229,21 +247,30 @@ template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_across(T x, Fo
     return x;
 }
 
-template <int THREADS> INLINE u64* exchange() {
-    __shared__ u64 words[THREADS];
-    return words;
+template <int BYTES> INLINE uint4* exchange() {
+    __shared__ uint4 vectors[(BYTES + 15) / 16];
+    return vectors;
 }
 
-// The threads of the first row get the result.
-template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_column(T x, Fold fold) {
-    if constexpr (ROWS > 1) {
-        T* rows = (T*)exchange<WIDTH * ROWS>();
+// Folds the block's rows of vectors, and stores the first `count` results. BYTES has room for every thread's vector.
+template <int WIDTH, int ROWS, int BYTES, class T, class R, int LANES, class Fold>
+INLINE void store_columns(T* to, int count, const R (&x)[LANES], Fold fold) {
+    if constexpr (ROWS == 1) {
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane) {
+            if ((int)threadIdx.x * LANES < count) put(to[threadIdx.x * LANES + lane], x[lane]);
+        }
+    } else {
+        R* rows = (R*)exchange<BYTES>();
         __syncthreads();
-        rows[threadIdx.x] = x;
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane) rows[threadIdx.x * LANES + lane] = x[lane];
         __syncthreads();
-        if (threadIdx.x < WIDTH) {
-            for (int row = 1; row < ROWS; ++row) x = fold(x, rows[row * WIDTH + threadIdx.x]);
+        for (int column = threadIdx.x; column < WIDTH * LANES && column < count; column += WIDTH * ROWS) {
+            R total = rows[column];
+#pragma unroll 8
+            for (int row = 1; row < ROWS; ++row) total = fold(total, rows[row * WIDTH * LANES + column]);
+            put(to[column], total);
         }
     }
-    return x;
 }

@@ -58,7 +58,7 @@ impl Pool {
         };
         ledger.in_use += bytes;
         ledger.peak = ledger.peak.max(ledger.in_use);
-        Ok(Arc::new(Block { address, bytes, pool: self }))
+        Ok(Arc::new(Block { address, bytes, owner: Owner::Pool(self) }))
     }
 
     fn allocate_new(&self, ledger: &mut Ledger, bytes: usize, room: usize) -> Option<(Address, usize)> {
@@ -102,12 +102,24 @@ impl Ledger {
 pub(crate) struct Block {
     pub address: Address,
     pub bytes: usize,
-    pool: &'static Pool,
+    owner: Owner,
+}
+
+enum Owner {
+    Pool(&'static Pool),
+    Whole(#[expect(dead_code, reason = "kept alive")] Arc<Block>),
+}
+
+impl Block {
+    pub fn part(self: &Arc<Block>, offset: usize, bytes: usize) -> Arc<Block> {
+        Arc::new(Block { address: self.address + offset as Address, bytes, owner: Owner::Whole(self.clone()) })
+    }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let mut ledger = self.pool.ledger.lock();
+        let Owner::Pool(pool) = self.owner else { return };
+        let mut ledger = pool.ledger.lock();
         ledger.idle.entry(self.bytes).or_default().push(self.address);
         ledger.idle_bytes += self.bytes;
         ledger.in_use -= self.bytes;

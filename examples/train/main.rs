@@ -22,6 +22,8 @@ use std::{
     time::Instant,
 };
 
+/// About a minute on two cores.
+const FIRST_LOOK_STEPS: usize = 1000;
 const WARMUP_STEPS: usize = 100;
 const PEAK_LR: f64 = 1e-3;
 const FINAL_LR: f64 = 1e-4;
@@ -42,9 +44,10 @@ struct Args {
     /// cpu, cuda, cuda:1 or wgpu [default: the best there is]
     #[arg(long)]
     device: Option<Device>,
-    #[arg(long, value_enum, default_value = "small")]
-    preset: Preset,
-    /// [default: the preset's]
+    /// [default: small]
+    #[arg(long, value_enum)]
+    preset: Option<Preset>,
+    /// [default: the preset's, or 1,000 with neither a file nor a preset]
     #[arg(long)]
     steps: Option<NonZero<usize>>,
     /// The folder for model.safetensors, loss.svg, and checkpoint.safetensors, from which a run resumes
@@ -83,9 +86,10 @@ impl Preset {
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     let device = args.device.unwrap_or_else(Device::best);
-    let hardware = device.name()?;
-    let Settings { model, batch, context, steps, precision } = args.preset.settings(device);
-    let steps = args.steps.map_or(steps, NonZero::get);
+    let (hardware, preset) = (device.name()?, args.preset.unwrap_or(Preset::Small));
+    let Settings { model, batch, context, steps, precision } = preset.settings(device);
+    let is_first_look = args.file.is_none() && args.preset.is_none();
+    let steps = args.steps.map_or(if is_first_look { FIRST_LOOK_STEPS } else { steps }, NonZero::get);
     let corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
 
     manual_seed(0);
@@ -102,8 +106,7 @@ fn main() -> Result<ExitCode> {
 
     let size: usize = parameters.iter().map(|parameter| parameter.tensor().numel()).sum();
     println!("training {:.2}M parameters on {corpus}, on {device} ({hardware})", size as f64 / 1e6);
-    let mut run =
-        Run::open(&args.out, vec![args.preset as i64, corpus.checksum().into()], steps, &model, &mut optimizer)?;
+    let mut run = Run::open(&args.out, vec![preset as i64, corpus.checksum().into()], steps, &model, &mut optimizer)?;
     ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
     let decay = CosineAnnealingLr::new(PEAK_LR, steps.saturating_sub(WARMUP_STEPS).max(1)).eta_min(FINAL_LR);
     let schedule = decay.warmup(WARMUP_STEPS);

@@ -39,6 +39,10 @@ pub(crate) trait Backend: Send + Sync {
     fn upload(&self, bytes: &[u8], to: Address) -> Result<()>;
     /// Returns once the bytes have arrived.
     fn download(&self, from: Address, into: &mut [u8]) -> Result<()>;
+    /// Waits for the bits that a graph posts, and not for the rest of it. `None` if they must be downloaded after all.
+    fn receive(&self, _: Post) -> Option<u32> {
+        None
+    }
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
 
     /// Readies every step. After [`crate::Error::Backend`], a plan for one of the capabilities' fallbacks may still succeed.
@@ -63,8 +67,13 @@ pub(crate) trait Executable: Send {
 }
 
 pub(crate) trait Captured: Send {
-    fn launch(&self) -> Result<()>;
+    fn launch(&self) -> Result<Option<Post>>;
 }
+
+/// One launch's promise to send the plan's [`Plan::early_output`] to the host as soon as it is computed.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA posts"))]
+pub(crate) struct Post(u32);
 
 /// Where a plan's storages are in one run. Each is as large as the plan says, and lives until the run is over.
 #[derive(Clone)]

@@ -10,6 +10,7 @@ use crate::{
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use std::{
+    cell::Cell,
     ops::Deref,
     sync::{
         Arc, Weak,
@@ -146,10 +147,18 @@ impl Node {
     }
 }
 
-// Graphs get deeper than the stack, so a node drops its ancestors in a loop.
+// Graphs get deeper than the stack, so past some depth a node drops its ancestors in a loop. That has to move them.
 impl Drop for Node {
     fn drop(&mut self) {
+        const RECURSION: u8 = 32;
+        thread_local!(static DEPTH: Cell<u8> = const { Cell::new(0) });
         let State::Pending(_, inputs) = self.state.get_mut() else { return };
+        let depth = DEPTH.get();
+        if depth < RECURSION {
+            DEPTH.set(depth + 1);
+            inputs.clear();
+            return DEPTH.set(depth);
+        }
         while let Some(input) = inputs.pop() {
             if let Some(mut orphan) = Arc::into_inner(input.0)
                 && let State::Pending(_, ancestors) = orphan.state.get_mut()

@@ -119,6 +119,8 @@ pub(crate) enum MapOp {
     Sqrt,
     Rsqrt,
     Exp,
+    /// `Exp` of a rounded difference, as in a softmax. It may err as a change in its operand's last bit would.
+    QuickExp,
     Exp2,
     Expm1,
     Log,

@@ -268,7 +268,8 @@ impl Block {
 impl SelfAttention {
     fn apply(&self, x: &Tensor, [batch, time]: [usize; 2], layer: usize, attend: &mut Attend) -> Tensor {
         let packed = self.c_attn.forward(x).reshape((batch, time, 3 * self.heads, x.size(1) / self.heads));
-        let [q, k, v] = [0, 1, 2].map(|part| packed.narrow(2, part * self.heads, self.heads).transpose(1, 2));
+        let packed = packed.transpose(1, 2);
+        let [q, k, v] = [0, 1, 2].map(|part| packed.narrow(1, part * self.heads, self.heads));
         self.c_proj.forward(&attend(layer, &q, &k, &v).transpose(1, 2).reshape(x.shape()))
     }
 }

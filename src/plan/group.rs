@@ -151,10 +151,19 @@ impl Grouper<'_> {
     fn tell_producers(&mut self, id: Id) {
         for producer in self.stages[id].producers.clone() {
             let mut consumers = [Some(id), self.stages[id].larger_consumer].into_iter().flatten();
-            let sweeps = |consumer: &Id| self.stages[*consumer].sweep.zip(self.stages[producer].sweep);
+            let sweeps = |consumer: &Id| self.likely_sweep(*consumer).zip(self.stages[producer].sweep);
             let larger = consumers.find(|consumer| sweeps(consumer).is_some_and(|(theirs, own)| theirs.dwarfs(own)));
             self.stages[producer].larger_consumer = self.stages[producer].larger_consumer.max(larger);
         }
+    }
+
+    /// A map over rows that have just been reduced is likely to join that kernel.
+    fn likely_sweep(&self, id: Id) -> Option<Sweep> {
+        let own = self.stages[id].sweep?;
+        let mut earlier = self.stages[id].producers.iter().filter_map(|&producer| self.stages[producer].sweep);
+        earlier
+            .find(|rows| own.domain == Domain::Flat && rows.reduces_rows && rows.elements() == own.extent)
+            .or(Some(own))
     }
 
     fn connect(&mut self, id: Id) {
@@ -210,7 +219,7 @@ impl Grouper<'_> {
     /// Whether merging would make a small result that a larger kernel is yet to read wait for some other large kernel.
     /// That would part those two: the count of a mean loss must not wait for the loss, or its gradient is a second pass.
     fn holds_up(&self, awaited: Id, other: Id, sweep: Sweep, members: &[Id]) -> bool {
-        let is_large = |id: Id| self.stages[id].sweep.is_some_and(|own| own.dwarfs(sweep));
+        let is_large = |id: Id| self.likely_sweep(id).is_some_and(|own| own.dwarfs(sweep));
         let is_awaited = |&member: &Id| {
             self.stages[member].larger_consumer.is_some_and(|id| Some(&id) > members.last() && is_large(id))
         };

@@ -20,6 +20,8 @@ pub(super) struct Stored {
     pub term: Id,
     pub strides: Strides,
     pub bytes: usize,
+    /// It was asked for, and is not just held.
+    pub is_root: bool,
 }
 
 pub(super) struct Importer {
@@ -58,7 +60,7 @@ pub(super) fn import(program: &Program, stored: &[bool], capabilities: Capabilit
         if stored[id] {
             let (term, strides) = importer.own_memory(imported[id], &taken);
             taken.insert(term);
-            results.push(Stored { node: id, term, strides, bytes: node.bytes() });
+            results.push(Stored { node: id, term, strides, bytes: node.bytes(), is_root: node.root });
         }
     }
     (importer.terms, results)

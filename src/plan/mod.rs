@@ -34,6 +34,7 @@ use crate::{
     layout::{Sizes, Strides},
     origin::Origin,
 };
+use rustc_hash::FxHashSet;
 
 /// All that the planner knows of a device.
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +89,16 @@ pub(crate) struct Plan {
     pub storage_bytes: Vec<usize>,
     pub outputs: Vec<Output>,
     pub arena_bytes: usize,
+    pub early_output: Option<EarlyOutput>,
+}
+
+/// A single `f32`, such as a loss, that is ready in the first half of a chain of steps.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA sends it ahead"))]
+pub(crate) struct EarlyOutput {
+    pub node: usize,
+    pub step: usize,
+    pub place: Place,
 }
 
 pub(crate) struct Step {
@@ -164,7 +175,7 @@ pub(crate) enum Site {
     Output(usize),
     /// A byte offset into the memory that temporaries share.
     Arena(usize),
-    /// A temporary in the memory of an output that is written only after it has died.
+    /// A temporary in the memory of an output that is written only after it has died. In the slab it may pass the end.
     Lodged {
         output: usize,
         offset: usize,
@@ -178,6 +189,8 @@ pub(crate) struct Output {
     pub bytes: usize,
     /// The input whose storage this takes over.
     pub donor: Option<usize>,
+    /// Where it starts in the one block that several outputs share, if it is among them.
+    pub slab_offset: Option<usize>,
 }
 
 impl Plan {
@@ -187,7 +200,33 @@ impl Plan {
         let staged = stages::choose(&terms, &results, capabilities);
         let groups = group::fuse(&terms, &staged, capabilities);
         let (tasks, storages) = tasks::build(&terms, &staged, &groups, &results, &kept.released);
-        place::place(pack::pack(tasks, &storages), &storages, &results, capabilities)
+        let plan = place::place(pack::pack(tasks, &storages), &storages, &results, capabilities);
+        Plan { early_output: plan.find_early_output(program), ..plan }
+    }
+
+    /// Whether each step waits for the one before.
+    pub fn is_chain(&self) -> bool {
+        self.steps.iter().enumerate().skip(1).all(|(id, step)| step.after == [id - 1])
+    }
+
+    fn find_early_output(&self, program: &Program) -> Option<EarlyOutput> {
+        if !self.is_chain() {
+            return None;
+        }
+        let mut seen = FxHashSet::default();
+        let mut early = None;
+        // From the end, as only a storage's last writer leaves the output in it.
+        for (step, Step { work, .. }) in self.steps.iter().enumerate().rev() {
+            for (place, _) in work.accesses().into_iter().filter(|access| access.1) {
+                let Site::Output(output) = self.sites[place.storage] else { continue };
+                let node = self.outputs[output].node;
+                let is_number = program.nodes[node].dtype == DType::F32 && program.nodes[node].numel() == 1;
+                if seen.insert(output) && is_number && 2 * step < self.steps.len() {
+                    early = early.or(Some(EarlyOutput { node, step, place }));
+                }
+            }
+        }
+        early
     }
 }
 

@@ -40,6 +40,13 @@ fn packs_well(kernel: &Kernel) -> bool {
     !matches!(kernel.domain, Domain::Grid { chunks: Some(_), .. })
 }
 
+/// The host may be waiting for it, as it does for a loss.
+fn gives_a_number(step: &Step, storages: &[Storage]) -> bool {
+    let mut written =
+        step.work.accesses().into_iter().filter(|access| access.1).map(|(place, _)| &storages[place.storage]);
+    written.any(|storage| matches!(storage.role, Role::Output(_)) && storage.bytes == size_of::<f32>())
+}
+
 /// Reads only inputs, and writes no more than it reads.
 fn is_head(step: &Step, storages: &[Storage]) -> bool {
     let bytes = |written: bool| -> usize {
@@ -55,12 +62,14 @@ fn tail_heights(steps: &[Step], storages: &[Storage]) -> Vec<Option<usize>> {
     let mut room = inputs.map(|storage| storage.bytes).sum::<usize>() + SLACK_BYTES;
     let mut counted = vec![false; storages.len()];
     let mut heights = vec![Some(0); steps.len()];
+    let last_call = steps.iter().rposition(|step| matches!(step.work, Work::Call(_))).unwrap_or(0);
     for (id, step) in steps.iter().enumerate().rev() {
         let reads = step.work.accesses().into_iter().filter(|access| !access.1).map(|(place, _)| place.storage);
         let held: Vec<usize> = reads.filter(|&at| storages[at].role == Role::Temporary && !counted[at]).collect();
         let bytes: usize = held.iter().map(|&at| storages[at].bytes).sum();
         let can_join = matches!(&step.work, Work::Kernel(kernel, _) if packs_well(kernel));
-        if heights[id].is_some() && can_join && bytes <= room {
+        if heights[id].is_some() && can_join && bytes <= room && !(2 * id < last_call && gives_a_number(step, storages))
+        {
             room -= bytes;
             held.into_iter().for_each(|at| counted[at] = true);
         } else {

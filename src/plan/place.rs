@@ -14,6 +14,8 @@ use std::collections::VecDeque;
 const UNSHARED_BYTES: usize = 32 << 20;
 /// Past this many steps, each simply waits for the one before.
 const OVERLAPPED_STEPS: usize = 4096;
+/// Likewise if the mean step moves this much. Such steps fill a GPU, and side by side they push each other out of L2.
+const OVERLAPPED_BYTES: usize = 16 << 20;
 
 pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Stored], device: Capabilities) -> Plan {
     let owners = overwrite_in_place(&mut steps, storages);
@@ -30,6 +32,7 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
         strides: result.strides.clone(),
         bytes: result.bytes,
         donor: None,
+        slab_offset: None,
     };
     let mut outputs: Vec<Output> = results.iter().map(output).collect();
     for (storage, &owner) in storages.iter().zip(&owners) {
@@ -54,7 +57,7 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
         for (step, accesses) in accesses.iter().enumerate().rev() {
             accesses.iter().for_each(|&(storage, _)| lives[storage] = Some([step, last_use[storage]]));
         }
-        lodgers = lodge(&mut sites, storages, &lives);
+        lodgers = lodge(&mut sites, &mut outputs, (storages, results), &lives);
     }
 
     let mut arena = Arena::new(device.buffer_bytes);
@@ -79,7 +82,7 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
 
     let sites = owners.iter().map(|&owner| sites[owner].expect("each storage is used by a step")).collect();
     let storage_bytes = storages.iter().map(|storage| storage.bytes).collect();
-    Plan { steps, sites, storage_bytes, outputs, arena_bytes: arena.bytes() }
+    Plan { steps, sites, storage_bytes, outputs, arena_bytes: arena.bytes(), early_output: None }
 }
 
 fn last_uses(accesses: &[Vec<(usize, bool)>], storages: usize) -> Vec<usize> {
@@ -115,7 +118,8 @@ impl History {
 
 /// Keeps only the waits that no other implies: each edge of a captured graph has a cost.
 fn drop_implied_waits(steps: &mut [Step]) {
-    if steps.len() > OVERLAPPED_STEPS {
+    let moved = steps.iter().map(|step| step.bytes).fold(0, usize::saturating_add);
+    if steps.len() > OVERLAPPED_STEPS || moved > steps.len() * OVERLAPPED_BYTES {
         steps.iter_mut().enumerate().for_each(|(id, step)| step.after = id.checked_sub(1).into_iter().collect());
         return;
     }

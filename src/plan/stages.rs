@@ -19,7 +19,7 @@ const SLOW_OPS: usize = 32;
 /// Reading inputs this many times smaller than the plan's largest term again costs less than tying their readers together.
 const NEGLIGIBLE: usize = 64;
 /// A value that is broadcast, and that follows a reduction, is finished by that kernel if it takes more ops than this.
-const BROADCAST_OPS: usize = 3;
+const BROADCAST_OPS: usize = 2;
 
 /// What inlining a term costs.
 #[derive(Clone, Default)]
@@ -27,6 +27,10 @@ struct Cost {
     ops: usize,
     depth: usize,
     reads: Vec<Id>,
+    /// The row reductions whose kernels compute some of the reads.
+    reductions: Vec<Id>,
+    /// An inlined term that is read through overlapping windows, and so is smaller than what is made of it.
+    unfolded: Option<Id>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -48,34 +52,63 @@ fn stage_by_cost(terms: &Terms, demands: &[Demand], capabilities: Capabilities, 
     let (mut is_final, counts_tensors) = (true, capabilities.kernel_tensors < usize::MAX);
     let mut costs = vec![Cost::default(); terms.list.len()];
     let largest = terms.list.iter().filter(|term| !term.is_view()).map(Term::bytes).max().unwrap_or(0);
-    let read = |id| Cost { ops: 1, depth: 0, reads: vec![id] };
+    let read = |id| Cost { ops: 1, reads: vec![id], ..Cost::default() };
     for (id, term) in terms.list.iter().enumerate().filter(|(id, _)| demands[*id].users > 0) {
         if let Kind::SerialReduce(_) = term.kind {
             let source = &terms[term.inputs[0]];
             if source.shape[1] * costs[term.inputs[0]].ops > 4 * INLINE_OPS {
+                if costs[term.inputs[0]].unfolded.is_some_and(|smaller| stage(staged, smaller)) {
+                    return false;
+                }
                 let computed = beneath_views(terms, term.inputs[0]);
                 is_final &= staged[computed] || terms[computed].window.is_none() || !counts_tensors;
                 staged[computed] |= terms[computed].window.is_some();
                 costs[term.inputs[0]] = read(computed);
             }
         }
-        let mut cost = inline_cost(terms, id, &costs);
+        let mut cost = inline_cost(terms, id, &costs, staged);
         // A stage's own result takes one of its kernel's tensors.
         while tensors_read(terms, &cost) >= capabilities.kernel_tensors
             && let Some(&input) = term.inputs.iter().max_by_key(|&&input| tensors_read(terms, &costs[input]))
             && tensors_read(terms, &costs[input]) > 1
         {
             let computed = beneath_views(terms, input);
-            is_final &= std::mem::replace(&mut staged[computed], true);
+            is_final &= !stage(staged, computed);
             costs[input] = read(computed);
-            cost = inline_cost(terms, id, &costs);
+            cost = inline_cost(terms, id, &costs, staged);
         }
-        if term.window == Some((id, 0)) {
-            staged[id] |= !capabilities.fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
+        if term.window == Some((id, 0)) && !staged[id] {
+            staged[id] = !capabilities.fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
+            let smaller = cost.unfolded.filter(|&source| terms[source].bytes() < term.bytes());
+            if staged[id] && smaller.is_some_and(|smaller| stage(staged, smaller)) {
+                staged[id] = false;
+                return false;
+            }
+            // The narrow form has the same elements in fewer bytes.
+            if let Some(narrow) = widened(terms, term).filter(|&narrow| staged[id] && stage(staged, narrow)) {
+                (costs[narrow], staged[id]) = (read(narrow), false);
+                cost = inline_cost(terms, id, &costs, staged);
+            }
         }
-        costs[id] = if staged[id] { read(id) } else { cost };
+        if staged[id] {
+            let own = matches!(term.kind, Kind::RowReduce(_)).then_some(id);
+            let joined = cost.reductions.iter().copied().find(|&other| terms[other].numel() == term.numel());
+            cost = Cost { reductions: own.or(joined).into_iter().collect(), ..read(id) };
+        }
+        costs[id] = cost;
     }
     is_final
+}
+
+/// Whether the term was not a stage before.
+fn stage(staged: &mut [bool], id: Id) -> bool {
+    !std::mem::replace(&mut staged[id], true)
+}
+
+/// The computed term that this one casts to a wider dtype.
+fn widened(terms: &Terms, term: &Term) -> Option<Id> {
+    let source = *term.inputs.first().filter(|_| term.kind == Kind::Op(Op::Map(MapOp::Cast)))?;
+    (terms[source].window == Some((source, 0)) && terms[source].bytes() < term.bytes()).then_some(source)
 }
 
 fn tensors_read(terms: &Terms, cost: &Cost) -> usize {
@@ -122,13 +155,15 @@ fn beneath_views(terms: &Terms, mut id: Id) -> Id {
     id
 }
 
-fn inline_cost(terms: &Terms, id: Id, costs: &[Cost]) -> Cost {
+fn inline_cost(terms: &Terms, id: Id, costs: &[Cost], staged: &[bool]) -> Cost {
     let term = &terms[id];
     let mut cost = Cost::default();
     for input in term.inputs.iter().map(|&input| &costs[input]) {
         cost.ops += input.ops;
         cost.depth = cost.depth.max(input.depth);
         cost.reads.extend(&input.reads);
+        cost.reductions.extend(&input.reductions);
+        cost.unfolded = cost.unfolded.or(input.unfolded);
     }
     cost.depth += term.depth();
     match term.kind {
@@ -136,11 +171,18 @@ fn inline_cost(terms: &Terms, id: Id, costs: &[Cost]) -> Cost {
         Kind::Op(Op::Constant(_)) => {}
         Kind::Op(Op::Map(MapOp::Sin | MapOp::Cos | MapOp::Tan | MapOp::Pow | MapOp::Atan2)) => cost.ops += SLOW_OPS,
         Kind::Op(Op::Random) => cost.ops += PHILOX_OPS,
+        Kind::Op(Op::Unfold { .. }) => {
+            let source = beneath_views(terms, id);
+            let is_inlined = !staged[source] && terms[source].window.is_some();
+            cost.unfolded = cost.unfolded.or((is_inlined && terms[source].numel() < term.numel()).then_some(source));
+        }
         Kind::SerialReduce(_) => cost.ops = (cost.ops + 1) * terms[term.inputs[0]].shape[1],
         _ => cost.ops += usize::from(!term.is_view()),
     }
     cost.reads.sort_unstable();
     cost.reads.dedup();
+    cost.reductions.sort_unstable();
+    cost.reductions.dedup();
     cost
 }
 
@@ -150,7 +192,7 @@ fn inlines(terms: &Terms, term: &Term, cost: &Cost, demand: Demand, negligible_b
     }
     let fits_its_kernel = |reduced: &Term| [reduced.numel(), terms[reduced.inputs[0]].numel()].contains(&term.numel());
     let reads = || cost.reads.iter().map(|&id| &terms[id]);
-    let follows_reduction = || reads().any(|read| matches!(read.kind, Kind::RowReduce(_)) && fits_its_kernel(read));
+    let follows_reduction = || cost.reductions.iter().any(|&reduction| fits_its_kernel(&terms[reduction]));
     // Inlined, a pick from each row would keep all the rows alive until its user runs.
     let picks = matches!(term.kind, Kind::Op(Op::Gather { .. })) && reads().any(|read| read.numel() > term.numel());
     if (picks || (demand.repeated && cost.ops > BROADCAST_OPS)) && follows_reduction() {

@@ -138,21 +138,25 @@ impl Terms {
         id
     }
 
-    /// Adds a term whose order of dimensions is that of its first operand that has one for each.
+    /// Adds a term whose order of dimensions is that of the first operand that spans the most of them.
     pub fn compute(&mut self, kind: Kind, inputs: &[Id], shape: &[usize], dtype: DType) -> Id {
         let strides = self.strides_like(inputs, shape);
         self.add(kind, inputs, shape, dtype, strides)
     }
 
     pub fn strides_like(&self, operands: &[Id], shape: &[usize]) -> Strides {
-        let spans = |term: &&Term| {
-            term.shape.len() == shape.len()
-                && (0..shape.len()).all(|dim| shape[dim] == 1 || (term.shape[dim] > 1 && term.strides[dim] != 0))
-        };
-        match operands.iter().map(|&id| &self[id]).find(spans) {
-            Some(model) => layout::dense(shape, &model.memory_order()),
-            None => layout::row_major(shape),
+        let spans = |term: &Term, dim: usize| term.shape[dim] > 1 && term.strides[dim] != 0;
+        let spanned = |term: &&Term| (0..shape.len()).filter(|&dim| spans(term, dim)).count();
+        let models = operands.iter().map(|&id| &self[id]).filter(|term| term.shape.len() == shape.len());
+        let Some(model) = models.rev().max_by_key(spanned) else { return layout::row_major(shape) };
+        let mut order = model.memory_order();
+        // A dimension that the model is repeated along follows the one before it, as a window follows its axis.
+        for dim in (0..shape.len()).filter(|&dim| shape[dim] > 1 && !spans(model, dim)) {
+            order.retain(|other| *other != dim);
+            let before = (0..dim).rfind(|&other| shape[other] > 1);
+            order.insert(order.iter().position(|&other| Some(other) == before).map_or(0, |at| at + 1), dim);
         }
+        layout::dense(shape, &order)
     }
 
     pub fn copy(&mut self, source: Id, strides: Strides) -> Id {

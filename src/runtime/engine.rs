@@ -9,11 +9,11 @@ use super::{
 };
 use crate::{
     Device, Error, Result, Stats,
-    backend::{self, Backend, Bindings, Executable},
+    backend::{self, Backend, Bindings, Executable, Post},
     graph::{Computed, Node, Op, State, Value},
     layout,
     memory::{ALIGNMENT, Address, Block, Pool, Storage, start_in_one_buffer},
-    plan::{Capabilities, Plan, Site},
+    plan::{Capabilities, Output, Plan, Site},
 };
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -35,6 +35,8 @@ pub(super) struct Cache {
     pub plans: LruCache<Vec<u64>, Entry, FxBuildHasher>,
     /// The block that captured graphs share for their temporaries, and lend to other plans.
     pub arena: Weak<Block>,
+    /// The sequence of the value that the latest replay sends ahead.
+    pub posted: Option<(u64, Post)>,
     stats: Stats,
 }
 
@@ -72,7 +74,7 @@ impl Engine {
     fn open(device: Device) -> Result<Engine> {
         let backend = backend::open(device)?;
         let plans = LruCache::with_hasher(CACHED_PLANS, FxBuildHasher);
-        let state = Mutex::new(Cache { plans, arena: Weak::new(), stats: Stats::default() });
+        let state = Mutex::new(Cache { plans, arena: Weak::new(), posted: None, stats: Stats::default() });
         Ok(Engine { pool: Pool::new(device, backend.allocator()), backend, state })
     }
 
@@ -111,9 +113,12 @@ impl Engine {
     }
 
     pub fn read(&'static self, value: &Value, into: &mut [u8]) -> Result<()> {
-        let (_holder, computed) = self.compute_row_major(value)?;
-        self.backend.wait()?;
-        {
+        let (holder, computed) = self.compute_row_major(value)?;
+        let post = self.state.lock().posted.filter(|(sequence, _)| *sequence == holder.sequence);
+        if let Some(bits) = post.and_then(|(_, post)| self.backend.receive(post)) {
+            into.copy_from_slice(&bits.to_le_bytes());
+        } else {
+            self.backend.wait()?;
             let _lock = self.state.lock();
             self.backend.download(computed.storage.address(), into)?;
         }
@@ -213,11 +218,9 @@ impl Engine {
 
     fn launch_steps(&'static self, cache: &Cache, entry: &Entry, trace: &Trace) -> Result<Vec<Arc<Storage>>> {
         let arena = self.arena_for(cache, entry)?;
-        let outputs = entry.plan.outputs.iter().map(|output| match output.donor {
-            Some(donor) => Ok(trace.inputs[donor].storage.clone()),
-            None => self.pool.allocate(output.bytes).map(Storage::new),
-        });
-        let outputs: Vec<Arc<Storage>> = outputs.collect::<Result<_>>()?;
+        let fresh = self.fresh_outputs(&entry.plan)?.into_iter().map(|block| block.map(Storage::new));
+        let donated = entry.plan.outputs.iter().map(|output| Some(trace.inputs[output.donor?].storage.clone()));
+        let outputs: Vec<Arc<Storage>> = fresh.zip(donated).filter_map(|(fresh, donated)| fresh.or(donated)).collect();
         let bindings =
             entry.bind(&arena, |input| trace.inputs[input].storage.address(), |output| outputs[output].address());
         self.upload_slots(entry, trace, &arena)?;
@@ -226,6 +229,17 @@ impl Engine {
             if profile::is_on() { profile::add(step, self.backend.time(&mut launch)?) } else { launch()? }
         }
         Ok(outputs)
+    }
+
+    /// A block for each output that has no donor.
+    pub fn fresh_outputs(&'static self, plan: &Plan) -> Result<Vec<Option<Arc<Block>>>> {
+        let slab_bytes = plan.outputs.iter().filter_map(|output| Some(output.slab_offset? + output.bytes)).max();
+        let slab = slab_bytes.map(|bytes| self.pool.allocate(bytes)).transpose()?;
+        let block = |output: &Output| match slab.as_ref().zip(output.slab_offset) {
+            Some((slab, offset)) => Ok(slab.part(offset, output.bytes)),
+            None => self.pool.allocate(output.bytes),
+        };
+        plan.outputs.iter().map(|output| output.donor.is_none().then(|| block(output)).transpose()).collect()
     }
 
     /// A block for a run's temporaries, then its slots, then the back end's scratch.
@@ -269,11 +283,15 @@ impl Entry {
         Bindings { storages: storages.collect(), scratch: arena.address + self.scratch_at as Address }
     }
 
+    pub fn value<'a>(&self, trace: &'a Trace, node: usize) -> &'a Value {
+        trace.value(self.order[node])
+    }
+
     fn publish(&self, trace: &Trace, storages: Vec<Arc<Storage>>) {
         let checked_by = trace.checks_indices.then(faults::own_entry);
         for (output, storage) in self.plan.outputs.iter().zip(storages) {
             let computed = Computed { storage, strides: output.strides.clone(), range: None, checked_by };
-            *trace.value(self.order[output.node]).state.lock() = State::Computed(computed);
+            *self.value(trace, output.node).state.lock() = State::Computed(computed);
         }
         trace.note_passed_over();
         let fresh = self.plan.outputs.iter().filter(|output| output.donor.is_none());

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Result,
-    backend::Captured,
+    backend::{Captured, Post},
     memory::{Address, Block, Storage},
 };
 use std::{
@@ -84,7 +84,9 @@ pub(super) fn try_replay(
     entry.replays.captures.truncate(CAPTURES_PER_PLAN);
     engine.upload_slots(entry, trace, &entry.replays.captures[0].arena)?;
     let donors = entry.plan.outputs.iter().map(|output| output.donor);
-    entry.replays.captures[0].launch(engine, trace, donors).map(Some)
+    let (storages, post) = entry.replays.captures[0].launch(engine, trace, donors)?;
+    cache.posted = entry.plan.early_output.map(|early| entry.value(trace, early.node).sequence).zip(post);
+    Ok(Some(storages))
 }
 
 impl Replays {
@@ -117,10 +119,11 @@ impl Capture {
     ) -> Result<Capture> {
         let arena = engine.arena_for(cache, entry)?;
         let staged = pattern.iter().zip(&trace.inputs).map(|(at, input)| at.is_none().then_some(input.bytes));
-        let fresh = entry.plan.outputs.iter().map(|output| output.donor.is_none().then_some(output.bytes));
-        let home = |bytes| engine.pool.allocate(bytes).map(|block| Home { block, bytes, tenant: Weak::new() });
-        let homes: Vec<Option<Home>> =
-            staged.chain(fresh).map(|bytes| bytes.map(home).transpose()).collect::<Result<_>>()?;
+        let home = |block, bytes| Home { block, bytes, tenant: Weak::new() };
+        let staged = staged.map(|bytes| bytes.map(|bytes| Ok(home(engine.pool.allocate(bytes)?, bytes))).transpose());
+        let fresh = engine.fresh_outputs(&entry.plan)?.into_iter().zip(&entry.plan.outputs);
+        let fresh = fresh.map(|(block, output)| Ok(block.map(|block| home(block, output.bytes))));
+        let homes: Vec<Option<Home>> = staged.chain(fresh).collect::<Result<_>>()?;
 
         let at_home = |place: usize| homes[place].as_ref().map_or(0, |home| home.block.address);
         let input = |input: usize| pattern[input].unwrap_or_else(|| at_home(input));
@@ -156,7 +159,7 @@ impl Capture {
         engine: &'static Engine,
         trace: &Trace,
         donors: impl Iterator<Item = Option<usize>>,
-    ) -> Result<Vec<Arc<Storage>>> {
+    ) -> Result<(Vec<Arc<Storage>>, Option<Post>)> {
         for (place, home) in self.homes.iter_mut().enumerate().filter_map(|(place, home)| Some((place, home.as_mut()?)))
         {
             let is_own_input = |tenant: &Arc<Storage>| {
@@ -175,7 +178,7 @@ impl Capture {
                 engine.backend.copy(input.storage.address(), home.block.address, home.bytes)?;
             }
         }
-        self.graph.launch()?;
+        let post = self.graph.launch()?;
 
         let outputs = donors.enumerate().map(|(output, donor)| {
             let home = &mut self.homes[donor.unwrap_or(trace.inputs.len() + output)];
@@ -189,6 +192,6 @@ impl Capture {
                 (None, None) => unreachable!("an output without a donor has a home"),
             }
         });
-        Ok(outputs.collect())
+        Ok((outputs.collect(), post))
     }
 }

@@ -11,9 +11,11 @@ use crate::{
     memory::Storage,
     plan::{Program, Recorded, Source},
 };
-use smallvec::SmallVec;
 use std::{
+    cell::Cell,
+    collections::VecDeque,
     hash::{Hash, Hasher},
+    ops::Range,
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering},
@@ -23,11 +25,21 @@ use std::{
 /// The low bits of a node's mark are its place in the trace, and the others say which trace that is.
 const PLACE_BITS: u32 = 28;
 
+thread_local! {
+    /// The next trace is likely as long.
+    static LAST_LENGTH: Cell<usize> = const { Cell::new(0) };
+}
+
 pub(super) struct Trace {
     epoch: u64,
     /// In the order that they were found, which depends on structure alone.
     nodes: Vec<Traced>,
-    explored: usize,
+    /// Found, and next in that order, but not yet looked into.
+    queue: VecDeque<Value>,
+    /// By place: the handles on it that the trace's own nodes have.
+    uses: Vec<u32>,
+    /// The places of each node's inputs, one node after another.
+    edges: Vec<u32>,
     pub inputs: Vec<Input>,
     /// The run-time numbers.
     pub slots: Vec<u64>,
@@ -45,9 +57,7 @@ pub(super) struct Input {
 struct Traced {
     value: Value,
     found: Found,
-    inputs: SmallVec<[u32; 4]>,
-    /// The handles on it that the trace's own nodes have.
-    uses: usize,
+    edges: Range<u32>,
     held: bool,
     root: bool,
 }
@@ -73,23 +83,34 @@ impl Trace {
     pub fn new<'a>(roots: impl Iterator<Item = &'a Value>, candidates: &[Weak<Node>]) -> Result<Trace> {
         static EPOCHS: AtomicU64 = AtomicU64::new(1);
         let epoch = EPOCHS.fetch_add(1, Ordering::Relaxed) << PLACE_BITS;
-        let (nodes, inputs, slots, starts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let mut trace = Trace { epoch, nodes, explored: 0, inputs, slots, starts, checks_indices: false };
+        let room = LAST_LENGTH.get();
+        let mut trace = Trace {
+            epoch,
+            nodes: Vec::with_capacity(room),
+            queue: VecDeque::with_capacity(room / 4),
+            uses: Vec::with_capacity(room),
+            edges: Vec::with_capacity(2 * room),
+            inputs: Vec::with_capacity(room / 2),
+            slots: Vec::with_capacity(room / 4),
+            starts: Vec::new(),
+            checks_indices: false,
+        };
         for root in roots.filter(|root| !matches!(*root.state.lock(), State::Computed(_))) {
-            let place = trace.visit(root);
-            trace.nodes[place].root = true;
+            trace.visit(root);
         }
+        let roots = trace.queue.len();
         trace.explore()?;
         let ancestors = trace.nodes.len();
         for candidate in candidates.iter().filter_map(Value::upgrade).filter(|value| value.pending_op().is_some()) {
             trace.visit(&candidate);
         }
-        let candidates = ancestors..trace.nodes.len();
+        let candidates = ancestors..trace.uses.len();
         trace.explore()?;
-        for (place, node) in trace.nodes.iter_mut().enumerate() {
-            node.held = node.root || node.value.handles() > node.uses + 1;
-            node.root |= candidates.contains(&place) && node.held && node.uses == 0;
+        for (place, (node, &uses)) in trace.nodes.iter_mut().zip(&trace.uses).enumerate() {
+            node.held = place < roots || node.value.handles() > uses as usize + 1;
+            node.root = place < roots || (candidates.contains(&place) && node.held && uses == 0);
         }
+        LAST_LENGTH.set(trace.nodes.len());
         Ok(trace)
     }
 
@@ -98,15 +119,16 @@ impl Trace {
         if mark >> PLACE_BITS == self.epoch >> PLACE_BITS {
             return (mark - self.epoch) as usize;
         }
-        value.mark.store(self.epoch + self.nodes.len() as u64, Ordering::Relaxed);
-        let (value, found, inputs) = (value.clone(), Found::Input(0), SmallVec::new());
-        self.nodes.push(Traced { value, found, inputs, uses: 0, held: false, root: false });
-        self.nodes.len() - 1
+        value.mark.store(self.epoch + self.uses.len() as u64, Ordering::Relaxed);
+        self.queue.push_back(value.clone());
+        self.uses.push(0);
+        self.uses.len() - 1
     }
 
     fn explore(&mut self) -> Result<()> {
-        while let Some(value) = self.nodes.get(self.explored).map(|node| node.value.clone()) {
-            self.nodes[self.explored].found = match &*value.state.lock() {
+        while let Some(value) = self.queue.pop_front() {
+            let first_edge = self.edges.len() as u32;
+            let found = match &*value.state.lock() {
                 State::Failed(error) => return Err((**error).clone()),
                 State::Computed(computed) => {
                     let (storage, strides) = (computed.storage.clone(), computed.strides.clone());
@@ -116,13 +138,19 @@ impl Trace {
                 State::Pending(op, inputs) => {
                     for input in inputs {
                         let place = self.visit(input);
-                        self.nodes[place].uses += 1;
-                        self.nodes[self.explored].inputs.push(place as u32);
+                        self.uses[place] += 1;
+                        self.edges.push(place as u32);
                     }
                     Found::Op(*op, self.slot(*op, &value, inputs))
                 }
             };
-            self.explored += 1;
+            self.nodes.push(Traced {
+                value,
+                found,
+                edges: first_edge..self.edges.len() as u32,
+                held: false,
+                root: false,
+            });
         }
         Ok(())
     }
@@ -172,15 +200,15 @@ impl Trace {
     /// All that a plan depends on, word for word, apart from the starts of slices.
     pub fn key(&self, tag: u64) -> Vec<u64> {
         let mut key = Words(Vec::with_capacity(8 * self.nodes.len()));
-        key.0.push(tag);
-        for node @ Traced { value, found, inputs, held, root, .. } in &self.nodes {
+        key.0.extend([tag, self.edges.len() as u64]);
+        key.0.extend(self.edges.chunks(2).map(|pair| u64::from(pair[0]) << 32 | u64::from(pair[pair.len() - 1])));
+        for node @ Traced { value, found, edges, held, root } in &self.nodes {
             let is_input = matches!(found, Found::Input(_));
             let flags = [*held, *root, is_input, node.was_passed_over()]
                 .into_iter()
                 .fold(0, |flags, flag| flags << 1 | u64::from(flag));
-            key.0.push(flags | (value.dtype as u64) << 8 | (value.rank() as u64) << 16 | (inputs.len() as u64) << 24);
+            key.0.push(flags | (value.dtype as u64) << 8 | (value.rank() as u64) << 16 | (edges.len() as u64) << 24);
             key.0.extend(value.shape.iter().map(|&size| size as u64));
-            key.0.extend(inputs.iter().map(|&input| u64::from(input)));
             match *found {
                 Found::Input(index) => key.0.extend(self.inputs[index].strides.iter().map(|&stride| stride as u64)),
                 Found::Op(Op::Scalar(_), _) => Op::Scalar(0).hash(&mut key),
@@ -200,13 +228,13 @@ impl Trace {
         });
         let numbers = crate::layout::inverse(&order);
         let nodes = order.iter().map(|&place| {
-            let Traced { ref value, found, ref inputs, held, root, .. } = self.nodes[place];
+            let Traced { ref value, found, ref edges, held, root } = self.nodes[place];
             let source = match found {
                 Found::Input(index) => Source::Input { index, strides: self.inputs[index].strides.clone() },
                 Found::Op(op @ Op::Slice { .. }, slot) => Source::Op { op, slot: slot.filter(|&slot| varies(slot)) },
                 Found::Op(op, slot) => Source::Op { op, slot },
             };
-            let inputs = inputs.iter().map(|&input| numbers[input as usize]).collect();
+            let inputs = edges.clone().map(|edge| numbers[self.edges[edge as usize] as usize]).collect();
             Recorded {
                 source,
                 inputs,
@@ -233,6 +261,26 @@ impl Hasher for Words {
             word[..chunk.len()].copy_from_slice(chunk);
             self.0.push(u64::from_le_bytes(word));
         }
+    }
+
+    #[inline]
+    fn write_u8(&mut self, word: u8) {
+        self.0.push(word.into());
+    }
+
+    #[inline]
+    fn write_u32(&mut self, word: u32) {
+        self.0.push(word.into());
+    }
+
+    #[inline]
+    fn write_u64(&mut self, word: u64) {
+        self.0.push(word);
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        self.0.push(word as u64);
     }
 
     fn finish(&self) -> u64 {

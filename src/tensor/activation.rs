@@ -3,6 +3,7 @@
 use super::{
     Dim, Tensor,
     arguments::{Argument, lit},
+    composite::composition,
 };
 use crate::{
     dtype::Number,
@@ -31,13 +32,20 @@ static GELU_TANH: Formula = Formula {
     },
 };
 
+composition!(
+    /// `(gradient, result)`
+    RELU_GRAD,
+    "relu gradient",
+    |x| x[0].zero_where(&x[1].le(lit(0.0)))
+);
+
 impl Tensor {
     /// `max(x, 0)`. Its gradient at zero is zero.
     #[track_caller]
     pub fn relu(&self) -> Tensor {
         let (_op, x) = (enter("relu"), &self.value);
         let recorder = Tensor::record(x.binary(MapOp::Max, &x.literal(0)));
-        recorder.wrt_result(self, [], |g, y, []| g.zero_where(&y.le(lit(0.0)))).done()
+        recorder.wrt_result(self, [], |g, y, []| RELU_GRAD.apply(&[g, y], g.shape(), g.dtype())).done()
     }
 
     /// `x · sigmoid(x)`
@@ -182,7 +190,7 @@ impl Tensor {
         let (_op, axes) = (enter("softmax"), self.axes(dim));
         self.require_float();
         let x = self.widened();
-        let exp = (&x.value - x.value.reduce(Fold::Max, axes)).unary(MapOp::Exp);
+        let exp = (&x.value - x.value.reduce(Fold::Max, axes)).unary(MapOp::QuickExp);
         Tensor::record(&exp * (1.0 / exp.reduce(Fold::Sum, axes)))
             .wrt_result(&x, [], move |g, y, []| y * (g - (g * y).sum_over(axes)))
             .done()
@@ -196,9 +204,14 @@ impl Tensor {
         self.require_float();
         let x = self.widened();
         let shifted = &x.value - x.value.reduce(Fold::Max, axes);
-        Tensor::record(&shifted - shifted.unary(MapOp::Exp).reduce(Fold::Sum, axes).unary(MapOp::Log))
-            .wrt_result(&x, [], move |g, y, []| g - y.exp() * g.sum_over(axes))
+        Tensor::record(&shifted - shifted.unary(MapOp::QuickExp).reduce(Fold::Sum, axes).unary(MapOp::Log))
+            .wrt_result(&x, [], move |g, y, []| g - y.quick_exp() * g.sum_over(axes))
             .done()
             .to_dtype(self.autocast_up_dtype())
+    }
+
+    #[track_caller]
+    pub(super) fn quick_exp(&self) -> Tensor {
+        Tensor::record(self.value.unary(MapOp::QuickExp)).wrt_result(self, [], |g, y, []| g * y).done()
     }
 }

@@ -1,4 +1,4 @@
-//! A composition recorded as one node. Generating a token records a whole model, so the number of nodes sets its speed.
+//! A composition recorded as one node. Each step is recorded anew, so the number of nodes sets a small model's speed.
 
 use super::{Tensor, modes::Modes};
 use crate::{
@@ -21,6 +21,32 @@ impl Tensor {
         }
         let inputs = operands.iter().map(|operand| operand.value.clone()).collect();
         Some(Tensor::new(Value::record(Op::Formula(formula), inputs, shape.into(), dtype)))
+    }
+}
+
+/// Defines a formula from a function of tensors, which [`Composition::apply`] also runs where a gradient must flow.
+macro_rules! composition {
+    ($(#[$doc:meta])* $name:ident, $label:literal, $compose:expr) => {
+        $(#[$doc])*
+        static $name: $crate::tensor::composite::Composition = $crate::tensor::composite::Composition {
+            formula: $crate::graph::Formula { name: $label, expand: |x| $crate::tensor::composite::expand(x, $name.compose) },
+            compose: $compose,
+        };
+    };
+}
+
+pub(super) use composition;
+
+pub(super) struct Composition {
+    pub formula: Formula,
+    pub compose: fn(&[Tensor]) -> Tensor,
+}
+
+impl Composition {
+    #[track_caller]
+    pub fn apply(&'static self, operands: &[&Tensor], shape: &[usize], dtype: DType) -> Tensor {
+        let whole = Tensor::composite(&self.formula, operands, shape, dtype);
+        whole.unwrap_or_else(|| (self.compose)(&operands.iter().copied().cloned().collect::<Vec<_>>()))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Tensor, modes::Modes};
 use crate::{
     DType, Scalar,
-    graph::Op,
+    graph::{Formula, Op, Value},
     layout::{self, Sizes},
     origin::{enter, fail, require},
 };
@@ -119,6 +119,9 @@ pub(super) fn require_alike(a: &Tensor, b: &Tensor) {
     );
 }
 
+/// `(input, weight, bias?)`
+static LINEAR: Formula = Formula { name: "linear", expand: |x| x[0].matmul(&x[1].t(), x.get(2), x[0].dtype, false) };
+
 /// `input · weightᵀ + bias`, for an input of `[.., inputs]`, a weight of `[outputs, inputs]` and a bias of `[outputs]`.
 #[track_caller]
 pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
@@ -146,7 +149,14 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
 
     // Under autocast the weight's gradient comes out of the matmul in `f32`, with no cast after it.
     let gradient_dtype = if weight.dtype() == DType::F32 { DType::F32 } else { x.dtype() };
-    let product = x.value.matmul(&w.value.t(), b.as_ref().map(|b| &b.value), x.dtype(), Modes::current().tf32);
+    let (bias_value, tf32) = (b.as_ref().map(|b| &b.value), Modes::current().tf32);
+    let product = match tf32 || inputs == 0 {
+        true => x.value.matmul(&w.value.t(), bias_value, x.dtype(), tf32),
+        false => {
+            let operands = [&x.value, &w.value].into_iter().chain(bias_value).cloned().collect();
+            Value::record(Op::Formula(&LINEAR), operands, [x.size(0), outputs][..].into(), x.dtype())
+        }
+    };
     let recorder =
         Tensor::record(product)
             .wrt(&x, [&w], |g, [w]| g.times(w, w.dtype()))

@@ -3,7 +3,7 @@
 use super::{
     Dim, Dims, Shape, Tensor,
     arguments::{lit, sealed::Operand},
-    composite::expand,
+    composite::{composition, expand},
     modes::no_grad,
     promote::{common_shape, floating},
 };
@@ -64,16 +64,21 @@ impl Tensor {
     /// `(x - mean) / √(variance + eps)` over `axes`, for `f32` or `f64`.
     #[track_caller]
     fn standardized(&self, axes: Axes, eps: &Tensor, passes: Passes) -> Tensor {
-        let parts = move |x: &Tensor, eps: &Tensor| {
-            let [_, centred, variance] = x.moments(axes, passes);
-            let scale = (variance + eps).rsqrt();
-            (centred * &scale, scale)
-        };
-        let rule = move |g: &Tensor, [x, eps]: &[Tensor; 2]| {
-            let (y, scale) = parts(x, eps);
-            (g - g.average(axes) - &y * (g * &y).average(axes)) * scale
-        };
-        no_grad(|| parts(self, eps).0).recorder().wrt(self, [self, eps], rule).done()
+        let rule = move |g: &Tensor, [x, eps]: &[Tensor; 2]| x.standardized_grad(g, axes, eps, passes);
+        no_grad(|| self.standardized_with_scale(axes, eps, passes).0).recorder().wrt(self, [self, eps], rule).done()
+    }
+
+    #[track_caller]
+    fn standardized_with_scale(&self, axes: Axes, eps: &Tensor, passes: Passes) -> (Tensor, Tensor) {
+        let [_, centred, variance] = self.moments(axes, passes);
+        let scale = (variance + eps).rsqrt();
+        (centred * &scale, scale)
+    }
+
+    #[track_caller]
+    fn standardized_grad(&self, g: &Tensor, axes: Axes, eps: &Tensor, passes: Passes) -> Tensor {
+        let (y, scale) = self.standardized_with_scale(axes, eps, passes);
+        (g - g.average(axes) - &y * (g * &y).average(axes)) * scale
     }
 
     /// `x / √(mean(x²) + eps)` over `axes`.
@@ -159,21 +164,44 @@ impl Tensor {
             "training needs more than one value for each channel, and the input is {:?}. Did you mean to call `eval`?",
             self.shape()
         );
-        self.widened().standardized(self.batch_axes(), &self.as_wide(eps), self.passes_over_batch())
+        let (eps, wide) = (self.as_wide(eps), self.dtype().computed_in());
+        let rule = move |g: &Tensor, [x, eps]: &[Tensor; 2]| OVER_BATCH_GRAD.apply(&[x, eps, g], x.shape(), wide);
+        OVER_BATCH.apply(&[&self.detach(), &eps], self.shape(), wide).recorder().wrt(self, [self, &eps], rule).done()
     }
 
     /// Each channel's mean and unbiased variance.
     #[track_caller]
     pub(crate) fn batch_statistics(&self) -> [Tensor; 2] {
-        let (axes, count) = (self.batch_axes(), self.batch_axes().extent(self.shape()) as f64);
-        let [mean, _, variance] = self.detach().widened().moments(axes, self.passes_over_batch());
-        [mean.without(axes), variance.without(axes) * lit(count / (count - 1.0))]
+        let (x, wide) = (self.detach(), self.dtype().computed_in());
+        [&BATCH_MEAN, &BATCH_VARIANCE].map(|statistic| statistic.apply(&[&x], &x.shape()[1..2], wide))
+    }
+
+    fn batch_moments(&self) -> [Tensor; 3] {
+        self.widened().moments(self.batch_axes(), self.passes_over_batch())
     }
 
     fn batch_axes(&self) -> Axes {
         (0..self.ndim()).filter(|&dim| dim != 1).collect()
     }
 }
+
+composition!(
+    /// `(input, eps)`
+    OVER_BATCH,
+    "batch_norm",
+    |x| x[0].widened().standardized(x[0].batch_axes(), &x[1], x[0].passes_over_batch())
+);
+composition!(
+    /// `(input, eps, gradient)`
+    OVER_BATCH_GRAD,
+    "batch_norm gradient",
+    |x| x[0].widened().standardized_grad(&x[2], x[0].batch_axes(), &x[1], x[0].passes_over_batch())
+);
+composition!(BATCH_MEAN, "batch mean", |x| x[0].batch_moments()[0].without(x[0].batch_axes()));
+composition!(BATCH_VARIANCE, "batch variance", |x| {
+    let count = x[0].batch_axes().extent(x[0].shape()) as f64;
+    x[0].batch_moments()[2].without(x[0].batch_axes()) * lit(count / (count - 1.0))
+});
 
 /// Standardises over the last dimensions, which have `normalized_shape`, then scales by `weight` and adds `bias`.
 #[track_caller]

@@ -49,7 +49,7 @@ fn bags_plan() -> Plan {
 #[test]
 fn a_small_table_is_read_and_added_to_by_tiles() {
     let sources = sources([bags_plan()]);
-    for tiled in ["block % runs", "sums[row"] {
+    for tiled in ["block % runs", "sums[at]"] {
         assert_eq!(sources.iter().filter(|source| source.contains(tiled)).count(), 1, "{tiled}");
     }
 }

@@ -61,7 +61,7 @@ fn training_plan(model: &impl Module, clip: bool, loss_of: impl Fn() -> Tensor) 
         let _ = clip_grad_norm(&parameters, 1.0);
     }
     no_grad(|| optimizer.update());
-    let state = optimizer.state_dict().into_values().chain(parameters.iter().map(Param::tensor)).chain([loss]);
+    let state = optimizer.state_dict().into_values().chain(model.state_dict().into_values()).chain([loss]);
     gpu_plan(&state.collect::<Vec<_>>().iter().collect::<Vec<_>>())
 }
 

@@ -79,6 +79,19 @@ fn a_transformer_block_adds_seven_kernels_to_its_fourteen_library_calls() {
 }
 
 #[test]
+fn small_steps_overlap_and_large_ones_take_turns() {
+    assert_eq!([mlp_plan(), gpt_mini(2)].map(|plan| plan.is_chain()), [false, true]);
+}
+
+#[test]
+fn the_loss_is_ready_before_the_backward_pass() {
+    let plan = gpt_mini(2);
+    let early = plan.early_output.expect("the loss is sent ahead");
+    let calls = plan.steps[..early.step].iter().filter(|step| matches!(step.work, Work::Call(_)));
+    assert_eq!(calls.count(), 2 * 5 + 1);
+}
+
+#[test]
 fn all_updates_are_one_launch_that_overwrites_the_old_state() {
     let plan = gpt_mini(2);
     let Work::Kernel(kernel, members) = &plan.steps.last().unwrap().work else { panic!("the last step is a call") };
@@ -185,6 +198,25 @@ fn temporaries_use_the_memory_of_gradients_that_are_yet_to_be_written() {
     let plan = gpu_plan(&gradients.iter().collect::<Vec<_>>());
     let lodged = plan.sites.iter().zip(&plan.storage_bytes).filter(|(site, _)| matches!(site, Site::Lodged { .. }));
     assert!(lodged.map(|(_, bytes)| bytes).sum::<usize>() >= 16 << 20);
+}
+
+#[test]
+fn an_activation_lies_across_several_smaller_gradients() {
+    let model = (0..24).fold(Sequential::new(), |model, _| model.add(Linear::new(1024, 1024).bias(false)).add(Relu));
+    let x = input(&[2560, 1024]);
+    let plan = training_plan(&model, false, || model.forward(&x).square().sum());
+    let lodged = plan.sites.iter().zip(&plan.storage_bytes).filter(|(site, _)| matches!(site, Site::Lodged { .. }));
+    assert!(lodged.filter(|(_, bytes)| **bytes == 10 << 20).count() >= 6);
+}
+
+#[test]
+fn a_convolution_stem_stores_nothing_wider_or_larger_than_its_activation() {
+    let stem = Sequential::new().add(Conv2d::new(8, 64, 3).padding(1)).add(BatchNorm2d::new(64)).add(Relu);
+    let model = stem.add(MaxPool2d::new(3).stride(2).padding(1)).add(Conv2d::new(64, 64, 1));
+    let x = input(&[32, 112, 112, 8]);
+    let loss = || autocast(DType::BF16, || model.forward(&x.permute((0, 3, 1, 2))).square().sum());
+    let plan = training_plan(&model, false, loss);
+    assert_eq!(plan.storage_bytes.iter().max(), Some(&(2 * 32 * 112 * 112 * 64)));
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! What replay must not change. Each loop has matmuls enough to be captured.
 
-use crate::prelude::*;
+use crate::{
+    plan::Site,
+    prelude::*,
+    runtime::{Mode, with_mode},
+};
 
 /// `16 · x`, in four matmuls.
 fn times_sixteen(x: &Tensor) -> Tensor {
@@ -10,6 +14,33 @@ fn times_sixteen(x: &Tensor) -> Tensor {
 
 fn pair(a: f32, b: f32) -> Tensor {
     Tensor::from_vec(vec![a, b], [2]).to(Device::best())
+}
+
+#[test]
+fn gradients_that_share_a_block_with_activations_are_right_and_can_be_held() {
+    let weights: Vec<Tensor> = (0..20).map(|_| (super::input(&[1 << 20]) + 0.9).with_grad()).collect();
+    realize(&weights.iter().collect::<Vec<_>>());
+    let record = |step: i32| {
+        let x = Tensor::full([2, 1 << 20], 0.1 * f64::from(step));
+        let y = weights.iter().fold(x, |x, weight| (x * weight).tanh().flip(1));
+        let gradients = grad(&y, &weights.iter().collect::<Vec<_>>());
+        let gradients: Vec<Tensor> = gradients.iter().map(Tensor::detach).collect();
+        (gradients.iter().map(Tensor::max).reduce(|a, b| a + b).unwrap(), gradients)
+    };
+    let run = |step: i32| {
+        let (total, gradients) = record(step);
+        (total.item(), gradients[7].clone())
+    };
+    let (total, _gradients) = record(0);
+    let plan = &explain(&[&total]).plans[0].1;
+    assert!(plan.outputs.iter().any(|output| output.slab_offset.is_some()));
+    assert!(plan.sites.iter().any(|site| matches!(site, Site::Lodged { .. })));
+
+    let results: Vec<(f64, Tensor)> = (1..=4).map(run).collect();
+    for step in [1, 3] {
+        let (expected, (total, gradient)) = (with_mode(Mode::Eager, || run(step)), &results[step as usize - 1]);
+        assert!((total - expected.0).abs() < 1e-5 && (gradient - expected.1).abs().max().item() < 1e-6);
+    }
 }
 
 #[test]

@@ -202,7 +202,9 @@ fn a_half_classifier_with_an_odd_number_of_classes() {
 
 #[test]
 fn bags_from_a_small_table() {
-    for [entries, width, bags, each] in [[61, 96, 8200, 16], [97, 100, 4099, 7], [1500, 64, 8192, 32]] {
+    for [entries, width, bags, each] in
+        [[61, 96, 8200, 16], [97, 100, 4099, 7], [1500, 64, 8192, 32], [4000, 72, 16384, 16]]
+    {
         check(DType::F32, 2e-5, &[&[entries, width]], |x| {
             let indices = positions(bags * each, entries, &x[0]).reshape((bags, each));
             embedding_bag(&indices, &x[0], EmbeddingBagOptions::new())

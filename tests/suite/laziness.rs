@@ -49,6 +49,24 @@ fn a_steady_step_is_one_graph_launch_with_no_plan_compile_or_allocation() {
 }
 
 #[test]
+fn the_loss_of_a_large_step_is_the_same_whenever_it_is_read() {
+    let scale = Param::new(tensor(&[1.0], [1]));
+    let (x, weight) = (Tensor::ones([1 << 18, 16]).to(Device::best()), Param::new(Tensor::eye(16).to(Device::best())));
+    let mut held = Vec::new();
+    for step in 1..=8 {
+        scale.set(tensor(&[step as f32], [1]));
+        let loss = (0..4).fold(&x * scale.tensor(), |x, _| x.matmul(&weight.tensor())).square().mean();
+        loss.backward();
+        let mut optimizer = Sgd::new(vec![weight.clone(), scale.clone()], 0.0);
+        optimizer.step();
+        optimizer.zero_grad();
+        assert!(step % 3 == 0 || loss.item() == f64::from(step * step));
+        held.push(loss);
+    }
+    assert_eq!(held.iter().map(Tensor::item).collect::<Vec<_>>(), [1.0, 4.0, 9.0, 16.0, 25.0, 36.0, 49.0, 64.0]);
+}
+
+#[test]
 fn accumulating_gradients_builds_no_new_plans() {
     alone(FUSED, || {
         let model = model();

@@ -73,6 +73,7 @@ pub(super) fn map(op: MapOp, operands: &[String], source: DType, target: DType) 
         | MapOp::Sqrt
         | MapOp::Rsqrt
         | MapOp::Exp
+        | MapOp::QuickExp
         | MapOp::Exp2
         | MapOp::Expm1
         | MapOp::Log

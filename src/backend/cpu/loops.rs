@@ -70,7 +70,7 @@ macro_rules! floats {
             MapOp::Round => map!(|x: $T| -> $T { x.round_ties_even() }),
             MapOp::Sqrt => map!(|x: $T| -> $T { x.sqrt() }),
             MapOp::Rsqrt => map!(|x: $T| -> $T { 1.0 / x.sqrt() }),
-            MapOp::Exp => map!(|x: $T| -> $T { $exp(x) }),
+            MapOp::Exp | MapOp::QuickExp => map!(|x: $T| -> $T { $exp(x) }),
             MapOp::Exp2 => map!(|x: $T| -> $T { x.exp2() }),
             MapOp::Expm1 => map!(|x: $T| -> $T { x.exp_m1() }),
             MapOp::Log => map!(|x: $T| -> $T { $log(x) }),

@@ -3,7 +3,7 @@
 use super::{Compiled, pointer};
 use crate::{
     Result,
-    backend::{Bindings, Captured, Executable},
+    backend::{Bindings, Captured, Executable, Post},
     plan::Site,
 };
 
@@ -28,7 +28,7 @@ impl Shuffled {
 }
 
 impl Captured for Shuffled {
-    fn launch(&self) -> Result<()> {
+    fn launch(&self) -> Result<Option<Post>> {
         self.poison();
         let steps = &self.compiled.plan.steps;
         let mut waits: Vec<usize> = steps.iter().map(|step| step.after.len()).collect();
@@ -45,6 +45,6 @@ impl Captured for Shuffled {
                 ready.extend((waits[follower] == 0).then_some(follower));
             }
         }
-        Ok(())
+        Ok(None)
     }
 }

@@ -145,6 +145,11 @@ impl Stream {
         driver!(cuStreamSynchronize(self.raw()))
     }
 
+    pub fn is_busy(self) -> bool {
+        // SAFETY: the stream lives as long as the process.
+        unsafe { sys::cuStreamQuery(self.raw()) == CUresult::CUDA_ERROR_NOT_READY }
+    }
+
     /// While recording: the nodes that the next launch would follow.
     pub fn frontier(self) -> Outcome<Vec<sys::CUgraphNode>> {
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;

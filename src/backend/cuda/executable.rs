@@ -3,11 +3,12 @@
 use super::{
     Cuda,
     driver::{Context, Function, Graph, Launch, Outcome, Stream},
+    nvrtc,
 };
 use crate::{
     Result,
     backend::{
-        Bindings, Captured, Executable,
+        Bindings, Captured, Executable, Post,
         codegen::{self, Generated, Target, Word},
     },
     memory::{ALIGNMENT, Address},
@@ -59,6 +60,8 @@ pub(super) struct Compiled {
     cuda: &'static Cuda,
     plan: Arc<Plan>,
     launchers: Vec<Launcher>,
+    /// The kernel that posts the early output.
+    post: Option<Arc<Function>>,
     workspace_bytes: [usize; SMALL_WORKSPACES + 1],
 }
 
@@ -86,9 +89,11 @@ impl Compiled {
                 Work::Call(call) => calls.push(call),
             }
         }
-        let sources: Vec<&str> = kernels.iter().map(|kernel| kernel.source.as_str()).collect();
+        let post = plan.early_output.map(|_| nvrtc::POST.text);
+        let sources: Vec<&str> = kernels.iter().map(|kernel| kernel.source.as_str()).chain(post).collect();
         let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Outcome<Vec<_>>>();
-        let (functions, calls) = cuda.kernels.load(&sources, prepare_all)?;
+        let (mut functions, calls) = cuda.kernels.load(&sources, prepare_all)?;
+        let post = post.and_then(|_| functions.pop());
         functions.iter().zip(&kernels).try_for_each(|(function, kernel)| function.allow_shared(kernel.shared_bytes))?;
 
         let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
@@ -106,7 +111,7 @@ impl Compiled {
         let next =
             |step: &crate::plan::Step| if let Work::Kernel(..) = step.work { kernels.next() } else { calls.next() };
         let launchers = plan.steps.iter().filter_map(next).collect();
-        Ok(Compiled { cuda, plan: plan.clone(), launchers, workspace_bytes })
+        Ok(Compiled { cuda, plan: plan.clone(), launchers, post, workspace_bytes })
     }
 
     fn site<'a>(&'a self, step: usize, workspace: Option<usize>, bindings: &'a Bindings) -> CallSite<'a> {
@@ -125,13 +130,33 @@ impl Compiled {
                     Word::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
                 });
                 let Generated { blocks, threads, shared_bytes, .. } = *kernel;
-                let launch = Launch { blocks, threads, shared_bytes, early };
+                let launch =
+                    Launch { blocks, threads, shared_bytes, early: early && self.cuda.context.architecture >= 90 };
                 function.launch_as(launch, stream, &mut words.collect::<Vec<u64>>())
             }
         }
     }
 
+    /// With nothing but the edges from each step to the next, a graph runs with the shortest gaps.
+    fn record_chain(&self, stream: Stream, bindings: &Bindings) -> Outcome {
+        let mut follows_generated = false;
+        for (index, launcher) in self.launchers.iter().enumerate() {
+            self.launch_on(stream, index, bindings, follows_generated)?;
+            follows_generated = matches!(launcher, Launcher::Kernel(..));
+            if let Some((early, post)) = self.plan.early_output.zip(self.post.as_ref())
+                && early.step == index
+            {
+                post.launch(stream, [1, 1], 1, &mut [bindings.address(early.place), self.cuda.mailbox.address()])?;
+                follows_generated = false;
+            }
+        }
+        Ok(())
+    }
+
     fn record(&self, stream: Stream, bindings: &Bindings) -> Outcome {
+        if self.plan.is_chain() {
+            return self.record_chain(stream, bindings);
+        }
         let (mut ends, mut workspace_users) = (Vec::new(), [None; SMALL_WORKSPACES + 1]);
         let mut is_followed = vec![false; self.launchers.len()];
         let nodes_of = |ends: &[Vec<_>], steps: &mut dyn Iterator<Item = usize>| {
@@ -150,7 +175,7 @@ impl Compiled {
             stream.set_frontier(&mut nodes_of(&ends, &mut earlier))?;
             let is_generated = |&step: &usize| matches!(self.launchers[step], Launcher::Kernel(..));
             let follows_generated = !step.after.is_empty() && step.after.iter().all(is_generated);
-            self.launch_on(stream, index, bindings, follows_generated && self.cuda.context.architecture >= 90)?;
+            self.launch_on(stream, index, bindings, follows_generated)?;
             ends.push(stream.frontier()?);
         }
         // A recording must end with all its branches joined.
@@ -179,7 +204,7 @@ impl Executable for Compiled {
                 }
             }
             let graph = self.cuda.context.record(|stream| self.record(stream, bindings))?;
-            Ok(Box::new(Replay { cuda: self.cuda, graph }) as _)
+            Ok(Box::new(Replay { cuda: self.cuda, graph, posts: self.post.is_some() }) as _)
         })
     }
 }
@@ -187,10 +212,12 @@ impl Executable for Compiled {
 struct Replay {
     cuda: &'static Cuda,
     graph: Graph,
+    posts: bool,
 }
 
 impl Captured for Replay {
-    fn launch(&self) -> Result<()> {
-        self.cuda.call(|| self.graph.launch())
+    fn launch(&self) -> Result<Option<Post>> {
+        self.cuda.call(|| self.graph.launch())?;
+        Ok(self.posts.then(|| Post(self.cuda.mailbox.expect())))
     }
 }

@@ -8,11 +8,12 @@ mod custom;
 mod driver;
 mod executable;
 mod libraries;
+mod mailbox;
 pub(crate) mod nvrtc;
 mod rows;
 mod transfer;
 
-use super::{Backend, Executable, FAULT_ENTRIES, Fault, codegen::RESIDENT_ROW};
+use super::{Backend, Executable, FAULT_ENTRIES, Fault, Post, codegen::RESIDENT_ROW};
 use crate::{
     Device, Error, Result,
     memory::{Address, Allocator},
@@ -37,6 +38,7 @@ pub(super) struct Cuda {
     convolution: convolution::Plans,
     staging: Mutex<transfer::Staging>,
     faults: &'static [Fault],
+    mailbox: mailbox::Mailbox,
     /// The ends of the latest plans, the oldest first.
     in_flight: Mutex<VecDeque<Event>>,
 }
@@ -75,6 +77,7 @@ impl Cuda {
                 staging: Mutex::new(transfer::Staging::new(context)),
                 // SAFETY: the memory is zeroed, aligned to a page, never freed, and otherwise written only by kernels.
                 faults: unsafe { std::slice::from_raw_parts(table.cast(), FAULT_ENTRIES) },
+                mailbox: mailbox::Mailbox::new(context)?,
                 in_flight: Mutex::default(),
             })
         };
@@ -117,6 +120,10 @@ impl Backend for Cuda {
 
     fn download(&self, from: Address, into: &mut [u8]) -> Result<()> {
         self.call(|| transfer::download(self.context, from, into))
+    }
+
+    fn receive(&self, post: Post) -> Option<u32> {
+        self.context.bind().ok().and_then(|()| self.mailbox.receive(self.context, post.0))
     }
 
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::{Wgpu, pipelines::Pipeline, steps, stream::Launch};
 use crate::{
     Result,
-    backend::{Bindings, Captured, Executable, codegen::wgsl::Buffer},
+    backend::{Bindings, Captured, Executable, Post, codegen::wgsl::Buffer},
     memory::{ALIGNMENT, Address},
     plan::{Plan, Site},
 };
@@ -125,7 +125,7 @@ struct Replay {
 }
 
 impl Captured for Replay {
-    fn launch(&self) -> Result<()> {
-        self.wgpu.named(self.wgpu.stream.launch(self.launches.iter().cloned()))
+    fn launch(&self) -> Result<Option<Post>> {
+        self.wgpu.named(self.wgpu.stream.launch(self.launches.iter().cloned())).map(|()| None)
     }
 }

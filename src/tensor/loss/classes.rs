@@ -3,9 +3,10 @@
 use super::Reduction;
 use crate::{
     DType, Tensor,
-    graph::Axes,
+    graph::{Axes, Value},
     layout::resized,
     origin::{fail, require},
+    tensor::composite::composition,
 };
 
 loss! {
@@ -42,6 +43,10 @@ impl CrossEntropyLoss {
     fn compute(&self, logits: &Tensor, targets: &Tensor) -> Tensor {
         let smoothing = self.label_smoothing;
         require!((0.0..=1.0).contains(&smoothing), "the label smoothing {smoothing} is not between 0 and 1");
+        let is_plain = self.weight.is_none() && smoothing == 0.0 && self.reduction == Reduction::Mean;
+        if is_plain && logits.numel() > 0 && !targets.dtype().is_float() {
+            return mean_cross_entropy(logits, targets, self.ignore_index);
+        }
         let mut scores = Scores::new(logits, targets, self.weight.as_ref());
         scores.log_probabilities = scores.log_probabilities.log_softmax(scores.dim);
         if targets.shape() == logits.shape() && targets.dtype().is_float() {
@@ -59,6 +64,44 @@ impl NllLoss {
     }
 }
 
+/// The usual case, with a derivative of its own: that has a quarter of the nodes, and one sum fewer along each row.
+#[track_caller]
+fn mean_cross_entropy(logits: &Tensor, targets: &Tensor, ignored: i64) -> Tensor {
+    let scores = Scores::new(&logits.detach(), targets, None);
+    scores.check_classes(targets, ignored);
+    let (wide, targets) = (&scores.log_probabilities, targets.to_dtype(DType::I64).unsqueeze(scores.dim));
+    let counted = targets.ne(ignored);
+    let classes = targets.only_where(&counted);
+    let picked = LOG_SOFTMAX.apply(&[wide], wide.shape(), wide.dtype()).gather(scores.dim, &classes);
+    let rule = |g: &Tensor, [logits, classes, counted]: &[Tensor; 3]| {
+        MEAN_GRAD.apply(&[logits, classes, counted, g], logits.shape(), g.dtype())
+    };
+    let mean = NEGATIVE_MEAN.apply(&[&picked, &counted], &[], wide.dtype());
+    mean.recorder().wrt(logits, [logits, &classes, &counted], rule).done().to_dtype(scores.dtype)
+}
+
+fn class_dim(logits: &Tensor) -> usize {
+    usize::from(logits.ndim() > 1)
+}
+
+composition!(LOG_SOFTMAX, "log_softmax", |x| x[0].log_softmax(class_dim(&x[0])));
+composition!(
+    /// `(picked, counted)`
+    NEGATIVE_MEAN,
+    "mean",
+    |x| -x[0].only_where(&x[1]).sum() / x[1].sum()
+);
+composition!(
+    /// `(logits, classes, counted, gradient)`
+    MEAN_GRAD,
+    "cross_entropy gradient",
+    |x| {
+        let (logits, dim, share) = (x[0].widened(), class_dim(&x[0]), (&x[3] / x[2].sum()).only_where(&x[2]));
+        let is_target = Tensor::new(Value::positions(logits.size(dim), dim, logits.ndim(), logits.device())).eq(&x[1]);
+        logits.log_softmax(dim).quick_exp() * &share - share.only_where(&is_target)
+    }
+);
+
 struct Scores {
     log_probabilities: Tensor,
     /// The dimension of the classes.
@@ -75,7 +118,7 @@ impl Scores {
         input.require_float();
         input.require_same_device(targets);
         require!(input.ndim() > 0, "the input has no dimension of classes");
-        let (dim, wide) = (usize::from(input.ndim() > 1), input.dtype().computed_in());
+        let (dim, wide) = (class_dim(input), input.dtype().computed_in());
         let classes = input.shape()[dim];
         if let Some(weight) = weight {
             input.require_same_device(weight);

@@ -27,6 +27,11 @@ fn an_adapter_adds_its_scaled_product() {
     assert_close(&layer.weight.tensor(), &[4.0, 30.0, -6.0, -59.0], 0.0);
 }
 
+fn assert_same_state(actual: &StateDict, expected: &StateDict) {
+    assert!(actual.keys().eq(expected.keys()));
+    expected.iter().for_each(|(name, value)| assert_same(&actual[name], value, 0.0));
+}
+
 #[test]
 fn adapters_train_alone_then_save_load_merge_and_come_off() {
     let (model, folder) = (small("llama3"), tempfile::tempdir().unwrap());
@@ -49,9 +54,12 @@ fn adapters_train_alone_then_save_load_merge_and_come_off() {
     save(&lora, &path).unwrap();
     assert_eq!(load_tensors(&path).unwrap().len(), 9);
     lora.remove();
-    assert_same(&logits(&*model), &before, 1e-6);
+    assert_same_state(&model.state_dict(), &base);
+    // Weights are exact and logits are not: on CUDA, timing may have changed a matmul's algorithm since.
+    assert_same(&logits(&*model), &before, 1e-5);
     let loaded = Lora::load(&model, &path).unwrap();
-    assert_same(&logits(&*model), &after, 1e-6);
+    assert_same_state(&model.state_dict(), &state);
+    assert_same(&logits(&*model), &after, 1e-5);
     loaded.merge();
     assert_eq!(names(&model), base.into_keys().collect::<Vec<_>>());
     assert_same(&logits(&*model), &after, 1e-4);

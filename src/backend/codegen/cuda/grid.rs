@@ -5,6 +5,8 @@ use crate::plan::{Class, Domain, Effect, Instr, Pass, Reg, Store, Var};
 
 /// A tile that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
 const PREFETCHED_ROUNDS: usize = 2;
+/// What each thread must have in flight to keep the memory busy.
+const BYTES_IN_FLIGHT: usize = 64;
 /// A kernel this small has operands that fit the L2 cache.
 const PREFETCHED_ELEMENTS: usize = 1 << 23;
 
@@ -46,10 +48,38 @@ impl Printer<'_> {
         emit!(self, "wait_for_earlier_kernels();");
     }
 
+    /// How many rows a thread loads at once as it walks down a tile. No load can pass a store, which may overwrite it.
+    pub(super) fn rows_in_flight(&self) -> usize {
+        let kernel = self.kernel;
+        if kernel.reduces_rows() || kernel.stores.iter().any(|store| !matches!(store.effect, Effect::Partial(_))) {
+            return 1;
+        }
+        let loads = kernel.values.iter().filter_map(|value| match &value.instr {
+            Instr::Load { argument, address } if address.uses(Var::Row) => Some(kernel.arguments[*argument].size()),
+            _ => None,
+        });
+        let bytes = loads.sum::<usize>() * self.schedule.lanes;
+        (BYTES_IN_FLIGHT / bytes.max(1)).clamp(1, 4)
+    }
+
+    /// Takes the values that are the same in every row out of the pass, and computes them now.
+    fn hoist_columns(&mut self, pass: &mut Pass, limit: Option<usize>) {
+        let mut by_row: Vec<bool> = Vec::new();
+        for value in &self.kernel.values {
+            let by_index = value.instr.index().is_some_and(|index| index.uses(Var::Row));
+            by_row.push(by_index || value.instr.operands().into_iter().any(|operand| by_row[operand]));
+        }
+        let elements = pass.elements.extract_if(.., |reg| !by_row[*reg]).collect();
+        let hoisted = Pass { elements, ..Pass::default() };
+        self.declare(&hoisted.elements);
+        self.sweep(&hoisted, false, "first", limit);
+    }
+
     pub(super) fn grid(&mut self, columns: usize, has_partials: bool) {
         let (kernel, Schedule { lanes, unroll, width, height, loops, across, .. }) = (self.kernel, self.schedule);
         let (vectors, is_tiled) = (columns / lanes, !kernel.reduces_rows());
-        let limit = (vectors % (width * unroll) != 0).then_some(vectors);
+        let mut limit = (vectors % (width * unroll) != 0).then_some(vectors);
+        let mut passes = kernel.passes(!loops);
         let partials = || {
             kernel
                 .stores
@@ -72,18 +102,28 @@ impl Printer<'_> {
                 ));
             }
             emit!(self, "const I start = (I)blockIdx.y * (I)p.words[1], end = lesser(extent, start + (I)p.words[1]);");
-            emit!(self, "for (I top = start; top < end; top += {height}) {{");
-            if is_tiled {
-                self.prefetch(&format!("top + y + {}", PREFETCHED_ROUNDS * height), "end", "first", limit);
+        }
+        if has_partials && is_tiled {
+            if self.rows_in_flight() > 1 {
+                self.hoist_columns(&mut passes[0], limit);
+            }
+            limit = None;
+            emit!(self, "#pragma unroll {}", self.rows_in_flight());
+            emit!(self, "for (I row = first < {vectors} ? start + y : end; row < end; row += {height}) {{");
+            if self.rows_in_flight() == 1 {
+                emit!(self, "const I ahead = row + {};", PREFETCHED_ROUNDS * height);
+                self.prefetch("ahead", "end", "first", None);
             }
         } else {
-            emit!(self, "const I top = block * {height}, end = extent;");
+            match has_partials {
+                true => emit!(self, "for (I top = start; top < end; top += {height}) {{"),
+                false => emit!(self, "const I top = block * {height}, end = extent;"),
+            }
+            // Threads past the last row redo it without storing, so that all reach the barriers.
+            emit!(self, "live = top + y < end;");
+            emit!(self, "const I row = live ? top + y : end - 1;");
         }
-        // Threads past the last row redo it without storing, so that all reach the barriers.
-        emit!(self, "live = top + y < end;");
-        emit!(self, "const I row = live ? top + y : end - 1;");
 
-        let passes = kernel.passes(!loops);
         for (phase, pass) in passes.iter().enumerate() {
             let stores = phase + 1 == passes.len() && kernel.stores.iter().any(|store| store.effect != Effect::Row);
             pass.before.iter().for_each(|&reg| self.define(reg));
@@ -118,17 +158,17 @@ impl Printer<'_> {
             emit!(self, "__syncthreads();");
         }
         emit!(self, "}}");
+        let widest = partials().map(|(store, _)| register(kernel.values[store.value].dtype).size()).max().unwrap_or(0);
         for (&Store { argument, value, .. }, fold) in partials() {
-            self.open_vectors("first", None);
-            let folder = folder(fold, kernel.values[value].dtype);
-            self.each_lane(&format!(
-                "s{argument}[u][l] = fold_column<{width}, {height}>(s{argument}[u][l], {folder});"
-            ));
-            emit!(self, "if (y == 0 && vector < {vectors}) {{");
-            self.each_lane(&format!(
-                "put(a{argument}[(I)blockIdx.y * {columns} + vector * {lanes} + l], s{argument}[u][l]);"
-            ));
-            emit!(self, "}}");
+            self.open_vectors("(first - x)", None);
+            emit!(
+                self,
+                "store_columns<{width}, {height}, {}>(a{argument} + (I)blockIdx.y * {columns} + vector * {lanes}, \
+                 lesser<I>({columns} - vector * {lanes}, {}), s{argument}[u], {});",
+                width * height * lanes * widest,
+                width * lanes,
+                folder(fold, kernel.values[value].dtype)
+            );
             emit!(self, "}}");
         }
     }

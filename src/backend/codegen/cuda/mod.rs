@@ -14,7 +14,7 @@ use crate::{
 };
 use grid::Kept;
 use std::fmt::Write;
-use tables::{ADDING_THREADS, Tiling};
+use tables::{ADDED_COLUMNS, ADDING_THREADS, Tiling};
 
 /// What a kernel's text may depend on, of the GPU that it is for.
 #[derive(Clone, Copy)]
@@ -66,8 +66,9 @@ struct Printer<'a> {
 
 pub(crate) fn generate(kernel: &Kernel, members: &[Member], target: Target) -> Generated {
     let (mut schedule, tiling) = (Schedule::new(kernel, members), Tiling::choose(kernel, members, target));
-    if let Some(Tiling::Add { lanes, .. }) = tiling {
-        schedule = Schedule { lanes, width: ADDING_THREADS, ..schedule };
+    if let Some(Tiling::Add { lanes, table, .. }) = tiling {
+        let (unroll, width) = (ADDED_COLUMNS, table.tile / ADDED_COLUMNS);
+        schedule = Schedule { lanes, unroll, width, height: ADDING_THREADS / width, ..schedule };
     }
     let (kept, differs, text) = (Vec::new(), Vec::new(), String::new());
     let mut printer = Printer { kernel, members, schedule, tiling, kept, differs, text, depth: 0 };
@@ -165,7 +166,7 @@ impl Printer<'_> {
 
         let (unsigned, signed) = if wide { ("u64", "i64") } else { ("u32", "i32") };
         let threads = self.schedule.threads();
-        let resident = if self.schedule.loops { format!(", {}", 1024 / threads) } else { String::new() };
+        let resident = self.resident_threads().map_or(String::new(), |resident| format!(", {}", resident / threads));
         emit!(self, "typedef {signed} I;\ntypedef {unsigned} U;");
         emit!(self, "extern \"C\" __global__ void __launch_bounds__({threads}{resident})");
         emit!(self, "fused(const __grid_constant__ Parameters<{}> p) {{", words.len());
@@ -191,7 +192,17 @@ impl Printer<'_> {
             emit!(self, "{dtype}* const a{argument} = global<{dtype}>(p.words[{word}]);");
         }
         emit!(self, "bool live = true;");
+        emit!(self, "Checker checker{{p.words[0]}};");
         (words, blocks)
+    }
+
+    /// How many threads a multiprocessor must hold, where the compiler would spend their registers on one.
+    fn resident_threads(&self) -> Option<usize> {
+        match self.tiling {
+            Some(Tiling::Gather(_)) => Some(512),
+            Some(Tiling::Add { .. }) => None,
+            None => (self.schedule.loops || self.rows_in_flight() > 1).then_some(1024),
+        }
     }
 
     fn flat(&mut self) {
@@ -235,7 +246,14 @@ impl Printer<'_> {
     fn open_vectors(&mut self, first: &str, limit: Option<usize>) {
         emit!(self, "#pragma unroll");
         emit!(self, "for (int u = 0; u < {}; ++u) {{", self.schedule.unroll);
-        emit!(self, "const I vector = {first} + u * {};", self.schedule.width);
+        let width = self.schedule.width;
+        match self.tiling {
+            // The rows of a warp start at different columns, and so on different banks.
+            Some(Tiling::Add { table, .. }) => {
+                emit!(self, "const I vector = {first} + (threadIdx.x + u * {width}) % {};", table.tile)
+            }
+            _ => emit!(self, "const I vector = {first} + u * {width};"),
+        }
         if let Some(limit) = limit {
             emit!(self, "if (vector >= {limit}) continue;");
         }
@@ -302,13 +320,14 @@ impl Printer<'_> {
             }
             Instr::Inside { index, size } => format!("(U){} < {size}", at(index)),
             Instr::Check { index, size, ticket } => {
-                format!("check_index({}, {size}, live, p.words[0], v{ticket})", self.name(*index, "l"))
+                format!("checker.check({}, {size}, live, v{ticket})", self.name(*index, "l"))
             }
             Instr::Map(op, operands) => {
                 let names: Vec<String> = operands.iter().map(|&operand| self.name(operand, "l")).collect();
                 let source = self.kernel.values[operands[operands.len() - 1]].dtype;
                 let shortcut = if *op == MapOp::Eq { self.is_at_position(operands) } else { None };
-                shortcut.unwrap_or_else(|| expression::map(*op, &names, source, value.dtype))
+                let target = if self.needs_no_rounding(*op, operands, value.dtype) { DType::F32 } else { value.dtype };
+                shortcut.unwrap_or_else(|| expression::map(*op, &names, source, target))
             }
             Instr::Reduce(..) => unreachable!("a sweep accumulates each reduction"),
         };
@@ -316,6 +335,17 @@ impl Printer<'_> {
             Class::Element => self.each_lane(&format!("v{reg}[u][l] = {expression};")),
             Class::Scalar | Class::Row => emit!(self, "const {} v{reg} = {expression};", register(value.dtype)),
         }
+    }
+
+    /// Whether the op only picks among halves.
+    fn needs_no_rounding(&self, op: MapOp, operands: &[Reg], dtype: DType) -> bool {
+        let choices = match op {
+            MapOp::Max | MapOp::Min => operands,
+            MapOp::Select => &operands[1..],
+            _ => return false,
+        };
+        let mut choices = choices.iter().map(|&reg| &self.kernel.values[reg]);
+        dtype.is_half() && choices.all(|choice| choice.dtype == dtype || choice.instr == Instr::Constant(0))
     }
 
     fn load_vector(&mut self, reg: Reg, argument: usize, first: &str) {
@@ -355,9 +385,12 @@ impl Printer<'_> {
             (Effect::Element, None) => self.each_lane(&format!("put({target}, {element});")),
             (Effect::Scatter { mask, add }, _) => {
                 if let Some(Tiling::Add { table, .. }) = self.tiling {
-                    let (sum, mask) =
-                        (format!("sums + (I){} * {} + x", self.name(table.row, "l"), table.tile), self.name(mask, "l"));
-                    return self.each_lane(&format!("if ({mask} && {element} != 0) add_atomically({sum}, {element});"));
+                    let (sum, mask) = (
+                        format!("sums + (I){} * {} + (vector - left)", self.name(table.row, "l"), table.tile),
+                        self.name(mask, "l"),
+                    );
+                    // Adding a zero costs less than a branch around it.
+                    return self.each_lane(&format!("add_atomically({sum}, {mask} ? {element} : 0.0f);"));
                 }
                 let write = if add {
                     format!("add_atomically(&{target}, {element})")

@@ -3,7 +3,7 @@
 //! Row by row, every access goes to L2. So a block takes a narrow tile of columns instead, for which the whole table fits
 //! in L1 or in shared memory.
 
-use super::{Printer, Target};
+use super::{Printer, Schedule, Target};
 use crate::{
     DType,
     layout::gcd,
@@ -18,6 +18,8 @@ const CACHED_BYTES: usize = 128 << 10;
 const VISITS: usize = 4;
 const FEWEST_GATHERS: usize = 4;
 pub(super) const ADDING_THREADS: usize = 1024;
+/// Checking an index takes longer than adding, so a thread uses each for this many columns.
+pub(super) const ADDED_COLUMNS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Table {
@@ -62,9 +64,8 @@ impl Tiling {
             let tile = [TILE, TILE / 2, NARROWEST_TILE]
                 .into_iter()
                 .find(|tile| 4 * tile * table.rows <= target.shared_bytes)?;
-            let resident = if 8 * tile * table.rows < target.shared_bytes { 2 } else { 1 };
             let blocks = members.len() * table.columns.div_ceil(tile);
-            let chunks = (resident * target.multiprocessors / blocks).min(source_rows(&table)? / (VISITS * table.rows));
+            let chunks = (target.multiprocessors / blocks).min(source_rows(&table)? / (VISITS * table.rows));
             let lanes = members.iter().fold(8, |lanes, member| gcd(lanes, (member.extent / table.columns) as i64));
             // With few blocks, plain atomics from the whole GPU are quicker.
             let is_busy = 2 * chunks * blocks >= target.multiprocessors;
@@ -104,23 +105,21 @@ impl Printer<'_> {
     /// A thread's lanes run down the source, so what the entries of one bag share is computed once.
     pub(super) fn add_by_tiles(&mut self, table: Table, chunks: usize) {
         let (Table { rows, columns, tile, .. }, pass) = (table, &self.kernel.passes(true)[0]);
-        let (height, tiles, target) = (ADDING_THREADS / tile, table.tiles(), self.kernel.stores[0].argument);
+        let (Schedule { width, height, lanes, .. }, tiles) = (self.schedule, table.tiles());
+        let each_sum = format!("for (I at = threadIdx.x; at < {}; at += {ADDING_THREADS})", rows * tile);
         emit!(self, "f32* const sums = shared<f32>(0);");
+        emit!(self, "{each_sum} sums[at] = 0;");
+        emit!(self, "__syncthreads();");
         emit!(
             self,
-            "const I x = threadIdx.x % {tile}, y = threadIdx.x / {tile}, column = block % {tiles} * {tile} + x;"
+            "const I left = block % {tiles} * {tile}, top = block / {tiles} * {height} + threadIdx.x / {width};"
         );
-        emit!(self, "for (I row = y; row < {rows}; row += {height}) sums[row * {tile} + x] = 0;");
-        emit!(self, "__syncthreads();");
-        emit!(self, "const I end = column < {columns} ? extent / {} : 0;", columns * self.schedule.lanes);
-        emit!(self, "for (I row = block / {tiles} * {height} + y; row < end; row += {}) {{", chunks * height);
+        emit!(self, "for (I row = top; row < extent / {}; row += {}) {{", columns * lanes, chunks * height);
         self.declare(&pass.elements);
-        self.sweep(pass, true, "column", None);
+        self.sweep(pass, true, "left", (columns % tile != 0).then_some(columns));
         emit!(self, "}}");
         emit!(self, "__syncthreads();");
-        emit!(self, "for (I row = y; row < {rows}; row += {height}) {{");
-        emit!(self, "const f32 sum = sums[row * {tile} + x];");
-        emit!(self, "if (sum != 0) add_atomically(a{target} + row * {columns} + column, sum);");
-        emit!(self, "}}");
+        let target = format!("a{} + at / {tile} * {columns} + left + at % {tile}", self.kernel.stores[0].argument);
+        emit!(self, "{each_sum} if (sums[at] != 0) add_atomically({target}, sums[at]);");
     }
 }

@@ -81,6 +81,7 @@ pub(super) fn map(op: MapOp, operands: &[String], source: DType, target: DType) 
     let (a, b) = (&operands[0], &operands[operands.len().min(2) - 1]);
     let exact = match (op, source) {
         (MapOp::Cast, _) => return cast(a, source, target),
+        (MapOp::QuickExp, _) => return map(MapOp::Exp, operands, source, target),
         (MapOp::Select, _) => return format!("select({}, {b}, {a})", operands[2]),
         (_, Bool) => return on_bools(op, a, b),
         (_, I64 | U64) => return on_pairs(op, operands, source),
