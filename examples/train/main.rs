@@ -23,7 +23,7 @@ use std::{
 };
 
 /// About a minute on two cores.
-const FIRST_LOOK_STEPS: usize = 1000;
+const FIRST_LOOK_STEPS: usize = 750;
 const WARMUP_STEPS: usize = 100;
 const PEAK_LR: f64 = 1e-3;
 const FINAL_LR: f64 = 1e-4;
@@ -47,7 +47,7 @@ struct Args {
     /// [default: small]
     #[arg(long, value_enum)]
     preset: Option<Preset>,
-    /// [default: the preset's, or 1,000 with neither a file nor a preset]
+    /// [default: the preset's, or 750 with neither a file nor a preset]
     #[arg(long)]
     steps: Option<NonZero<usize>>,
     /// The folder for model.safetensors, loss.svg, and checkpoint.safetensors, from which a run resumes
