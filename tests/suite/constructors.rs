@@ -28,7 +28,10 @@ fn every_dtype_goes_through_a_kernel_and_back() {
     macro_rules! extremes {
         ($($element:ty),+) => {$(check([<$element>::MIN, <$element>::MAX]);)+};
     }
-    extremes!(u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64);
+    extremes!(u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32);
+    if has_f64() {
+        extremes!(f64);
+    }
     check([true, false]);
 }
 

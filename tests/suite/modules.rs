@@ -67,12 +67,12 @@ fn the_derive_names_state_by_its_path_and_passes_over_the_rest() {
 
 #[test]
 fn moves_and_casts_reach_buffers_and_leave_integers_alone() {
-    let model = everything().to(Device::best()).to_dtype(DType::F64);
+    let model = everything().to(Device::best()).to_dtype(DType::BF16);
     let kind = |x: Tensor| (x.dtype(), x.device());
-    assert!(model.parameters().iter().all(|parameter| kind(parameter.tensor()) == (DType::F64, Device::best())));
+    assert!(model.parameters().iter().all(|parameter| kind(parameter.tensor()) == (DType::BF16, Device::best())));
     assert_eq!(
         [&model.cache, &model.count].map(|buffer| kind(buffer.tensor())),
-        [DType::F64, DType::I64].map(|dtype| (dtype, Device::best()))
+        [DType::BF16, DType::I64].map(|dtype| (dtype, Device::best()))
     );
 }
 

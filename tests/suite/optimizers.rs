@@ -17,7 +17,12 @@ fn descend(optimizer: &mut impl Optimizer, steps: usize) -> Tensor {
 }
 
 fn weights() -> Vec<Param> {
-    vec![Param::new(vector(&START))]
+    vec![Param::new(if has_f64() { vector(&START) } else { vector(&START.map(|start| start as f32)) })]
+}
+
+/// For the dtype of the weights.
+fn tolerance() -> f64 {
+    if has_f64() { 1e-12 } else { 1e-5 }
 }
 
 /// Twenty steps of `rule(weight, state, step)`.
@@ -36,9 +41,9 @@ fn adam_direction(gradient: f64, [m, v]: &mut [f64; 2], step: i32) -> f64 {
 #[test]
 fn adam_decays_through_the_gradient_and_adamw_beside_it() {
     let adam = expected(|w, state, step| w - 0.1 * adam_direction(w.cos() + 0.3 * w, state, step));
-    assert_close(&descend(&mut Adam::new(weights(), 0.1).weight_decay(0.3), 20), &adam, 1e-12);
+    assert_close(&descend(&mut Adam::new(weights(), 0.1).weight_decay(0.3), 20), &adam, tolerance());
     let adamw = expected(|w, state, step| w * (1.0 - 0.1 * 0.01) - 0.1 * adam_direction(w.cos(), state, step));
-    assert_close(&descend(&mut AdamW::new(weights(), 0.1), 20), &adamw, 1e-12);
+    assert_close(&descend(&mut AdamW::new(weights(), 0.1), 20), &adamw, tolerance());
 }
 
 #[test]
@@ -52,7 +57,7 @@ fn sgd_with_nesterov_momentum_in_a_group() {
     assert_close(
         &descend(&mut Sgd::new(Vec::new(), 0.1).momentum(0.9).nesterov(true).group(group), 20),
         &nesterov,
-        1e-12,
+        tolerance(),
     );
 }
 
@@ -103,5 +108,9 @@ fn an_optimizer_of_ones_own_needs_only_an_update() {
             Ok(())
         }
     }
-    assert_close(&descend(&mut Sign(weights(), 0.01), 20), &expected(|w, _, _| w - 0.01 * w.cos().signum()), 1e-12);
+    assert_close(
+        &descend(&mut Sign(weights(), 0.01), 20),
+        &expected(|w, _, _| w - 0.01 * w.cos().signum()),
+        tolerance(),
+    );
 }
