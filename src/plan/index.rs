@@ -237,7 +237,7 @@ impl Index {
             .find_map(|(factor, (high, low))| low.is_within(factor).then_some((factor, high, low)))
     }
 
-    fn as_atom(&self) -> Option<&Atom> {
+    pub fn as_atom(&self) -> Option<&Atom> {
         match &*self.terms {
             [(atom, 1)] if self.constant == 0 => Some(atom),
             _ => None,
@@ -303,7 +303,8 @@ impl Index {
         (!varies).then_some((first, step))
     }
 
-    pub fn evaluate(&self, leaf: &impl Fn(&Atom) -> i64) -> i64 {
+    #[cfg(test)]
+    fn evaluate(&self, leaf: &impl Fn(&Atom) -> i64) -> i64 {
         let value = |atom: &Atom| match atom {
             Atom::Var(..) | Atom::Value(..) => leaf(atom),
             Atom::Div(operand, divisor) => operand.evaluate(leaf) / divisor,

@@ -21,10 +21,12 @@ impl Importer {
         let [q, k, v] = [0, 1, 2].map(|at| &self.terms[inputs[at]]);
         let (queries, keys, features, dtype) = (q.shape[2], k.shape[2], q.shape[3], q.dtype);
         let forward = matches!(part, AttentionPart::Stats | AttentionPart::Output);
+        let fits = match self.capabilities.is_gpu() {
+            true => dtype.is_half() && features % 8 == 0 && features <= 128,
+            false => dtype.computed_in() == DType::F32,
+        };
         let fused = self.capabilities.attention
-            && dtype.is_half()
-            && features % 8 == 0
-            && features <= 128
+            && fits
             && v.shape[3] == features
             && queries > 1
             && keys > 1
@@ -76,8 +78,10 @@ impl Importer {
         // Libraries tile over channels, and waste most of a tile on a grey image, whose windows are few enough to store.
         let [_, weight, _] = part.in_roles([&*a.shape, &*b.shape], shape);
         let is_shallow = convolution.groups == 1 && weight[1] < 4 && layout::numel(&weight[1..]) <= weight[0];
+        // With one filter to a group, the windows are reduced as they are read.
+        let is_depthwise = convolution.groups > 1 && convolution.groups as usize == weight[0];
         if !self.capabilities.convolution
-            || is_shallow
+            || if self.capabilities.is_gpu() { is_shallow } else { is_depthwise }
             || dtype.computed_in() != DType::F32
             || largest > i32::MAX as usize
         {
@@ -114,7 +118,7 @@ impl Importer {
 
     pub fn scan(&mut self, fold: Fold, source: Id) -> Id {
         let (shape, dtype) = (&self.terms[source].shape, self.terms[source].dtype);
-        if self.capabilities.multiprocessors.is_some() && shape[0] < FEW_SCANS && shape[1] > 4 * SCAN_PIECE {
+        if self.capabilities.is_gpu() && shape[0] < FEW_SCANS && shape[1] > 4 * SCAN_PIECE {
             return self.expand(&[source], |x| x[0].scan_in_pieces(fold, SCAN_PIECE));
         }
         self.call_on_rows(Routine::Scan(fold), source, dtype)

@@ -35,13 +35,15 @@ impl Importer {
         if is_reduction {
             return self.sum_of_products(inputs, shape, dtype);
         }
-        if source.is_half() && !self.capabilities.half_matmul {
+        // The CPU converts a tile at a time.
+        if source.is_half() && !self.capabilities.half_matmul && self.capabilities.is_gpu() {
             return self.expand(inputs, |x| {
                 let bias = x.get(2).map(Value::widened);
                 x[0].widened().matmul(&x[1].widened(), bias.as_ref(), DType::F32, tf32).cast(dtype)
             });
         }
-        let pads = (source.is_half() || (tf32 && self.capabilities.half_matmul))
+        let pads = self.capabilities.half_matmul
+            && (source.is_half() || tf32)
             && m.min(k).min(n) >= PADDED_SIZE
             && layout::numel(shape).saturating_mul(k) >= PADDED_PRODUCTS;
         let lies_along_rows = |id: Id| self.terms[id].memory_order()[rank - 1] == rank - 1;
@@ -105,7 +107,7 @@ impl Importer {
             let (a, b) = (with_one_at(x[0].widened(), rank - 1), with_one_at(x[1].widened().t(), rank - 2));
             if has_one_row { b * a } else { a * b }
         });
-        let is_small = self.capabilities.multiprocessors.is_some() && outputs * k <= ONE_KERNEL_ELEMENTS;
+        let is_small = self.capabilities.is_gpu() && outputs * k <= ONE_KERNEL_ELEMENTS;
         let sums = if k == 1 {
             products
         } else if has_one_row && is_small && k <= outputs.max(1024) {

@@ -50,6 +50,7 @@ pub(crate) struct Capabilities {
     /// A longer block is several buffers of this length, and nothing may lie across two.
     pub buffer_bytes: usize,
     pub f64: bool,
+    /// It has tensor cores.
     pub half_matmul: bool,
     pub matmul_bias: bool,
     pub attention: bool,
@@ -68,10 +69,14 @@ impl Capabilities {
         f64: true,
         half_matmul: false,
         matmul_bias: true,
-        attention: false,
-        ragged_attention_grad: false,
-        convolution: false,
+        attention: true,
+        ragged_attention_grad: true,
+        convolution: true,
     };
+
+    pub fn is_gpu(self) -> bool {
+        self.multiprocessors.is_some()
+    }
 
     /// What to try when a library refuses a call, in turn. The last has only the calls that are never refused.
     pub fn fallbacks(self) -> [Capabilities; 2] {

@@ -48,8 +48,7 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
     let accesses: Vec<Vec<(usize, bool)>> = steps.iter().map(accesses).collect();
     let last_use = last_uses(&accesses, storages.len());
     let temporaries = (0..storages.len()).filter(|&id| owners[id] == id && sites[id].is_none());
-    let share =
-        device.multiprocessors.is_none() || temporaries.map(|id| storages[id].bytes).sum::<usize>() > UNSHARED_BYTES;
+    let share = !device.is_gpu() || temporaries.map(|id| storages[id].bytes).sum::<usize>() > UNSHARED_BYTES;
 
     let mut lodgers = vec![Vec::new(); storages.len()];
     if share && device.buffer_bytes == usize::MAX {

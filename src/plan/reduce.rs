@@ -27,7 +27,7 @@ impl Importer {
         let extent = axes.extent(&shape);
         let outputs = term.numel() / extent;
         let along_rows = order.iter().rfind(|&&dim| shape[dim] > 1).is_none_or(|&dim| axes.contains(dim));
-        let small = self.capabilities.multiprocessors.is_some() && term.numel() <= STRIDED_ELEMENTS;
+        let small = self.capabilities.is_gpu() && term.numel() <= STRIDED_ELEMENTS;
 
         let order = [&kept[..], &reduced[..]].concat();
         let permuted = self.terms.permute(source, &order);

@@ -8,6 +8,7 @@ use super::{
     terms::{Id, Kind, MAX_DEPTH, Term, Terms},
 };
 use crate::graph::{MapOp, Op};
+use rustc_hash::FxHashSet;
 
 /// A term of up to this many ops is redone by each user.
 const CHEAP_OPS: usize = 30;
@@ -60,6 +61,9 @@ fn stage_by_cost(terms: &Terms, demands: &[Demand], capabilities: Capabilities, 
                 if costs[term.inputs[0]].unfolded.is_some_and(|smaller| stage(staged, smaller)) {
                     return false;
                 }
+                if stage_small_sources(terms, term, &costs, staged) {
+                    return false;
+                }
                 let computed = beneath_views(terms, term.inputs[0]);
                 is_final &= staged[computed] || terms[computed].window.is_none() || !counts_tensors;
                 staged[computed] |= terms[computed].window.is_some();
@@ -98,6 +102,23 @@ fn stage_by_cost(terms: &Terms, demands: &[Demand], capabilities: Capabilities, 
         costs[id] = cost;
     }
     is_final
+}
+
+/// Stages the costly terms that are inlined in a reduction's source and smaller than its result, if there are any.
+fn stage_small_sources(terms: &Terms, reduction: &Term, costs: &[Cost], staged: &mut [bool]) -> bool {
+    let (mut open, mut seen, mut found) = (vec![reduction.inputs[0]], FxHashSet::default(), false);
+    while let Some(id) = open.pop() {
+        let term = &terms[id];
+        if staged[id] || costs[id].ops < PHILOX_OPS || !seen.insert(id) {
+            continue;
+        }
+        if term.window == Some((id, 0)) && term.numel() < reduction.numel() {
+            found |= stage(staged, id);
+        } else {
+            open.extend(&term.inputs);
+        }
+    }
+    found
 }
 
 /// Whether the term was not a stage before.

@@ -15,15 +15,8 @@ use crate::{
 };
 
 /// An H200 with cuDNN.
-const GPU: Capabilities = Capabilities {
-    multiprocessors: Some(132),
-    resident_row: 8192,
-    half_matmul: true,
-    attention: true,
-    ragged_attention_grad: true,
-    convolution: true,
-    ..Capabilities::CPU
-};
+const GPU: Capabilities =
+    Capabilities { multiprocessors: Some(132), resident_row: 8192, half_matmul: true, ..Capabilities::CPU };
 
 /// A computed tensor of this shape, which a plan takes as an input.
 fn input(shape: &[usize]) -> Tensor {

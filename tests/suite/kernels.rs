@@ -82,6 +82,15 @@ fn matmuls_in_every_layout() {
 }
 
 #[test]
+fn a_few_rows_or_many_times_a_large_matrix() {
+    for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 1e-2)] {
+        for rows in [3, 531] {
+            check(dtype, tolerance, &[&[rows, 263], &[523, 263], &[523]], |x| linear(&x[0], &x[1], Some(&x[2])));
+        }
+    }
+}
+
+#[test]
 fn f32_matmul_keeps_all_its_bits_unless_tf32_is_allowed() {
     let (x, identity) =
         (noise(&[256, 256], 1).to_dtype(DType::F32).to(Device::best()), Tensor::eye(256).to(Device::best()));
@@ -126,9 +135,10 @@ fn scans_and_sorts() {
 #[test]
 fn convolutions_and_both_their_gradients() {
     let plain = ConvOptions::new;
-    let cases: [(&[usize], &[usize], ConvOptions); 5] = [
+    let cases: [(&[usize], &[usize], ConvOptions); 6] = [
         (&[3, 17, 31, 29], &[13, 17, 3, 3], plain().padding(1)),
         (&[2, 3, 67, 61], &[16, 3, 7, 7], plain().stride(2).padding(3)),
+        (&[1, 6, 41, 5], &[134, 3, 3, 4], plain().groups(2).stride((3, 1)).dilation(2).padding(4)),
         (&[5, 64, 13, 11], &[32, 64, 1, 1], plain().stride((2, 3))),
         (&[2, 14, 23, 19], &[14, 1, 3, 5], plain().groups(14).dilation((2, 1)).padding_same()),
         (&[2, 12, 17, 17], &[9, 4, 2, 2], plain().groups(3).padding_same()),

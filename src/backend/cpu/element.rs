@@ -1,7 +1,9 @@
 //! Moves elements between memory, where they have their dtype, and tiles, where they have one of five lane types.
 
+use super::simd::{next_vector, widest};
 use crate::{DType, dtype::with_element};
 use half::{bf16, f16};
+use std::ptr;
 
 /// Evaluates the body with `$lane` as the type that tiles of a dtype hold.
 macro_rules! with_lane {
@@ -57,8 +59,36 @@ stored!(f16, bf16 => f32: Self::from_f32, std::ops::Add::add);
 stored!(f32 => f32: std::convert::identity, std::ops::Add::add);
 stored!(f64 => f64: std::convert::identity, std::ops::Add::add);
 
-/// `(lanes, memory, step, count)`: moves `count` lanes to or from elements that are `step` apart.
-pub(super) type Transfer = unsafe fn(*mut u8, *mut u8, isize, usize);
+/// `count` runs of `len` elements that are `step` apart. Their lanes lie one after another.
+#[derive(Clone, Copy)]
+pub(super) struct Runs {
+    pub count: usize,
+    pub len: usize,
+    pub step: i64,
+    pub first: i64,
+    pub per_run: i64,
+    /// If not null, what each run adds to `first`, in place of `per_run`.
+    pub starts: *const i64,
+    /// If not null, whether each run is stored.
+    pub mask: *const u8,
+}
+
+impl Runs {
+    pub fn one(first: i64, len: usize, step: i64) -> Runs {
+        Runs { count: 1, len, step, first, per_run: 0, starts: ptr::null(), mask: ptr::null() }
+    }
+
+    #[inline(always)]
+    pub unsafe fn start(&self, run: usize) -> isize {
+        // SAFETY: the caller vouches for a start for each run.
+        let own =
+            if self.starts.is_null() { run as i64 * self.per_run } else { unsafe { self.starts.add(run).read() } };
+        (self.first + own) as isize
+    }
+}
+
+/// `(lanes, memory, runs)`: moves lanes to or from memory.
+pub(super) type Transfer = unsafe fn(*mut u8, *mut u8, &Runs);
 
 pub(super) fn loader(dtype: DType) -> Transfer {
     with_element!(dtype, T => load::<T>)
@@ -68,30 +98,64 @@ pub(super) fn storer(dtype: DType, add: bool) -> Transfer {
     with_element!(dtype, T => if add { store::<T, true> } else { store::<T, false> })
 }
 
-unsafe fn load<T: Stored>(lanes: *mut u8, memory: *mut u8, step: isize, count: usize) {
-    let memory = memory.cast::<T>();
+unsafe fn load<T: Stored>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
+    let (Runs { count, len, step, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
     // SAFETY: the caller vouches for both ranges.
-    unsafe {
-        let lanes = std::slice::from_raw_parts_mut(lanes.cast::<T::Lane>(), count);
-        match step {
-            0 => lanes.fill(memory.read().widen()),
-            1 => lanes.iter_mut().enumerate().for_each(|(at, lane)| *lane = memory.add(at).read().widen()),
-            _ => lanes.iter_mut().zip(0..).for_each(|(lane, at)| *lane = memory.offset(at * step).read().widen()),
-        }
-    }
+    widest(
+        #[inline(always)]
+        move || unsafe {
+            let read = |at: isize| memory.offset(at).read().widen();
+            if len == 1 {
+                return (0..count).for_each(|run| lanes.add(run).write(read(runs.start(run))));
+            }
+            for run in 0..count {
+                let (start, lanes) = (runs.start(run), lanes.add(run * len));
+                match step {
+                    1 => update(lanes, memory.offset(start), len, |_, element| element.widen()),
+                    _ => (0..len).for_each(|at| lanes.add(at).write(read(start + at as isize * step as isize))),
+                }
+            }
+        },
+    );
 }
 
-unsafe fn store<T: Stored, const ADD: bool>(lanes: *mut u8, memory: *mut u8, step: isize, count: usize) {
+unsafe fn store<T: Stored, const ADD: bool>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
+    let (Runs { count, len, step, mask, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
+    // SAFETY: the caller vouches for both ranges.
+    widest(
+        #[inline(always)]
+        move || unsafe {
+            let stored = |element: *mut T, lane| if ADD { element.read().plus(lane) } else { T::narrow(lane) };
+            for run in (0..count).filter(|&run| mask.is_null() || mask.add(run).read() != 0) {
+                let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * len));
+                if step == 1 {
+                    update(first, lanes, len, stored);
+                } else {
+                    for at in 0..len {
+                        let element = first.offset(at as isize * step as isize);
+                        element.write(stored(element, lanes.add(at).read()));
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// Sets each of the target's elements from the source's. The two are apart, or the same.
+#[inline(always)]
+unsafe fn update<A: Copy, B>(target: *mut B, source: *const A, len: usize, new: impl Fn(*mut B, A) -> B) {
+    // A vector at a time, which suits short runs better than the compiler's unrolled loop.
+    const LANES: usize = 16;
+    let whole = len / LANES * LANES;
     // SAFETY: the caller vouches for both ranges.
     unsafe {
-        let put = |at: isize, lane: T::Lane| {
-            let element = memory.cast::<T>().offset(at);
-            element.write(if ADD { element.read().plus(lane) } else { T::narrow(lane) });
-        };
-        let lanes = std::slice::from_raw_parts(lanes.cast::<T::Lane>(), count).iter().zip(0..);
-        match step {
-            1 => lanes.for_each(|(&lane, at)| put(at, lane)),
-            _ => lanes.for_each(|(&lane, at)| put(at * step, lane)),
+        for start in (0..whole).step_by(LANES) {
+            let (target, sources) = (target.add(start), source.add(start).cast::<[A; LANES]>().read());
+            target.cast::<[B; LANES]>().write(std::array::from_fn(|at| new(target.add(at), sources[at])));
+            next_vector();
+        }
+        for at in 0..len % LANES {
+            target.add(whole + at).write(new(target.add(whole + at), source.add(whole + at).read()));
         }
     }
 }

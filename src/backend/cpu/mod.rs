@@ -1,28 +1,31 @@
-//! The CPU: fused kernels run over cache-sized tiles, an instruction at a time, each a vector loop.
+//! The CPU: fused kernels and routines, each over tiles that fit the cache.
 
+mod attention;
+mod convolution;
 mod element;
-mod loops;
+mod fused;
+mod heap;
 mod math;
 mod matmul;
+mod matrix;
+mod panels;
 mod parallel;
-mod philox;
-mod program;
 #[cfg(test)]
 mod replay;
 mod rows;
+mod scratch;
 mod simd;
-mod tile;
-mod walk;
+#[cfg(test)]
+mod tests;
 
 use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault};
 use crate::{
     Result,
-    memory::{ALIGNMENT, Address, Allocator},
+    memory::{Address, Allocator},
     plan::{Capabilities, Plan, Routine, Work},
 };
-use program::Program;
+use fused::Program;
 use std::{
-    alloc::{self, Layout},
     ptr,
     sync::Arc,
     time::{Duration, Instant},
@@ -42,21 +45,6 @@ fn pointer<T>(address: Address) -> *mut T {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
-struct Heap;
-
-impl Allocator for Heap {
-    fn allocate(&self, bytes: usize) -> Option<Address> {
-        // SAFETY: the pool never asks for zero bytes.
-        let block = unsafe { alloc::alloc(Layout::from_size_align(bytes, ALIGNMENT).ok()?) };
-        (!block.is_null()).then(|| block.expose_provenance() as Address)
-    }
-
-    fn free(&self, address: Address, bytes: usize) {
-        // SAFETY: `allocate` made this block, with this layout.
-        unsafe { alloc::dealloc(pointer(address), Layout::from_size_align_unchecked(bytes, ALIGNMENT)) }
-    }
-}
-
 impl Backend for Cpu {
     fn name(&self) -> String {
         format!("CPU with {} threads", rayon::current_num_threads())
@@ -67,7 +55,7 @@ impl Backend for Cpu {
     }
 
     fn allocator(&self) -> Box<dyn Allocator> {
-        Box::new(Heap)
+        Box::<heap::Heap>::default()
     }
 
     fn faults(&self) -> &[Fault] {
@@ -90,7 +78,7 @@ impl Backend for Cpu {
 
     fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>> {
         let programs = plan.steps.iter().map(|step| match &step.work {
-            Work::Kernel(kernel, members) => Some(Program::new(kernel, members[0].extent)),
+            Work::Kernel(kernel, members) => Some(Program::new(kernel, members)),
             Work::Call(_) => None,
         });
         Ok(Box::new(Compiled { plan: plan.clone(), programs: programs.collect(), faults: &self.faults }))
@@ -128,13 +116,16 @@ impl Executable for Compiled {
 
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
         match (&self.plan.steps[step].work, &self.programs[step]) {
-            (Work::Kernel(_, members), Some(program)) => tile::run(program, members, bindings, self.faults),
+            (Work::Kernel(_, members), Some(program)) => fused::run(program, members, bindings, self.faults),
             (Work::Kernel(..), None) => unreachable!("each kernel has a program"),
             (Work::Call(call), _) => match call.routine {
                 Routine::Matmul { .. } => matmul::run(call, bindings),
+                Routine::Attention(attention) => attention::forward(attention, call, bindings),
+                Routine::AttentionGrad(attention) => attention::backward(attention, call, bindings),
+                Routine::Convolution(convolution, part) => convolution::run(convolution, part, call, bindings),
                 Routine::Scan(fold) => rows::scan(fold, call, bindings),
                 Routine::Argsort { descending } => rows::argsort(descending, call, bindings),
-                _ => unreachable!("the CPU's capabilities offer no other routine"),
+                Routine::Custom(_) => unreachable!("the CPU runs a custom kernel's closure instead"),
             },
         }
         Ok(())

@@ -3,21 +3,33 @@
 //! A plan runs under the device's lock. A caller that stole jobs while it waited, as `par_iter` does, could pick up one
 //! that reads a tensor, and deadlock. Here the caller takes tasks itself and waits only for those already begun.
 
+use parking_lot::Mutex;
 use std::{
+    hint,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
     thread,
+    time::{Duration, Instant},
 };
 
+/// How long a helper looks for the next loop. Waking one that sleeps takes longer than many kernels do.
+const LINGER: Duration = Duration::from_micros(200);
+
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
+
+static LATEST: Mutex<Option<Arc<Job>>> = Mutex::new(None);
+static JOBS: AtomicUsize = AtomicUsize::new(0);
+/// Those that are working or lingering.
+static HELPERS: AtomicUsize = AtomicUsize::new(0);
 
 struct Job {
     /// Dangles once every task has finished, so it is used only after claiming one.
     task: *const Task<'static>,
-    count: usize,
-    claimed: AtomicUsize,
+    /// A run of tasks for each thread, which then meets the data that it wrote in the loop before.
+    shares: Vec<Mutex<Range<usize>>>,
     finished: AtomicUsize,
 }
 
@@ -36,34 +48,76 @@ impl Drop for AbortOnUnwind {
 }
 
 impl Job {
-    fn work(&self) {
+    /// Does its own share from the front, then the others' from the back.
+    fn work(&self, seat: usize) {
         let guard = AbortOnUnwind;
-        while let index = self.claimed.fetch_add(1, Ordering::Relaxed)
-            && index < self.count
-        {
-            // SAFETY: this task is unfinished, so `for_each` has not returned.
-            unsafe { (*self.task)(index) };
-            self.finished.fetch_add(1, Ordering::Release);
+        for (turn, share) in self.shares.iter().cycle().skip(seat).take(self.shares.len()).enumerate() {
+            let claim = || if turn == 0 { share.lock().next() } else { share.lock().next_back() };
+            while let Some(index) = claim() {
+                // SAFETY: this task is unfinished, so `for_each` has not returned.
+                unsafe { (*self.task)(index) };
+                self.finished.fetch_add(1, Ordering::Release);
+            }
         }
         std::mem::forget(guard);
     }
 }
 
-/// Calls `task` with each of `0..count`, on several threads if the work is `worth_sharing`.
-pub(super) fn for_each(count: usize, worth_sharing: bool, task: &Task<'_>) {
-    let threads = if worth_sharing { rayon::current_num_threads().min(count) } else { 1 };
+fn help() {
+    let seat = HELPERS.fetch_add(1, Ordering::Relaxed) + 1;
+    loop {
+        let seen = JOBS.load(Ordering::Acquire);
+        let job = LATEST.lock().clone();
+        job.into_iter().for_each(|job| job.work(seat));
+        let deadline = Instant::now() + LINGER;
+        wait_until(|| JOBS.load(Ordering::Relaxed) != seen || Instant::now() > deadline);
+        if JOBS.load(Ordering::Relaxed) == seen {
+            HELPERS.fetch_sub(1, Ordering::Relaxed);
+            return;
+        }
+    }
+}
+
+fn wait_until(is_over: impl Fn() -> bool) {
+    for _ in 0..256 {
+        if is_over() {
+            return;
+        }
+        hint::spin_loop();
+    }
+    while !is_over() {
+        thread::yield_now();
+    }
+}
+
+/// How many threads to cut work for.
+pub(super) fn threads(worth_sharing: bool) -> usize {
+    if worth_sharing { rayon::current_num_threads() } else { 1 }
+}
+
+/// Calls `task` with each of `0..count`, on up to this many threads.
+pub(super) fn for_each(count: usize, threads: usize, task: &Task<'_>) {
+    let threads = threads.min(count);
     if threads <= 1 {
         return (0..count).for_each(task);
     }
     // SAFETY: only the lifetime changes, and the wait below outlasts every call.
     let task = unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task) };
-    let job = Arc::new(Job { task, count, claimed: AtomicUsize::new(0), finished: AtomicUsize::new(0) });
-    for _ in 1..threads {
-        let job = job.clone();
-        rayon::spawn(move || job.work());
-    }
-    job.work();
-    while job.finished.load(Ordering::Acquire) < count {
-        thread::yield_now();
-    }
+    let shares = (0..threads).map(|seat| Mutex::new(share(count, seat, threads))).collect();
+    let job = Arc::new(Job { task, shares, finished: AtomicUsize::new(0) });
+    *LATEST.lock() = Some(job.clone());
+    JOBS.fetch_add(1, Ordering::Release);
+    (HELPERS.load(Ordering::Relaxed) + 1..threads).for_each(|_| rayon::spawn(help));
+    job.work(0);
+    wait_until(|| job.finished.load(Ordering::Acquire) == count);
+}
+
+/// One of `parts` nearly equal runs of `0..count`.
+pub(super) fn share(count: usize, part: usize, parts: usize) -> Range<usize> {
+    count * part / parts..count * (part + 1) / parts
+}
+
+/// Runs of this length, the last perhaps shorter.
+pub(super) fn cut(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(length).map(move |start| start..range.end.min(start + length))
 }

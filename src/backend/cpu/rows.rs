@@ -70,7 +70,7 @@ fn for_each_row<T, R>(call: &Call, bindings: &Bindings, work: impl Fn(&[T], &mut
     let (input, output) = (&call.inputs[0], &call.outputs[0]);
     let (rows, len) = (input.shape[0], input.shape[1]);
     let per_task = TASK_ELEMENTS.div_ceil(len);
-    parallel::for_each(rows.div_ceil(per_task), rows * len > 2 * TASK_ELEMENTS, &|task| {
+    parallel::for_each(rows.div_ceil(per_task), parallel::threads(rows * len > 2 * TASK_ELEMENTS), &|task| {
         for row in task * per_task..rows.min((task + 1) * per_task) {
             // SAFETY: the matrices are row-major and apart, their elements have these sizes, and the row is this task's.
             unsafe {

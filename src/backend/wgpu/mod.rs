@@ -44,7 +44,8 @@ pub(crate) fn capabilities(hardware: Hardware) -> Capabilities {
         kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,
         buffer_bytes: hardware.buffer_bytes,
         f64: hardware.f64,
-        convolution: true,
+        attention: false,
+        ragged_attention_grad: false,
         ..Capabilities::CPU
     }
 }

@@ -1,22 +1,15 @@
-//! The vector loop of each map and each fold.
+//! The vector loop of each map.
 
-use super::{element::with_lane, math, simd::widest};
-use crate::{
-    DType,
-    graph::{Fold, MapOp},
+use super::{
+    super::{element::with_lane, math, simd::widest},
+    folds::Lane,
 };
+use crate::{DType, graph::MapOp};
 use half::{bf16, f16};
-use std::slice;
+use std::{hint::select_unpredictable, slice};
 
 /// `(target, operands, count)`. The target overlaps no operand; an operand that is not used may dangle.
 pub(super) type Map = unsafe fn(*mut u8, [*const u8; 3], usize);
-
-pub(super) struct Folds {
-    /// `(target, source, rows, columns)`: folds each row into its element of the target.
-    pub rows: unsafe fn(*mut u8, *const u8, usize, usize),
-    /// Likewise, each column.
-    pub columns: unsafe fn(*mut u8, *const u8, usize, usize),
-}
 
 /// The loop of `|a: A, b: B, c: C| -> O`, in as many operands as are given.
 macro_rules! map {
@@ -52,7 +45,8 @@ macro_rules! ordered {
             MapOp::Min => map!(|a: $T, b: $T| -> $T { a.lesser(b) }),
             MapOp::Add => map!(|a: $T, b: $T| -> $T { a.plus(b) }),
             MapOp::Mul => map!(|a: $T, b: $T| -> $T { a.times(b) }),
-            MapOp::Select => map!(|mask: u8, a: $T, b: $T| -> $T { if mask != 0 { a } else { b } }),
+            // With an `if`, the compiler chooses between the addresses, and gathers.
+            MapOp::Select => map!(|mask: u8, a: $T, b: $T| -> $T { select_unpredictable(mask != 0, a, b) }),
             $($arms)+
             op => unreachable!("{op:?} is not defined on {}", stringify!($T)),
         }
@@ -169,115 +163,4 @@ pub(super) fn narrowing(dtype: DType) -> Option<Map> {
         DType::I32 => map!(|x: i64| -> i64 { (x as i32).into() }),
         DType::Bool | DType::U64 | DType::I64 | DType::F32 | DType::F64 => return None,
     })
-}
-
-/// The four ops that reductions fold with.
-trait Lane: Copy + PartialOrd {
-    fn plus(self, other: Self) -> Self;
-    fn times(self, other: Self) -> Self;
-
-    #[inline(always)]
-    fn is_unordered(self) -> bool {
-        self.partial_cmp(&self).is_none()
-    }
-
-    #[inline(always)]
-    fn greater(self, other: Self) -> Self {
-        if (self > other) | self.is_unordered() { self } else { other }
-    }
-
-    #[inline(always)]
-    fn lesser(self, other: Self) -> Self {
-        if (self < other) | self.is_unordered() { self } else { other }
-    }
-
-    #[inline(always)]
-    fn fold<const FOLD: u8>(self, other: Self) -> Self {
-        match FOLD {
-            SUM => self.plus(other),
-            PROD => self.times(other),
-            MAX => self.greater(other),
-            _ => self.lesser(other),
-        }
-    }
-}
-
-const SUM: u8 = 0;
-const PROD: u8 = 1;
-const MAX: u8 = 2;
-const MIN: u8 = 3;
-
-macro_rules! lanes {
-    ($($lane:ty),+: $plus:expr, $times:expr) => {$(
-        impl Lane for $lane {
-            #[inline(always)]
-            fn plus(self, other: Self) -> Self {
-                $plus(self, other)
-            }
-            #[inline(always)]
-            fn times(self, other: Self) -> Self {
-                $times(self, other)
-            }
-        }
-    )+};
-}
-
-lanes!(f32, f64: std::ops::Add::add, std::ops::Mul::mul);
-lanes!(i64, u64: Self::wrapping_add, Self::wrapping_mul);
-lanes!(u8: std::ops::BitOr::bitor, std::ops::BitAnd::bitand);
-
-pub(super) fn folds(fold: Fold, dtype: DType) -> Folds {
-    fn of<T: Lane, const FOLD: u8>() -> Folds {
-        Folds { rows: fold_rows::<T, FOLD>, columns: fold_columns::<T, FOLD> }
-    }
-    with_lane!(dtype, T => match fold {
-        Fold::Sum => of::<T, SUM>(),
-        Fold::Prod => of::<T, PROD>(),
-        Fold::Max => of::<T, MAX>(),
-        Fold::Min => of::<T, MIN>(),
-    })
-}
-
-unsafe fn fold_rows<T: Lane, const FOLD: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
-    // The same on every processor, so that the order of a sum is too.
-    const WIDTH: usize = 16;
-    // SAFETY: the caller gives this many lanes in two separate ranges.
-    let (target, source): (&mut [T], &[T]) = unsafe {
-        (slice::from_raw_parts_mut(target.cast(), rows), slice::from_raw_parts(source.cast(), rows * columns))
-    };
-    widest(
-        #[inline(always)]
-        || {
-            for (result, row) in target.iter_mut().zip(source.chunks_exact(columns)) {
-                let (vectors, rest) = row.as_chunks::<WIDTH>();
-                if let Some((&(mut lanes), vectors)) = vectors.split_first() {
-                    for vector in vectors {
-                        (0..WIDTH).for_each(|at| lanes[at] = lanes[at].fold::<FOLD>(vector[at]));
-                    }
-                    // Opaque, or the compiler narrows the loop above to suit the halving below.
-                    let mut lanes = std::hint::black_box(lanes);
-                    for half in [8, 4, 2, 1] {
-                        (0..half).for_each(|at| lanes[at] = lanes[at].fold::<FOLD>(lanes[at + half]));
-                    }
-                    *result = result.fold::<FOLD>(lanes[0]);
-                }
-                *result = rest.iter().fold(*result, |folded, &x| folded.fold::<FOLD>(x));
-            }
-        },
-    );
-}
-
-unsafe fn fold_columns<T: Lane, const FOLD: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
-    // SAFETY: the caller gives this many lanes in two separate ranges.
-    let (target, source): (&mut [T], &[T]) = unsafe {
-        (slice::from_raw_parts_mut(target.cast(), columns), slice::from_raw_parts(source.cast(), rows * columns))
-    };
-    widest(
-        #[inline(always)]
-        || {
-            for row in source.chunks_exact(columns) {
-                target.iter_mut().zip(row).for_each(|(result, &x)| *result = result.fold::<FOLD>(x));
-            }
-        },
-    );
 }

@@ -1,6 +1,6 @@
 //! Philox-4×32-10 (Salmon et al., 2011), the counter-based generator that every back end shares.
 
-use super::simd::widest;
+use super::super::simd::widest;
 
 const BLOCKS: usize = 16;
 

@@ -1,0 +1,240 @@
+//! Convolution in `f32`, a tile of pixels at a time. Only that tile's windows are ever in memory.
+
+use super::{
+    matmul::PARALLEL_PRODUCTS,
+    matrix::Matrix,
+    panels::{DEPTH, Panels, ROWS, WIDEST_PANEL},
+    parallel::{self, cut, share},
+    scratch::with_scratch,
+    simd::widest,
+};
+use crate::{
+    backend::Bindings,
+    graph::{Convolution, ConvolutionPart, Window},
+    plan::{Call, Operand},
+};
+use parking_lot::Mutex;
+use std::{ops::Range, slice};
+
+/// The elements of a tile's windows.
+const TILE: usize = 1 << 14;
+/// The weight's gradient is summed by about this many tasks, whatever the number of threads.
+const SUMMING_TASKS: usize = 32;
+const SUMMED_PIXELS: usize = 512;
+
+/// Each tensor is channels-last, and so a matrix with a row for each pixel or filter.
+struct Layer<'a> {
+    bindings: &'a Bindings,
+    input: &'a Operand,
+    weight: &'a Operand,
+    output: &'a Operand,
+    down: Window,
+    across: Window,
+    groups: usize,
+    /// Of one group; likewise the next two.
+    channels: usize,
+    filters: usize,
+    taps: usize,
+    /// Of the output, in the whole batch.
+    pixels: usize,
+}
+
+pub(super) fn run(convolution: Convolution, part: ConvolutionPart, call: &Call, bindings: &Bindings) {
+    let [input, weight, output] = part.in_roles([&call.inputs[0], &call.inputs[1]], &call.outputs[0]);
+    let [down, across] = [0, 1].map(|axis| convolution.window(axis, &weight.shape));
+    let (groups, channels) = (convolution.groups as usize, weight.shape[1]);
+    let (filters, taps) = (weight.shape[0] / groups, channels * down.len * across.len);
+    let pixels = output.shape[0] * output.shape[2] * output.shape[3];
+    let layer = Layer { bindings, input, weight, output, down, across, groups, channels, filters, taps, pixels };
+    let threads = parallel::threads(groups * filters * taps * pixels >= PARALLEL_PRODUCTS);
+    match part {
+        ConvolutionPart::Output => layer.forward(threads),
+        ConvolutionPart::InputGrad => layer.input_gradient(threads),
+        ConvolutionPart::WeightGrad => layer.weight_gradient(threads),
+    }
+}
+
+impl Layer<'_> {
+    fn tile_pixels(&self) -> usize {
+        (TILE / self.taps).clamp(8 * ROWS, DEPTH) / ROWS * ROWS
+    }
+
+    fn inputs(&self) -> Matrix {
+        Matrix::flat(self.input, self.bindings, self.groups * self.channels)
+    }
+
+    fn weights(&self, filters: &Range<usize>) -> Matrix {
+        Matrix::flat(self.weight, self.bindings, self.taps).with_rows(filters.clone())
+    }
+
+    fn outputs(&self, filters: &Range<usize>) -> Matrix {
+        Matrix::flat(self.output, self.bindings, self.groups * self.filters).with_columns(filters.clone())
+    }
+
+    /// Each group's filters, a panel at a time.
+    fn filter_blocks(&self) -> Vec<Range<usize>> {
+        cut(0..self.groups * self.filters, self.filters).flat_map(|group| cut(group, WIDEST_PANEL)).collect()
+    }
+
+    /// Calls `visit(tap, element, len)` for each span of these pixels' windows that lies in these `rows` of an image.
+    #[inline(always)]
+    fn spans(
+        &self,
+        pixels: Range<usize>,
+        rows: &Range<usize>,
+        group: usize,
+        mut visit: impl FnMut(usize, usize, usize),
+    ) {
+        let Layer { down, across, channels, groups, taps, .. } = *self;
+        let [height, width] = [self.input.shape[2], self.input.shape[3]];
+        let [lines, line] = [self.output.shape[2], self.output.shape[3]];
+        let (mut image, mut y, mut x) =
+            (pixels.start / (lines * line), pixels.start / line % lines, pixels.start % line);
+        for pixel in 0..pixels.len() {
+            // In the padded image.
+            let left = x * across.stride;
+            for i in 0..down.len {
+                let row = (y * down.stride + i * down.dilation).wrapping_sub(down.padding);
+                if !rows.contains(&row) {
+                    continue;
+                }
+                let mut span = |j: usize, count: usize| {
+                    let source = (image * height + row) * width + left + j * across.dilation - across.padding;
+                    let tap = pixel * taps + (i * across.len + j) * channels;
+                    visit(tap, (source * groups + group) * channels, count * channels);
+                };
+                if groups == 1 && across.dilation == 1 {
+                    let first = across.padding.saturating_sub(left);
+                    let end = (across.padding + width).saturating_sub(left).min(across.len);
+                    if first < end {
+                        span(first, end - first);
+                    }
+                } else {
+                    let inside = |j: &usize| (left + j * across.dilation).wrapping_sub(across.padding) < width;
+                    (0..across.len).filter(inside).for_each(|j| span(j, 1));
+                }
+            }
+            (image, y, x) = match (x + 1 < line, y + 1 < lines) {
+                (true, _) => (image, y, x + 1),
+                (false, true) => (image, y + 1, 0),
+                (false, false) => (image + 1, 0, 0),
+            };
+        }
+    }
+
+    /// A row of taps for each pixel.
+    unsafe fn windows(&self, pixels: Range<usize>, group: usize, memory: &mut [f32]) -> Matrix {
+        let (inputs, count, mut filled) = (self.inputs(), pixels.len(), 0);
+        // SAFETY: the caller vouches that nothing writes the input.
+        let elements: &[f32] = unsafe { slice::from_raw_parts(inputs.at(0, 0), inputs.len()) };
+        self.spans(pixels, &(0..self.input.shape[2]), group, |tap, element, len| {
+            if filled < tap {
+                memory[filled..tap].fill(0.0);
+            }
+            memory[tap..tap + len].copy_from_slice(&elements[element..element + len]);
+            filled = tap + len;
+        });
+        memory[filled..count * self.taps].fill(0.0);
+        Matrix::dense(memory, count, self.taps)
+    }
+
+    fn forward(&self, threads: usize) {
+        let (blocks, tile) = (self.filter_blocks(), self.tile_pixels());
+        let chunks = (4 * threads - 3).div_ceil(blocks.len()).min(self.pixels.div_ceil(tile));
+        parallel::for_each(chunks * blocks.len(), threads, &|task| {
+            let filters = &blocks[task % blocks.len()];
+            // SAFETY: the matrices are the call's own, and no other task writes these filters of these pixels.
+            with_scratch([Panels::room(self.taps * filters.len()), tile * self.taps], |[panels, windows]| unsafe {
+                let weights = Panels::pack(self.weights(filters).t(), panels);
+                for pixels in cut(share(self.pixels, task / blocks.len(), chunks), tile) {
+                    let windows = self.windows(pixels.clone(), filters.start / self.filters, windows);
+                    weights.multiply(windows, self.outputs(filters).with_rows(pixels), false);
+                }
+            });
+        });
+    }
+
+    /// A task owns some rows of the batch's images, and adds to them every window that reaches them, in order.
+    fn input_gradient(&self, threads: usize) {
+        let [batch, height, width] = [0, 2, 3].map(|dim| self.input.shape[dim]);
+        let [lines, line] = [self.output.shape[2], self.output.shape[3]];
+        let (chunks, tile) = ((2 * threads - 1).div_ceil(self.groups).next_multiple_of(threads), self.tile_pixels());
+        parallel::for_each(self.groups * chunks, threads, &|task| {
+            let (group, owned) = (task / chunks, share(batch * height, task % chunks, chunks));
+            let filters = group * self.filters..(group + 1) * self.filters;
+            let sums = self.inputs();
+            // SAFETY: the matrices are the call's own, and no other task writes this group's channels of these rows.
+            with_scratch([Panels::room(self.filters * self.taps), tile * self.taps], |[panels, windows]| unsafe {
+                let weights = Panels::pack(self.weights(&filters), panels);
+                for image in owned.start / height..owned.end.div_ceil(height) {
+                    let top = image * height;
+                    let rows = owned.start.max(top) - top..(owned.end - top).min(height);
+                    for pixel in (top + rows.start) * width..(top + rows.end) * width {
+                        sums.at::<f32>(pixel, group * self.channels).write_bytes(0, self.channels);
+                    }
+                    let Window { stride, padding, .. } = self.down;
+                    let first = (rows.start + padding + 1).saturating_sub(self.down.span()).div_ceil(stride);
+                    let end = (rows.end + padding).div_ceil(stride).min(lines);
+                    for pixels in cut((image * lines + first) * line..(image * lines + end) * line, tile) {
+                        let products = Matrix::dense(windows, pixels.len(), self.taps);
+                        weights.multiply(self.outputs(&filters).with_rows(pixels.clone()), products, false);
+                        let start = sums.at::<f32>(0, 0);
+                        widest(
+                            #[inline(always)]
+                            || {
+                                self.spans(
+                                    pixels,
+                                    &rows,
+                                    group,
+                                    #[inline(always)]
+                                    |tap, element, len| {
+                                        add(
+                                            slice::from_raw_parts_mut(start.add(element), len),
+                                            &windows[tap..tap + len],
+                                        );
+                                    },
+                                );
+                            },
+                        );
+                    }
+                }
+            });
+        });
+    }
+
+    /// Chunks of pixels are summed apart, transposed, and then added in order.
+    fn weight_gradient(&self, threads: usize) {
+        let (blocks, tile) = (self.filter_blocks(), self.tile_pixels());
+        let chunks = (SUMMING_TASKS / blocks.len()).min(self.pixels / SUMMED_PIXELS).max(1);
+        let partial = self.taps * blocks[0].len();
+        with_scratch([blocks.len() * chunks * partial], |[partials]| {
+            let tasks: Vec<Mutex<&mut [f32]>> = partials.chunks_exact_mut(partial).map(Mutex::new).collect();
+            parallel::for_each(tasks.len(), threads, &|task| {
+                let (filters, mut partial) = (&blocks[task / chunks], tasks[task].lock());
+                let sums = Matrix::dense(&mut partial, self.taps, filters.len());
+                // SAFETY: the matrices are the call's own, or this task's.
+                with_scratch([Panels::room(tile * filters.len()), tile * self.taps], |[panels, windows]| unsafe {
+                    for (at, pixels) in cut(share(self.pixels, task % chunks, chunks), tile).enumerate() {
+                        let gradients = Panels::pack(self.outputs(filters).with_rows(pixels.clone()), panels);
+                        gradients.multiply(
+                            self.windows(pixels, filters.start / self.filters, windows).t(),
+                            sums,
+                            at > 0,
+                        );
+                    }
+                });
+            });
+            parallel::for_each(blocks.len(), threads, &|block| {
+                let (mut total, used) = (tasks[block * chunks].lock(), self.taps * blocks[block].len());
+                (1..chunks).for_each(|chunk| add(&mut total[..used], &tasks[block * chunks + chunk].lock()));
+                // SAFETY: no other task writes these filters.
+                unsafe { self.weights(&blocks[block]).t().fill_from(&total) };
+            });
+        });
+    }
+}
+
+#[inline(always)]
+fn add(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}

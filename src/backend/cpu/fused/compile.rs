@@ -1,0 +1,237 @@
+//! Turns a kernel's values into instructions, each at the lowest level and in the rarest section that it allows.
+
+use super::{
+    super::element::{self, Transfer},
+    folds,
+    geometry::{Geometry, Level},
+    indices::{Linear, Walk},
+    loops,
+    program::{Action, Array, Instruction, Memory, Section},
+};
+use crate::{
+    DType,
+    graph::{Fold, MapOp},
+    plan::{Effect, Index, Instr, Kernel, Reg, Store},
+};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+/// A choice among fewer lanes than this is made lane by lane.
+const CHOSEN_LANES: usize = 16;
+
+pub(super) struct Compiler<'a> {
+    kernel: &'a Kernel,
+    pub geometry: &'a Geometry,
+    pub instructions: Vec<Instruction>,
+    sweep: usize,
+    pub known: FxHashMap<Key, Array>,
+    /// By register. Its lanes may reach a store as they are, so an earlier store must not be able to change them.
+    stored: Vec<bool>,
+    collides_across_columns: bool,
+}
+
+/// What an array holds.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Key {
+    Value(Reg),
+    Spread(Array, Level),
+    Index(Index),
+}
+
+/// The instructions in order, and whether two columns may scatter to one address.
+pub(super) fn instructions(kernel: &Kernel, geometry: &Geometry) -> (Vec<Instruction>, bool) {
+    let mut stored = vec![false; kernel.values.len()];
+    kernel.stores.iter().for_each(|store| stored[store.value] = kernel.stores.len() > 1);
+    for (reg, value) in kernel.values.iter().enumerate().rev() {
+        if let Instr::Map(MapOp::Select, choices) = &value.instr {
+            choices.iter().for_each(|&choice| stored[choice] |= stored[reg]);
+        }
+    }
+    let (instructions, known) = Default::default();
+    let mut compiler =
+        Compiler { kernel, geometry, instructions, sweep: 0, known, stored, collides_across_columns: false };
+    compiler.passes();
+    (compiler.instructions, compiler.collides_across_columns)
+}
+
+impl Compiler<'_> {
+    fn passes(&mut self) {
+        let kernel = self.kernel;
+        kernel.scalars().for_each(|reg| self.define(reg));
+        let mut folded: Vec<Reg> = Vec::new();
+        for (sweep, pass) in kernel.passes(self.geometry.resident).iter().enumerate() {
+            self.sweep = sweep;
+            if !self.geometry.resident {
+                self.known.retain(|_, array| !matches!(self.instructions[*array].section, Section::Tiles(_)));
+            }
+            for reg in folded.drain(..) {
+                let narrowed = self.narrowed(self.value(reg), kernel.values[reg].dtype);
+                self.known.insert(Key::Value(reg), narrowed);
+            }
+            pass.before.iter().chain(&pass.elements).for_each(|&reg| self.define(reg));
+            for &reg in &pass.reductions {
+                let Instr::Reduce(fold, source) = kernel.values[reg].instr else { continue };
+                let dtype = kernel.values[reg].dtype;
+                let accumulator = self.accumulator(fold, dtype, Level::Row, Section::Band(sweep));
+                let operands = [self.spread(self.value(source), Level::Element), accumulator];
+                self.effect(Action::FoldRows(folds::of(fold, dtype)), Level::Element, dtype, &operands);
+                self.known.insert(Key::Value(reg), accumulator);
+                folded.push(reg);
+            }
+        }
+        // Partials come first, as they may read memory that a store overwrites. So may the sweep, hence rows come last.
+        for store in &kernel.stores {
+            if let Effect::Partial(fold) = store.effect {
+                self.partial(fold, store);
+            }
+        }
+        let of_elements = |store: &&Store| matches!(store.effect, Effect::Element | Effect::Scatter { .. });
+        kernel.stores.iter().filter(of_elements).for_each(|store| self.store(store, Level::Element));
+        self.sweep += 1;
+        kernel
+            .stores
+            .iter()
+            .filter(|store| store.effect == Effect::Row)
+            .for_each(|store| self.store(store, Level::Row));
+    }
+
+    pub fn value(&self, reg: Reg) -> Array {
+        self.known[&Key::Value(reg)]
+    }
+
+    pub fn level(&self, array: Array) -> Level {
+        self.instructions[array].level
+    }
+
+    /// `moves` says that the action's own walk differs from tile to tile.
+    pub fn push(&mut self, action: Action, level: Level, lane_size: usize, operands: &[Array], moves: bool) -> Array {
+        let varies = moves || operands.iter().any(|&array| self.instructions[array].section != Section::Prologue);
+        let section = match level {
+            _ if !varies => Section::Prologue,
+            Level::Scalar | Level::Row => Section::Band(self.sweep),
+            Level::Run | Level::Element => Section::Tiles(self.sweep),
+        };
+        let reads = [0, 1, 2].map(|at| match operands.get(at).or(operands.last()) {
+            Some(&array) if self.level(array) == Level::Row => (array, self.instructions[array].lane_size),
+            other => (other.copied().unwrap_or(0), 0),
+        });
+        let operands = operands.into();
+        self.instructions.push(Instruction { action, level, section, lane_size, operands, reads, buffer: 0 });
+        self.instructions.len() - 1
+    }
+
+    fn effect(&mut self, action: Action, level: Level, dtype: DType, operands: &[Array]) -> Array {
+        self.push(action, level, element::lane_size(dtype), operands, true)
+    }
+
+    /// The array with a lane for each member of `level`.
+    pub fn spread(&mut self, array: Array, level: Level) -> Array {
+        let Instruction { level: own, lane_size, .. } = self.instructions[array];
+        if own == level {
+            return array;
+        }
+        if let Some(&known) = self.known.get(&Key::Spread(array, level)) {
+            return known;
+        }
+        let spread = self.push(Action::Spread(own), level, lane_size, &[array], false);
+        self.known.insert(Key::Spread(array, level), spread);
+        spread
+    }
+
+    /// An action on arrays that are first brought to one level.
+    pub fn combine(&mut self, action: Action, dtype: DType, arrays: &[Array]) -> Array {
+        let level = arrays.iter().map(|&array| self.level(array)).max().unwrap_or(Level::Scalar);
+        let operands: SmallVec<[Array; 3]> = arrays.iter().map(|&array| self.spread(array, level)).collect();
+        self.push(action, level, element::lane_size(dtype), &operands, false)
+    }
+
+    fn memory(&self, argument: usize, walk: Walk, transfer: impl Fn(DType) -> Transfer) -> Memory {
+        let dtype = self.kernel.arguments[argument];
+        Memory { argument, walk, transfer: transfer(dtype) }
+    }
+
+    fn define(&mut self, reg: Reg) {
+        if self.known.contains_key(&Key::Value(reg)) {
+            return;
+        }
+        let (kernel, geometry) = (self.kernel, self.geometry);
+        let (dtype, lane_size) = (kernel.values[reg].dtype, element::lane_size(kernel.values[reg].dtype));
+        let array = match &kernel.values[reg].instr {
+            &Instr::Constant(bits) => self.combine(Action::Fill(bits), dtype, &[]),
+            Instr::Load { argument, address } => {
+                let (walk, starts) = self.walk(&geometry.index(address), None);
+                let in_place = walk.level() > Level::Scalar && dtype.size() == lane_size && !self.stored[reg];
+                let load = Action::Load { memory: self.memory(*argument, walk, element::loader), in_place };
+                self.push(load, walk.level(), lane_size, starts.as_slice(), walk.moves(geometry))
+            }
+            Instr::Position(index) => self.integers(&geometry.index(index)),
+            Instr::Random { key, position } => {
+                let (walk, starts) = self.walk(&geometry.index(position), None);
+                let operands: Vec<Array> = starts.into_iter().chain([self.value(*key)]).collect();
+                self.push(Action::Random(walk), walk.level(), lane_size, &operands, walk.moves(geometry))
+            }
+            Instr::Inside { index, size } => self.inside(&geometry.index(index), *size),
+            &Instr::Check { index, size, ticket } => {
+                let operands = [self.value(index), self.value(ticket)];
+                self.push(Action::Check(size), self.level(operands[0]), lane_size, &operands, false)
+            }
+            Instr::Map(op, regs) => self.map(*op, regs, dtype),
+            Instr::Reduce(..) => unreachable!("a sweep accumulates each reduction"),
+        };
+        self.known.insert(Key::Value(reg), array);
+    }
+
+    fn map(&mut self, op: MapOp, regs: &[Reg], dtype: DType) -> Array {
+        let arrays: SmallVec<[Array; 3]> = regs.iter().map(|&reg| self.value(reg)).collect();
+        let levels: SmallVec<[Level; 3]> = arrays.iter().map(|&array| self.level(array)).collect();
+        let steady_lanes = if levels[0] == Level::Run { self.geometry.period } else { self.geometry.width };
+        let chooses = op == MapOp::Select && levels[0] < Level::Element && steady_lanes >= CHOSEN_LANES;
+        let result = if chooses && levels.contains(&Level::Element) {
+            let [yes, no] = [1, 2].map(|at| self.spread(arrays[at], Level::Element));
+            let lane_size = element::lane_size(dtype);
+            self.push(Action::Choose(levels[0]), Level::Element, lane_size, &[arrays[0], yes, no], false)
+        } else {
+            let source = self.kernel.values[regs[regs.len() - 1]].dtype;
+            self.combine(Action::Map(loops::map(op, source, dtype)), dtype, &arrays)
+        };
+        if op != MapOp::Select || dtype.is_half() { self.narrowed(result, dtype) } else { result }
+    }
+
+    fn narrowed(&mut self, array: Array, dtype: DType) -> Array {
+        loops::narrowing(dtype).map_or(array, |narrowing| self.combine(Action::Map(narrowing), dtype, &[array]))
+    }
+
+    fn accumulator(&mut self, fold: Fold, dtype: DType, level: Level, section: Section) -> Array {
+        let accumulator = self.effect(Action::Fill(fold.identity(dtype).to_bits(dtype)), level, dtype, &[]);
+        self.instructions[accumulator].section = section;
+        accumulator
+    }
+
+    fn partial(&mut self, fold: Fold, store: &Store) {
+        let dtype = self.kernel.values[store.value].dtype;
+        let accumulator = self.accumulator(fold, dtype, Level::Element, Section::Opening);
+        let operands = [self.spread(self.value(store.value), Level::Element), accumulator];
+        self.effect(Action::Accumulate(folds::of(fold, dtype)), Level::Element, dtype, &operands);
+
+        let walk = Walk::Linear(Linear { constant: 0, per_row: self.geometry.columns as i64, per_column: 1 });
+        let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, false));
+        let finish = Action::StorePartial(folds::of(fold, dtype), memory);
+        let finish = self.effect(finish, Level::Element, dtype, &[accumulator]);
+        self.instructions[finish].section = Section::Closing;
+    }
+
+    fn store(&mut self, store: &Store, level: Level) {
+        let (mask, add) = match store.effect {
+            Effect::Scatter { mask, add } => (Some(self.value(mask)), add),
+            _ => (None, false),
+        };
+        let address = self.geometry.index(&store.address);
+        let (walk, starts) = self.walk(&address, mask.map(|mask| self.level(mask)));
+        self.collides_across_columns |= mask.is_some() && !self.parts_columns(&address);
+        let value = self.spread(self.value(store.value), level);
+        let mask = mask.zip(starts).map(|(mask, starts)| self.spread(mask, self.level(starts)));
+        let operands: Vec<Array> = starts.into_iter().chain([value]).chain(mask).collect();
+        let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, add));
+        self.effect(Action::Store(memory), level, self.kernel.values[store.value].dtype, &operands);
+    }
+}

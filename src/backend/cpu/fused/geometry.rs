@@ -1,0 +1,153 @@
+//! How a kernel's domain is cut into tiles, and a tile's rows into runs along which its indices are linear.
+
+use crate::{
+    layout::gcd,
+    plan::{Atom, Capabilities, Domain, Effect, Index, Kernel, Member, Var},
+};
+use std::ops::Range;
+
+/// Lanes in a tile: enough to hide the cost of choosing an instruction, while a few buffers still fit the L1 cache.
+const TILE: usize = 2048;
+/// A shorter run is no faster than an index for each element.
+const SHORTEST_RUN: usize = 4;
+/// A scatter's columns are shared among threads in blocks of at least this many.
+const SCATTER_COLUMNS: usize = 64;
+
+/// What an array has a lane for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Level {
+    Scalar,
+    Row,
+    Run,
+    Element,
+}
+
+/// A rectangle of a kernel's domain, whose lanes lie row after row.
+#[derive(Clone)]
+pub(super) struct Tile {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Tile {
+    pub fn len(&self) -> usize {
+        self.rows.len() * self.columns.len()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    OneRow,
+    /// A flat domain with each of its runs as a row.
+    Folded,
+    Grid {
+        chunks: Option<usize>,
+    },
+}
+
+pub(super) struct Geometry {
+    pub shape: Shape,
+    pub columns: usize,
+    /// The length of a run. It divides `columns`, and `width` too unless it is a whole row.
+    pub period: usize,
+    /// The most columns and rows that a tile has.
+    pub width: usize,
+    pub height: usize,
+    pub reduces_rows: bool,
+    /// A row that is reduced is one tile, so its elements' values last from pass to pass.
+    pub resident: bool,
+    pub scatters: bool,
+}
+
+impl Geometry {
+    pub fn new(kernel: &Kernel, members: &[Member]) -> Geometry {
+        let extent = members[0].extent;
+        let (shape, columns, period) = match kernel.domain {
+            Domain::Flat => match period(kernel, members.iter().fold(0, |all, member| common(all, member.extent))) {
+                Some(period) => (Shape::Folded, period, period),
+                None => (Shape::OneRow, extent, extent),
+            },
+            Domain::Grid { columns, chunks } => {
+                let within_a_few_tiles = |period: usize| (1..=period.min(2 * TILE)).rfind(|part| period % part == 0);
+                let period = period(kernel, columns).filter(|&period| period < columns).and_then(within_a_few_tiles);
+                (Shape::Grid { chunks }, columns, period.unwrap_or(columns))
+            }
+        };
+        let reduces_rows = kernel.reduces_rows();
+        let resident = reduces_rows && columns <= Capabilities::CPU.resident_row;
+        let scatters = kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }));
+        let threads = if scatters { rayon::current_num_threads().div_ceil(members.len()) } else { 1 };
+        let sharers = threads.min(columns / SCATTER_COLUMNS);
+        let across = if resident { 1 } else { columns.div_ceil(TILE).max(sharers).max(1) };
+        let unit = if period < columns { period } else { 16 };
+        let width = columns.div_ceil(across).next_multiple_of(unit).min(columns).max(1);
+        let geometry = Geometry { shape, columns, period, width, height: 1, reduces_rows, resident, scatters };
+        Geometry { height: (TILE / width).min(geometry.domain(extent).rows.end).max(1), ..geometry }
+    }
+
+    pub fn domain(&self, extent: usize) -> Tile {
+        match self.shape {
+            Shape::OneRow => Tile { rows: 0..1, columns: 0..extent },
+            Shape::Folded => Tile { rows: 0..extent / self.columns, columns: 0..self.columns },
+            Shape::Grid { .. } => Tile { rows: 0..extent, columns: 0..self.columns },
+        }
+    }
+
+    /// The rows that each column partial folds.
+    pub fn chunk_height(&self, extent: usize) -> Option<usize> {
+        let Shape::Grid { chunks } = self.shape else { return None };
+        Some(extent.div_ceil(chunks?))
+    }
+
+    /// Whether all the tiles of a task have the same columns.
+    pub fn keeps_columns(&self) -> bool {
+        self.width == self.columns || !(self.reduces_rows || self.scatters || self.shape == Shape::OneRow)
+    }
+
+    /// A kernel's index in this geometry's rows and columns.
+    pub fn index(&self, index: &Index) -> Index {
+        if self.shape != Shape::Folded {
+            return index.clone();
+        }
+        let columns = self.columns;
+        index.with_column(&|extent| {
+            Index::var(Var::Row, extent.div_ceil(columns)) * columns as i64 + Index::var(Var::Column, columns)
+        })
+    }
+
+    /// The tile's lanes at each level.
+    pub fn levels(&self, tile: Tile) -> [Tile; 4] {
+        let with = |columns| Tile { rows: tile.rows.clone(), columns };
+        let Range { start, end } = tile.columns;
+        let runs = if self.period < self.columns { start / self.period..end / self.period } else { 0..1 };
+        [Tile { rows: 0..1, columns: 0..1 }, with(0..1), with(runs), tile]
+    }
+}
+
+fn common(a: usize, b: usize) -> usize {
+    gcd(a as i64, b as i64) as usize
+}
+
+/// A divisor of `length` within whose multiples the indices that divide or guard a column are linear, as far as may be.
+fn period(kernel: &Kernel, length: usize) -> Option<usize> {
+    let loads = kernel.values.iter().filter_map(|value| value.instr.index());
+    let periods = loads.chain(kernel.stores.iter().map(|store| &store.address)).filter_map(own_period);
+    periods.fold(None, |chosen, own| {
+        Some(common(chosen.unwrap_or(length), own)).filter(|&period| period >= SHORTEST_RUN).or(chosen)
+    })
+}
+
+fn own_period(index: &Index) -> Option<usize> {
+    let is_column = |term: &&(Atom, i64)| matches!(term.0, Atom::Var(Var::Column, _));
+    let mut period = 0;
+    index.any(&mut |atom| {
+        if let Some((operand, number)) =
+            atom.operand().filter(|(operand, _)| operand.terms.iter().any(|term| is_column(&term)))
+        {
+            let others = operand.terms.iter().filter(|term| !is_column(term)).map(|term| term.1);
+            period = others.chain([number, operand.constant]).fold(period, gcd);
+        }
+        false
+    });
+    (period != 0).then_some(period as usize)
+}

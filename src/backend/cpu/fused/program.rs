@@ -1,0 +1,164 @@
+//! A kernel as instructions on tiles, with buffers that are reused so that they stay in the cache.
+
+use super::{
+    super::element::Transfer,
+    compile,
+    folds::Folds,
+    geometry::{Geometry, Level},
+    indices::{Integers, Linear, Walk},
+    loops::Map,
+};
+use crate::plan::{Kernel, Member};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+/// The values of this many rows are computed at once, so that those are vector loops too.
+const BAND: usize = 64;
+/// The lanes past an array's end that a loop may write.
+pub(super) const OVERRUN: usize = 16;
+
+/// An array of lanes, named by the instruction that fills it.
+pub(super) type Array = usize;
+
+pub(in super::super) struct Program {
+    pub(super) geometry: Geometry,
+    pub(super) instructions: Vec<Instruction>,
+    pub(super) prologue: Vec<Array>,
+    pub(super) opening: Vec<Array>,
+    pub(super) sweeps: Vec<Sweep>,
+    pub(super) closing: Vec<Array>,
+    /// The most rows that a band has.
+    pub(super) band: usize,
+    /// Of all the buffers.
+    pub(super) bytes: usize,
+    pub(super) collides_across_columns: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Sweep {
+    pub band: Vec<Array>,
+    pub tiles: Vec<Array>,
+}
+
+/// How often an instruction runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Section {
+    /// Once for a task, as its lanes are the same in all the task's tiles.
+    Prologue,
+    /// Before each chunk of rows.
+    Opening,
+    /// For each band of rows in this sweep.
+    Band(usize),
+    /// For each tile of the band.
+    Tiles(usize),
+    Closing,
+}
+
+pub(super) struct Instruction {
+    pub action: Action,
+    pub level: Level,
+    pub section: Section,
+    pub lane_size: usize,
+    pub operands: SmallVec<[Array; 3]>,
+    /// The operands, the last perhaps repeated, each with its bytes for a row of the band.
+    pub reads: [(Array, usize); 3],
+    /// Where its buffer starts, in bytes.
+    pub buffer: usize,
+}
+
+/// A walk that has starts takes them as the first operand.
+pub(super) enum Action {
+    Fill(u64),
+    /// Repeats each lane of an array of a lower level.
+    Spread(Level),
+    /// With `in_place`, lanes that are contiguous in memory are read where they are.
+    Load {
+        memory: Memory,
+        in_place: bool,
+    },
+    Position(Linear),
+    Integers(Integers, i64),
+    /// `(starts?, key)`
+    Random(Walk),
+    /// `(index, ticket)`
+    Check(i64),
+    Map(Map),
+    /// `(mask, yes, no)`, with a mask of a lower level. Where that is uniform, the result is the operand's own lanes.
+    Choose(Level),
+    /// `(source, accumulator)`
+    FoldRows(Folds),
+    /// `(source, accumulator)`, lane by lane.
+    Accumulate(Folds),
+    /// `(starts?, value, mask?)`
+    Store(Memory),
+    /// `(accumulator)`
+    StorePartial(Folds, Memory),
+}
+
+pub(super) struct Memory {
+    pub argument: usize,
+    pub walk: Walk,
+    pub transfer: Transfer,
+}
+
+impl Program {
+    pub fn new(kernel: &Kernel, members: &[Member]) -> Program {
+        let geometry = Geometry::new(kernel, members);
+        let (instructions, collides_across_columns) = compile::instructions(kernel, &geometry);
+        let [mut prologue, mut opening, mut closing] = [const { Vec::new() }; 3];
+        let mut sweeps: Vec<Sweep> = Vec::new();
+        for (array, instruction) in instructions.iter().enumerate() {
+            if let Section::Band(sweep) | Section::Tiles(sweep) = instruction.section {
+                sweeps.resize_with(sweeps.len().max(sweep + 1), Sweep::default);
+            }
+            match instruction.section {
+                Section::Prologue => prologue.push(array),
+                Section::Opening => opening.push(array),
+                Section::Band(sweep) => sweeps[sweep].band.push(array),
+                Section::Tiles(sweep) => sweeps[sweep].tiles.push(array),
+                Section::Closing => closing.push(array),
+            }
+        }
+        let is_one_pass = sweeps.iter().filter(|sweep| !sweep.tiles.is_empty()).count() <= 1;
+        let rows = geometry.domain(members[0].extent).rows.end;
+        let band = if is_one_pass { BAND.min(rows).max(1).next_multiple_of(geometry.height) } else { geometry.height };
+        let mut program = Program {
+            geometry,
+            instructions,
+            prologue,
+            opening,
+            sweeps,
+            closing,
+            band,
+            bytes: 0,
+            collides_across_columns,
+        };
+        program.assign_buffers();
+        program
+    }
+
+    /// An array of one tile gives its buffer back after its last use. The others last, as every tile may read them.
+    fn assign_buffers(&mut self) {
+        let all = &mut self.instructions;
+        let mut last_use: Vec<usize> = (0..all.len()).collect();
+        for (at, instruction) in all.iter().enumerate().rev() {
+            let until = if matches!(instruction.action, Action::Choose(_)) { last_use[at] } else { at };
+            instruction.operands.iter().for_each(|&array| last_use[array] = last_use[array].max(until));
+        }
+        let mut dying = vec![Vec::new(); all.len()];
+        let mut free: FxHashMap<usize, Vec<usize>> = FxHashMap::default();
+        let Geometry { width, height, period, .. } = self.geometry;
+        for (at, instruction) in all.iter_mut().enumerate() {
+            let lanes = [1, self.band, height * width.div_ceil(period), height * width][instruction.level as usize];
+            let bytes = ((lanes + OVERRUN) * instruction.lane_size).next_multiple_of(64);
+            let is_brief = matches!(instruction.section, Section::Tiles(_));
+            let reused = free.get_mut(&bytes).filter(|_| is_brief).and_then(Vec::pop);
+            instruction.buffer = reused.unwrap_or(self.bytes);
+            self.bytes += if reused.is_none() { bytes } else { 0 };
+            if is_brief {
+                dying[last_use[at]].push((bytes, instruction.buffer));
+            }
+            dying[at].drain(..).for_each(|(bytes, buffer)| free.entry(bytes).or_default().push(buffer));
+        }
+    }
+}

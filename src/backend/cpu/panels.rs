@@ -1,0 +1,150 @@
+//! Products of matrices that fit the cache. Only the right one is packed, and it can serve many products.
+//!
+//! Each sum runs in the same order whatever the width of the vectors and however the result is cut.
+
+use super::{
+    matrix::Matrix,
+    parallel::cut,
+    scratch::LINE,
+    simd::{self, Vector, Width},
+};
+use std::array;
+
+/// The rows of the result that are in registers at once.
+pub(super) const ROWS: usize = 6;
+/// A multiple of a panel's columns, at every width.
+pub(super) const WIDEST_PANEL: usize = 64;
+/// Terms are added in blocks of this many, which keeps a panel's block near the core and a long sum accurate.
+pub(super) const DEPTH: usize = 256;
+
+/// A matrix as row-major strips of a few vectors' width.
+pub(super) struct Panels<'a> {
+    memory: &'a [f32],
+    rows: usize,
+    columns: usize,
+    width: Width,
+}
+
+/// As many as leave [`ROWS`] rows of sums in the registers.
+fn panel_columns(width: Width) -> usize {
+    match width {
+        #[cfg(target_arch = "x86_64")]
+        Width::Avx512 => WIDEST_PANEL,
+        _ => 16,
+    }
+}
+
+impl<'a> Panels<'a> {
+    /// The memory that a matrix of this many elements needs. The last vector may reach past them.
+    pub fn room(elements: usize) -> usize {
+        elements + LINE
+    }
+
+    pub unsafe fn pack(matrix: Matrix, memory: &'a mut [f32]) -> Panels<'a> {
+        let (Matrix { rows, columns, .. }, width) = (matrix, Width::current());
+        for panel in cut(0..columns, panel_columns(width)) {
+            // SAFETY: the caller vouches for the matrix.
+            unsafe { matrix.with_columns(panel.clone()).copy_into(&mut memory[panel.start * rows..]) };
+        }
+        // Leftovers might be subnormal, and so slow.
+        memory[matrix.len()..Panels::room(matrix.len())].fill(0.0);
+        Panels { memory, rows, columns, width }
+    }
+
+    /// Writes or adds `left · self` to `sums`, from the corner of `self` that their sizes give.
+    ///
+    /// Both are `f32`, and the columns of `sums` are adjacent.
+    pub unsafe fn multiply(&self, left: Matrix, sums: Matrix, add: bool) {
+        assert!(left.columns <= self.rows && sums.columns <= self.columns && left.rows == sums.rows);
+        // SAFETY: the caller vouches for the matrices, and the processor has the width that was current.
+        unsafe {
+            match self.width {
+                Width::Portable => self.by_vectors::<[f32; 4]>(left, sums, add),
+                #[cfg(target_arch = "x86_64")]
+                Width::Avx2 => simd::avx2(
+                    #[inline(always)]
+                    || self.by_vectors::<std::arch::x86_64::__m256>(left, sums, add),
+                ),
+                #[cfg(target_arch = "x86_64")]
+                Width::Avx512 => simd::avx512(
+                    #[inline(always)]
+                    || self.by_vectors::<std::arch::x86_64::__m512>(left, sums, add),
+                ),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn by_vectors<V: Vector>(&self, left: Matrix, sums: Matrix, add: bool) {
+        let panel_columns = panel_columns(self.width);
+        for columns in cut(0..sums.columns, panel_columns) {
+            let per_row = panel_columns.min(self.columns - columns.start);
+            for terms in cut(0..left.columns, DEPTH) {
+                let panel = self.memory[columns.start * self.rows + terms.start * per_row..].as_ptr();
+                let add = add || terms.start > 0;
+                let (left, sums) = (left.with_columns(terms), sums.with_columns(columns.clone()));
+                // SAFETY: the caller vouches for the matrices, and the panels have room for their last vector.
+                unsafe {
+                    match columns.len().div_ceil(V::LANES) {
+                        1 => strip::<V, 1>(left, panel, per_row, sums, add),
+                        2 => strip::<V, 2>(left, panel, per_row, sums, add),
+                        3 => strip::<V, 3>(left, panel, per_row, sums, add),
+                        _ => strip::<V, 4>(left, panel, per_row, sums, add),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The product with one panel of `N` vectors.
+#[inline(always)]
+unsafe fn strip<V: Vector, const N: usize>(left: Matrix, panel: *const f32, per_row: usize, sums: Matrix, add: bool) {
+    let (factors, results) = (left.at::<f32>(0, 0), sums.at::<f32>(0, 0));
+    for first in (0..left.rows).step_by(ROWS) {
+        // SAFETY: the caller vouches for the matrices and the width. Rows past the last repeat it, and are not stored.
+        unsafe {
+            let rows: [*mut f32; ROWS] =
+                array::from_fn(|row| factors.offset((first + row).min(left.rows - 1) as isize * left.per_row));
+            let mut block = [[V::splat(0.0); N]; ROWS];
+            for term in 0..left.columns {
+                for row in 0..ROWS {
+                    let factor = V::splat(rows[row].offset(term as isize * left.per_column).read());
+                    for (at, sum) in block[row].iter_mut().enumerate() {
+                        *sum = factor.mul_add(V::load(panel.add(term * per_row + at * V::LANES)), *sum);
+                    }
+                }
+            }
+            for (row, vectors) in block.into_iter().enumerate() {
+                if first + row < sums.rows {
+                    put(vectors, results.offset((first + row) as isize * sums.per_row), sums.columns, add);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn put<V: Vector, const N: usize>(vectors: [V; N], row: *mut f32, columns: usize, add: bool) {
+    // SAFETY: the caller vouches for this many columns, which reach into the last vector.
+    unsafe {
+        for (at, vector) in vectors.into_iter().enumerate() {
+            let (to, rest) = (row.add(at * V::LANES), columns - at * V::LANES);
+            if at + 1 < N || rest == V::LANES {
+                (if add { V::load(to).mul_add(V::splat(1.0), vector) } else { vector }).store(to);
+            } else {
+                let mut lanes = [0.0; LINE];
+                vector.store(lanes.as_mut_ptr());
+                put_lanes(&lanes[..rest], to, add);
+            }
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn put_lanes(lanes: &[f32], to: *mut f32, add: bool) {
+    for (at, &lane) in lanes.iter().enumerate() {
+        // SAFETY: the caller vouches for this many elements.
+        unsafe { to.add(at).write(if add { to.add(at).read() + lane } else { lane }) }
+    }
+}

@@ -1,0 +1,88 @@
+use super::simd::{FORCED_WIDTH, Width};
+use crate::{plan::Plan, prelude::*};
+
+fn noise(shape: &[usize], dtype: DType) -> Tensor {
+    let mut rng = fastrand::Rng::with_seed(shape.iter().product::<usize>() as u64);
+    let values = (0..shape.iter().product()).map(|_| 4.0 * rng.f32() - 2.0);
+    Tensor::from_vec(values.collect(), shape).to_dtype(dtype).with_grad()
+}
+
+type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor]) -> Tensor);
+
+/// Each is large enough to be shared among threads.
+const CASES: [Case; 12] = [
+    ("maps", &[&[30_011]], |x| x[0].tanh() * x[0].erf() + x[0].exp().log() * x[0].sigmoid()),
+    ("rows and columns", &[&[531, 97], &[97]], |x| layer_norm(&x[0], [97], Some(&x[1]), None, 1e-5).softmax(-1)),
+    ("long rows", &[&[3, 40_009]], |x| x[0].log_softmax(-1) * x[0].sum()),
+    ("pooling", &[&[3, 19, 17, 24]], |x| max_pool2d(&x[0].permute((0, 3, 1, 2)), 3, MaxPoolOptions::new().stride(2))),
+    ("bags", &[&[13, 333]], |x| {
+        let indices = Tensor::from_data((0..900i64).map(|at| at * at % 13).collect(), [100, 9]);
+        embedding_bag(&indices, &x[0], EmbeddingBagOptions::new())
+    }),
+    ("one row", &[&[1, 515], &[301, 515]], |x| linear(&x[0], &x[1], None)),
+    ("a few rows", &[&[3, 515], &[301, 515], &[301]], |x| linear(&x[0], &x[1], Some(&x[2]))),
+    ("a large matrix", &[&[37, 515], &[301, 515], &[301]], |x| linear(&x[0], &x[1], Some(&x[2]))),
+    ("small matrices", &[&[5, 19, 263], &[5, 263, 37]], |x| x[0].matmul(&x[1])),
+    ("attention", &[&[1, 2, 131, 20]], |x| {
+        scaled_dot_product_attention(&x[0], &x[0].flip(2), &x[0].tanh(), AttentionOptions::new().causal(true))
+    }),
+    ("convolution", &[&[2, 5, 31, 29], &[19, 5, 3, 3]], |x| conv2d(&x[0], &x[1], None, ConvOptions::new().padding(1))),
+    ("grouped convolution", &[&[1, 12, 61, 47], &[10, 6, 3, 2]], |x| {
+        conv2d(&x[0], &x[1], None, ConvOptions::new().stride(2).dilation(2).groups(2))
+    }),
+];
+
+/// The bits of a case's result and of its gradients.
+fn bits((_, shapes, function): Case, dtype: DType, threads: usize, width: Width) -> Vec<u32> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
+    pool.start_handler(move |_| FORCED_WIDTH.set(Some(width))).build().unwrap().install(|| {
+        let inputs: Vec<Tensor> = shapes.iter().map(|shape| noise(shape, dtype)).collect();
+        let output = function(&inputs);
+        output.backward_with(&noise(output.shape(), dtype).detach());
+        let results: Vec<Tensor> = inputs.iter().filter_map(Tensor::grad).chain([output]).collect();
+        realize(&results.iter().collect::<Vec<_>>());
+        results.iter().flat_map(Tensor::to_vec).map(f32::to_bits).collect()
+    })
+}
+
+#[test]
+fn each_width_of_vector_gives_the_portable_ones_bits() {
+    for (case, dtype) in CASES.into_iter().flat_map(|case| [(case, DType::F32), (case, DType::BF16)]) {
+        let portable = bits(case, dtype, 1, Width::Portable);
+        for width in Width::available().into_iter().skip(1) {
+            assert!(bits(case, dtype, 1, width) == portable, "{} in {dtype} with {width:?}", case.0);
+        }
+    }
+}
+
+#[test]
+fn results_do_not_depend_on_the_number_of_threads() {
+    for (case, dtype) in CASES.into_iter().flat_map(|case| [DType::F32, DType::F16, DType::F64].map(|d| (case, d))) {
+        let results = [7, 3, 2, 1].map(|threads| bits(case, dtype, threads, Width::current()));
+        assert!(results.iter().all(|result| *result == results[0]), "{} in {dtype}", case.0);
+    }
+}
+
+/// The bytes of the temporaries behind a result and its gradients, over those of the operands and the result.
+fn temporaries(shapes: &[&[usize]], dtype: DType, function: impl Fn(&[Tensor]) -> Tensor) -> f64 {
+    let computed = |shape: &[usize]| {
+        let zeros = Tensor::zeros(shape).to_dtype(dtype);
+        realize(&[&zeros]);
+        zeros
+    };
+    let inputs: Vec<Tensor> = shapes.iter().map(|shape| computed(shape).with_grad()).collect();
+    let output = function(&inputs);
+    output.backward_with(&computed(output.shape()));
+    let results: Vec<Tensor> = inputs.iter().filter_map(Tensor::grad).chain([output]).collect();
+    let plan = Plan::new(&explain(&results.iter().collect::<Vec<_>>()).plans[0].0, super::Capabilities::CPU);
+    plan.arena_bytes as f64 / results.iter().map(|result| result.numel() * dtype.size()).sum::<usize>() as f64
+}
+
+#[test]
+fn windows_scores_and_widened_halves_are_never_stored_whole() {
+    let convolve = |x: &[Tensor]| conv2d(&x[0], &x[1], None, ConvOptions::new().padding(3));
+    assert!(temporaries(&[&[8, 16, 64, 64], &[16, 16, 7, 7]], DType::F32, convolve) < 1.1);
+    let attend = |x: &[Tensor]| scaled_dot_product_attention(&x[0], &x[0], &x[0], AttentionOptions::new());
+    assert!(temporaries(&[&[1, 2, 4096, 16]], DType::F32, attend) < 2.0);
+    assert_eq!(temporaries(&[&[512, 1024], &[1024, 1024]], DType::BF16, |x| x[0].matmul(&x[1])), 0.0);
+}
