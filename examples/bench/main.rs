@@ -6,7 +6,7 @@ mod workloads;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use oxyfuse::prelude::*;
-use std::{hint::black_box, time::Instant};
+use std::{hint::black_box, num::NonZero, time::Instant};
 use workloads::Workload;
 
 const WARMUP_STEPS: usize = 5;
@@ -29,6 +29,9 @@ struct Args {
     /// Read the loss after every step
     #[arg(long)]
     read_loss: bool,
+    /// Multiply the batch by this
+    #[arg(long, default_value = "1")]
+    batches: NonZero<usize>,
 }
 
 fn main() -> Result<()> {
@@ -36,7 +39,7 @@ fn main() -> Result<()> {
     let device = args.device.unwrap_or_else(Device::best);
     device.check()?;
     manual_seed(0);
-    let mut step = args.workload.build(device, args.checkpoint);
+    let mut step = args.workload.build(device, args.checkpoint, args.batches.get());
 
     let start = Instant::now();
     let first_loss = step().map(|loss| loss.item());

@@ -38,6 +38,8 @@ pub enum Workload {
     Chain,
     /// Multiply two matrices of 4096 × 4096
     Matmul,
+    /// Add two tensors of four elements, and read the sum
+    Add,
 }
 
 impl Workload {
@@ -45,27 +47,29 @@ impl Workload {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 
-    pub fn build(self, device: Device, checkpoint: bool) -> Step {
+    /// `batches` multiplies the batch, where there is one.
+    pub fn build(self, device: Device, checkpoint: bool, batches: usize) -> Step {
         let gpu = device != Device::Cpu;
         let config = Gpt2Config::new().checkpoint(checkpoint);
         match self {
-            Workload::Mlp => mlp(device),
-            Workload::Cnn => cnn(device),
-            Workload::CnnLoader => cnn_loader(device),
-            Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64, 256], 128),
-            Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12, 64], 128),
-            Workload::Gpt2 => gpt(device, config, [16, 1024], 50304),
-            Workload::Gpt2Odd => gpt(device, config, [16, 1024], 50257),
+            Workload::Mlp => mlp(device, 128 * batches),
+            Workload::Cnn => cnn(device, 128 * batches),
+            Workload::CnnLoader => cnn_loader(device, 128 * batches),
+            Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64 * batches, 256], 128),
+            Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12 * batches, 64], 128),
+            Workload::Gpt2 => gpt(device, config, [16 * batches, 1024], 50304),
+            Workload::Gpt2Odd => gpt(device, config, [16 * batches, 1024], 50257),
             Workload::Gpt2Spelled => {
                 let model = SpelledGpt::new(12, 768, 12, 1024, 50304);
-                language_model(device, model, spelled::cross_entropy, [16, 1024], 50304)
+                language_model(device, model, spelled::cross_entropy, [16 * batches, 1024], 50304)
             }
-            Workload::Llama => llama(device, checkpoint),
-            Workload::Resnet50 => resnet50(device),
+            Workload::Llama => llama(device, checkpoint, 16 * batches),
+            Workload::Resnet50 => resnet50(device, 128 * batches),
             Workload::Decode => decode(device),
-            Workload::Nnue => nnue(device, if gpu { 16384 } else { 2048 }),
-            Workload::Chain => chain(device, if gpu { 16384 } else { 2048 }),
+            Workload::Nnue => nnue(device, batches * if gpu { 16384 } else { 2048 }),
+            Workload::Chain => chain(device, batches * if gpu { 16384 } else { 2048 }),
             Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
+            Workload::Add => add(device),
         }
     }
 }
@@ -74,10 +78,10 @@ fn labels<const RANK: usize>(shape: [usize; RANK], classes: usize, device: Devic
     (Tensor::rand(shape) * classes).to_dtype(DType::I64).to(device)
 }
 
-fn mlp(device: Device) -> Step {
+fn mlp(device: Device, batch: usize) -> Step {
     let hidden = Sequential::new().add(Linear::new(784, 512)).add(Relu).add(Linear::new(512, 512)).add(Relu);
     let model = hidden.add(Linear::new(512, 10)).to(device);
-    let (x, y) = (Tensor::randn([128, 784]).to(device), labels([128], 10, device));
+    let (x, y) = (Tensor::randn([batch, 784]).to(device), labels([batch], 10, device));
     let mut optimizer = AdamW::new(model.parameters(), 1e-3).weight_decay(0.0);
     Box::new(move || {
         optimizer.zero_grad();
@@ -106,16 +110,17 @@ fn cnn_step(device: Device) -> impl FnMut(&Tensor, &Tensor) -> Option<Tensor> {
     }
 }
 
-fn cnn(device: Device) -> Step {
-    let (mut step, x, y) = (cnn_step(device), Tensor::randn([128, 1, 28, 28]).to(device), labels([128], 10, device));
+fn cnn(device: Device, batch: usize) -> Step {
+    let (mut step, x, y) =
+        (cnn_step(device), Tensor::randn([batch, 1, 28, 28]).to(device), labels([batch], 10, device));
     Box::new(move || step(&x, &y))
 }
 
-fn cnn_loader(device: Device) -> Step {
+fn cnn_loader(device: Device, batch: usize) -> Step {
     // As many images as MNIST has. Each class has a brightness of its own, so that there is something to learn.
     let y = labels([60_000], 10, Device::Cpu);
     let x = Tensor::randn([60_000, 1, 28, 28]) + y.reshape((-1, 1, 1, 1)) * 0.1;
-    let loader = DataLoader::new(TensorDataset::new(x, y), 128).shuffle(true).drop_last(true).device(device);
+    let loader = DataLoader::new(TensorDataset::new(x, y), batch).shuffle(true).drop_last(true).device(device);
     let (mut step, mut batches) = (cnn_step(device), std::iter::repeat_with(move || loader.iter()).flatten());
     Box::new(move || batches.next().and_then(|(x, y)| step(&x, &y)))
 }
@@ -128,9 +133,9 @@ fn gpt(device: Device, config: Gpt2Config, tokens: [usize; 2], vocab: usize) -> 
     language_model(device, Gpt2::new(config.context(tokens[1]).vocab(vocab)), cross_entropy, tokens, vocab)
 }
 
-fn llama(device: Device, checkpoint: bool) -> Step {
+fn llama(device: Device, checkpoint: bool, batch: usize) -> Step {
     let config = LlamaConfig::new().layers(12).width(768).heads(12).hidden(2048).vocab(50304).tied(true);
-    language_model(device, Llama::new(config.checkpoint(checkpoint)), cross_entropy, [16, 1024], 50304)
+    language_model(device, Llama::new(config.checkpoint(checkpoint)), cross_entropy, [batch, 1024], 50304)
 }
 
 fn language_model(
@@ -172,10 +177,10 @@ fn nnue(device: Device, batch: usize) -> Step {
     })
 }
 
-fn resnet50(device: Device) -> Step {
+fn resnet50(device: Device, batch: usize) -> Step {
     let model = ResNet::new(ResNetConfig::new(50)).to(device);
     // Channels last, as a decoded image is.
-    let (pixels, y) = (Tensor::randn([128, 224, 224, 3]).to(device), labels([128], 1000, device));
+    let (pixels, y) = (Tensor::randn([batch, 224, 224, 3]).to(device), labels([batch], 1000, device));
     let mut optimizer = Sgd::new(model.parameters(), 0.01).momentum(0.9);
     Box::new(move || {
         optimizer.zero_grad();
@@ -210,6 +215,14 @@ fn matmul(device: Device, size: usize) -> Step {
     let [a, b] = [(); 2].map(|()| Tensor::randn([size, size]).to(device));
     Box::new(move || {
         realize(&[&a.matmul(&b)]);
+        None
+    })
+}
+
+fn add(device: Device) -> Step {
+    let [a, b] = [1.0, 2.0].map(|value| Tensor::from_vec(vec![value; 4], [4]).to(device));
+    Box::new(move || {
+        std::hint::black_box((&a + &b).to_vec());
         None
     })
 }

@@ -124,6 +124,13 @@ fn assigning_to_a_slice_moves_only_the_slice() {
 }
 
 #[test]
+fn bags_of_pending_indices_are_summed_as_they_are_gathered() {
+    let indices = (Tensor::rand([2048, 32]) * 768).to_dtype(DType::I64);
+    let plan = gpu_plan(&[&SparseLinear::new(768, 1024).forward(&indices)]);
+    assert!(plan.arena_bytes < 4 * 2048 * 1024, "{} bytes", plan.arena_bytes);
+}
+
+#[test]
 fn temporaries_share_memory() {
     let (weight, x) = (input(&[1024, 1024]), input(&[4096, 1024]));
     let y = (0..10).fold(x.clone(), |x, _| x.matmul(&weight).relu());

@@ -86,3 +86,42 @@ fn windows_scores_and_widened_halves_are_never_stored_whole() {
     assert!(temporaries(&[&[1, 2, 4096, 16]], DType::F32, attend) < 2.0);
     assert_eq!(temporaries(&[&[512, 1024], &[1024, 1024]], DType::BF16, |x| x[0].matmul(&x[1])), 0.0);
 }
+
+/// In `f64` the routines are decomposed, so that is another way to the same numbers.
+fn agrees_with_f64(shapes: &[Vec<usize>], function: impl Fn(&[Tensor]) -> Tensor) -> bool {
+    let [single, double] = [DType::F32, DType::F64].map(|dtype| {
+        let inputs: Vec<Tensor> = shapes.iter().map(|shape| noise(shape, dtype)).collect();
+        let output = function(&inputs);
+        output.backward_with(&noise(output.shape(), dtype).detach());
+        inputs.iter().filter_map(Tensor::grad).chain([output]).collect::<Vec<_>>()
+    });
+    let is_close = |(a, b): (&Tensor, &Tensor)| (a - b).abs().max().item() <= 2e-5 * b.abs().max().item().max(1.0);
+    single.iter().zip(&double).all(is_close)
+}
+
+#[test]
+fn routines_of_random_sizes_agree_with_f64() {
+    for seed in 0..100 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut up_to = |most: usize| rng.usize(1..=most);
+        let [kernel, stride, dilation, padding] = [4, 3, 2, 4].map(|most| [up_to(most), up_to(most)]);
+        let [height, width] = [0, 1].map(|axis| (kernel[axis] - 1) * dilation[axis] + up_to(20));
+        let (groups, channels, filters) = (up_to(3), up_to(12), up_to(80));
+        let options = ConvOptions::new().stride(stride).dilation(dilation).padding(padding.map(|pad| pad - 1));
+        let shapes =
+            [vec![up_to(3), groups * channels, height, width], vec![groups * filters, channels, kernel[0], kernel[1]]];
+        let convolve = |x: &[Tensor]| conv2d(&x[0], &x[1], None, options.clone().groups(groups));
+        assert!(agrees_with_f64(&shapes, convolve), "the convolution of seed {seed}");
+
+        let (causal, heads, queries, features) = (up_to(2) == 1, up_to(3), up_to(110), up_to(70));
+        let keys = if causal { queries } else { up_to(300) };
+        let shapes = [queries, keys, keys].map(|time| vec![1, heads, time, features]);
+        let options = AttentionOptions::new().causal(causal);
+        let attend = |x: &[Tensor]| scaled_dot_product_attention(&x[0], &x[1].sin(), &x[2], options.clone());
+        assert!(agrees_with_f64(&shapes, attend), "the attention of seed {seed}");
+
+        let (rows, inputs, outputs) = (up_to(30), up_to(600), up_to(600));
+        let shapes = [vec![rows, inputs], vec![outputs, inputs], vec![outputs]];
+        assert!(agrees_with_f64(&shapes, |x| linear(&x[0], &x[1], Some(&x[2]))), "the matmul of seed {seed}");
+    }
+}
