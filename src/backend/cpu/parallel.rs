@@ -17,13 +17,21 @@ use std::{
 
 /// How long a helper looks for the next loop. Waking one that sleeps takes longer than many kernels do.
 const LINGER: Duration = Duration::from_micros(200);
+/// After this long a helper gives its thread back to rayon, so that the user's own jobs get their turn.
+const SHIFT: Duration = Duration::from_millis(10);
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
-static LATEST: Mutex<Option<Arc<Job>>> = Mutex::new(None);
+static CREW: Mutex<Crew> = Mutex::new(Crew { job: None, seated: Vec::new() });
+/// How many have begun. It changes under the crew's lock.
 static JOBS: AtomicUsize = AtomicUsize::new(0);
-/// Those that are working or lingering.
-static HELPERS: AtomicUsize = AtomicUsize::new(0);
+
+struct Crew {
+    /// The latest.
+    job: Option<Arc<Job>>,
+    /// Whether each seat has a helper that is queued, working or lingering. The first seat is the caller's.
+    seated: Vec<bool>,
+}
 
 struct Job {
     /// Dangles once every task has finished, so it is used only after claiming one.
@@ -63,17 +71,26 @@ impl Job {
     }
 }
 
-fn help() {
-    let seat = HELPERS.fetch_add(1, Ordering::Relaxed) + 1;
+fn help(seat: usize) {
+    let start = Instant::now();
     loop {
-        let seen = JOBS.load(Ordering::Acquire);
-        let job = LATEST.lock().clone();
-        job.into_iter().for_each(|job| job.work(seat));
-        let deadline = Instant::now() + LINGER;
-        wait_until(|| JOBS.load(Ordering::Relaxed) != seen || Instant::now() > deadline);
-        if JOBS.load(Ordering::Relaxed) == seen {
-            HELPERS.fetch_sub(1, Ordering::Relaxed);
+        let mut crew = CREW.lock();
+        let (job, seen, is_last) = (crew.job.clone(), JOBS.load(Ordering::Relaxed), start.elapsed() > SHIFT);
+        crew.seated[seat] = !is_last;
+        drop(crew);
+        job.filter(|job| seat < job.shares.len()).into_iter().for_each(|job| job.work(seat));
+        if is_last {
             return;
+        }
+        let (deadline, is_new) = (Instant::now() + LINGER, || JOBS.load(Ordering::Relaxed) != seen);
+        wait_until(|| is_new() || Instant::now() > deadline);
+        if !is_new() {
+            // Asked again under the lock, or a loop that began just now would go without this seat.
+            let mut crew = CREW.lock();
+            if !is_new() {
+                crew.seated[seat] = false;
+                return;
+            }
         }
     }
 }
@@ -105,9 +122,15 @@ pub(super) fn for_each(count: usize, threads: usize, task: &Task<'_>) {
     let task = unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task) };
     let shares = (0..threads).map(|seat| Mutex::new(share(count, seat, threads))).collect();
     let job = Arc::new(Job { task, shares, finished: AtomicUsize::new(0) });
-    *LATEST.lock() = Some(job.clone());
-    JOBS.fetch_add(1, Ordering::Release);
-    (HELPERS.load(Ordering::Relaxed) + 1..threads).for_each(|_| rayon::spawn(help));
+    let mut crew = CREW.lock();
+    crew.job = Some(job.clone());
+    JOBS.fetch_add(1, Ordering::Relaxed);
+    let seats = crew.seated.len().max(threads);
+    crew.seated.resize(seats, false);
+    for seat in (1..threads).filter(|&seat| !std::mem::replace(&mut crew.seated[seat], true)) {
+        rayon::spawn(move || help(seat));
+    }
+    drop(crew);
     job.work(0);
     wait_until(|| job.finished.load(Ordering::Acquire) == count);
 }

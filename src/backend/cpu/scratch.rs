@@ -10,6 +10,9 @@ struct CacheLine([f32; LINE]);
 /// The `f32`s in a cache line.
 pub(super) const LINE: usize = 16;
 
+/// More is given back at once. The work that needs it takes far longer than allocating does.
+const KEPT_BYTES: usize = 16 << 20;
+
 thread_local! {
     /// A stack, as a thread that holds some memory may run a task that needs more.
     static SPARE: RefCell<Vec<Vec<CacheLine>>> = const { RefCell::new(Vec::new()) };
@@ -27,5 +30,7 @@ pub(super) fn with_scratch<const N: usize>(lengths: [usize; N], body: impl FnOnc
         let part = rest.split_off_mut(..length.next_multiple_of(LINE)).expect("the lengths were added up");
         &mut part[..length]
     }));
-    SPARE.with_borrow_mut(|spare| spare.push(lines));
+    if size_of_val(&lines[..]) <= KEPT_BYTES {
+        SPARE.with_borrow_mut(|spare| spare.push(lines));
+    }
 }

@@ -125,3 +125,13 @@ fn routines_of_random_sizes_agree_with_f64() {
         assert!(agrees_with_f64(&shapes, |x| linear(&x[0], &x[1], Some(&x[2]))), "the matmul of seed {seed}");
     }
 }
+
+#[test]
+fn a_scatter_whose_columns_collide_adds_in_row_major_order() {
+    let (source, places) = (noise(&[512, 64], DType::F32).detach(), (0..512 * 64).map(|at| at * at % 10));
+    let mut expected = [0.0; 10];
+    places.clone().zip(source.t().to_vec()).for_each(|(place, term)| expected[place as usize] += term);
+    let indices = Tensor::from_data(places.collect::<Vec<i64>>(), [512 * 64]);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
+    assert_eq!(pool.install(|| Tensor::zeros([10]).index_add(0, &indices, &source.t().reshape(-1)).to_vec()), expected);
+}

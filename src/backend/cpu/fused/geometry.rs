@@ -60,7 +60,8 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
-    pub fn new(kernel: &Kernel, members: &[Member]) -> Geometry {
+    /// A scatter's columns are cut for this many `threads`.
+    pub fn new(kernel: &Kernel, members: &[Member], threads: usize) -> Geometry {
         let extent = members[0].extent;
         let (shape, columns, period) = match kernel.domain {
             Domain::Flat => match period(kernel, members.iter().fold(0, |all, member| common(all, member.extent))) {
@@ -76,12 +77,16 @@ impl Geometry {
         let reduces_rows = kernel.reduces_rows();
         let resident = reduces_rows && columns <= Capabilities::CPU.resident_row;
         let scatters = kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }));
-        let threads = if scatters { rayon::current_num_threads().div_ceil(members.len()) } else { 1 };
+        let threads = if scatters { threads.div_ceil(members.len()) } else { 1 };
         let sharers = threads.min(columns / SCATTER_COLUMNS);
         let across = if resident { 1 } else { columns.div_ceil(TILE).max(sharers).max(1) };
         let unit = if period < columns { period } else { 16 };
         let width = columns.div_ceil(across).next_multiple_of(unit).min(columns).max(1);
         let geometry = Geometry { shape, columns, period, width, height: 1, reduces_rows, resident, scatters };
+        // Long rows that do not follow one another in memory can be read where they are only one at a time.
+        if width >= TILE / 4 && (width < columns || shape == Shape::Folded) {
+            return geometry;
+        }
         Geometry { height: (TILE / width).min(geometry.domain(extent).rows.end).max(1), ..geometry }
     }
 

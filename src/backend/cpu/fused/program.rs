@@ -103,7 +103,13 @@ pub(super) struct Memory {
 
 impl Program {
     pub fn new(kernel: &Kernel, members: &[Member]) -> Program {
-        let geometry = Geometry::new(kernel, members);
+        let shared = Program::for_threads(kernel, members, rayon::current_num_threads());
+        // Then the order of the additions follows the tiles, whose shape must not depend on the threads.
+        if shared.collides_across_columns { Program::for_threads(kernel, members, 1) } else { shared }
+    }
+
+    fn for_threads(kernel: &Kernel, members: &[Member], threads: usize) -> Program {
+        let geometry = Geometry::new(kernel, members, threads);
         let (instructions, collides_across_columns) = compile::instructions(kernel, &geometry);
         let [mut prologue, mut opening, mut closing] = [const { Vec::new() }; 3];
         let mut sweeps: Vec<Sweep> = Vec::new();
