@@ -22,8 +22,6 @@ use std::{
     time::Instant,
 };
 
-/// About a minute on two cores.
-const FIRST_LOOK_STEPS: usize = 750;
 const WARMUP_STEPS: usize = 100;
 const PEAK_LR: f64 = 1e-3;
 const FINAL_LR: f64 = 1e-4;
@@ -47,7 +45,7 @@ struct Args {
     /// [default: small]
     #[arg(long, value_enum)]
     preset: Option<Preset>,
-    /// [default: the preset's, or 750 with neither a file nor a preset]
+    /// [default: the preset's]
     #[arg(long)]
     steps: Option<NonZero<usize>>,
     /// The folder for model.safetensors, loss.svg, and checkpoint.safetensors, from which a run resumes
@@ -88,8 +86,7 @@ fn main() -> Result<ExitCode> {
     let device = args.device.unwrap_or_else(Device::best);
     let (hardware, preset) = (device.name()?, args.preset.unwrap_or(Preset::Small));
     let Settings { model, batch, context, steps, precision } = preset.settings(device);
-    let is_first_look = args.file.is_none() && args.preset.is_none();
-    let steps = args.steps.map_or(if is_first_look { FIRST_LOOK_STEPS } else { steps }, NonZero::get);
+    let steps = args.steps.map_or(steps, NonZero::get);
     let corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
 
     manual_seed(0);

@@ -61,7 +61,7 @@ impl AttentionOptions {
 
 /// `softmax(q · kᵀ / √features) · v`, on tensors of `[.., time, features]`. A query that sees no key gives zeros.
 ///
-/// On CUDA, halves with no mask or dropout run in cuDNN's fused kernels, which never store the scores.
+/// With no mask or dropout, the scores are never stored whole for halves on CUDA, or for halves and `f32` on the CPU.
 #[track_caller]
 pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options: AttentionOptions) -> Tensor {
     let _op = enter("scaled_dot_product_attention");
