@@ -23,7 +23,7 @@ impl Corpus {
     pub fn open(file: Option<&Path>, batch: usize, context: usize, device: Device) -> Result<Corpus> {
         let name = file.map_or("oxyfuse's own docs and source".to_owned(), |file| file.display().to_string());
         let mut training = match file {
-            Some(file) => std::fs::read(file).with_context(|| format!("cannot read {name}"))?,
+            Some(file) => plain(std::fs::read(file).with_context(|| format!("cannot read {name}"))?),
             None => BUILT_IN.iter().flat_map(contents).collect(),
         };
         let (length, least) = (training.len(), 2 * context);
@@ -74,6 +74,14 @@ impl Corpus {
     fn upload(&self, ids: Vec<i64>, targets: Vec<i64>) -> (Tensor, Tensor) {
         let ids = Tensor::from_data(ids, [self.batch, self.context]);
         (ids.to(self.device), Tensor::from_data(targets, [self.batch * self.context]).to(self.device))
+    }
+}
+
+/// UTF-8 text loses its byte-order mark and gets Unix line ends. Anything else is learnt as it is.
+fn plain(bytes: Vec<u8>) -> Vec<u8> {
+    match String::from_utf8(bytes) {
+        Ok(text) => text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").into_bytes(),
+        Err(other) => other.into_bytes(),
     }
 }
 

@@ -80,9 +80,11 @@ impl Runs {
 
     #[inline(always)]
     pub unsafe fn start(&self, run: usize) -> isize {
-        // SAFETY: the caller vouches for a start for each run.
-        let own =
-            if self.starts.is_null() { run as i64 * self.per_run } else { unsafe { self.starts.add(run).read() } };
+        let own = match self.starts.is_null() {
+            true => run as i64 * self.per_run,
+            // SAFETY: the caller vouches for a start for each run.
+            false => unsafe { self.starts.add(run).read() },
+        };
         (self.first + own) as isize
     }
 }

@@ -69,7 +69,8 @@ impl Geometry {
                 None => (Shape::OneRow, extent, extent),
             },
             Domain::Grid { columns, chunks } => {
-                let within_a_few_tiles = |period: usize| (1..=period.min(2 * TILE)).rfind(|part| period % part == 0);
+                let within_a_few_tiles =
+                    |period: usize| (1..=period.min(2 * TILE)).rfind(|part| period.is_multiple_of(*part));
                 let period = period(kernel, columns).filter(|&period| period < columns).and_then(within_a_few_tiles);
                 (Shape::Grid { chunks }, columns, period.unwrap_or(columns))
             }
