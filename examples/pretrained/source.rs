@@ -25,7 +25,7 @@ fn download(name: &str, _files: &[&str]) -> Result<PathBuf> {
 
 pub fn read_text(path: &Path) -> Result<String> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
 pub fn read_json(path: &Path) -> Result<Value> {
