@@ -51,7 +51,9 @@ fn a_steady_step_is_one_graph_launch_with_no_plan_compile_or_allocation() {
 #[test]
 fn the_loss_of_a_large_step_is_the_same_whenever_it_is_read() {
     let scale = Param::new(tensor(&[1.0], [1]));
-    let (x, weight) = (Tensor::ones([1 << 18, 16]).to(Device::best()), Param::new(Tensor::eye(16).to(Device::best())));
+    // wgpu sends no loss ahead, and its adapter may be a slow software one.
+    let rows = if matches!(Device::best(), Device::Wgpu(_)) { 1 << 12 } else { 1 << 18 };
+    let (x, weight) = (Tensor::ones([rows, 16]).to(Device::best()), Param::new(Tensor::eye(16).to(Device::best())));
     let mut held = Vec::new();
     for step in 1..=8 {
         scale.set(tensor(&[step as f32], [1]));
