@@ -1,6 +1,10 @@
 //! Finding a model that is given as a folder or, with the `hub` feature, as a name.
 
+#[path = "../support/plain.rs"]
+mod plain;
+
 use anyhow::{Context, Result};
+use plain::plain;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 
@@ -25,7 +29,7 @@ fn download(name: &str, _files: &[&str]) -> Result<PathBuf> {
 
 pub fn read_text(path: &Path) -> Result<String> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(plain(&text))
 }
 
 pub fn read_json(path: &Path) -> Result<Value> {

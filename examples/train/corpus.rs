@@ -1,8 +1,12 @@
 //! The text, as batches of bytes and the bytes that follow them.
 
+#[path = "../support/plain.rs"]
+mod plain;
+
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, include_dir};
 use oxyfuse::prelude::*;
+use plain::plain;
 use std::{fmt, path::Path};
 
 static BUILT_IN: [Dir; 2] = [include_dir!("$CARGO_MANIFEST_DIR/docs"), include_dir!("$CARGO_MANIFEST_DIR/src")];
@@ -23,7 +27,7 @@ impl Corpus {
     pub fn open(file: Option<&Path>, batch: usize, context: usize, device: Device) -> Result<Corpus> {
         let name = file.map_or("oxyfuse's own docs and source".to_owned(), |file| file.display().to_string());
         let mut training = match file {
-            Some(file) => plain(std::fs::read(file).with_context(|| format!("cannot read {name}"))?),
+            Some(file) => plain_if_text(std::fs::read(file).with_context(|| format!("cannot read {name}"))?),
             None => BUILT_IN.iter().flat_map(contents).collect(),
         };
         let (length, least) = (training.len(), 2 * context);
@@ -77,12 +81,9 @@ impl Corpus {
     }
 }
 
-/// UTF-8 text loses its byte-order mark and gets Unix line ends. Anything else is learnt as it is.
-fn plain(bytes: Vec<u8>) -> Vec<u8> {
-    match String::from_utf8(bytes) {
-        Ok(text) => text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").into_bytes(),
-        Err(other) => other.into_bytes(),
-    }
+/// What is not UTF-8 is learnt as it is.
+fn plain_if_text(bytes: Vec<u8>) -> Vec<u8> {
+    String::from_utf8(bytes).map_or_else(|other| other.into_bytes(), |text| plain(&text).into_bytes())
 }
 
 fn contents(folder: &Dir) -> Vec<u8> {
