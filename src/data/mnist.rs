@@ -39,7 +39,11 @@ impl Mnist {
         if *labels.shape() != [images.size(0)] || !labels.dtype().is_integer() {
             return refuse(labels_path, &labels, &format!("an integer for each of the {} images", images.size(0)));
         }
-        Ok(Mnist { images: Rows::of(&images.unsqueeze(1)), labels: Rows::of(&labels.to_dtype(DType::I64)) })
+        let rows = |path: &Path, tensor: Tensor| Rows::try_of(&tensor).map_err(|error| Error::file(path, error));
+        Ok(Mnist {
+            images: rows(images_path, images.unsqueeze(1))?,
+            labels: rows(labels_path, labels.to_dtype(DType::I64))?,
+        })
     }
 
     fn in_folder(folder: &Path, set: &str) -> Result<Mnist> {

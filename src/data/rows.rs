@@ -1,6 +1,6 @@
 //! Samples as plain host memory. Batching them is a copy: it needs no plan, and takes no device's lock.
 
-use crate::{DType, Tensor, error::OrPanic, layout, origin::require, runtime};
+use crate::{DType, Result, Tensor, error::OrPanic, io::reserve, layout, origin::require, runtime};
 
 /// Rows of one shape and dtype, side by side.
 pub(super) struct Rows {
@@ -14,9 +14,15 @@ impl Rows {
     /// The slices of a tensor along its first dimension.
     #[track_caller]
     pub fn of(tensor: &Tensor) -> Rows {
-        let mut bytes = vec![0; tensor.value.bytes()];
-        runtime::read(&tensor.value, &mut bytes).or_panic();
-        Rows { bytes, count: tensor.size(0), shape: tensor.shape()[1..].to_vec(), dtype: tensor.dtype() }
+        Rows::try_of(tensor).or_panic()
+    }
+
+    #[track_caller]
+    pub fn try_of(tensor: &Tensor) -> Result<Rows> {
+        let mut bytes = reserve(tensor.value.bytes())?;
+        bytes.resize(tensor.value.bytes(), 0);
+        runtime::read(&tensor.value, &mut bytes)?;
+        Ok(Rows { bytes, count: tensor.size(0), shape: tensor.shape()[1..].to_vec(), dtype: tensor.dtype() })
     }
 
     /// With no rows yet.

@@ -1,6 +1,6 @@
 //! A whole training state as one safetensors file.
 
-use super::{load_tensors, save_tensors};
+use super::{Safetensors, blame, foreign, save_tensors};
 use crate::{
     DType, Error, Module, Optimizer, Result, StateDict, Tensor,
     nn::{nested, section},
@@ -64,7 +64,11 @@ impl Checkpoint {
     /// Reads one onto the CPU. It can be restored on any device.
     pub fn load(path: impl AsRef<Path>) -> Result<Checkpoint> {
         let path = path.as_ref();
-        let mut state = load_tensors(path)?;
+        // Only in safetensors is no tensor larger than its file, which the code that resumes counts on.
+        if foreign::read(path).map_err(|cause| blame(path, cause))?.is_some() {
+            return Err(Error::file(path, "not a checkpoint: it is PyTorch's or NumPy's. For weights, use `load`"));
+        }
+        let mut state = Safetensors::open(path)?.read_all()?;
         let mut number = |key: &str| match state.remove(key) {
             Some(number) if (number.ndim(), number.dtype()) == (0, DType::I64) => Ok(number.try_to_data::<i64>()?[0]),
             _ => {

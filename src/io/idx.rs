@@ -1,7 +1,10 @@
 //! The IDX format of MNIST's files.
 
-use super::stream::{DEFLATE_RATIO, Parsed, Stream, refuse};
-use crate::{DType, Error, Result, Tensor};
+use super::{
+    blame, fallible,
+    stream::{DEFLATE_RATIO, Parsed, Stream, refuse},
+};
+use crate::{DType, Device, Result, Tensor};
 use flate2::bufread::MultiGzDecoder;
 use std::{
     fs::File,
@@ -19,7 +22,7 @@ pub fn read_idx(path: impl AsRef<Path>) -> Result<Tensor> {
             _ => tensor(Stream::new(file, size)),
         }
     };
-    read().map_err(|cause| Error::file(path.as_ref(), cause))
+    read().map_err(|cause| blame(path.as_ref(), cause))
 }
 
 fn tensor(mut stream: Stream<impl Read>) -> Parsed<Tensor> {
@@ -38,5 +41,6 @@ fn tensor(mut stream: Stream<impl Read>) -> Parsed<Tensor> {
     let shape = (0..rank).map(|_| Ok(u32::from_be_bytes(stream.array("the shape")?) as usize));
     let shape = shape.collect::<Parsed<Vec<usize>>>()?;
     let bytes = stream.elements(&shape, dtype, true)?;
-    stream.finish().map(|()| Tensor::from_bytes(&bytes, &shape, dtype))
+    stream.finish()?;
+    Ok(fallible::tensor(&bytes, &shape, dtype, Device::Cpu)?)
 }

@@ -1,7 +1,10 @@
 //! NumPy's .npy and .npz files.
 
-use super::stream::{Archive, Parsed, Stream, refuse};
-use crate::{DType, StateDict, Tensor};
+use super::{
+    fallible,
+    stream::{Archive, Parsed, Stream, refuse},
+};
+use crate::{DType, Device, StateDict, Tensor};
 use std::io::Read;
 
 pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
@@ -48,10 +51,10 @@ pub(super) fn array(stream: &mut Stream<impl Read>) -> Parsed<Tensor> {
 
     let bytes = stream.elements(&shape, dtype, is_big_endian)?;
     if !is_fortran {
-        return Ok(Tensor::from_bytes(&bytes, &shape, dtype));
+        return Ok(fallible::tensor(&bytes, &shape, dtype, Device::Cpu)?);
     }
     shape.reverse();
-    Ok(Tensor::from_bytes(&bytes, &shape, dtype).permute((0..shape.len()).rev().collect::<Vec<_>>()))
+    Ok(fallible::tensor(&bytes, &shape, dtype, Device::Cpu)?.permute((0..shape.len()).rev().collect::<Vec<_>>()))
 }
 
 /// The dtype at the start of `text`, such as `'<f4'`, and whether it is big-endian.

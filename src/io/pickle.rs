@@ -33,18 +33,25 @@ pub(super) struct Pickle {
 }
 
 const LONGEST_NAME: usize = 256;
+/// A byte of a pickle can take sixty in memory, so these are not left to the file's size. A tensor takes some 32 opcodes.
+const MOST_OPCODES: usize = 1 << 22;
+pub(super) const MOST_BYTES: u64 = 64 << 20;
+pub(super) const TOO_LARGE: &str = "its pickle is too large for a state dict: it passes 64 MiB or 4,194,304 opcodes";
 
 impl Pickle {
     /// Reads one pickle, and stops at its end. A global that is not `allowed` is an error.
     pub fn read(stream: &mut Stream<impl Read>, allowed: fn(&str) -> bool) -> Parsed<Pickle> {
         let mut machine =
             Machine { objects: Vec::new(), stack: Vec::new(), marks: Vec::new(), memo: HashMap::new(), allowed };
-        loop {
+        let most = stream.most;
+        for _ in 0..MOST_OPCODES {
             match stream.array("the pickle")? {
                 [b'.'] => return Ok(Pickle { root: machine.pop()?, objects: machine.objects }),
+                _ if most - stream.most > MOST_BYTES => break,
                 [opcode] => machine.run(opcode, stream)?,
             }
         }
+        Err(TOO_LARGE.into())
     }
 
     pub fn sequence(&self, id: Id) -> Option<&[Id]> {
@@ -94,6 +101,9 @@ fn line(stream: &mut Stream<impl Read>) -> Parsed<String> {
 /// As many bytes as the `N` before them say.
 fn counted<const N: usize>(stream: &mut Stream<impl Read>) -> Parsed<Vec<u8>> {
     let len = unsigned::<N>(stream)?;
+    if (MOST_BYTES..=stream.most).contains(&len) {
+        return Err(TOO_LARGE.into());
+    }
     stream.bytes(len, "a string in the pickle")
 }
 

@@ -1,10 +1,14 @@
 //! State dicts as safetensors.
 
-use crate::{DType, Device, Element, Error, Result, StateDict, Tensor, dtype::with_element, layout::MAX_RANK, runtime};
+use super::{
+    blame, fallible,
+    stream::{Parsed, Stream, check_shape, refuse},
+};
+use crate::{DType, Device, Error, Result, StateDict, Tensor, dtype::with_element};
 use memmap2::{Mmap, MmapOptions};
 use safetensors::{
-    Dtype, SafeTensors,
-    tensor::{TensorInfo, TensorView},
+    Dtype,
+    tensor::{Metadata, TensorInfo, TensorView},
 };
 use std::{
     cmp::Reverse,
@@ -16,6 +20,8 @@ use std::{
 /// The metadata key of the format's version. A file without it is someone else's, and is read as it stands.
 const VERSION_KEY: &str = "oxyfuse_format";
 const VERSION: u32 = 1;
+/// The format's own limit.
+const LONGEST_HEADER: u64 = 100_000_000;
 
 const DTYPES: [(DType, Dtype); 13] = [
     (DType::Bool, Dtype::BOOL),
@@ -34,6 +40,9 @@ const DTYPES: [(DType, Dtype); 13] = [
 ];
 
 pub(super) fn encode(state: &StateDict, path: &Path) -> Result<Vec<u8>> {
+    if state.contains_key("__metadata__") {
+        return Err(Error::file(path, "no tensor can be named __metadata__, which safetensors keeps for itself"));
+    }
     let bytes = |x: &Tensor| with_element!(x.dtype(), T => Ok(bytemuck::cast_slice(&x.try_to_data::<T>()?).to_vec()));
     let contents: Vec<Vec<u8>> = state.values().map(bytes).collect::<Result<_>>()?;
     let views = state.iter().zip(&contents).map(|((name, tensor), bytes)| {
@@ -51,7 +60,7 @@ pub(crate) struct Safetensors {
     file: File,
     entries: BTreeMap<String, TensorInfo>,
     /// Where the entries' offsets count from.
-    data_start: usize,
+    data_start: u64,
 }
 
 impl Safetensors {
@@ -60,18 +69,15 @@ impl Safetensors {
         if path.is_dir() {
             return Err(Error::file(path, "it is a folder, not a file"));
         }
-        let (header_bytes, header) = SafeTensors::read_metadata(&map(&file, &MmapOptions::new(), path)?)
-            .map_err(|error| Error::file(path, format_args!("not a whole safetensors file: {error}")))?;
+        let (header, data_start) =
+            header(&file).map_err(|cause| blame(path, format_args!("not a whole safetensors file: {cause}")))?;
         if let Some(version) = header.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY))
             && !version.parse().is_ok_and(|version: u32| version <= VERSION)
         {
-            return Err(Error::file(
-                path,
-                format_args!("its format is version {version}, which needs a newer oxyfuse"),
-            ));
+            return Err(blame(path, format_args!("its format is version {version}, which needs a newer oxyfuse")));
         }
         let entries = header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
-        Ok(Safetensors { path: path.to_owned(), file, entries, data_start: size_of::<u64>() + header_bytes })
+        Ok(Safetensors { path: path.to_owned(), file, entries, data_start })
     }
 
     pub fn path(&self) -> &Path {
@@ -85,36 +91,44 @@ impl Safetensors {
     /// One of the tensors in `shapes`. It is mapped alone, so its pages leave the process once it is copied.
     pub fn read(&self, name: &str, device: Device) -> Result<Tensor> {
         let TensorInfo { dtype: stored, shape, data_offsets: (start, end) } = &self.entries[name];
-        let refuse = |reason: String| Error::file(&self.path, format_args!("{name} {reason}"));
+        let refuse = |reason: String| blame(&self.path, format_args!("{name} {reason}"));
         let known = DTYPES.iter().find(|pair| pair.1 == *stored);
         let dtype = known.ok_or_else(|| refuse(format!("is {stored}, which oxyfuse has no dtype for")))?.0;
-        if shape.len() > MAX_RANK || !crate::layout::is_addressable(shape) {
-            return Err(refuse(format!("is {shape:?}, which is more than a tensor can be")));
-        }
+        check_shape(shape).map_err(|cause| refuse(format!("is corrupt: {cause}")))?;
         let bytes =
-            map(&self.file, MmapOptions::new().offset((self.data_start + start) as u64).len(end - start), &self.path)?;
-        // Any bits are a float. Bools must be checked, and integers carry their range.
-        Ok(match dtype.is_float() {
-            true => Tensor::new(runtime::upload(&bytes, shape, dtype, None, device)),
-            false => with_element!(dtype, T => Tensor::from_data(elements::<T>(&bytes), shape)).to(device),
-        })
+            map(&self.file, MmapOptions::new().offset(self.data_start + *start as u64).len(end - start), &self.path)?;
+        fallible::tensor(&bytes, shape, dtype, device)
     }
 
     /// Onto the CPU. The largest go first: each is in memory twice while it is copied.
     pub fn read_all(&self) -> Result<StateDict> {
         let mut entries: Vec<_> = self.entries.iter().collect();
         entries.sort_by_key(|(_, info)| Reverse(info.data_offsets.1 - info.data_offsets.0));
-        entries.into_iter().map(|(name, _)| Ok((name.clone(), self.read(name, Device::Cpu)?))).collect()
+        let state = entries.into_iter().map(|(name, _)| Ok((name.clone(), self.read(name, Device::Cpu)?)));
+        state.collect::<Result<_>>().map_err(|error| match error {
+            Error::File { .. } => error,
+            _ => blame(&self.path, error),
+        })
     }
+}
+
+/// The header, and where the data starts. `SafeTensors::read_metadata` overflows on offsets near 2⁶⁴.
+fn header(file: &File) -> Parsed<(Metadata, u64)> {
+    let size = file.metadata()?.len();
+    let mut stream = Stream::new(file, size);
+    let len = u64::from_le_bytes(stream.array("the header's length")?);
+    if len > LONGEST_HEADER {
+        refuse!("its header claims to be {len} bytes long");
+    }
+    let header: Metadata = serde_json::from_slice(&stream.bytes(len, "the header")?)?;
+    if header.data_len() as u64 != stream.most {
+        refuse!("its header describes {} bytes of data, but {} follow", header.data_len(), stream.most);
+    }
+    Ok((header, size - stream.most))
 }
 
 #[allow(unsafe_code)]
 fn map(file: &File, range: &MmapOptions, path: &Path) -> Result<Mmap> {
     // SAFETY: no process may write to the file while it is being loaded. `save` replaces a file, and never writes to it.
     unsafe { range.map(file) }.map_err(|error| Error::file(path, error))
-}
-
-/// The bytes need not be aligned.
-fn elements<T: Element>(bytes: &[u8]) -> Vec<T> {
-    T::from_raw(bytemuck::pod_collect_to_vec(bytes))
 }

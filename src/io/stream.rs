@@ -6,7 +6,7 @@ use crate::{
 };
 use std::{
     fs::File,
-    io::{BufReader, Read},
+    io::{BufReader, ErrorKind, Read},
 };
 use zip::{CompressionMethod, ZipArchive};
 
@@ -28,7 +28,7 @@ pub(super) const DEFLATE_RATIO: u64 = 1032;
 /// A reader that knows how many bytes it could possibly give, and so refuses a greater claim before allocating.
 pub(super) struct Stream<R> {
     reader: R,
-    most: u64,
+    pub most: u64,
 }
 
 impl<R: Read> Stream<R> {
@@ -42,7 +42,7 @@ impl<R: Read> Stream<R> {
             refuse!("it is cut short or corrupt: {what} should take {len} bytes, but at most {} are left", self.most);
         }
         let mut bytes = Vec::new();
-        let found = self.reader.by_ref().take(len).read_to_end(&mut bytes).map_err(|error| corrupt(what, error))?;
+        let found = self.reader.by_ref().take(len).read_to_end(&mut bytes).map_err(|error| unreadable(what, error))?;
         if (found as u64) < len {
             refuse!("it is cut short or corrupt: {what} should take {len} bytes, but only {found} are left");
         }
@@ -52,7 +52,7 @@ impl<R: Read> Stream<R> {
 
     pub fn array<const N: usize>(&mut self, what: &str) -> Parsed<[u8; N]> {
         let mut bytes = [0; N];
-        self.reader.read_exact(&mut bytes).map_err(|error| corrupt(what, error))?;
+        self.reader.read_exact(&mut bytes).map_err(|error| unreadable(what, error))?;
         self.most = self.most.saturating_sub(N as u64);
         Ok(bytes)
     }
@@ -70,15 +70,18 @@ impl<R: Read> Stream<R> {
 
     /// Reaching the end is also what has a gzip or zip reader compare its checksum.
     pub fn finish(mut self) -> Parsed<()> {
-        match self.reader.read(&mut [0]).map_err(|error| corrupt("its end", error))? {
+        match self.reader.read(&mut [0]).map_err(|error| unreadable("its end", error))? {
             0 => Ok(()),
             _ => refuse!("it is corrupt: it holds more data than its header describes"),
         }
     }
 }
 
-fn corrupt(what: &str, error: std::io::Error) -> String {
-    format!("it is cut short or corrupt: cannot read {what}: {error}")
+fn unreadable(what: &str, error: std::io::Error) -> String {
+    match error.kind() {
+        ErrorKind::OutOfMemory => format!("out of memory while reading {what}"),
+        _ => format!("it is cut short or corrupt: cannot read {what}: {error}"),
+    }
 }
 
 pub(super) fn check_shape(shape: &[usize]) -> Parsed<()> {

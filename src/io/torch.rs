@@ -1,11 +1,12 @@
 //! What `torch.save` writes: a pickle of dicts, whose tensors are strided views of storages that are kept beside it.
 
 use super::{
-    pickle::{Id, Object, Pickle},
+    fallible,
+    pickle::{self, Id, Object, Pickle},
     stream::{Archive, Parsed, Stream, check_shape, refuse},
 };
 use crate::{
-    DType, StateDict, Tensor,
+    DType, Device, StateDict, Tensor,
     layout::{self, MAX_RANK},
 };
 use std::{cmp::Reverse, collections::BTreeMap, io::Read};
@@ -13,6 +14,8 @@ use std::{cmp::Reverse, collections::BTreeMap, io::Read};
 const DEEPEST: usize = 32;
 /// The pickle, and likewise all the tensors' names together, may be this many times the size of the file.
 const GROWTH: u64 = 64;
+/// And the names no more than this, however large the file. It is enough for the tensors of the largest pickle.
+const MOST_ROOM: u64 = 128 << 20;
 const LONGEST_KEY: usize = 256;
 
 /// Of a dtype or of a storage.
@@ -58,6 +61,9 @@ pub(super) fn zipped(archive: &mut Archive, folder: &str, names: &[String], stem
     let pickle = archive.entry(&format!("{folder}data.pkl"), |stream, len| {
         if len > room {
             refuse!("it is corrupt: a pickle of {len} bytes is out of proportion to the file");
+        }
+        if len > pickle::MOST_BYTES {
+            return Err(pickle::TOO_LARGE.into());
         }
         Pickle::read(&mut Stream::new(&stream.bytes(len, "the pickle")?[..], len), is_allowed)
     })?;
@@ -118,7 +124,7 @@ struct Contents<'a> {
 impl<'a> Contents<'a> {
     /// The storages by key, each with the tensors that show it.
     fn of(pickle: &'a Pickle, stem: &str, room: u64) -> Parsed<BTreeMap<&'a str, Storage>> {
-        let mut contents = Contents { pickle, storages: BTreeMap::new(), room };
+        let mut contents = Contents { pickle, storages: BTreeMap::new(), room: room.min(MOST_ROOM) };
         for id in (0..pickle.objects.len()).filter(|&id| matches!(pickle.objects[id], Object::Persistent(_))) {
             let (key, dtype, len) = contents.storage(id).ok_or("it is corrupt: a storage is described wrongly")?;
             contents.storages.entry(key).or_insert(Storage { dtype, len, views: Vec::new() });
@@ -209,11 +215,8 @@ impl Storage {
         self.views
             .iter()
             .try_for_each(|view| view.check(dtype, len).map_err(|cause| format!("{}: {cause}", view.name)))?;
-        let whole = Tensor::from_bytes(
-            &bytes,
-            if first.is_all(len) { &first.shape } else { std::slice::from_ref(&len) },
-            dtype,
-        );
+        let shape = if first.is_all(len) { &first.shape } else { std::slice::from_ref(&len) };
+        let whole = fallible::tensor(&bytes, shape, dtype, Device::Cpu)?;
         for view in &self.views {
             if state.insert(view.name.clone(), view.of(&whole)).is_some() {
                 refuse!("it holds two tensors that are both named {}", view.name);

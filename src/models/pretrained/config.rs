@@ -1,12 +1,17 @@
 //! The values of a JSON file, each checked as it is asked for.
 
 use super::CONFIG_FILE;
-use crate::{Error, Result};
+use crate::{Error, Result, io::blame};
 use serde_json::{Map, Value};
 use std::{
     fmt::Display,
+    fs::File,
+    io::Read,
     path::{Path, PathBuf},
 };
+
+/// Parsed JSON can be a hundred times the size of its text. This is an index of some 40,000 tensors.
+const MOST_MEBIBYTES: usize = 4;
 
 /// A JSON object. A key whose value is null counts as absent.
 pub(in crate::models) struct Config {
@@ -25,14 +30,21 @@ impl Config {
     }
 
     pub(super) fn read(path: &Path) -> Result<Config> {
-        let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
-        let values = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| Error::file(path, format_args!("not a JSON object: {error}")))?;
+        let (mut text, most) = (Vec::new(), MOST_MEBIBYTES << 20);
+        let read = File::open(path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut text));
+        if read.map_err(|error| Error::file(path, error))? > most {
+            return Err(Error::file(
+                path,
+                format_args!("it is larger than {MOST_MEBIBYTES} MiB, the most that is read"),
+            ));
+        }
+        let values = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
+            .map_err(|error| blame(path, format_args!("not a JSON object: {error}")))?;
         Ok(Config { path: path.to_owned(), prefix: String::new(), values })
     }
 
     pub fn error(&self, reason: impl Display) -> Error {
-        Error::file(&self.path, reason)
+        blame(&self.path, reason)
     }
 
     pub fn missing(&self, key: &str) -> Error {

@@ -1,12 +1,20 @@
 //! Filling a model from its safetensors files, a tensor at a time.
 
 use super::{Config, INDEX_FILE, PretrainedOptions, WEIGHTS_FILE};
-use crate::{Error, Module, Result, StateDict, Tensor, io::Safetensors, nn::replace_state, runtime};
+use crate::{
+    Error, Module, Result, StateDict, Tensor,
+    io::{Safetensors, blame},
+    nn::replace_state,
+    runtime,
+};
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
+
+/// A Llama's block has this many, and the others have more.
+const FEWEST_TENSORS_IN_A_LAYER: usize = 9;
 
 /// What a stored tensor is to the model.
 pub(in crate::models) enum Role<'a> {
@@ -51,7 +59,7 @@ impl Weights {
             Weights { files: files.collect::<Result<_>>()?, path: index }
         };
         let tensors: usize = weights.files.iter().map(|file| file.shapes().count()).sum();
-        if tensors < layers {
+        if tensors < FEWEST_TENSORS_IN_A_LAYER * layers {
             return Err(weights.misfit(format!("{tensors} tensors are too few for {layers} layers")));
         }
         Ok(weights)
@@ -99,7 +107,7 @@ impl Weights {
     }
 
     fn misfit(&self, reason: String) -> Error {
-        Error::file(&self.path, format_args!("the weights do not fit {}: {reason}", super::CONFIG_FILE))
+        blame(&self.path, format_args!("the weights do not fit {}: {reason}", super::CONFIG_FILE))
     }
 }
 

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use std::{fs, path::Path};
 use tempfile::TempDir;
 
+/// On a path that is not ASCII.
 fn copy_of(name: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = tempfile::Builder::new().prefix("modèle 模型 ").tempdir().unwrap();
     for entry in fs::read_dir(format!("{FIXTURES}/{name}")).unwrap().map(Result::unwrap) {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }

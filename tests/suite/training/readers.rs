@@ -1,12 +1,8 @@
 //! PyTorch's, NumPy's and MNIST's files, whole and broken.
 
-use crate::support::*;
+use crate::{files::forge::*, support::*};
 use oxyfuse::prelude::*;
-use std::{
-    fs,
-    io::{Cursor, Write},
-    path::PathBuf,
-};
+use std::{fs, path::PathBuf};
 
 fn fixture(name: &str) -> PathBuf {
     PathBuf::from("tests/fixtures/files").join(name)
@@ -16,9 +12,9 @@ fn block() -> Tensor {
     Tensor::arange(0.0, 24.0, 1.0).reshape([2, 3, 4])
 }
 
-/// Has `read` take these bytes from a file of this name. An error must name the file.
+/// Has `read` take these bytes from a file of this name, on a path that is not ASCII. An error must name the file.
 fn reading<T>(name: &str, bytes: &[u8], read: fn(PathBuf) -> Result<T>) -> Result<T, String> {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = tempfile::Builder::new().prefix("données 数据 ").tempdir().unwrap();
     let path = folder.path().join(name);
     fs::write(&path, bytes).unwrap();
     read(path.clone()).map_err(|error| error.to_string().strip_prefix(path.to_str().unwrap()).unwrap().to_owned())
@@ -71,6 +67,10 @@ fn numpy_arrays_load_in_any_order_of_elements_and_bytes() {
     let state = load_tensors(fixture("shapes.npz")).unwrap();
     assert_same(&state["arr_0"], &Tensor::scalar(5), 0.0);
     assert_eq!(state["empty"].shape(), [0, 2]);
+    let array = npy("'>i2'", "(2,)", &[1, 0, 0xff, 0xfe]);
+    for (name, bytes) in [("größe.npy", array.clone()), ("a.npz", zipped(&[("größe.npy", &array)]))] {
+        assert_eq!(reading(name, &bytes, load_tensors).unwrap()["größe"].to_data::<i16>(), [256, -2]);
+    }
 }
 
 #[test]
@@ -90,20 +90,6 @@ fn a_file_that_is_cut_anywhere_is_an_error_and_no_changed_byte_is_a_panic() {
     assert_refused("model.bin", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer");
 }
 
-fn npy(descr: &str, shape: &str, data: &[u8]) -> Vec<u8> {
-    let header = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}, }}\n");
-    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
-}
-
-fn zipped(entries: &[(&str, &[u8])]) -> Vec<u8> {
-    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
-    for (name, bytes) in entries {
-        archive.start_file(*name, zip::write::SimpleFileOptions::default()).unwrap();
-        archive.write_all(bytes).unwrap();
-    }
-    archive.finish().unwrap().into_inner()
-}
-
 #[test]
 fn a_lying_array_is_refused_with_its_cause() {
     let huge = npy("'<f4'", "(1000000, 1000000)", &[0; 8]);
@@ -121,11 +107,24 @@ fn a_lying_array_is_refused_with_its_cause() {
 
 /// A .pt of one vector of floats, whose storage holds two.
 fn pt([stored, offset, size, stride]: [i64; 4]) -> Vec<u8> {
-    let [stored, offset, size, stride] =
-        [stored, offset, size, stride].map(|n| [b"\x8a\x08", &n.to_le_bytes()[..]].concat());
-    let call = b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n((U\x07storagectorch\nFloatStorage\nU\x010U\x03cpu";
-    let pickle = [&call[..], &stored, b"tQ", &offset, &size, b"\x85", &stride, b"\x85\x89}tR."].concat();
+    let pickle = pickled_view(stored, offset, &[size], &[stride]);
     zipped(&[("x/data.pkl", &pickle), ("x/data/0", &[1f32.to_le_bytes(), 2f32.to_le_bytes()].concat())])
+}
+
+#[test]
+fn a_pytorch_view_with_any_strides_has_the_elements_that_they_reach() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    let storage: Vec<u8> = (0..100u8).flat_map(|at| f32::from(at).to_le_bytes()).collect();
+    for _ in 0..300 {
+        let (shape, strides): (Vec<i64>, Vec<i64>) = (0..rng.u8(..5)).map(|_| (rng.i64(1..4), rng.i64(0..10))).unzip();
+        let offset = rng.i64(0..20);
+        let reached = shape.iter().zip(&strides).fold(vec![offset], |starts, (&size, &stride)| {
+            starts.iter().flat_map(|start| (0..size).map(move |at| start + at * stride)).collect()
+        });
+        let file = zipped(&[("x/data.pkl", &pickled_view(100, offset, &shape, &strides)), ("x/data/0", &storage)]);
+        let view = &reading("a.pt", &file, load_tensors).unwrap()["a"];
+        assert_eq!(view.to_data::<i64>(), reached, "{shape:?} by {strides:?} from {offset}");
+    }
 }
 
 #[test]
@@ -152,17 +151,6 @@ fn a_lying_pytorch_file_is_refused_and_a_vast_view_costs_nothing() {
 fn a_pickle_that_names_code_is_refused() {
     assert_refused("a.pt", &zipped(&[("x/data.pkl", b"\x80\x02cbuiltins\nprint\n)R.")]), "refers to builtins.print");
     assert_refused("a.pt", &fs::read(fixture("module.pt")).unwrap(), "Save `model.state_dict()`");
-}
-
-fn idx(code: u8, shape: &[u32], data: &[u8]) -> Vec<u8> {
-    let sizes: Vec<u8> = shape.iter().flat_map(|size| size.to_be_bytes()).collect();
-    [&[0, 0, code, shape.len() as u8], &sizes[..], data].concat()
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
 }
 
 #[test]

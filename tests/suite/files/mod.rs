@@ -1,5 +1,15 @@
 //! Saving and loading.
 
+#[cfg(target_os = "linux")]
+mod bombs;
+pub mod forge;
+#[cfg(target_os = "linux")]
+mod fuzz;
+#[cfg(target_os = "linux")]
+mod kills;
+#[cfg(target_os = "linux")]
+mod limited;
+
 use crate::support::*;
 use oxyfuse::prelude::*;
 use std::fs;
@@ -69,4 +79,24 @@ fn a_bad_file_is_an_error_that_names_it_and_the_cause() {
     fs::write(&path, newer).unwrap();
     fails_with("version 9, which needs a newer oxyfuse");
     assert!(save(&model(), folder.path().join("absent/model")).unwrap_err().to_string().contains("absent"));
+}
+
+#[test]
+fn what_could_not_be_loaded_again_is_not_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, state) = (folder.path().join("a"), [("__metadata__".to_owned(), Tensor::ones([1]))].into());
+    assert!(save_tensors(&state, &path).unwrap_err().to_string().contains("__metadata__") && !path.exists());
+}
+
+#[test]
+fn safetensors_load_at_any_alignment_and_any_byte_but_zero_is_true() {
+    let folder = tempfile::tempdir().unwrap();
+    let header = br#"{"a": {"dtype": "BOOL", "shape": [3], "data_offsets": [0, 3]},
+        "b": {"dtype": "I16", "shape": [2], "data_offsets": [3, 7]}}"#;
+    for padding in ["", " "] {
+        let file = forge::safetensors(&[header, padding.as_bytes()].concat(), &[0, 1, 7, 0, 1, 0xfe, 0xff]);
+        fs::write(folder.path().join("a"), file).unwrap();
+        let state = load_tensors(folder.path().join("a")).unwrap();
+        assert_eq!((state["a"].to_data::<u8>(), state["b"].to_data::<i16>()), (vec![0, 1, 1], vec![256, -2]));
+    }
 }
