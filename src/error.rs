@@ -101,6 +101,13 @@ pub enum Error {
         /// Keys whose shapes differ, each with both shapes.
         misshapen: Vec<String>,
     },
+    /// A [process group](crate::distributed) could not be joined, or has lost a rank.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Distributed {
+        /// The cause.
+        reason: String,
+    },
     /// A [`Trainer`](crate::Trainer)'s loss is infinite or NaN. Its last checkpoint was left as it was.
     #[error("the loss became {loss} by step {step}: lower the learning rate, clip the gradients, or check the data")]
     #[non_exhaustive]

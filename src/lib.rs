@@ -125,7 +125,8 @@
 //! | `OXYFUSE_DEVICE` | What [`Device::best`] returns |
 //! | `OXYFUSE_EAGER=1` | Each op runs at once, unfused and without replay |
 //! | `OXYFUSE_CACHE` | The folder of compiled kernels; `oxyfuse` in the platform's cache folder by default |
-//! | `OXYFUSE_CUDA_LIBS` | Folders to search for NVRTC, cuBLASLt and cuDNN, such as pip's `nvidia` folder |
+//! | `OXYFUSE_CUDA_LIBS` | Folders to search for NVRTC, cuBLASLt, cuDNN and NCCL, such as pip's `nvidia` folder |
+//! | `OXYFUSE_GROUP_TIMEOUT` | The seconds that a rank of a [`distributed`] group waits for the others; 300 by default |
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 #![deny(unsafe_code)]
@@ -140,6 +141,7 @@ extern crate self as oxyfuse;
 mod backend;
 mod data;
 mod device;
+pub mod distributed;
 mod dtype;
 mod error;
 mod generate;

@@ -5,7 +5,7 @@ mod plain;
 
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, include_dir};
-use oxyfuse::prelude::*;
+use oxyfuse::{distributed::ProcessGroup, prelude::*};
 use plain::plain;
 use std::{fmt, path::Path};
 
@@ -45,10 +45,13 @@ impl Corpus {
         checksum.sum()
     }
 
-    /// Windows from random places. They depend on the step alone, so a resumed run gets the same ones.
-    pub fn training_batch(&self, step: usize) -> (Tensor, Tensor) {
+    /// Windows from random places. They depend on the step alone, so a resumed run gets the same ones, and the
+    /// ranks share them out.
+    pub fn training_batch(&self, step: usize, group: &ProcessGroup) -> (Tensor, Tensor) {
         let mut rng = fastrand::Rng::with_seed(step as u64);
         let starts: Vec<usize> = (0..self.batch).map(|_| rng.usize(..self.training.len() - self.context)).collect();
+        let share = self.batch / group.world_size();
+        let starts = &starts[group.rank() * share..][..share];
         let [ids, targets] = [0, 1].map(|shift| {
             let windows = starts.iter().flat_map(|start| &self.training[start + shift..][..self.context]);
             windows.map(|&byte| byte.into()).collect()
@@ -76,8 +79,9 @@ impl Corpus {
     }
 
     fn upload(&self, ids: Vec<i64>, targets: Vec<i64>) -> (Tensor, Tensor) {
-        let ids = Tensor::from_data(ids, [self.batch, self.context]);
-        (ids.to(self.device), Tensor::from_data(targets, [self.batch * self.context]).to(self.device))
+        let batch = ids.len() / self.context;
+        let ids = Tensor::from_data(ids, [batch, self.context]);
+        (ids.to(self.device), Tensor::from_data(targets, [batch * self.context]).to(self.device))
     }
 }
 

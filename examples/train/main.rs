@@ -1,6 +1,7 @@
 //! Trains a byte-level GPT on a text file, then writes a checkpoint and a plot of the loss, and prints a sample.
 //!
-//! After Ctrl-C or a kill, the same command goes on from the last checkpoint.
+//! After Ctrl-C or a kill, the same command goes on from the last checkpoint. Under `torchrun --no-python`, `mpirun` or
+//! `srun`, the ranks share each batch out.
 
 mod corpus;
 mod run;
@@ -10,6 +11,7 @@ use clap::{Parser, ValueEnum};
 use corpus::Corpus;
 use indicatif::{ProgressBar, ProgressStyle};
 use oxyfuse::{
+    distributed::{DataParallel, ProcessGroup, ReduceOp},
     models::{Gpt2, Gpt2Config},
     prelude::*,
 };
@@ -83,36 +85,49 @@ impl Preset {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    let device = args.device.unwrap_or_else(Device::best);
+    let group = ProcessGroup::join()?;
+    let (ranks, leads) = (group.world_size(), group.rank() == 0);
+    ensure!(
+        ranks == 1 || args.device.is_none_or(|device| device == Device::Cuda(0)),
+        "each rank takes its own GPU: leave --device out"
+    );
+    let device = args.device.filter(|_| ranks == 1).unwrap_or_else(|| group.device());
     let (hardware, preset) = (device.name()?, args.preset.unwrap_or(Preset::Small));
     let Settings { model, batch, context, steps, precision } = preset.settings(device);
     let steps = args.steps.map_or(steps, NonZero::get);
+    ensure!(batch % ranks == 0, "the preset's batch of {batch} does not split evenly among {ranks} ranks");
     let corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
 
     manual_seed(0);
     let model = Gpt2::new(model).to(device);
     let parameters = model.parameters();
     let (matrices, vectors) = parameters.iter().cloned().partition(|parameter| parameter.tensor().ndim() == 2);
-    let mut optimizer = AdamW::new(matrices, PEAK_LR)
+    let optimizer = AdamW::new(matrices, PEAK_LR)
         .betas(0.9, 0.99)
         .weight_decay(0.1)
         .group(ParamGroup::new(vectors).weight_decay(0.0));
+    let mut optimizer = DataParallel::new(optimizer, &model, &group)?;
     let loss_of = |ids: &Tensor, targets: &Tensor| {
         autocast(precision, || cross_entropy(&model.forward(ids).flatten(0, 1), targets))
     };
 
     let size: usize = parameters.iter().map(|parameter| parameter.tensor().numel()).sum();
-    println!("training {:.2}M parameters on {corpus}, on {device} ({hardware})", size as f64 / 1e6);
-    let mut run = Run::open(&args.out, vec![preset as i64, corpus.checksum().into()], steps, &model, &mut optimizer)?;
+    if leads {
+        let others = if ranks > 1 { format!(", as the first of {ranks} ranks") } else { String::new() };
+        println!("training {:.2}M parameters on {corpus}, on {device} ({hardware}){others}", size as f64 / 1e6);
+    }
+    let identity = vec![preset as i64, corpus.checksum().into()];
+    let mut run = Run::open(&args.out, identity, steps, &model, &mut optimizer, &group)?;
     ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
     let decay = CosineAnnealingLr::new(PEAK_LR, steps.saturating_sub(WARMUP_STEPS).max(1)).eta_min(FINAL_LR);
     let schedule = decay.warmup(WARMUP_STEPS);
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")?;
-    let bar = ProgressBar::new(steps as u64).with_style(style).with_position(run.step as u64);
+    let bar = if leads { ProgressBar::new(steps as u64) } else { ProgressBar::hidden() };
+    let bar = bar.with_style(style).with_position(run.step as u64);
     bar.reset_eta();
     let (start, mut last_report) = (Instant::now(), (run.step, Instant::now()));
     for step in run.step + 1..=steps {
-        let (ids, targets) = corpus.training_batch(step);
+        let (ids, targets) = corpus.training_batch(step, &group);
         let loss = loss_of(&ids, &targets);
         optimizer.zero_grad();
         loss.backward();
@@ -121,15 +136,19 @@ fn main() -> Result<ExitCode> {
         optimizer.try_step()?;
         run.step = step;
 
+        let mut is_interrupted = false;
         if step % REPORT_EVERY == 0 || step == 1 || step == steps {
-            let loss = loss.item();
+            let loss = group.all_reduce(&loss.detach(), ReduceOp::Mean)?.item();
+            // The ranks hear of Ctrl-C at different steps, and must stop at one.
+            let heard = Tensor::scalar(f32::from(INTERRUPTED.load(Ordering::Relaxed))).to(device);
+            is_interrupted = group.all_reduce(&heard, ReduceOp::Max)?.item() > 0.0;
             ensure!(loss.is_finite(), "the loss became {loss} at step {step}");
             let rate = ((step - last_report.0) * batch * context) as f64 / last_report.1.elapsed().as_secs_f64();
             bar.set_message(format!("loss {loss:.3}  {rate:.0} tokens/s"));
             run.training.push([step as f64, loss]);
             last_report = (step, Instant::now());
         }
-        if step % VALIDATE_EVERY == 0 || step == steps {
+        if leads && (step % VALIDATE_EVERY == 0 || step == steps) {
             model.eval();
             let loss = no_grad(|| corpus.validation_loss(loss_of));
             model.train();
@@ -141,19 +160,25 @@ fn main() -> Result<ExitCode> {
                 println!("step {step}: validation loss {loss:.4} after {:.1} s", start.elapsed().as_secs_f64())
             });
         }
-        let is_interrupted = INTERRUPTED.load(Ordering::Relaxed);
-        if is_interrupted || step == steps || run.is_save_due(step % VALIDATE_EVERY == 0) {
+        if leads && (is_interrupted || step == steps || run.is_save_due(step % VALIDATE_EVERY == 0)) {
             ensure!(loss.item().is_finite(), "the loss became {} at step {step}", loss.item());
             run.save(&model, &optimizer)?;
         }
         if is_interrupted {
             bar.finish_and_clear();
-            println!("stopped and saved at step {step}: run the same command to resume");
+            if leads {
+                println!("stopped and saved at step {step}: run the same command to resume");
+            }
+            // A launcher kills the other ranks once one has ended.
+            group.barrier()?;
             return Ok(ExitCode::from(EXIT_INTERRUPTED));
         }
         bar.inc(1);
     }
     bar.finish_and_clear();
+    if !leads {
+        return Ok(ExitCode::SUCCESS);
+    }
 
     load(&model, run.best_path())?;
     model.eval();

@@ -1,7 +1,7 @@
 //! A run's progress and its files, from which it can go on after Ctrl-C or a kill.
 
 use anyhow::{Context, Result, ensure};
-use oxyfuse::prelude::*;
+use oxyfuse::{distributed::ProcessGroup, prelude::*};
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -35,20 +35,31 @@ impl Run {
         identity: Vec<i64>,
         steps: usize,
         model: &impl Module,
-        optimizer: &mut AdamW,
+        optimizer: &mut impl Optimizer,
+        group: &ProcessGroup,
     ) -> Result<Run> {
         fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         let (path, saved_at, save_time) = (folder.join(CHECKPOINT), Instant::now(), Duration::ZERO);
         let (folder, training, validation) = (folder.to_owned(), Vec::new(), Vec::new());
         let mut run = Run { folder, identity, steps, step: 0, training, validation, saved_at, save_time };
-        if path.exists() {
-            let advice = || format!("cannot resume from {}: delete it, or choose another --out", path.display());
-            run.resume(&path, model, optimizer).with_context(advice)?;
+        // Rank 0 goes first, as it may set the checkpoint aside.
+        for is_turn in [group.rank() == 0, group.rank() > 0] {
+            if is_turn && path.exists() {
+                let advice = || format!("cannot resume from {}: delete it, or choose another --out", path.display());
+                run.resume(&path, model, optimizer).with_context(advice)?;
+            }
+            group.barrier()?;
+        }
+        let own = Tensor::from_data(vec![run.step as i32], [1]).to(model.parameters()[0].tensor().device());
+        let reached = group.all_gather(&own)?.to_data::<i32>();
+        ensure!(reached.iter().all(|&step| step == reached[0]), "--out must be a folder that all ranks share");
+        if run.step > 0 && group.rank() == 0 {
+            println!("resuming from step {} of {steps} in {}", run.step, path.display());
         }
         Ok(run)
     }
 
-    fn resume(&mut self, path: &Path, model: &impl Module, optimizer: &mut AdamW) -> Result<()> {
+    fn resume(&mut self, path: &Path, model: &impl Module, optimizer: &mut impl Optimizer) -> Result<()> {
         let checkpoint = Checkpoint::load(path)?;
         let (state, step) = (checkpoint.get("run")?, checkpoint.step());
         let field = |name: &str| state.get(name).with_context(|| format!("it has no {name}"));
@@ -63,7 +74,6 @@ impl Run {
         checkpoint.restore(model, optimizer)?;
         let curve = |name| anyhow::Ok(field(name)?.to_data::<f64>().as_chunks().0.to_vec());
         (self.step, self.training, self.validation) = (step, curve("training")?, curve("validation")?);
-        println!("resuming from step {step} of {} in {}", self.steps, path.display());
         Ok(())
     }
 
@@ -99,7 +109,7 @@ impl Run {
     }
 
     /// Writes the checkpoint and the picture.
-    pub fn save(&mut self, model: &impl Module, optimizer: &AdamW) -> Result<()> {
+    pub fn save(&mut self, model: &impl Module, optimizer: &impl Optimizer) -> Result<()> {
         let start = Instant::now();
         let curve = |points: &[[f64; 2]]| Tensor::from_data(points.concat(), [points.len(), 2]);
         let state = [

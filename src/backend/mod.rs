@@ -2,6 +2,7 @@
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod codegen;
+pub(crate) mod collective;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
@@ -13,6 +14,7 @@ use crate::{
     memory::{Address, Allocator},
     plan::{Capabilities, Place, Plan},
 };
+use collective::{Communicator, Rendezvous};
 use std::{
     sync::{Arc, atomic::AtomicU64},
     time::Duration,
@@ -55,6 +57,11 @@ pub(crate) trait Backend: Send + Sync {
     fn pace(&self) -> Result<()>;
     /// The device's time for the work that `launch` gives it.
     fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+
+    /// Waits for the other ranks.
+    fn join(&'static self, _: &Rendezvous) -> Result<Box<dyn Communicator>> {
+        unreachable!("a rank's device is one that can communicate")
+    }
 }
 
 pub(crate) trait Executable: Send {
@@ -87,6 +94,14 @@ impl Bindings {
     pub fn address(&self, place: Place) -> Address {
         self.storages[place.storage] + place.offset as Address
     }
+}
+
+/// The device of a rank, which is then ready to be opened.
+pub(crate) fn device_for(rendezvous: &Rendezvous) -> Device {
+    #[cfg(feature = "cuda")]
+    return Device::Cuda(cuda::ordinal_for(rendezvous));
+    #[cfg(not(feature = "cuda"))]
+    Device::Cuda(rendezvous.local_rank)
 }
 
 pub(crate) fn open(device: Device) -> Result<Box<dyn Backend>> {

@@ -3,6 +3,7 @@
 use super::{Dataset, Tensors, dataset::shuffled, random_split, tensors};
 use crate::{
     Device, Error, Result, StateDict, Tensor,
+    distributed::ProcessGroup,
     error::OrPanic,
     nn::check_fit,
     origin::{enter, require},
@@ -37,6 +38,15 @@ struct Settings {
     num_workers: usize,
     prefetch_factor: usize,
     device: Option<Device>,
+    rank: usize,
+    world_size: usize,
+}
+
+impl Settings {
+    /// The samples that all ranks together take in a step.
+    fn stride(self) -> usize {
+        self.batch_size.saturating_mul(self.world_size)
+    }
 }
 
 /// Where the next batch comes from.
@@ -44,7 +54,7 @@ struct Settings {
 struct Place {
     seed: u64,
     epoch: u64,
-    /// The samples of this epoch that have been given out.
+    /// The samples of this epoch that have been given out, on all ranks.
     offset: usize,
     /// An iterator has this epoch, so the next one starts another.
     is_taken: bool,
@@ -58,8 +68,16 @@ impl<T: Tensors> DataLoader<T> {
     pub fn new(dataset: impl Dataset<Item = T> + 'static, batch_size: usize) -> DataLoader<T> {
         let _op = enter("DataLoader::new");
         require!(batch_size > 0, "the batch size must be at least one");
-        let settings =
-            Settings { batch_size, shuffle: false, drop_last: false, num_workers: 2, prefetch_factor: 2, device: None };
+        let settings = Settings {
+            batch_size,
+            shuffle: false,
+            drop_last: false,
+            num_workers: 2,
+            prefetch_factor: 2,
+            device: None,
+            rank: 0,
+            world_size: 1,
+        };
         let place = Place { seed: random::next_key(), epoch: 0, offset: 0, is_taken: false };
         DataLoader { dataset: Arc::new(dataset), settings, place: Arc::new(Mutex::new(place)) }
     }
@@ -114,9 +132,21 @@ impl<T: Tensors> DataLoader<T> {
         self
     }
 
+    /// Gives this rank its part of each step's `batch_size × world_size` samples. Every rank must call it, and takes
+    /// rank 0's seed.
+    ///
+    /// The ranks get batches of equal size, so an epoch's last step may repeat up to `world_size − 1` samples. A
+    /// [`state_dict`](DataLoader::state_dict) loads with any number of ranks.
+    #[track_caller]
+    pub fn shard(mut self, group: &ProcessGroup) -> Result<DataLoader<T>> {
+        (self.settings.rank, self.settings.world_size) = (group.rank(), group.world_size());
+        let seed = self.place.lock().seed;
+        Ok(self.seed(group.of_rank_zero(vec![seed])?[0]))
+    }
+
     /// The number of batches in an epoch.
     pub fn len(&self) -> usize {
-        self.samples().div_ceil(self.settings.batch_size)
+        self.samples().div_ceil(self.settings.stride())
     }
 
     /// Whether an epoch has no batches.
@@ -132,14 +162,14 @@ impl<T: Tensors> DataLoader<T> {
     /// The samples in an epoch.
     fn samples(&self) -> usize {
         let len = self.dataset.len();
-        if self.settings.drop_last { len - len % self.settings.batch_size } else { len }
+        if self.settings.drop_last { len - len % self.settings.stride() } else { len }
     }
 
     /// A new epoch or, the first time after [`load_state_dict`](DataLoader::load_state_dict), the rest of the saved one.
     pub fn iter(&self) -> Batches<T> {
-        let (len, Settings { batch_size, shuffle, drop_last, num_workers, .. }) = (self.dataset.len(), self.settings);
+        let (len, Settings { shuffle, drop_last, num_workers, .. }) = (self.dataset.len(), self.settings);
         let left = |offset: usize| len.saturating_sub(offset);
-        let end = |offset: usize| if drop_last { len - left(offset) % batch_size } else { len };
+        let end = |offset: usize| if drop_last { len - left(offset) % self.settings.stride() } else { len };
         let mut place = self.place.lock();
         if place.is_taken || (place.offset > 0 && end(place.offset) <= place.offset) {
             (place.epoch, place.offset) = (place.epoch + 1, 0);
@@ -187,10 +217,11 @@ impl<T: Tensors> DataLoader<T> {
         DataLoader { dataset: self.dataset.clone(), settings, place: self.place.clone() }
     }
 
-    /// The same loader over its dataset in order, with a place of its own: each pass is the same.
+    /// The same loader over its whole dataset in order, with a place of its own: each pass is the same.
     pub(crate) fn for_evaluation(&self, device: Device) -> DataLoader<T> {
         let place = Place { seed: 0, epoch: 0, offset: 0, is_taken: false };
-        DataLoader { place: Arc::new(Mutex::new(place)), ..self.onto(device) }.shuffle(false)
+        let settings = Settings { device: Some(device), shuffle: false, rank: 0, world_size: 1, ..self.settings };
+        DataLoader { dataset: self.dataset.clone(), settings, place: Arc::new(Mutex::new(place)) }
     }
 
     /// This loader without a share of its samples, which is the same in every run, and a loader of that share.
@@ -227,17 +258,20 @@ struct Epoch<T> {
 
 impl<T: Tensors> Epoch<T> {
     fn batches(&self) -> usize {
-        (self.order.len() - self.start.offset).div_ceil(self.settings.batch_size)
+        (self.order.len() - self.start.offset).div_ceil(self.settings.stride())
     }
 
     fn offset_of(&self, batch: usize) -> usize {
-        batch.saturating_mul(self.settings.batch_size).saturating_add(self.start.offset).min(self.order.len())
+        batch.saturating_mul(self.settings.stride()).saturating_add(self.start.offset).min(self.order.len())
     }
 
     fn batch(&self, batch: usize) -> T {
         let (start, end) = (self.offset_of(batch), self.offset_of(batch + 1));
-        let seed = random::mix(self.seed).wrapping_add(start as u64);
-        let built = random::with_seed(seed, || self.dataset.batch(&self.order[start..end]));
+        let size = (end - start).div_ceil(self.settings.world_size);
+        let first = start + self.settings.rank * size;
+        let samples: Vec<usize> = (first..first + size).map(|at| self.order[at % self.order.len()]).collect();
+        let seed = random::mix(self.seed).wrapping_add(first as u64);
+        let built = random::with_seed(seed, || self.dataset.batch(&samples));
         // Whatever the dataset left pending is computed here, and not in the training step's plan.
         realize(&built.parts());
         self.settings.device.into_iter().fold(built, |built, device| tensors::map(&built, |part| part.to(device)))

@@ -43,4 +43,4 @@ pub use transformer::*;
 pub(crate) use partial::{nested, section};
 pub(crate) use rebuild::is_training;
 pub(crate) use state::{condition, with_condition};
-pub(crate) use state_dict::{check_fit, replace_state};
+pub(crate) use state_dict::{check_fit, replace_state, variables};

@@ -40,7 +40,7 @@ pub(crate) fn condition() -> Option<Tensor> {
 }
 
 /// A tensor that can be replaced. The next step computes the replacement or, short of memory, takes it back.
-pub(super) struct Variable(Mutex<Current>);
+pub(crate) struct Variable(Mutex<Current>);
 
 struct Current {
     tensor: Tensor,
@@ -121,7 +121,7 @@ impl Journaled for Variable {
 /// A tensor that is trained. A clone shares the value and the gradient, which is how weights are tied.
 #[derive(Clone)]
 pub struct Param {
-    pub(super) variable: Arc<Variable>,
+    pub(crate) variable: Arc<Variable>,
     grad: Arc<GradCell>,
 }
 

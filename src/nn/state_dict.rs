@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, sync::Arc};
 pub type StateDict = BTreeMap<String, Tensor>;
 
 /// All that is saved, under every name that it has.
-pub(super) fn variables(module: &(impl Module + ?Sized)) -> Vec<(String, Arc<Variable>)> {
+pub(crate) fn variables(module: &(impl Module + ?Sized)) -> Vec<(String, Arc<Variable>)> {
     let mut variables = Vec::new();
     walk(module, |path, leaf| match leaf {
         Leaf::Param(parameter) => variables.push((path.to_owned(), parameter.variable.clone())),

@@ -2,6 +2,7 @@
 
 use crate::{
     Param, Tensor,
+    distributed::averaged,
     origin::{enter, require},
 };
 use rustc_hash::FxHashSet;
@@ -13,6 +14,7 @@ use rustc_hash::FxHashSet;
 pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
     let _op = enter("clip_grad_norm");
     require!(max_norm >= 0.0, "the norm {max_norm} is negative");
+    let _averaged = averaged(parameters);
     let mut seen = FxHashSet::default();
     let distinct = parameters.iter().filter(|parameter| seen.insert(parameter.identity()));
     let gradients: Vec<(&Param, Tensor)> =
@@ -34,6 +36,7 @@ pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
 pub fn clip_grad_value(parameters: &[Param], clip_value: f64) {
     let _op = enter("clip_grad_value");
     require!(clip_value >= 0.0, "the bound {clip_value} is negative");
+    let _averaged = averaged(parameters);
     for parameter in parameters {
         parameter.set_grad(parameter.grad().map(|gradient| gradient.clamp(-clip_value, clip_value)));
     }

@@ -3,6 +3,7 @@
 use super::{Optimizer, builders::settings, members::follow};
 use crate::{
     Buffer, DType, Param, Result, StateDict, Tensor,
+    distributed::averaged,
     error::OrPanic,
     nn::{check_fit, with_condition},
     no_grad,
@@ -96,7 +97,7 @@ impl GradScaler {
             self.find(&parameters).is_none(),
             "these gradients are unscaled already. Call `update` after each `step`"
         );
-        let scale = self.scale.tensor();
+        let (_averaged, scale) = (averaged(&parameters), self.scale.tensor());
         let (inverse, mut finite) = (scale.reciprocal(), vec![Tensor::ones_like(&scale).to_dtype(DType::Bool)]);
         for parameter in &parameters {
             let Some(gradient) = parameter.grad() else { continue };

@@ -97,8 +97,13 @@ impl Engine {
 
     /// Looks at what computing these would involve.
     pub fn inspect<R>(&self, roots: &[Value], candidates: &[Weak<Node>], look: impl FnOnce(&Trace) -> R) -> Result<R> {
+        self.exclusively(|| Trace::new(roots.iter(), candidates).map(|trace| look(&trace)))
+    }
+
+    /// No storage moves, and no plan starts, while `body` runs.
+    pub fn exclusively<R>(&self, body: impl FnOnce() -> R) -> R {
         let _lock = self.state.lock();
-        Trace::new(roots.iter(), candidates).map(|trace| look(&trace))
+        body()
     }
 
     /// Starts one plan, and returns when the device is at most two plans behind.
@@ -119,8 +124,7 @@ impl Engine {
             into.copy_from_slice(&bits.to_le_bytes());
         } else {
             self.backend.wait()?;
-            let _lock = self.state.lock();
-            self.backend.download(computed.storage.address(), into)?;
+            self.exclusively(|| self.backend.download(computed.storage.address(), into))?;
         }
         self.take_fault()?;
         computed.checked_by.map_or(Ok(()), |entry| faults::take(self.backend.faults(), entry))

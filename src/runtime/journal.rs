@@ -33,8 +33,13 @@ pub(crate) fn note_change<S: Journaled + 'static>(state: &Arc<S>, journal: &mut 
 
 /// Starts all that was changed, and the small values that are held, as one plan for each device.
 pub(crate) fn step() -> Result<()> {
+    step_with(&[])
+}
+
+/// A step that also computes these.
+pub(crate) fn step_with(more: &[Value]) -> Result<()> {
     let changed: Vec<Arc<dyn Journaled>> = CHANGED.take().iter().filter_map(Weak::upgrade).collect();
-    let roots: Vec<Value> = changed.iter().filter_map(|state| state.current()).collect();
+    let roots: Vec<Value> = changed.iter().filter_map(|state| state.current()).chain(more.iter().cloned()).collect();
     let started = start(&roots, u64::MAX);
     changed.iter().for_each(|state| state.settle(started.is_ok()));
     pending::after_step(started.is_ok());

@@ -2,6 +2,7 @@
 
 mod devices;
 mod engine;
+mod exchange;
 mod explain;
 mod faults;
 mod journal;
@@ -14,7 +15,8 @@ mod trace;
 pub use explain::Explanation;
 pub use profile::{Profile, profile};
 
-pub(crate) use journal::{Journaled, note_change, step};
+pub(crate) use exchange::{Peers, join};
+pub(crate) use journal::{Journaled, note_change, step, step_with};
 #[cfg(test)]
 pub(crate) use mode::{Mode, with_mode};
 pub(crate) use pending::track;

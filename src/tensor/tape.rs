@@ -138,6 +138,16 @@ impl Tensor {
     pub fn grad(&self) -> Option<Tensor> {
         self.tape.as_ref()?.sink.as_ref()?.lock().clone()
     }
+
+    /// This value as a linear function of `operand`, whose gradient `rule` gives.
+    #[track_caller]
+    pub(crate) fn with_linear_rule(
+        self,
+        operand: &Tensor,
+        rule: impl Fn(&Tensor) -> Tensor + Send + Sync + 'static,
+    ) -> Tensor {
+        self.recorder().linear(operand, rule).done()
+    }
 }
 
 impl Recorder {

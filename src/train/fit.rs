@@ -7,10 +7,20 @@ use super::{
     totals::Totals,
     trainer::{Files, Validation, require_batches},
 };
-use crate::{Checkpoint, DataLoader, Error, Result, StateDict, Tensor, io::prepare_folder, nn::check_fit, save};
+use crate::{
+    Checkpoint, DataLoader, Error, Result, StateDict, Tensor,
+    distributed::{ProcessGroup, ReduceOp, group_of},
+    io::prepare_folder,
+    nn::check_fit,
+    save,
+};
 use std::{sync::atomic::Ordering, time::Instant};
 
+/// Ranks must stop at the same step, and agreeing on it waits for the device, so they do it only this often.
+const STOP_CHECKS_EVERY: usize = 16;
+
 struct Run<'t, 'a> {
+    group: ProcessGroup,
     trainer: &'t mut Trainer<'a>,
     training: DataLoader,
     validation: Option<DataLoader>,
@@ -39,19 +49,26 @@ pub(super) fn run(trainer: &mut Trainer<'_>, loader: &DataLoader) -> Result<Hist
         require_batches(validation, "fit", "the validation set");
     }
     let (columns, totals) = (columns(&trainer.metric_names(), validation.is_some()), trainer.no_totals());
-    Run { trainer, training, validation, columns, history: History::default(), step: 0, totals, seconds: 0.0 }.fit()
+    let group = group_of(&trainer.optimizer.parameters());
+    Run { group, trainer, training, validation, columns, history: History::default(), step: 0, totals, seconds: 0.0 }
+        .fit()
 }
 
 impl Run<'_, '_> {
     fn fit(mut self) -> Result<History> {
         // A path that cannot be written should not come to light only after an epoch.
         let Files { csv_log, loss_plot, best, checkpoint, .. } = &self.trainer.files;
-        [csv_log, loss_plot, best, checkpoint].into_iter().flatten().try_for_each(|path| prepare_folder(path))?;
+        let written = [csv_log, loss_plot, best, checkpoint].into_iter().flatten().filter(|_| self.leads());
+        written.into_iter().try_for_each(|path| prepare_folder(path))?;
         if let Some(path) = checkpoint.clone().filter(|path| path.exists()) {
             let checkpoint = Checkpoint::load(&path)?;
             self.resume(&checkpoint).map_err(|error| checkpoint.blame(error))?;
             self.say(format_args!("resuming from step {} of {}", self.step, path.display()));
             self.write_logs()?;
+        }
+        if !self.group.all_have(self.step as u32)? {
+            let reason = "the ranks resume from different steps: put the checkpoint where all can read it".to_owned();
+            return Err(Error::Distributed { reason });
         }
         let mut goes_on = !self.has_stalled();
         while goes_on && self.history.epochs.len() < self.trainer.epochs {
@@ -62,8 +79,17 @@ impl Run<'_, '_> {
         Ok(self.history)
     }
 
+    /// Whether this is the rank that speaks and writes.
+    fn leads(&self) -> bool {
+        self.group.rank() == 0
+    }
+
+    fn on_any_rank(&self, holds: bool) -> Result<bool> {
+        Ok(self.group.agree([f64::from(holds)], ReduceOp::Max)?[0] > 0.0)
+    }
+
     fn say(&self, line: impl std::fmt::Display) {
-        if self.trainer.progress {
+        if self.trainer.progress && self.leads() {
             eprintln!("{line}");
         }
     }
@@ -83,12 +109,14 @@ impl Run<'_, '_> {
         let (start, earlier, mut batches) = (Instant::now(), self.seconds, self.training.iter());
         let title = format!("epoch {}/{}", self.history.epochs.len() + 1, self.trainer.epochs);
         let steps = [self.training.len().saturating_sub(batches.len()), self.training.len()];
-        let mut progress = Progress::new(self.trainer.progress, title, steps, &self.totals);
+        let mut progress = Progress::new(self.trainer.progress && self.leads(), title, steps, &self.totals);
         while let Some(batch) = batches.next() {
             self.trainer.step(self.step, batch, &mut self.totals)?;
             (self.step, self.seconds) = (self.step + 1, earlier + start.elapsed().as_secs_f64());
             progress.advance(&self.totals)?;
-            let (stops, every) = (self.is_told_to_stop(), self.trainer.files.checkpoint_every);
+            let is_asked = self.group.world_size() == 1 || self.step.is_multiple_of(STOP_CHECKS_EVERY);
+            let stops = is_asked && self.trainer.stop_flag.is_some() && self.on_any_rank(self.is_told_to_stop())?;
+            let every = self.trainer.files.checkpoint_every;
             // After the last batch, the checkpoint waits for the epoch's scores.
             if batches.len() > 0 && (stops || every.is_some_and(|every| self.step.is_multiple_of(every))) {
                 self.training_scores()?;
@@ -102,16 +130,24 @@ impl Run<'_, '_> {
     }
 
     fn training_scores(&self) -> Result<Scores> {
-        match Scores::from_numbers(&self.trainer.metric_names(), &self.totals.means()?) {
+        let (sums, samples) = self.totals.over(&self.group)?;
+        let means: Vec<f64> = sums.iter().map(|sum| sum / samples as f64).collect();
+        match Scores::from_numbers(&self.trainer.metric_names(), &means) {
             scores if scores.loss.is_finite() => Ok(scores),
             scores => Err(Error::Diverged { step: self.step, loss: scores.loss }),
         }
     }
 
+    /// Rank 0's, since running statistics differ among the ranks and all must decide alike.
+    fn validation_scores(&self, loader: &DataLoader) -> Result<Scores> {
+        let numbers = self.group.of_rank_zero(self.trainer.evaluate(loader)?.numbers().collect())?;
+        Ok(Scores::from_numbers(&self.trainer.metric_names(), &numbers))
+    }
+
     /// Gives whether the run goes on.
     fn finish_epoch(&mut self) -> Result<bool> {
         let (start, training) = (Instant::now(), self.training_scores()?);
-        let validation = self.validation.as_ref().map(|loader| self.trainer.evaluate(loader)).transpose()?;
+        let validation = self.validation.as_ref().map(|loader| self.validation_scores(loader)).transpose()?;
         let (number, seconds) = (self.history.epochs.len() + 1, self.seconds + start.elapsed().as_secs_f64());
         let epoch =
             Epoch { epoch: number, step: self.step, lr: self.trainer.optimizer.lr(), seconds, training, validation };
@@ -120,39 +156,46 @@ impl Run<'_, '_> {
         self.say(&epoch);
 
         // The best weights go first: a kill between the two files then only repeats this epoch.
-        let is_best = self.history.best().is_some_and(|best| best.epoch == number);
+        let is_best = self.leads() && self.history.best().is_some_and(|best| best.epoch == number);
         self.trainer.files.best.iter().filter(|_| is_best).try_for_each(|path| save(self.trainer.model, path))?;
         self.write_checkpoint()?;
         self.write_logs()?;
         let breaks = self.trainer.callbacks.iter_mut().map(|callback| callback(&epoch)).filter(|flow| flow.is_break());
-        Ok(breaks.count() == 0 && !self.has_stalled() && !self.is_told_to_stop())
+        let stops = breaks.count() > 0 || self.has_stalled() || self.is_told_to_stop();
+        Ok(!self.on_any_rank(stops)?)
     }
 
     fn write_logs(&self) -> Result<()> {
+        if !self.leads() {
+            return Ok(());
+        }
         let Files { csv_log, loss_plot, .. } = &self.trainer.files;
         csv_log.iter().try_for_each(|path| self.history.write_csv(&self.columns, path))?;
         loss_plot.iter().try_for_each(|path| self.history.plot().save(path))
     }
 
     /// A vector for each column of these rows, and how far the epoch under way has come.
-    fn state_dict(&self, rows: &[Vec<f64>]) -> Result<StateDict> {
+    fn state_dict(&self, rows: &[Vec<f64>], (sums, samples): (Vec<f64>, usize)) -> StateDict {
         let column = |at: usize| Tensor::from_data(rows.iter().map(|row| row[at]).collect(), [rows.len()]);
-        let sums = self.totals.sums()?;
         let under_way = [
-            ("sums", Tensor::from_vec(sums.clone(), [sums.len()])),
-            ("samples", Tensor::from_data(vec![self.totals.samples as i64], [])),
+            ("sums", Tensor::from_vec(sums.iter().map(|&sum| sum as f32).collect(), [sums.len()])),
+            ("samples", Tensor::from_data(vec![samples as i64], [])),
             ("seconds", Tensor::from_data(vec![self.seconds], [])),
         ];
         let finished = self.columns.iter().enumerate().map(|(at, name)| (format!("history.{name}"), column(at)));
-        Ok(finished.chain(under_way.map(|(name, value)| (name.to_owned(), value))).collect())
+        finished.chain(under_way.map(|(name, value)| (name.to_owned(), value))).collect()
     }
 
     fn write_checkpoint(&self) -> Result<()> {
         let Some(path) = &self.trainer.files.checkpoint else { return Ok(()) };
+        let totals = self.totals.over(&self.group)?;
+        if !self.leads() {
+            return Ok(());
+        }
         let rows: Vec<Vec<f64>> = self.history.epochs.iter().map(Epoch::row).collect();
         let checkpoint = Checkpoint::new(self.trainer.model, &self.trainer.optimizer, self.step)
             .with("loader", self.training.state_dict())
-            .with("trainer", self.state_dict(&rows)?);
+            .with("trainer", self.state_dict(&rows, totals));
         self.trainer.scaler.iter().fold(checkpoint, |rest, scaler| rest.with("scaler", scaler.state_dict())).save(path)
     }
 
@@ -160,7 +203,7 @@ impl Run<'_, '_> {
         let own = checkpoint.get("trainer")?;
         let epochs = own.get("history.epoch").map_or(0, Tensor::numel);
         let mut rows = vec![vec![0.0; self.columns.len()]; epochs];
-        check_fit(&own, &self.state_dict(&rows)?)?;
+        check_fit(&own, &self.state_dict(&rows, self.totals.over(&ProcessGroup::ALONE)?))?;
         for (at, name) in self.columns.iter().enumerate() {
             rows.iter_mut()
                 .zip(own[&format!("history.{name}")].try_to_data()?)
@@ -168,7 +211,11 @@ impl Run<'_, '_> {
         }
         let samples =
             own["samples"].try_to_data::<i64>()?[0].try_into().map_err(|_| Error::impossible_state("samples"))?;
-        let totals = Totals::new(&own["sums"].try_to_data()?, samples, self.trainer.device());
+        // They are those of all ranks, so one takes them.
+        let totals = match self.leads() {
+            true => Totals::new(&own["sums"].try_to_data()?, samples, self.trainer.device()),
+            false => self.trainer.no_totals(),
+        };
 
         let earlier = self.training.state_dict();
         self.training.load_state_dict(&checkpoint.get("loader")?)?;

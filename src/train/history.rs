@@ -20,7 +20,7 @@ impl Scores {
         Scores { loss: numbers[0], metrics: names.iter().cloned().zip(numbers[1..].iter().copied()).collect() }
     }
 
-    fn numbers(&self) -> impl Iterator<Item = f64> {
+    pub(super) fn numbers(&self) -> impl Iterator<Item = f64> {
         [self.loss].into_iter().chain(self.metrics.values().copied())
     }
 }

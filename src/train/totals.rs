@@ -1,6 +1,9 @@
 //! Running sums that stay on the device, so that no step waits for them.
 
-use crate::{Buffer, DType, Device, Result, Tensor};
+use crate::{
+    Buffer, DType, Device, Result, Tensor,
+    distributed::{ProcessGroup, ReduceOp},
+};
 
 /// The sums over an epoch's samples of the loss and of each metric.
 pub(super) struct Totals {
@@ -23,8 +26,15 @@ impl Totals {
         self.samples += samples;
     }
 
-    /// This waits for the device, as does `means`.
-    pub fn sums(&self) -> Result<Vec<f32>> {
+    /// The sums and the samples of all ranks. This waits for the device, as does `means`.
+    pub fn over(&self, group: &ProcessGroup) -> Result<(Vec<f64>, usize)> {
+        let own = self.sums()?.into_iter().map(f64::from).chain([self.samples as f64]);
+        let mut sums = group.agree(own.collect::<Vec<_>>(), ReduceOp::Sum)?;
+        let samples = sums.pop().unwrap_or(0.0);
+        Ok((sums, samples as usize))
+    }
+
+    fn sums(&self) -> Result<Vec<f32>> {
         self.sums.iter().map(|sum| Ok(sum.tensor().try_to_data()?[0])).collect()
     }
 

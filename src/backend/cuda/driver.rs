@@ -55,11 +55,16 @@ pub(super) struct Context {
 pub(super) struct Stream(Handle<sys::CUstream>);
 
 impl Context {
-    pub fn new(ordinal: usize) -> Outcome<Context> {
+    /// The number of GPUs.
+    pub fn count() -> Outcome<usize> {
         driver!(cuInit(0)).map_err(|Failure(why)| Failure(format!("the driver sees no usable GPU ({why})")))?;
-        let (mut count, mut device, mut raw, mut name) = (0, 0, null_mut(), [0u8; 256]);
-        driver!(cuDeviceGetCount(&mut count))?;
-        if ordinal >= count as usize {
+        let mut count = 0;
+        driver!(cuDeviceGetCount(&mut count)).map(|()| count as usize)
+    }
+
+    pub fn new(ordinal: usize) -> Outcome<Context> {
+        let (count, mut device, mut raw, mut name) = (Context::count()?, 0, null_mut(), [0u8; 256]);
+        if ordinal >= count {
             return Err(Failure(format!("the number of CUDA GPUs is {count}")));
         }
         driver!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -205,6 +210,10 @@ impl Event {
 
     pub fn wait(&self) -> Outcome {
         driver!(cuEventSynchronize(self.0.0))
+    }
+
+    pub fn has_passed(&self) -> bool {
+        driver!(cuEventQuery(self.0.0)).is_ok()
     }
 
     pub fn since(&self, start: &Event) -> Outcome<Duration> {

@@ -2,6 +2,7 @@
 
 use super::driver::{Failure, check};
 use cudarc::{cublaslt, cudnn, driver, nvrtc};
+use libloading::Library;
 use std::{
     env, fs,
     path::{Path, PathBuf},
@@ -79,22 +80,36 @@ pub(super) fn cudnn_version() -> Option<usize> {
 fn preload() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        let mut roots: Vec<PathBuf> = env::split_paths(&env::var_os("OXYFUSE_CUDA_LIBS").unwrap_or_default()).collect();
+        let mut roots = chosen_roots();
         // SAFETY: this only opens NVIDIA's library.
         if !unsafe { nvrtc::sys::is_culib_present() } {
             roots.extend(["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from));
             roots.push("/usr/local/cuda".into());
         }
-        let files: Vec<PathBuf> =
-            roots.iter().flat_map(|root| library_folders(root)).flat_map(|folder| entries(&folder)).collect();
-        for start in FILES {
-            let name = |file: &PathBuf| file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let mut matches =
-                files.iter().filter(|file| name(file).starts_with(start) && !name(file).contains(".alt."));
-            // SAFETY: the user has named this folder as one of NVIDIA's libraries.
-            std::mem::forget(matches.find_map(|file| unsafe { libloading::Library::new(file) }.ok()));
-        }
+        let files = files_under(&roots);
+        FILES.into_iter().for_each(|start| std::mem::forget(open_first(&files, start)));
     });
+}
+
+pub(super) fn open_nccl() -> Option<Library> {
+    const NAME: &str = "libnccl.so.2";
+    open_first(&[files_under(&chosen_roots()), vec![NAME.into()]].concat(), NAME)
+}
+
+fn chosen_roots() -> Vec<PathBuf> {
+    let roots = env::var_os("OXYFUSE_CUDA_LIBS").unwrap_or_default();
+    env::split_paths(&roots).filter(|root| !root.as_os_str().is_empty()).collect()
+}
+
+fn files_under(roots: &[PathBuf]) -> Vec<PathBuf> {
+    roots.iter().flat_map(|root| library_folders(root)).flat_map(|folder| entries(&folder)).collect()
+}
+
+fn open_first(files: &[PathBuf], start: &str) -> Option<Library> {
+    let name = |file: &PathBuf| file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let mut matches = files.iter().filter(|file| name(file).starts_with(start) && !name(file).contains(".alt."));
+    // SAFETY: the file has the name of one of NVIDIA's libraries, in a folder that is meant to hold them.
+    matches.find_map(|file| unsafe { Library::new(file) }.ok())
 }
 
 /// The folder itself, and where a toolkit or pip keeps libraries under it.

@@ -9,11 +9,17 @@ mod driver;
 mod executable;
 mod libraries;
 mod mailbox;
+mod nccl;
 pub(crate) mod nvrtc;
 mod rows;
 mod transfer;
+mod watchdog;
 
-use super::{Backend, Executable, FAULT_ENTRIES, Fault, Post, codegen::RESIDENT_ROW};
+use super::{
+    Backend, Executable, FAULT_ENTRIES, Fault, Post,
+    codegen::RESIDENT_ROW,
+    collective::{Communicator, Rendezvous},
+};
 use crate::{
     Device, Error, Result,
     memory::{Address, Allocator},
@@ -21,7 +27,11 @@ use crate::{
 };
 use driver::{Context, Event, Failure};
 use parking_lot::Mutex;
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 /// How many plans the host may be ahead of the device.
 const PLANS_IN_FLIGHT: usize = 2;
@@ -41,6 +51,8 @@ pub(super) struct Cuda {
     mailbox: mailbox::Mailbox,
     /// The ends of the latest plans, the oldest first.
     in_flight: Mutex<VecDeque<Event>>,
+    /// Set when a collective is given up. Whatever was computed since then is wrong, so every call fails.
+    failure: OnceLock<Error>,
 }
 
 /// What a GPU with this many multiprocessors can do, given a version of cuDNN or none.
@@ -56,6 +68,13 @@ pub(crate) fn capabilities(architecture: u32, multiprocessors: usize, cudnn: Opt
         convolution: cudnn >= 90000,
         ..Capabilities::CPU
     }
+}
+
+/// A launcher that shows each rank one GPU still numbers the ranks of the machine.
+pub(super) fn ordinal_for(rendezvous: &Rendezvous) -> usize {
+    nccl::announce(&rendezvous.address);
+    let count = libraries::require_driver().and_then(|_| Context::count());
+    count.ok().and_then(|count| rendezvous.local_rank.checked_rem(count)).unwrap_or(rendezvous.local_rank)
 }
 
 impl Cuda {
@@ -79,6 +98,7 @@ impl Cuda {
                 faults: unsafe { std::slice::from_raw_parts(table.cast(), FAULT_ENTRIES) },
                 mailbox: mailbox::Mailbox::new(context)?,
                 in_flight: Mutex::default(),
+                failure: OnceLock::new(),
             })
         };
         open().map_err(|Failure(reason)| Error::Unavailable { device, reason })
@@ -86,10 +106,11 @@ impl Cuda {
 
     /// Runs driver calls with this GPU's context current, on whichever thread.
     fn call<R>(&self, calls: impl FnOnce() -> Result<R, Failure>) -> Result<R> {
-        self.context
-            .bind()
-            .and_then(|()| calls())
-            .map_err(|Failure(reason)| Error::Backend { device: self.device, reason })
+        let is_sound = || self.failure.get().cloned().map_or(Ok(()), Err);
+        is_sound()?;
+        let result = self.context.bind().and_then(|()| calls());
+        is_sound()?;
+        result.map_err(|Failure(reason)| Error::Backend { device: self.device, reason })
     }
 }
 
@@ -123,7 +144,7 @@ impl Backend for Cuda {
     }
 
     fn receive(&self, post: Post) -> Option<u32> {
-        self.context.bind().ok().and_then(|()| self.mailbox.receive(self.context, post.0))
+        self.call(|| Ok(self.mailbox.receive(self.context, post.0))).ok().flatten()
     }
 
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
@@ -162,5 +183,9 @@ impl Backend for Cuda {
         })?;
         launch()?;
         self.call(|| Event::after(self.context, true)?.since(&start))
+    }
+
+    fn join(&'static self, rendezvous: &Rendezvous) -> Result<Box<dyn Communicator>> {
+        Ok(Box::new(nccl::Nccl::join(self, rendezvous)?))
     }
 }
