@@ -14,6 +14,7 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashMap},
     fs::File,
+    hint::black_box,
     path::{Path, PathBuf},
 };
 
@@ -69,8 +70,10 @@ impl Safetensors {
         if path.is_dir() {
             return Err(Error::file(path, "it is a folder, not a file"));
         }
-        let (header, data_start) =
-            header(&file).map_err(|cause| blame(path, format_args!("not a whole safetensors file: {cause}")))?;
+        let (header, data_start) = header(&file).map_err(|cause| match cause.is::<Error>() {
+            true => blame(path, format_args!("its header is too large: {cause}")),
+            false => blame(path, format_args!("not a whole safetensors file: {cause}")),
+        })?;
         if let Some(version) = header.metadata().as_ref().and_then(|metadata| metadata.get(VERSION_KEY))
             && !version.parse().is_ok_and(|version: u32| version <= VERSION)
         {
@@ -120,7 +123,15 @@ fn header(file: &File) -> Parsed<(Metadata, u64)> {
     if len > LONGEST_HEADER {
         refuse!("its header claims to be {len} bytes long");
     }
-    let header: Metadata = serde_json::from_slice(&stream.bytes(len, "the header")?)?;
+    let text = stream.bytes(len, "the header")?;
+    // The parser holds every value at once and aborts if it cannot, so the most that it could need is asked for first.
+    let cost = |byte: &u8| match byte {
+        b'[' | b'{' => 300,
+        b',' | b':' => 80,
+        _ => 2,
+    };
+    drop(black_box(fallible::reserve::<u8>(text.iter().map(cost).fold(0, usize::saturating_add))?));
+    let header: Metadata = serde_json::from_slice(&text)?;
     if header.data_len() as u64 != stream.most {
         refuse!("its header describes {} bytes of data, but {} follow", header.data_len(), stream.most);
     }

@@ -137,6 +137,8 @@ fn a_lying_safetensors_header_is_an_error() {
         assert_refused(&path, &safetensors(&header(1, 1 << 42), &[0; 8]), "4398046511104 bytes of data, but 8 follow");
         assert_refused(&path, &[&u64::MAX.to_le_bytes()[..], b"{}"].concat(), "not a whole safetensors file");
         assert_refused(&path, &safetensors(&br#"{"a":"#.repeat(100_000), &[]), "recursion limit");
+        let zeros = [br#"{"a":["#, &b"0,".repeat(10 * MIB)[..]].concat();
+        assert_refused(&path, &safetensors(&zeros, &[]), "its header is too large: out of memory");
         let ranks = json!({"a": {"dtype": "U8", "shape": vec![1; 10_000], "data_offsets": [0, 1]}});
         assert_refused(&path, &safetensors(ranks.to_string().as_bytes(), &[0]), "10000 dimensions");
 
