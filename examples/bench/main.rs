@@ -36,7 +36,8 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let device = args.device.unwrap_or_else(Device::best);
+    let group = oxyfuse::distributed::ProcessGroup::join()?;
+    let device = args.device.unwrap_or_else(|| group.device());
     device.check()?;
     manual_seed(0);
     let mut step = args.workload.build(device, args.checkpoint, args.batches.get());

@@ -3,6 +3,7 @@
 use crate::spelled::{self, SpelledGpt};
 use clap::ValueEnum;
 use oxyfuse::{
+    distributed::{DataParallel, ProcessGroup},
     models::{Gpt2, Gpt2Config, Llama, LlamaConfig, ResNet, ResNetConfig},
     prelude::*,
 };
@@ -22,6 +23,8 @@ pub enum Workload {
     GptMini,
     /// Train GPT-2 124M on 16 × 1024 tokens
     Gpt2,
+    /// The same under `DataParallel`, in the launcher's group or alone
+    Gpt2Group,
     /// The same with the real vocabulary of 50,257, in place of 50,304
     Gpt2Odd,
     /// The same with layer norm, GELU and cross-entropy in elementary ops
@@ -58,6 +61,7 @@ impl Workload {
             Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64 * batches, 256], 128),
             Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12 * batches, 64], 128),
             Workload::Gpt2 => gpt(device, config, [16 * batches, 1024], 50304),
+            Workload::Gpt2Group => gpt2_in_group(device, config, 16 * batches).expect("the group forms"),
             Workload::Gpt2Odd => gpt(device, config, [16 * batches, 1024], 50257),
             Workload::Gpt2Spelled => {
                 let model = SpelledGpt::new(12, 768, 12, 1024, 50304);
@@ -142,13 +146,33 @@ fn language_model(
     device: Device,
     model: impl Forward + 'static,
     loss_of: fn(&Tensor, &Tensor) -> Tensor,
-    [batch, context]: [usize; 2],
+    tokens: [usize; 2],
     vocab: usize,
 ) -> Step {
     let model = model.to(device);
+    let optimizer = language_optimizer(&model);
+    language_step(device, (model, optimizer), loss_of, tokens, vocab)
+}
+
+fn gpt2_in_group(device: Device, config: Gpt2Config, batch: usize) -> Result<Step> {
+    let model = Gpt2::new(config.context(1024).vocab(50304)).to(device);
+    let optimizer = DataParallel::new(language_optimizer(&model), &model, &ProcessGroup::join()?)?;
+    Ok(language_step(device, (model, optimizer), cross_entropy, [batch, 1024], 50304))
+}
+
+fn language_optimizer(model: &impl Module) -> AdamW {
+    AdamW::new(model.parameters(), 3e-4).weight_decay(0.1)
+}
+
+fn language_step(
+    device: Device,
+    (model, mut optimizer): (impl Forward + 'static, impl Optimizer + 'static),
+    loss_of: fn(&Tensor, &Tensor) -> Tensor,
+    [batch, context]: [usize; 2],
+    vocab: usize,
+) -> Step {
     let (x, y) = (labels([batch, context], vocab, device), labels([batch * context], vocab, device));
     let parameters = model.parameters();
-    let mut optimizer = AdamW::new(parameters.clone(), 3e-4).weight_decay(0.1);
     Box::new(move || {
         optimizer.zero_grad();
         let loss = autocast(precision(device), || loss_of(&model.forward(&x).flatten(0, 1), &y));

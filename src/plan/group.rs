@@ -55,7 +55,8 @@ struct Grouper<'a> {
 }
 
 /// The groups, in an order in which they can run and which is as near to the recorded one as that allows.
-pub(super) fn fuse(terms: &Terms, staged: &[bool], capabilities: Capabilities) -> Vec<Group> {
+pub(super) fn fuse(terms: &Terms, staged: &[bool], alone: &FxHashSet<Id>, capabilities: Capabilities) -> Vec<Group> {
+    let can_join = |id: Id| shares_kernels(terms[id].kind) && !alone.contains(&id);
     let mut grouper = Grouper { terms, capabilities, stages: terms.list.iter().map(|_| Stage::default()).collect() };
     let mut readers: FxHashMap<(Id, Index), Vec<Id>> = FxHashMap::default();
     let stages = || (0..staged.len()).filter(|&id| staged[id] && *terms.producers(id) == [id]);
@@ -64,7 +65,7 @@ pub(super) fn fuse(terms: &Terms, staged: &[bool], capabilities: Capabilities) -
     for id in stages() {
         grouper.connect(id);
         let stage = &grouper.stages[id];
-        if !capabilities.fuse || !shares_kernels(terms[id].kind) {
+        if !capabilities.fuse || !can_join(id) {
             continue;
         }
         let mut candidates: Vec<Id> = stage.producers.iter().rev().copied().collect();
@@ -77,7 +78,7 @@ pub(super) fn fuse(terms: &Terms, staged: &[bool], capabilities: Capabilities) -
                 earlier.push(id);
             }
         }
-        for candidate in candidates.into_iter().filter(|&candidate| shares_kernels(terms[candidate].kind)) {
+        for candidate in candidates.into_iter().filter(|&candidate| can_join(candidate)) {
             grouper.try_merge(grouper.stages[candidate].leader, grouper.stages[id].leader);
         }
     }

@@ -19,6 +19,8 @@ pub(crate) struct Kernel {
     pub stores: Vec<Store>,
     /// The element type behind each pointer. An argument is read or written, never both.
     pub arguments: Vec<DType>,
+    /// Its text must not depend on its sizes, so that one compiled kernel serves them all.
+    pub is_general: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

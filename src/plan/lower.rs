@@ -55,7 +55,7 @@ impl<'a> Lowering<'a> {
             staged,
             rows,
             columns,
-            kernel: Kernel { domain, values: Vec::new(), stores: Vec::new(), arguments: Vec::new() },
+            kernel: Kernel { domain, values: Vec::new(), stores: Vec::new(), arguments: Vec::new(), is_general: false },
             arguments: Vec::new(),
             origins: Vec::new(),
             stages: FxHashMap::default(),

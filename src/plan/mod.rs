@@ -17,6 +17,7 @@ mod matmul;
 mod pack;
 mod place;
 mod program;
+mod ragged;
 mod reduce;
 mod stages;
 mod tasks;
@@ -27,6 +28,7 @@ pub(crate) use index::{Atom, Index, Var};
 pub(crate) use kernel::Pass;
 pub(crate) use kernel::{Class, Domain, Effect, Instr, Kernel, Reg, Store};
 pub(crate) use program::{Program, Recorded, Source};
+pub(crate) use ragged::{Families, Variant};
 
 use crate::{
     DType,
@@ -57,6 +59,10 @@ pub(crate) struct Capabilities {
     /// The fused attention gradient takes a number of keys that is no multiple of 128.
     pub ragged_attention_grad: bool,
     pub convolution: bool,
+    /// A bit for each length at which a reduction may be unrolled, which makes a kernel for that length alone.
+    pub unrolled: u64,
+    /// The program's sizes are known to vary.
+    pub ragged: bool,
 }
 
 impl Capabilities {
@@ -72,6 +78,8 @@ impl Capabilities {
         attention: true,
         ragged_attention_grad: true,
         convolution: true,
+        unrolled: u64::MAX,
+        ragged: false,
     };
 
     pub fn is_gpu(self) -> bool {
@@ -95,6 +103,10 @@ pub(crate) struct Plan {
     pub outputs: Vec<Output>,
     pub arena_bytes: usize,
     pub early_output: Option<EarlyOutput>,
+    /// Set if its program's sizes are known to vary.
+    pub ragged: Option<Variant>,
+    /// A bit for each length at which it unrolls a reduction.
+    unrolled: u64,
 }
 
 /// A single `f32`, such as a loss, that is ready in the first half of a chain of steps.
@@ -202,11 +214,11 @@ impl Plan {
     pub fn new(program: &Program, capabilities: Capabilities) -> Plan {
         let kept = keep::decide(program);
         let (terms, results) = import::import(program, &kept.stored, capabilities);
-        let staged = stages::choose(&terms, &results, capabilities);
-        let groups = group::fuse(&terms, &staged, capabilities);
+        let (staged, alone) = stages::choose(&terms, &results, capabilities);
+        let groups = group::fuse(&terms, &staged, &alone, capabilities);
         let (tasks, storages) = tasks::build(&terms, &staged, &groups, &results, &kept.released);
         let plan = place::place(pack::pack(tasks, &storages), &storages, &results, capabilities);
-        Plan { early_output: plan.find_early_output(program), ..plan }
+        Plan { early_output: plan.find_early_output(program), unrolled: reduce::unrolled_lengths(&terms), ..plan }
     }
 
     /// Whether each step waits for the one before.

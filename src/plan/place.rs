@@ -81,7 +81,16 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
 
     let sites = owners.iter().map(|&owner| sites[owner].expect("each storage is used by a step")).collect();
     let storage_bytes = storages.iter().map(|storage| storage.bytes).collect();
-    Plan { steps, sites, storage_bytes, outputs, arena_bytes: arena.bytes(), early_output: None }
+    Plan {
+        steps,
+        sites,
+        storage_bytes,
+        outputs,
+        arena_bytes: arena.bytes(),
+        early_output: None,
+        ragged: None,
+        unrolled: 0,
+    }
 }
 
 fn last_uses(accesses: &[Vec<(usize, bool)>], storages: usize) -> Vec<usize> {

@@ -21,8 +21,9 @@ pub(crate) struct Recorded {
     pub origin: Origin,
     /// Something outside the program has a handle on it.
     pub held: bool,
-    /// It was asked for.
+    /// It was asked for, or is a small value that a step computes unasked.
     pub root: bool,
+    pub asked: bool,
     /// It is held, and an earlier plan left it pending.
     pub passed_over: bool,
 }

@@ -2,7 +2,7 @@
 
 use super::{
     import::Importer,
-    terms::{Id, Kind},
+    terms::{Id, Kind, Terms},
 };
 use crate::{
     DType,
@@ -32,7 +32,7 @@ impl Importer {
         let order = [&kept[..], &reduced[..]].concat();
         let permuted = self.terms.permute(source, &order);
         let rows = self.terms.reshape(permuted, &[outputs, extent]);
-        let result = if along_rows || (small && extent > SERIAL_EXTENT) {
+        let result = if along_rows || (small && !self.unrolls(extent)) {
             self.reduce_rows(fold, rows)
         } else {
             self.reduce_columns(fold, rows)
@@ -40,6 +40,10 @@ impl Importer {
         let sizes: Sizes = order.iter().map(|&dim| if axes.contains(dim) { 1 } else { shape[dim] }).collect();
         let result = self.terms.reshape(result, &sizes);
         self.terms.permute(result, &layout::inverse(&order))
+    }
+
+    fn unrolls(&self, length: usize) -> bool {
+        length <= SERIAL_EXTENT && self.capabilities.unrolled >> length & 1 == 1
     }
 
     fn fold_rows(&mut self, kind: Kind, source: Id) -> Id {
@@ -65,7 +69,7 @@ impl Importer {
     /// `source` is `[outputs, extent]` with the outputs next to each other in memory.
     fn reduce_columns(&mut self, fold: Fold, source: Id) -> Id {
         let [columns, rows] = [0, 1].map(|dim| self.terms[source].shape[dim]);
-        if rows <= SERIAL_EXTENT {
+        if self.unrolls(rows) {
             return self.fold_rows(Kind::SerialReduce(fold), source);
         }
         let rows_per_chunk = match self.capabilities.multiprocessors {
@@ -78,10 +82,15 @@ impl Importer {
         let partials = self.terms.add(Kind::Partial(fold), &[grid], &shape, dtype, layout::row_major(&shape));
         let partials = self.terms.permute(partials, &[1, 0]);
         match self.capabilities.multiprocessors {
-            Some(_) if shape[0] > SERIAL_EXTENT => self.fold_rows(Kind::RowReduce(fold), partials),
+            Some(_) if !self.unrolls(shape[0]) => self.fold_rows(Kind::RowReduce(fold), partials),
             _ => self.reduce_columns(fold, partials),
         }
     }
+}
+
+pub(super) fn unrolled_lengths(terms: &Terms) -> u64 {
+    let unrolled = terms.list.iter().filter(|term| matches!(term.kind, Kind::SerialReduce(_)));
+    unrolled.fold(0, |lengths, term| lengths | 1 << terms[term.inputs[0]].shape[1])
 }
 
 /// Lengthens the rows with the fold's identity.

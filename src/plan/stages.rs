@@ -21,6 +21,8 @@ const SLOW_OPS: usize = 32;
 const NEGLIGIBLE: usize = 64;
 /// A value that is broadcast, and that follows a reduction, is finished by that kernel if it takes more ops than this.
 const BROADCAST_OPS: usize = 2;
+/// Where sizes vary, a long sum is cut after every so many terms.
+const SUMMED_AT_ONCE: usize = 3;
 
 /// What inlining a term costs.
 #[derive(Clone, Default)]
@@ -41,11 +43,25 @@ struct Demand {
     repeated: bool,
 }
 
-/// For each term, whether it is a stage or an input. Terms that no result needs are neither.
-pub(super) fn choose(terms: &Terms, results: &[Stored], capabilities: Capabilities) -> Vec<bool> {
+/// For each term, whether it is a stage or an input, and the stages that must have a kernel to themselves. Terms that no
+/// result needs are neither.
+pub(super) fn choose(terms: &Terms, results: &[Stored], capabilities: Capabilities) -> (Vec<bool>, FxHashSet<Id>) {
     let (mut staged, demands) = demands(terms, results);
+    let alone = if capabilities.ragged { cuts_in_sums(terms, &demands) } else { FxHashSet::default() };
+    alone.iter().for_each(|&id| staged[id] = true);
     while !stage_by_cost(terms, &demands, capabilities, &mut staged) {}
-    staged
+    (staged, alone)
+}
+
+/// A recurrent weight's gradient has a term for each time step. Summed whole, it would be a kernel for each length.
+fn cuts_in_sums(terms: &Terms, demands: &[Demand]) -> FxHashSet<Id> {
+    let mut additions = vec![0; terms.list.len()];
+    for (id, term) in terms.list.iter().enumerate() {
+        if term.kind == Kind::Op(Op::Map(MapOp::Add)) && demands[id].users == 1 {
+            additions[id] = 1 + term.inputs.iter().map(|&input| additions[input]).max().unwrap_or(0);
+        }
+    }
+    (0..additions.len()).filter(|&id| additions[id] > 0 && additions[id] % SUMMED_AT_ONCE == 0).collect()
 }
 
 /// Whether the choice is final. A stage that is added behind terms that were costed changes what those read.

@@ -13,7 +13,7 @@ use crate::{
     graph::{Computed, Node, Op, State, Value},
     layout,
     memory::{ALIGNMENT, Address, Block, Pool, Storage, start_in_one_buffer},
-    plan::{Capabilities, Output, Plan, Site},
+    plan::{Capabilities, Families, Output, Plan, Site},
 };
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -37,6 +37,7 @@ pub(super) struct Cache {
     pub arena: Weak<Block>,
     /// The sequence of the value that the latest replay sends ahead.
     pub posted: Option<(u64, Post)>,
+    families: Families,
     stats: Stats,
 }
 
@@ -74,7 +75,13 @@ impl Engine {
     fn open(device: Device) -> Result<Engine> {
         let backend = backend::open(device)?;
         let plans = LruCache::with_hasher(CACHED_PLANS, FxBuildHasher);
-        let state = Mutex::new(Cache { plans, arena: Weak::new(), posted: None, stats: Stats::default() });
+        let state = Mutex::new(Cache {
+            plans,
+            arena: Weak::new(),
+            posted: None,
+            families: Families::new(),
+            stats: Stats::default(),
+        });
         Ok(Engine { pool: Pool::new(device, backend.allocator()), backend, state })
     }
 
@@ -162,10 +169,10 @@ impl Engine {
         let key = trace.key(Mode::current() as u64);
         // Out of the cache while it runs, so that making room can drop every other entry's captures.
         let (key, mut entry) = match cache.plans.pop_entry(&key) {
-            Some((key, entry)) if entry.fits(&trace) => (key, entry),
+            Some((key, entry)) if entry.fits(&trace) && !cache.has_settled(&entry.plan) => (key, entry),
             stale => {
                 cache.stats.plans_built += 1;
-                (key, self.build(&trace, stale.map(|(_, entry)| entry.starts))?)
+                (key, self.build(&mut cache.families, &trace, stale.map(|(_, entry)| entry.starts))?)
             }
         };
         let result = self.launch(cache, &mut entry, &trace, true).or_else(|error| {
@@ -179,7 +186,12 @@ impl Engine {
         result
     }
 
-    fn build(&'static self, trace: &Trace, earlier_starts: Option<Vec<Option<u64>>>) -> Result<Entry> {
+    fn build(
+        &'static self,
+        families: &mut Families,
+        trace: &Trace,
+        earlier_starts: Option<Vec<Option<u64>>>,
+    ) -> Result<Entry> {
         let now = trace.starts.iter().map(|&slot| Some(trace.slots[slot]));
         let starts: Vec<Option<u64>> = match earlier_starts {
             Some(earlier) => now.zip(earlier).map(|(now, earlier)| now.filter(|_| now == earlier)).collect(),
@@ -187,8 +199,8 @@ impl Engine {
         };
         let (program, order) =
             trace.program(|slot| trace.starts.binary_search(&slot).is_ok_and(|at| starts[at].is_none()));
-        let compile = |capabilities| {
-            let plan = Arc::new(Plan::new(&program, capabilities));
+        let mut compile = |capabilities| {
+            let plan = Arc::new(families.plan(&program, capabilities));
             self.backend.compile(&plan).map(|executable| (plan, executable))
         };
         let (best, fallbacks) = (compile(self.capabilities()), self.capabilities().fallbacks());
@@ -266,6 +278,10 @@ fn blame(mut error: Error, trace: &Trace) -> Error {
 }
 
 impl Cache {
+    fn has_settled(&mut self, plan: &Plan) -> bool {
+        plan.ragged.is_some_and(|variant| self.families.has_settled(variant))
+    }
+
     fn drop_captures(&mut self) {
         self.plans.iter_mut().for_each(|(_, entry)| entry.replays.clear());
     }

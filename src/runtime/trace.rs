@@ -46,6 +46,8 @@ pub(super) struct Trace {
     /// The slots that hold the starts of slices.
     pub starts: Vec<usize>,
     pub checks_indices: bool,
+    /// How many of the first nodes were asked for.
+    asked: usize,
 }
 
 pub(super) struct Input {
@@ -94,11 +96,13 @@ impl Trace {
             slots: Vec::with_capacity(room / 4),
             starts: Vec::new(),
             checks_indices: false,
+            asked: 0,
         };
         for root in roots.filter(|root| !matches!(*root.state.lock(), State::Computed(_))) {
             trace.visit(root);
         }
         let roots = trace.queue.len();
+        trace.asked = roots;
         trace.explore()?;
         let ancestors = trace.nodes.len();
         for candidate in candidates.iter().filter_map(Value::upgrade).filter(|value| value.pending_op().is_some()) {
@@ -243,6 +247,7 @@ impl Trace {
                 origin: value.origin,
                 held,
                 root,
+                asked: place < self.asked,
                 passed_over: self.nodes[place].was_passed_over(),
             }
         });

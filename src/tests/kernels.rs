@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 const H200: Target = Target { multiprocessors: 132, shared_bytes: 223 << 10 };
 
-fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
+pub(super) fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
     let steps = plans.into_iter().flat_map(|plan| plan.steps);
     steps
         .filter_map(|step| {

@@ -3,6 +3,8 @@
 #[cfg(feature = "cuda")]
 mod kernels;
 mod plans;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod ragged;
 mod random_programs;
 mod replay;
 #[cfg(feature = "wgpu")]
@@ -10,7 +12,7 @@ mod wgsl;
 
 use crate::{
     models::{Gpt2, Gpt2Config},
-    plan::{Capabilities, Plan, Work},
+    plan::{Capabilities, Plan, Program, Work},
     prelude::*,
 };
 
@@ -29,17 +31,25 @@ fn labels(shape: &[usize]) -> Tensor {
     Tensor::from_data(vec![0i64; shape.iter().product()], shape)
 }
 
+fn program_of(tensors: &[&Tensor]) -> Program {
+    explain(tensors).plans.swap_remove(0).0
+}
+
 /// What a GPU would run for these. Nothing runs, so the sizes can be real ones.
 fn gpu_plan(tensors: &[&Tensor]) -> Plan {
-    Plan::new(&explain(tensors).plans[0].0, GPU)
+    Plan::new(&program_of(tensors), GPU)
 }
 
 fn kernels(plan: &Plan) -> usize {
     plan.steps.iter().filter(|step| matches!(step.work, Work::Kernel(..))).count()
 }
 
-/// The plan of a training step once the optimizer has its state.
 fn training_plan(model: &impl Module, clip: bool, loss_of: impl Fn() -> Tensor) -> Plan {
+    Plan::new(&training_program(model, clip, loss_of), GPU)
+}
+
+/// A training step once the optimizer has its state.
+fn training_program(model: &impl Module, clip: bool, loss_of: impl Fn() -> Tensor) -> Program {
     let parameters = model.parameters();
     let mut optimizer = AdamW::new(parameters.clone(), 1e-3);
     for parameter in &parameters {
@@ -55,7 +65,7 @@ fn training_plan(model: &impl Module, clip: bool, loss_of: impl Fn() -> Tensor) 
     }
     no_grad(|| optimizer.update());
     let state = optimizer.state_dict().into_values().chain(model.state_dict().into_values()).chain([loss]);
-    gpu_plan(&state.collect::<Vec<_>>().iter().collect::<Vec<_>>())
+    program_of(&state.collect::<Vec<_>>().iter().collect::<Vec<_>>())
 }
 
 fn mlp_plan() -> Plan {

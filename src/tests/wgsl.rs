@@ -23,7 +23,7 @@ const BASELINE: Hardware = Hardware {
     buffer_bytes: 128 << 20,
     workgroup_bytes: 16 << 10,
 };
-const METAL: Hardware = Hardware {
+pub(super) const METAL: Hardware = Hardware {
     dialect: Dialect { subgroup: 4, float_atomics: true },
     storage_bindings: 29,
     workgroup_bytes: 32 << 10,

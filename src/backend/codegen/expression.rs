@@ -15,10 +15,14 @@ pub(super) fn register(dtype: DType) -> DType {
 }
 
 pub(super) fn constant(bits: u64, dtype: DType) -> String {
+    from_word(&format!("{bits:#x}ull"), dtype)
+}
+
+pub(super) fn from_word(word: &str, dtype: DType) -> String {
     match register(dtype) {
-        F32 => format!("__uint_as_float({bits:#x}u)"),
-        F64 => format!("__longlong_as_double((i64){bits:#x}ull)"),
-        integer => format!("({integer}){bits:#x}ull"),
+        F32 => format!("__uint_as_float((u32){word})"),
+        F64 => format!("__longlong_as_double((i64){word})"),
+        integer => format!("({integer}){word}"),
     }
 }
 

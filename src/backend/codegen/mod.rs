@@ -4,6 +4,7 @@
 mod cuda;
 #[cfg(feature = "cuda")]
 mod expression;
+mod numbers;
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "WGSL has a schedule of its own"))]
 mod schedule;
 #[cfg(feature = "wgpu")]

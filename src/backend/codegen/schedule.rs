@@ -9,6 +9,8 @@ const LARGEST_BLOCK: usize = 1024;
 /// Two of these share a multiprocessor, so that one loads its row while the other computes.
 const LOOPING_BLOCK: usize = 512;
 const WARP: usize = 32;
+/// In a general kernel, a longer row gets a block to itself.
+const SHORT_ROW: usize = 1024;
 /// With fewer vectors than this a GPU has threads to spare, so each takes just one.
 const SPARE_THREADS: usize = 1 << 17;
 
@@ -29,9 +31,26 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub fn new(kernel: &Kernel, members: &[Member]) -> Schedule {
-        let (lanes, wide) = (lanes(kernel), needs_64_bits(kernel, members));
+        let (lanes, wide) = (if kernel.is_general { 1 } else { lanes(kernel) }, needs_64_bits(kernel, members));
         let flat = Schedule { lanes, unroll: 1, width: BLOCK, height: 1, loops: false, across: false, wide };
         let Domain::Grid { columns, chunks } = kernel.domain else { return flat };
+        if kernel.is_general {
+            let width = match chunks {
+                _ if !kernel.reduces_rows() => WARP,
+                None if columns <= SHORT_ROW => WARP,
+                Some(_) if columns <= SHORT_ROW => BLOCK,
+                _ => LARGEST_BLOCK,
+            };
+            let is_resident = chunks.is_some() && kernel.reduces_rows();
+            let unroll = if is_resident {
+                columns.div_ceil(width).next_power_of_two()
+            } else if chunks.is_some() {
+                1
+            } else {
+                4
+            };
+            return Schedule { unroll, width, height: (BLOCK / width).max(1), loops: chunks.is_none(), ..flat };
+        }
         let rows: usize = members.iter().map(|member| member.extent).sum();
         if kernel.reduces_rows() && columns > RESIDENT_ROW {
             let width = if rows * LARGEST_BLOCK < SPARE_THREADS { LARGEST_BLOCK } else { LOOPING_BLOCK };

@@ -47,8 +47,10 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
                 .collect()
         }
         Work::Call(call) => match call.routine {
-            Routine::Matmul { .. } => product::matmul(call, hardware),
-            Routine::Convolution(convolution, part) => product::convolution(call, convolution, part, hardware),
+            Routine::Matmul { .. } => product::matmul(call, hardware, plan.ragged.is_some()),
+            Routine::Convolution(convolution, part) => {
+                product::convolution(call, convolution, part, hardware, plan.ragged.is_some())
+            }
             Routine::Scan(fold) => vec![rows::scan(call, fold)],
             Routine::Argsort { descending } => rows::argsort(call, descending),
             Routine::Custom(source) => vec![custom::dispatch(call, source)],

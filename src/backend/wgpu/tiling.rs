@@ -28,9 +28,10 @@ pub(super) struct Tile {
 }
 
 const SMALLEST: Tile = Tile { m: 32, n: 32, k: 16, each: [4, 4] };
+const MIDDLING: Tile = Tile { m: 64, n: 64, k: 32, each: [4, 4] };
 const TILES: [Tile; 6] = [
     SMALLEST,
-    Tile { m: 64, n: 64, k: 32, each: [4, 4] },
+    MIDDLING,
     Tile { m: 128, n: 32, k: 16, each: [4, 4] },
     Tile { m: 32, n: 128, k: 16, each: [4, 4] },
     Tile { m: 128, n: 64, k: 16, each: [8, 4] },
@@ -83,16 +84,20 @@ impl Tile {
 }
 
 impl Tiling {
-    pub fn new(sizes: Sizes, element_bytes: usize, hardware: Hardware) -> Tiling {
+    pub fn new(sizes: Sizes, element_bytes: usize, hardware: Hardware, ragged: bool) -> Tiling {
         let (Sizes { batches, m, n, k }, outputs) = (sizes, sizes.outputs());
         let most_parts = (PART_BYTES / (outputs * element_bytes)).max(1);
-        if m * n <= 64 || (m.min(n) <= 4 && k <= 64) {
+        if !ragged && (m * n <= 64 || (m.min(n) <= 4 && k <= 64)) {
             let wanted = (hardware.multiprocessors * RESIDENT_THREADS).div_ceil(outputs).min(most_parts);
             let part_length = k.div_ceil(wanted).max(DIRECT_TERMS);
             let parts = k.div_ceil(part_length);
             return Tiling { tile: None, parts, part_length, groups: (parts * outputs).div_ceil(THREADS) };
         }
-        let tiles = if element_bytes == 4 { &TILES[..] } else { &[SMALLEST] };
+        let tiles = match element_bytes {
+            4 if ragged => &[MIDDLING],
+            4 => &TILES[..],
+            _ => &[SMALLEST],
+        };
         let candidates = tiles.iter().flat_map(|&tile| {
             (0..=most_parts.min(k).ilog2()).map(move |power| {
                 let part_length = k.div_ceil(1 << power).next_multiple_of(tile.k);

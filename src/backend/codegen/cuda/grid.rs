@@ -78,7 +78,8 @@ impl Printer<'_> {
     pub(super) fn grid(&mut self, columns: usize, has_partials: bool) {
         let (kernel, Schedule { lanes, unroll, width, height, loops, across, .. }) = (self.kernel, self.schedule);
         let (vectors, is_tiled) = (columns / lanes, !kernel.reduces_rows());
-        let mut limit = (vectors % (width * unroll) != 0).then_some(vectors);
+        let mut limit = (kernel.is_general || vectors % (width * unroll) != 0).then_some(vectors);
+        let (all_vectors, all_columns) = (self.columns(vectors), self.columns(columns));
         let mut passes = kernel.passes(!loops);
         let partials = || {
             kernel
@@ -109,7 +110,7 @@ impl Printer<'_> {
             }
             limit = None;
             emit!(self, "#pragma unroll {}", self.rows_in_flight());
-            emit!(self, "for (I row = first < {vectors} ? start + y : end; row < end; row += {height}) {{");
+            emit!(self, "for (I row = first < {all_vectors} ? start + y : end; row < end; row += {height}) {{");
             if self.rows_in_flight() == 1 {
                 emit!(self, "const I ahead = row + {};", PREFETCHED_ROUNDS * height);
                 self.prefetch("ahead", "end", "first", None);
@@ -135,7 +136,7 @@ impl Printer<'_> {
                 self.declare(&pass.elements);
                 self.sweep(pass, stores, "first", limit);
             } else if stores || !pass.reductions.is_empty() {
-                emit!(self, "for (I next = first; next < {vectors}; next += {}) {{", width * unroll);
+                emit!(self, "for (I next = first; next < {all_vectors}; next += {}) {{", width * unroll);
                 self.declare(&pass.elements);
                 self.sweep(pass, stores, "next", limit);
                 emit!(self, "}}");
@@ -163,8 +164,8 @@ impl Printer<'_> {
             self.open_vectors("(first - x)", None);
             emit!(
                 self,
-                "store_columns<{width}, {height}, {}>(a{argument} + (I)blockIdx.y * {columns} + vector * {lanes}, \
-                 lesser<I>({columns} - vector * {lanes}, {}), s{argument}[u], {});",
+                "store_columns<{width}, {height}, {}>(a{argument} + (I)blockIdx.y * {all_columns} + vector * {lanes}, \
+                 lesser<I>({all_columns} - vector * {lanes}, {}), s{argument}[u], {});",
                 width * height * lanes * widest,
                 width * lanes,
                 folder(fold, kernel.values[value].dtype)

@@ -5,6 +5,7 @@
 
 use super::{
     expression::{self, register},
+    numbers::{Numbers, Use},
     schedule::Schedule,
 };
 use crate::{
@@ -60,6 +61,7 @@ struct Printer<'a> {
     kept: Vec<Kept>,
     /// By register: whether it may differ among a vector's lanes.
     differs: Vec<bool>,
+    numbers: Numbers,
     text: String,
     depth: usize,
 }
@@ -71,14 +73,15 @@ pub(crate) fn generate(kernel: &Kernel, members: &[Member], target: Target) -> G
         schedule = Schedule { lanes, unroll, width, height: ADDING_THREADS / width, ..schedule };
     }
     let (kept, differs, text) = (Vec::new(), Vec::new(), String::new());
-    let mut printer = Printer { kernel, members, schedule, tiling, kept, differs, text, depth: 0 };
+    let numbers = Numbers::new(kernel);
+    let mut printer = Printer { kernel, members, schedule, tiling, kept, differs, numbers, text, depth: 1 };
     printer.set_lanes(schedule.lanes);
     let shared_bytes = match (kernel.domain, tiling) {
         (_, Some(Tiling::Add { table, .. })) => 4 * table.rows * table.tile,
         (Domain::Grid { columns, .. }, _) if schedule.loops => printer.keep_rows(columns, target.shared_bytes / 2),
         _ => 0,
     };
-    let (words, blocks) = printer.parameters();
+    let (mut words, blocks) = printer.parameters();
     printer.wait_for_earlier_kernels();
     kernel.scalars().for_each(|reg| printer.define(reg));
     match (kernel.domain, tiling) {
@@ -88,8 +91,9 @@ pub(crate) fn generate(kernel: &Kernel, members: &[Member], target: Target) -> G
         (Domain::Grid { columns, chunks }, None) => printer.grid(columns, chunks.is_some()),
     }
     printer.line("}");
+    words.extend(printer.numbers.list().into_iter().map(|number| Word::Number(number as usize)));
     Generated {
-        source: printer.text,
+        source: printer.heading(words.len()) + &printer.text,
         threads: schedule.threads() as u32,
         blocks: blocks.map(|count| count as u32),
         shared_bytes: shared_bytes as u32,
@@ -125,10 +129,10 @@ impl Printer<'_> {
         }
     }
 
-    /// Opens the kernel and names its arguments. The words are the fault table, a count, the arguments that all members
-    /// share, and for each member the end of its blocks, its extent and its other arguments.
+    /// Names the kernel's arguments. The words are the fault table, a count, the arguments that all members
+    /// share, and for each member the end of its blocks, its extent and its other arguments. A general kernel's numbers follow.
     fn parameters(&mut self) -> (Vec<Word>, [usize; 2]) {
-        let (kernel, members, Schedule { lanes, width, height, wide, .. }) = (self.kernel, self.members, self.schedule);
+        let (kernel, members, Schedule { lanes, width, height, .. }) = (self.kernel, self.members, self.schedule);
         let shared = Member::shared(members);
         let addresses = |member: &Member, wanted: bool| -> Vec<Word> {
             member
@@ -164,12 +168,9 @@ impl Printer<'_> {
             words.resize(words.len().next_power_of_two().clamp(128, 512), Word::Number(0));
         }
 
-        let (unsigned, signed) = if wide { ("u64", "i64") } else { ("u32", "i32") };
-        let threads = self.schedule.threads();
-        let resident = self.resident_threads().map_or(String::new(), |resident| format!(", {}", resident / threads));
-        emit!(self, "typedef {signed} I;\ntypedef {unsigned} U;");
-        emit!(self, "extern \"C\" __global__ void __launch_bounds__({threads}{resident})");
-        emit!(self, "fused(const __grid_constant__ Parameters<{}> p) {{", words.len());
+        if kernel.is_general {
+            emit!(self, "constexpr int numbers = {};", words.len());
+        }
         emit!(self, "I block = blockIdx.x;");
         emit!(self, "int member = 0;");
         if members.len() > 1 {
@@ -194,6 +195,26 @@ impl Printer<'_> {
         emit!(self, "bool live = true;");
         emit!(self, "Checker checker{{p.words[0]}};");
         (words, blocks)
+    }
+
+    fn heading(&self, words: usize) -> String {
+        let (unsigned, signed) = if self.schedule.wide { ("u64", "i64") } else { ("u32", "i32") };
+        let threads = self.schedule.threads();
+        let resident = self.resident_threads().map_or(String::new(), |resident| format!(", {}", resident / threads));
+        format!(
+            "typedef {signed} I;\ntypedef {unsigned} U;\nextern \"C\" __global__ void __launch_bounds__({threads}{resident})\n\
+             fused(const __grid_constant__ Parameters<{words}> p) {{\n"
+        )
+    }
+
+    /// A size or a stride, as a C type.
+    fn number(&self, c_type: &str, number: i64, what: impl FnOnce() -> Use) -> String {
+        self.numbers.place(number, what).map_or(number.to_string(), |at| format!("({c_type})p.words[numbers + {at}]"))
+    }
+
+    /// A row's columns or vectors, which are the same in a general kernel.
+    fn columns(&self, count: usize) -> String {
+        self.number("I", count as i64, || Use::Columns)
     }
 
     /// How many threads a multiprocessor must hold, where the compiler would spend their registers on one.
@@ -255,7 +276,7 @@ impl Printer<'_> {
             _ => emit!(self, "const I vector = {first} + u * {width};"),
         }
         if let Some(limit) = limit {
-            emit!(self, "if (vector >= {limit}) continue;");
+            emit!(self, "if (vector >= {}) continue;", self.columns(limit));
         }
     }
 
@@ -304,12 +325,18 @@ impl Printer<'_> {
         let value = &self.kernel.values[reg];
         let at = |index: &Index| self.index(&self.split(index), "l");
         let expression = match &value.instr {
-            Instr::Constant(bits) => expression::constant(*bits, value.dtype),
+            Instr::Constant(bits) => match self.numbers.place(*bits as i64, || Use::Constant(reg, 0)) {
+                Some(at) => expression::from_word(&format!("p.words[numbers + {at}]"), value.dtype),
+                None => expression::constant(*bits, value.dtype),
+            },
             Instr::Load { argument, address } => match self.vector_address(*argument, address) {
                 Some(first) => return self.load_vector(reg, *argument, &first),
                 None => format!("widen(a{argument}[{}])", at(address)),
             },
             Instr::Position(index) => at(index),
+            Instr::Random { key, position } if self.kernel.is_general => {
+                format!("random_word(v{key}, (U){0} / 4, (U){0} % 4)", at(position))
+            }
             Instr::Random { key, position } => {
                 let position = self.split(position);
                 format!(
@@ -318,8 +345,11 @@ impl Printer<'_> {
                     self.index(&position.rem(4), "l")
                 )
             }
-            Instr::Inside { index, size } => format!("(U){} < {size}", at(index)),
+            Instr::Inside { index, size } => {
+                format!("(U){} < {}", at(index), self.number("U", *size, || Use::Bound(index.clone(), *size)))
+            }
             Instr::Check { index, size, ticket } => {
+                let size = self.number("i64", *size, || Use::Checked(reg));
                 format!("checker.check({}, {size}, live, v{ticket})", self.name(*index, "l"))
             }
             Instr::Map(op, operands) => {
@@ -413,19 +443,24 @@ impl Printer<'_> {
     }
 
     fn index(&self, index: &Index, lane: &str) -> String {
-        let terms = index.terms.iter().map(|(atom, coefficient)| {
+        let number = |term, number| self.number("I", number, || Use::Term(index.clone(), term));
+        let terms = index.terms.iter().enumerate().map(|(term, (atom, coefficient))| {
+            let bound = |c_type| {
+                atom.operand().map(|(of, n)| self.number(c_type, n, || Use::Bound(of.clone(), n))).unwrap_or_default()
+            };
             let atom = match atom {
                 Atom::Var(Var::Row, _) => "row".to_owned(),
                 Atom::Var(Var::Vector | Var::Column, _) => "vector".to_owned(),
                 Atom::Var(Var::Lane, _) => format!("(I){lane}"),
                 Atom::Value(reg, ..) => format!("(I){}", self.name(*reg, lane)),
-                Atom::Div(operand, divisor) => format!("(I)((U){} / {divisor})", self.index(operand, lane)),
-                Atom::Mod(operand, size) => format!("(I)((U){} % {size})", self.index(operand, lane)),
-                Atom::Guard(operand, size) => format!("guard<I>({}, {size})", self.index(operand, lane)),
+                Atom::Div(operand, _) => format!("(I)((U){} / {})", self.index(operand, lane), bound("U")),
+                Atom::Mod(operand, _) => format!("(I)((U){} % {})", self.index(operand, lane), bound("U")),
+                Atom::Guard(operand, _) => format!("guard<I>({}, {})", self.index(operand, lane), bound("I")),
             };
-            if *coefficient == 1 { atom } else { format!("{atom} * {coefficient}") }
+            if *coefficient == 1 { atom } else { format!("{atom} * {}", number(term, *coefficient)) }
         });
-        let constant = (index.constant != 0 || index.terms.is_empty()).then(|| index.constant.to_string());
+        let constant =
+            (index.constant != 0 || index.terms.is_empty()).then(|| number(index.terms.len(), index.constant));
         format!("({})", terms.chain(constant).collect::<Vec<_>>().join(" + "))
     }
 }

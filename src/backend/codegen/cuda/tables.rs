@@ -52,6 +52,9 @@ fn table_at(address: &Index) -> Option<Table> {
 
 impl Tiling {
     pub fn choose(kernel: &Kernel, members: &[Member], target: Target) -> Option<Tiling> {
+        if kernel.is_general {
+            return None;
+        }
         let source_rows = |table: &Table| {
             let whole =
                 kernel.domain == Domain::Flat && members.iter().all(|member| member.extent % table.columns == 0);

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{
     DType,
+    backend::codegen::numbers::{Numbers, Use},
     graph::Fold,
     plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member, Pass, Reg, Site, Store, Var},
 };
@@ -34,6 +35,7 @@ pub(super) struct Body<'a> {
     pub accesses: Vec<Access>,
     /// It reports bad indices.
     pub checks: bool,
+    pub numbers: Numbers,
     dialect: Dialect,
     /// By register: whether it may differ among a vector's lanes.
     differs: Vec<bool>,
@@ -63,9 +65,20 @@ impl<'a> Body<'a> {
         }
         let accesses =
             (0..kernel.arguments.len()).map(|at| if kernel.writes(at) { Access::Store } else { Access::Load });
-        let (text, accesses) = (String::new(), accesses.collect());
-        let mut body =
-            Body { kernel, member, sites, schedule, text, accesses, checks: false, dialect, differs, depth: 1 };
+        let (text, accesses, numbers) = (String::new(), accesses.collect(), Numbers::new(kernel));
+        let mut body = Body {
+            kernel,
+            member,
+            sites,
+            schedule,
+            text,
+            accesses,
+            checks: false,
+            numbers,
+            dialect,
+            differs,
+            depth: 1,
+        };
         match kernel.domain {
             Domain::Flat => body.flat(),
             Domain::Grid { columns, chunks } => body.grid(columns, chunks.is_some()),
@@ -81,6 +94,18 @@ impl<'a> Body<'a> {
             }
             _ => 1,
         }
+    }
+
+    /// A size or a stride, as an `i32`.
+    fn number(&self, number: i64, what: impl FnOnce() -> Use) -> String {
+        self.numbers
+            .place(number, what)
+            .map_or(format!("i32({number})"), |at| format!("parameters.numbers{}[{}]", at / 4, at % 4))
+    }
+
+    /// A row's columns or vectors, which are the same in a general kernel.
+    fn columns(&self, count: usize) -> String {
+        self.number(count as i64, || Use::Columns)
     }
 
     fn line(&mut self, line: &str) {
@@ -101,6 +126,7 @@ impl<'a> Body<'a> {
     fn grid(&mut self, columns: usize, has_partials: bool) {
         let (kernel, Schedule { lanes, width, loops, .. }) = (self.kernel, self.schedule);
         let (vectors, height, tiles) = (columns / lanes, self.schedule.height(), self.column_tiles());
+        let (all_vectors, all_tiles) = (self.columns(vectors), self.number(tiles as i64, || Use::ColumnTiles));
         emit!(self, "if group >= parameters.groups {{ return; }}");
         emit!(self, "let x = i32(local % {width}u);");
         emit!(self, "let y = i32(local / {width}u);");
@@ -108,20 +134,20 @@ impl<'a> Body<'a> {
         kernel.scalars().for_each(|reg| self.define(reg, 0));
         // Threads past the last vector or row redo it to no effect, so that all reach the barriers.
         for vector in (0..self.schedule.unroll).filter(|_| !loops) {
-            let wanted = format!("group % {tiles} * {width} + {} + x", vector * width);
-            if (vector + tiles) * width <= vectors {
+            let wanted = format!("group % {all_tiles} * {width} + {} + x", vector * width);
+            if (vector + tiles) * width <= vectors && !kernel.is_general {
                 emit!(self, "let vector{vector} = {wanted};");
                 emit!(self, "let inside{vector} = true;");
             } else {
-                emit!(self, "let vector{vector} = min({wanted}, {});", vectors - 1);
-                emit!(self, "let inside{vector} = {wanted} < {vectors};");
+                emit!(self, "let vector{vector} = min({wanted}, {all_vectors} - 1);");
+                emit!(self, "let inside{vector} = {wanted} < {all_vectors};");
             }
         }
         if has_partials {
             for (store, fold, at) in self.partials() {
                 emit!(self, "var {} = {};", partial(store, at), identity(fold, kernel.values[store.value].dtype));
             }
-            emit!(self, "let chunk = group / {tiles};");
+            emit!(self, "let chunk = group / {all_tiles};");
             emit!(self, "let end = min(parameters.end, (chunk + 1) * parameters.chunk_rows);");
             emit!(self, "for (var top = chunk * parameters.chunk_rows; top < end; top += {height}) {{");
         } else {
@@ -144,7 +170,7 @@ impl<'a> Body<'a> {
             if !loops {
                 self.sweep(pass, stores);
             } else if stores || !pass.reductions.is_empty() {
-                emit!(self, "for (var vector0 = x; vector0 < {vectors}; vector0 += {width}) {{");
+                emit!(self, "for (var vector0 = x; vector0 < {all_vectors}; vector0 += {width}) {{");
                 emit!(self, "let inside0 = true;");
                 self.sweep(pass, stores);
                 emit!(self, "}}");
@@ -221,7 +247,7 @@ impl<'a> Body<'a> {
             let other = from_bits(&format!("{exchange}[at * {width} + x]"), dtype);
             emit!(self, "for (var at = 1; at < {height}; at++) {{ {} }}", folded(&total, fold, &other, dtype));
         }
-        let address = format!("chunk * {columns} + vector{vector} * {lanes} + {lane}");
+        let address = format!("chunk * {} + vector{vector} * {lanes} + {lane}", self.columns(columns));
         emit!(self, "store{}({address}, {});", store.argument, to_bits(&total, dtype));
         emit!(self, "}}");
     }
@@ -298,6 +324,12 @@ impl<'a> Body<'a> {
         let value = &self.kernel.values[reg];
         let index = |index: &Index| self.index(&index.in_lanes(self.schedule.lanes), at);
         match &value.instr {
+            Instr::Constant(bits) if self.kernel.is_general => {
+                let word =
+                    |half: usize| self.number(((bits >> (32 * half)) as i32).into(), || Use::Constant(reg, half));
+                let words = format!("vec2u(u32({}) ^ parameters.zero, u32({}))", word(0), word(1));
+                expression::from_words(&words, value.dtype)
+            }
             Instr::Constant(bits) => expression::constant(*bits, value.dtype),
             Instr::Load { argument, address } => match self.sites[self.member.arguments[*argument].storage] {
                 Site::Slot(_) => expression::from_words(&format!("slots[parameters.start{argument}]"), value.dtype),
@@ -307,11 +339,16 @@ impl<'a> Body<'a> {
             Instr::Random { key, position } => {
                 format!("random_block(v{key}, u32({0}) / 4u)[u32({0}) % 4u]", index(position))
             }
-            Instr::Inside { index: position, size } => format!("u32({}) < {size}u", index(position)),
+            Instr::Inside { index: position, size } => format!(
+                "u32({}) < u32({})",
+                index(position),
+                self.number(*size, || Use::Bound(position.clone(), *size))
+            ),
             Instr::Check { index, size, ticket } => {
                 let inside =
                     if value.class == Class::Element { format!(" && inside{}", at.vector) } else { String::new() };
-                format!("check_index({}, {size}u, live{inside}, v{ticket})", self.name(*index, at))
+                let size = self.number(*size, || Use::Checked(reg));
+                format!("check_index({}, u32({size}), live{inside}, v{ticket})", self.name(*index, at))
             }
             Instr::Map(op, operands) => {
                 let names: Vec<String> = operands.iter().map(|&operand| self.name(operand, at)).collect();
@@ -372,7 +409,9 @@ impl<'a> Body<'a> {
     }
 
     fn index(&self, index: &Index, at: At) -> String {
-        let terms = index.terms.iter().map(|(atom, coefficient)| {
+        let number = |term, number| self.number(number, || Use::Term(index.clone(), term));
+        let terms = index.terms.iter().enumerate().map(|(term, (atom, coefficient))| {
+            let bound = atom.operand().map(|(of, n)| self.number(n, || Use::Bound(of.clone(), n))).unwrap_or_default();
             let atom = match atom {
                 Atom::Var(Var::Row, _) => "row".to_owned(),
                 Atom::Var(Var::Vector | Var::Column, _) => format!("vector{}", at.vector),
@@ -380,13 +419,14 @@ impl<'a> Body<'a> {
                 Atom::Value(reg, ..) => {
                     expression::cast(&self.name(*reg, at), self.kernel.values[*reg].dtype, DType::I32)
                 }
-                Atom::Div(operand, divisor) => format!("i32(u32{} / {divisor}u)", self.index(operand, at)),
-                Atom::Mod(operand, size) => format!("i32(u32{} % {size}u)", self.index(operand, at)),
-                Atom::Guard(operand, size) => format!("guard_index({}, {size}u)", self.index(operand, at)),
+                Atom::Div(operand, _) => format!("i32(u32{} / u32({bound}))", self.index(operand, at)),
+                Atom::Mod(operand, _) => format!("i32(u32{} % u32({bound}))", self.index(operand, at)),
+                Atom::Guard(operand, _) => format!("guard_index({}, u32({bound}))", self.index(operand, at)),
             };
-            if *coefficient == 1 { atom } else { format!("{atom} * {coefficient}") }
+            if *coefficient == 1 { atom } else { format!("{atom} * {}", number(term, *coefficient)) }
         });
-        let constant = (index.constant != 0 || index.terms.is_empty()).then(|| format!("{}i", index.constant));
+        let constant =
+            (index.constant != 0 || index.terms.is_empty()).then(|| number(index.terms.len(), index.constant));
         format!("({})", terms.chain(constant).collect::<Vec<_>>().join(" + "))
     }
 }

@@ -97,6 +97,14 @@ fn dispatch(body: Body<'_>, range: Range<usize>) -> Dispatch {
             declarations += &memory::declare(argument, buffers.len(), dtype, body.accesses[argument]);
         }
     }
+    for (at, number) in body.numbers.list().into_iter().enumerate() {
+        // Four to a field, since a struct may have only so many.
+        if at % 4 == 0 {
+            let _ = write!(source, ", numbers{}: vec4i", at / 4);
+            parameters.resize(parameters.len().next_multiple_of(4), 0);
+        }
+        parameters.push(number as usize);
+    }
     let slots = last_slot.map(|(_, storage)| (Buffer::SlotsUpTo(storage), "slots: array<vec2u>"));
     for (buffer, variable) in slots.into_iter().chain(body.checks.then_some((Buffer::Faults, "faults: array<vec4u>"))) {
         buffers.push(buffer);

@@ -12,6 +12,8 @@ const DENSE_WIDTH: usize = 32;
 const FEW_ELEMENTS: usize = 2048;
 /// With fewer vectors than this a GPU has threads to spare, so each takes just one.
 const SPARE_THREADS: usize = 1 << 17;
+/// In a general kernel, a longer row gets a workgroup to itself.
+const SHORT_ROW: usize = 1024;
 
 /// A workgroup is rows of `width` threads, and each thread holds `unroll` vectors of `lanes` elements at a time.
 #[derive(Clone, Copy)]
@@ -29,6 +31,9 @@ impl Schedule {
     pub const SCALAR: Schedule = Schedule { lanes: 1, unroll: 1, width: THREADS, loops: false };
 
     pub fn new(kernel: &Kernel, extent: usize) -> Schedule {
+        if kernel.is_general {
+            return Schedule::general(kernel);
+        }
         // Neighbouring threads then add to neighbouring addresses, which the memory system merges.
         let scatters = kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }));
         let Domain::Grid { columns, chunks } = kernel.domain else {
@@ -49,6 +54,21 @@ impl Schedule {
         let width = vectors.div_ceil(wanted).next_power_of_two().clamp(narrowest, THREADS);
         let loops = chunks.is_none() && vectors > 4 * width;
         Schedule { lanes, unroll: if loops { 1 } else { vectors.div_ceil(width) }, width, loops }
+    }
+
+    fn general(kernel: &Kernel) -> Schedule {
+        match kernel.domain {
+            Domain::Flat => Schedule::SCALAR,
+            Domain::Grid { .. } if !kernel.reduces_rows() => Schedule { width: DENSE_WIDTH, ..Schedule::SCALAR },
+            Domain::Grid { columns, chunks: Some(_) } => {
+                Schedule { unroll: columns.div_ceil(THREADS).next_power_of_two(), ..Schedule::SCALAR }
+            }
+            Domain::Grid { columns, chunks: None } => Schedule {
+                width: if columns <= SHORT_ROW { DENSE_WIDTH } else { THREADS },
+                loops: true,
+                ..Schedule::SCALAR
+            },
+        }
     }
 
     pub fn height(self) -> usize {

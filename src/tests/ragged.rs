@@ -1,0 +1,116 @@
+//! How many kernels batches of many lengths compile, with no device.
+
+use super::*;
+use crate::plan::Families;
+use std::collections::BTreeSet;
+
+const BATCH: usize = 8;
+
+/// The sources that a back end would compile for a program.
+type Compiler = fn(&mut Families, &Program) -> Vec<String>;
+
+#[cfg(feature = "cuda")]
+fn cuda(families: &mut Families, program: &Program) -> Vec<String> {
+    super::kernels::sources([families.plan(program, GPU)]).into_iter().collect()
+}
+
+#[cfg(feature = "wgpu")]
+fn wgpu(families: &mut Families, program: &Program) -> Vec<String> {
+    use crate::backend::wgpu::{capabilities, dispatches};
+    let plan = families.plan(program, capabilities(super::wgsl::METAL));
+    dispatches(&plan, super::wgsl::METAL).unwrap().into_iter().flatten().map(|dispatch| dispatch.source).collect()
+}
+
+const COMPILERS: &[(&str, Compiler)] = &[
+    #[cfg(feature = "cuda")]
+    ("cuda", cuda),
+    #[cfg(feature = "wgpu")]
+    ("wgpu", wgpu),
+];
+
+fn assert_few_kernels(lengths: impl IntoIterator<Item = usize>, program_of: impl Fn(usize) -> Program) {
+    let mut programs: Vec<Program> = lengths.into_iter().map(&program_of).collect();
+    fastrand::Rng::with_seed(0).shuffle(&mut programs);
+    for (name, compile) in COMPILERS {
+        let count = |programs: &[Program]| {
+            let mut families = Families::new();
+            programs.iter().flat_map(|program| compile(&mut families, program)).collect::<BTreeSet<_>>().len()
+        };
+        let (all, one) = (count(&programs), count(&[program_of(100)]));
+        println!("{name}: {all} kernels, and {one} for one length");
+        assert!(all <= 3 * one, "{name}: {all} kernels, and {one} for one length");
+    }
+}
+
+/// Short ones, those around powers of two, and a few others.
+fn some_lengths() -> impl Iterator<Item = usize> {
+    (1..=18).chain([24, 31, 32, 33, 48, 64, 65, 87, 128, 129, 200])
+}
+
+#[test]
+fn a_gpt_on_many_lengths_compiles_at_most_three_times_the_kernels_of_one() {
+    let model = Gpt2::new(Gpt2Config::new().layers(1).width(64).heads(4).vocab(96).context(256).dropout(0.1));
+    for precision in [DType::F32, DType::BF16] {
+        assert_few_kernels(some_lengths(), |length| {
+            let (x, y) = (labels(&[BATCH, length]), labels(&[BATCH * length]));
+            training_program(&model, true, || {
+                autocast(precision, || cross_entropy(&model.forward(&x).flatten(0, 1), &y))
+            })
+        });
+    }
+}
+
+#[test]
+fn so_does_an_encoder_that_averages_over_time() {
+    let model =
+        Sequential::new().add(Embedding::new(50, 32)).add(TransformerEncoderLayer::new(32, 2).batch_first(true));
+    assert_few_kernels(some_lengths(), |length| {
+        let (x, y) = (labels(&[BATCH, length]), labels(&[BATCH]));
+        training_program(&model, false, || cross_entropy(&model.forward(&x).mean_dim(1), &y))
+    });
+}
+
+#[test]
+fn so_does_a_convolution_with_batch_norm() {
+    let model = Sequential::new().add(Conv1d::new(4, 16, 3).padding(1)).add(BatchNorm1d::new(16)).add(Relu);
+    assert_few_kernels(some_lengths(), |length| {
+        let (x, y) = (input(&[BATCH, 4, length]), labels(&[BATCH]));
+        training_program(&model, false, || cross_entropy(&model.forward(&x).max_dim(2), &y))
+    });
+}
+
+#[test]
+fn so_does_an_lstm() {
+    let model = Lstm::new(8, 16);
+    assert_few_kernels(some_lengths(), |length| {
+        let (x, y) = (input(&[length, BATCH, 8]), labels(&[length * BATCH]));
+        training_program(&model, false, || cross_entropy(&model.forward_with(&x, None).0.flatten(0, 1), &y))
+    });
+}
+
+#[test]
+fn so_does_an_mlp_on_200_sizes_of_batch() {
+    let model = Sequential::new().add(Linear::new(20, 64)).add(Relu).add(Linear::new(64, 10));
+    assert_few_kernels(1..=200, |batch| {
+        let (x, y) = (input(&[batch, 20]), labels(&[batch]));
+        training_program(&model, false, || cross_entropy(&model.forward(&x), &y))
+    });
+}
+
+#[test]
+fn a_size_that_keeps_coming_is_fitted_after_all() {
+    let (mut families, softmax) = (Families::new(), |length| program_of(&[&input(&[BATCH, length]).softmax(1)]));
+    let plans = [40, 50, 60].map(|length| families.plan(&softmax(length), GPU).ragged);
+    assert_eq!(plans.map(|ragged| ragged.is_some()), [false, false, true]);
+    assert_eq!((1..100).find(|_| families.has_settled(plans[2].unwrap())), Some(64));
+    assert!(families.plan(&softmax(60), GPU).ragged.is_none());
+}
+
+#[test]
+fn another_model_on_the_same_lines_is_fitted() {
+    let mut families = Families::new();
+    for width in [16, 24, 32, 40] {
+        let (model, x) = (Linear::new(8, width), input(&[BATCH, 8]));
+        assert!(families.plan(&training_program(&model, false, || model.forward(&x).sum()), GPU).ragged.is_none());
+    }
+}

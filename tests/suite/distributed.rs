@@ -1,0 +1,173 @@
+//! Groups on NCCL. `a_group_trains_as_one_rank_does` and `collectives_give_their_values` run alone, or on each rank under
+//! any launcher. The ignored tests start two ranks on one GPU themselves.
+
+use crate::support::*;
+use oxyfuse::{
+    distributed::{DataParallel, ProcessGroup, ReduceOp},
+    models::{Gpt2, Gpt2Config},
+    prelude::*,
+};
+use std::{
+    net::TcpListener,
+    process::{Command, Output, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+const BATCH: usize = 8;
+const CONTEXT: usize = 16;
+const LIMIT: Duration = Duration::from_secs(8);
+
+fn gpt(seed: u64, device: Device) -> Gpt2 {
+    let model = Gpt2::new(Gpt2Config::new().layers(2).width(32).heads(2).vocab(20).context(CONTEXT));
+    for (parameter, seed) in model.parameters().iter().zip(100 * seed..) {
+        parameter.set((noise(parameter.tensor().shape(), seed) * 0.3).to_dtype(DType::F32));
+    }
+    model.to(device)
+}
+
+/// One clipped step on a part of that step's batch.
+fn step(model: &Gpt2, optimizer: &mut impl Optimizer, number: u64, [part, parts]: [usize; 2]) -> Result<Tensor> {
+    let (parameters, text) =
+        (model.parameters(), (noise(&[BATCH, CONTEXT + 1], number).square() * 20).to_dtype(DType::I64));
+    let text = text.chunk(parts, 0)[part].to(parameters[0].tensor().device());
+    let loss =
+        cross_entropy(&model.forward(&text.slice((.., ..CONTEXT))).flatten(0, 1), &text.slice((.., 1..)).flatten(0, 1));
+    optimizer.zero_grad();
+    loss.backward();
+    let _ = clip_grad_norm(&parameters, 0.2);
+    optimizer.try_step().map(|()| loss)
+}
+
+fn weights(model: &Gpt2) -> Tensor {
+    Tensor::cat(
+        &model.parameters().iter().map(|parameter| parameter.tensor().detach().reshape(-1)).collect::<Vec<_>>(),
+        0,
+    )
+}
+
+fn sgd(model: &Gpt2) -> Sgd {
+    Sgd::new(model.parameters(), 0.1).momentum(0.9)
+}
+
+#[test]
+fn a_group_trains_as_one_rank_does() -> Result<()> {
+    let group = ProcessGroup::join()?;
+    let (rank, ranks) = (group.rank(), group.world_size());
+    let (whole, shared) = (gpt(0, group.device()), gpt(rank as u64, group.device()));
+    let (mut plain, mut parallel) = (sgd(&whole), DataParallel::new(sgd(&shared), &shared, &group)?);
+    let (initial, mut worst_loss) = (weights(&whole), 0f64);
+    for number in 0..50 {
+        let wanted = step(&whole, &mut plain, number, [0, 1])?;
+        let own = step(&shared, &mut parallel, number, [rank, ranks])?;
+        let mean = group.all_reduce(&own, ReduceOp::Mean)?;
+        if rank == 0 {
+            assert!(own.item().is_finite());
+            worst_loss = worst_loss.max((mean.item() - wanted.item()).abs());
+        }
+    }
+    let worst_weight = (weights(&shared) - weights(&whole)).abs().max().item();
+    println!("rank {rank} of {ranks}: losses differ by {worst_loss:e}, and weights by {worst_weight:e}");
+    assert!(worst_loss < 1e-4 && worst_weight < 1e-4);
+    assert!((weights(&whole) - initial).abs().max().item() > 0.05);
+    let all = group.all_gather(&weights(&shared))?.to_vec();
+    assert!(all.chunks(all.len() / ranks).all(|theirs| theirs == weights(&shared).to_vec()));
+    Ok(())
+}
+
+#[test]
+fn collectives_give_their_values() -> Result<()> {
+    use DType::*;
+    let group = ProcessGroup::join()?;
+    let (rank, ranks) = (group.rank(), group.world_size());
+    for dtype in [Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64] {
+        let of = |rank: usize| (noise(&[3, 2 * ranks], rank as u64).abs() * 3).floor().to_dtype(dtype);
+        let all = Tensor::stack(&(0..ranks).map(|rank| of(rank).t()).collect::<Vec<_>>(), 0);
+        if dtype == F64 && ranks == 1 && !has_f64() {
+            continue;
+        }
+        let own = of(rank).to(group.device()).t();
+        let sum = all.sum_dim(0).to_dtype(dtype);
+        assert_same(&group.all_reduce(&own, ReduceOp::Sum)?, &sum, 0.0);
+        assert_same(&group.all_reduce(&own, ReduceOp::Max)?, &all.max_dim(0), 0.0);
+        assert_same(&group.all_reduce(&own, ReduceOp::Min)?, &all.min_dim(0), 0.0);
+        assert_same(&group.reduce_scatter(&own, ReduceOp::Sum)?, &sum.chunk(ranks, 0)[rank], 0.0);
+        assert_same(&group.broadcast(&own, ranks - 1)?, &all.select(0, ranks - 1), 0.0);
+        assert_same(&group.all_gather(&own)?, &all.flatten(0, 1), 0.0);
+        assert_same(&own, &all.select(0, rank), 0.0);
+    }
+    group.barrier()
+}
+
+/// Runs a test of this file as these ranks of two. The last is killed once the first has ended, if it still runs.
+fn launch(test: &str, ranks: &[usize], fate: &str) -> Vec<Output> {
+    let address = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap().to_string();
+    let start = |rank: &usize| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--include-ignored", "--nocapture", "--exact", &format!("distributed::{test}")]);
+        command.envs([("WORLD_SIZE", "2"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        command.envs(["RANK", "LOCAL_RANK", "NCCL_HOSTID"].map(|name| (name, rank.to_string())));
+        command.env("NCCL_COMM_ID", &address).env("OXYFUSE_GROUP_TIMEOUT", LIMIT.as_secs().to_string());
+        command.env("SUITE_FATE", fate).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let mut children: Vec<_> = ranks.iter().map(start).collect();
+    let first = children.remove(0).wait_with_output().unwrap();
+    children.iter_mut().filter(|_| !fate.is_empty()).for_each(|other| other.kill().unwrap());
+    [first].into_iter().chain(children.into_iter().map(|other| other.wait_with_output().unwrap())).collect()
+}
+
+#[track_caller]
+fn assert_passed(output: &Output) {
+    let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && report.contains("1 passed"), "{report}");
+    print!("{report}");
+}
+
+#[test]
+#[ignore = "needs NCCL"]
+fn two_ranks_share_one_gpu() {
+    for test in ["a_group_trains_as_one_rank_does", "collectives_give_their_values"] {
+        launch(test, &[0, 1], "").iter().for_each(assert_passed);
+    }
+}
+
+#[test]
+#[ignore = "needs NCCL"]
+fn a_rank_that_never_arrives_is_an_error_at_the_limit() {
+    if std::env::var_os("SUITE_FATE").is_none() {
+        let test = "a_rank_that_never_arrives_is_an_error_at_the_limit";
+        return thread::scope(|scope| {
+            drop([0, 1].map(|rank| scope.spawn(move || assert_passed(&launch(test, &[rank], "")[0]))))
+        });
+    }
+    Device::Cuda(0).check().unwrap();
+    let (start, error) = (Instant::now(), ProcessGroup::join().unwrap_err());
+    println!("after {:?}: {error}", start.elapsed());
+    assert!(error.to_string().contains("not all 2 ranks arrived") && start.elapsed() < LIMIT + Duration::from_secs(3));
+}
+
+#[test]
+#[ignore = "needs NCCL"]
+fn a_rank_that_dies_or_stalls_is_an_error_within_the_limit() {
+    let Ok(fate) = std::env::var("SUITE_FATE") else {
+        let test = "a_rank_that_dies_or_stalls_is_an_error_within_the_limit";
+        let run = |fate| assert_passed(&launch(test, &[0, 1], fate)[0]);
+        return thread::scope(|scope| drop(["dies", "stalls"].map(|fate| scope.spawn(move || run(fate)))));
+    };
+    let group = ProcessGroup::join().unwrap();
+    let model = gpt(0, group.device());
+    let mut optimizer = DataParallel::new(sgd(&model), &model, &group).unwrap();
+    let mut train =
+        |steps| (0..steps).try_for_each(|number| step(&model, &mut optimizer, number, [group.rank(), 2]).map(drop));
+    train(20).and_then(|()| group.barrier()).unwrap();
+    match (group.rank(), &*fate) {
+        (1, "dies") => std::process::abort(),
+        (1, _) => thread::sleep(10 * LIMIT),
+        _ => {}
+    }
+    let (start, error) = (Instant::now(), train(100).unwrap_err());
+    println!("rank 1 {fate}, and after {:?}: {error}", start.elapsed());
+    assert!(matches!(error, Error::Distributed { .. }) && start.elapsed() < LIMIT + Duration::from_secs(3));
+    let folder = tempfile::tempdir().unwrap();
+    assert!(save(&model, folder.path().join("half-averaged")).is_err());
+}
