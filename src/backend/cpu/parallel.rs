@@ -17,7 +17,8 @@ use std::{
 
 /// How long a helper looks for the next loop. Waking one that sleeps takes longer than many kernels do.
 const LINGER: Duration = Duration::from_micros(200);
-/// After this long a helper gives its thread back to rayon, so that the user's own jobs get their turn.
+/// This often a helper runs the user's own jobs, if any wait. It keeps its seat: a successor would start on a cold core,
+/// or on the caller's.
 const SHIFT: Duration = Duration::from_millis(10);
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
@@ -72,15 +73,15 @@ impl Job {
 }
 
 fn help(seat: usize) {
-    let start = Instant::now();
+    let mut start = Instant::now();
     loop {
-        let mut crew = CREW.lock();
-        let (job, seen, is_last) = (crew.job.clone(), JOBS.load(Ordering::Relaxed), start.elapsed() > SHIFT);
-        crew.seated[seat] = !is_last;
+        let crew = CREW.lock();
+        let (job, seen) = (crew.job.clone(), JOBS.load(Ordering::Relaxed));
         drop(crew);
         job.filter(|job| seat < job.shares.len()).into_iter().for_each(|job| job.work(seat));
-        if is_last {
-            return;
+        if start.elapsed() > SHIFT {
+            while rayon::yield_now() == Some(rayon::Yield::Executed) {}
+            start = Instant::now();
         }
         let (deadline, is_new) = (Instant::now() + LINGER, || JOBS.load(Ordering::Relaxed) != seen);
         wait_until(|| is_new() || Instant::now() > deadline);
