@@ -2,7 +2,7 @@
 
 use super::{
     Capabilities, Class, Domain, Effect, Index, Instr, Kernel, Member, Output, Plan, Site, Step, Store, Var, Work,
-    arena::Arena,
+    arena::{self, Arena, Life},
     import::Stored,
     kernel::Definition,
     lodge::lodge,
@@ -59,22 +59,24 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
         lodgers = lodge(&mut sites, &mut outputs, (storages, results), &lives);
     }
 
-    let mut arena = Arena::new(device.buffer_bytes);
+    let mut is_new = vec![true; storages.len()];
+    let mut lives: Vec<Life> = Vec::new();
+    for (step, accesses) in accesses.iter().enumerate() {
+        let new = accesses.iter().filter(|access| sites[access.0].is_none() && std::mem::take(&mut is_new[access.0]));
+        lives.extend(new.map(|&(id, _)| (storages[id].bytes, [step, if share { last_use[id] } else { usize::MAX }])));
+    }
+    let (mut offsets, mut arena) = (arena::offsets(&lives, device.buffer_bytes).into_iter(), Arena::default());
     let mut history = vec![History::default(); storages.len()];
     for (id, (step, accesses)) in steps.iter_mut().zip(&accesses).enumerate() {
         for &(storage, written) in accesses {
             if sites[storage].is_none() {
-                let (offset, earlier) = arena.take(storage, storages[storage].bytes);
+                let offset = offsets.next().expect("each temporary has a life");
+                let earlier = arena.take(storage, offset, storages[storage].bytes);
                 sites[storage] = Some(Site::Arena(offset));
                 step.after.extend(earlier.into_iter().flat_map(|earlier| history[earlier].users()));
             }
             step.after.extend(lodgers[storage].drain(..).flat_map(|lodger| history[lodger].users()));
             step.after.extend(history[storage].access(id, written));
-        }
-        for &(storage, _) in accesses.iter().filter(|access| share && last_use[access.0] == id) {
-            if let Some(Site::Arena(offset)) = sites[storage] {
-                arena.give_back(offset);
-            }
         }
     }
     drop_implied_waits(&mut steps);
