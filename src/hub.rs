@@ -13,8 +13,7 @@ use crate::{
 };
 use std::{
     env, fmt,
-    fs::{self, File},
-    io,
+    fs, io,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -253,7 +252,8 @@ fn create_parent(path: &Path) -> io::Result<&Path> {
 
 /// A broken download, or one in another process, never shows as part of a file.
 fn write_whole(path: &Path, contents: &mut dyn io::Read) -> io::Result<()> {
-    let mut draft = tempfile::Builder::new().make_in(create_parent(path)?, |draft| File::create_new(draft))?;
+    create_parent(path)?;
+    let mut draft = crate::io::draft(path)?;
     io::copy(contents, &mut draft)?;
     draft.as_file().sync_all()?;
     draft.persist(path).map(drop).map_err(|failure| failure.error)

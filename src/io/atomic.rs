@@ -36,7 +36,7 @@ fn sweep(folder: &Path) {
 }
 
 /// A new file beside `path`, which is deleted unless it is persisted.
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
+pub(crate) fn draft(path: &Path) -> io::Result<NamedTempFile> {
     sweep(folder_of(path));
     // `File::create_new` gives the usual permissions, where a temporary file's are private.
     let create = |draft: &Path| File::create_new(draft);

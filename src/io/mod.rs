@@ -14,6 +14,8 @@ mod torch;
 pub use checkpoint::Checkpoint;
 pub use idx::read_idx;
 
+#[cfg(feature = "hub")]
+pub(crate) use atomic::draft;
 pub(crate) use atomic::{prepare_folder, write_atomically};
 pub(crate) use fallible::{blame, reserve};
 pub(crate) use safetensors::Safetensors;
