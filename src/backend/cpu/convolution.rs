@@ -71,6 +71,10 @@ impl Layer<'_> {
         Matrix::flat(self.output, self.bindings, self.groups * self.filters).with_columns(filters.clone())
     }
 
+    fn filters_of(&self, group: usize) -> Range<usize> {
+        group * self.filters..(group + 1) * self.filters
+    }
+
     /// Each group's filters, a panel at a time.
     fn filter_blocks(&self) -> Vec<Range<usize>> {
         cut(0..self.groups * self.filters, self.filters).flat_map(|group| cut(group, WIDEST_PANEL)).collect()
@@ -156,50 +160,64 @@ impl Layer<'_> {
 
     /// A task owns some rows of the batch's images, and adds to them every window that reaches them, in order.
     fn input_gradient(&self, threads: usize) {
-        let [batch, height, width] = [0, 2, 3].map(|dim| self.input.shape[dim]);
-        let [lines, line] = [self.output.shape[2], self.output.shape[3]];
+        let [batch, height] = [self.input.shape[0], self.input.shape[2]];
         let (chunks, tile) = ((2 * threads - 1).div_ceil(self.groups).next_multiple_of(threads), self.tile_pixels());
         parallel::for_each(self.groups * chunks, threads, &|task| {
             let (group, owned) = (task / chunks, share(batch * height, task % chunks, chunks));
-            let filters = group * self.filters..(group + 1) * self.filters;
-            let sums = self.inputs();
             // SAFETY: the matrices are the call's own, and no other task writes this group's channels of these rows.
             with_scratch([Panels::room(self.filters * self.taps), tile * self.taps], |[panels, windows]| unsafe {
-                let weights = Panels::pack(self.weights(&filters), panels);
+                let weights = Panels::pack(self.weights(&self.filters_of(group)), panels);
                 for image in owned.start / height..owned.end.div_ceil(height) {
                     let top = image * height;
                     let rows = owned.start.max(top) - top..(owned.end - top).min(height);
-                    for pixel in (top + rows.start) * width..(top + rows.end) * width {
-                        sums.at::<f32>(pixel, group * self.channels).write_bytes(0, self.channels);
-                    }
-                    let Window { stride, padding, .. } = self.down;
-                    let first = (rows.start + padding + 1).saturating_sub(self.down.span()).div_ceil(stride);
-                    let end = (rows.end + padding).div_ceil(stride).min(lines);
-                    for pixels in cut((image * lines + first) * line..(image * lines + end) * line, tile) {
-                        let products = Matrix::dense(windows, pixels.len(), self.taps);
-                        weights.multiply(self.outputs(&filters).with_rows(pixels.clone()), products, false);
-                        let start = sums.at::<f32>(0, 0);
-                        widest(
-                            #[inline(always)]
-                            || {
-                                self.spans(
-                                    pixels,
-                                    &rows,
-                                    group,
-                                    #[inline(always)]
-                                    |tap, element, len| {
-                                        add(
-                                            slice::from_raw_parts_mut(start.add(element), len),
-                                            &windows[tap..tap + len],
-                                        );
-                                    },
-                                );
-                            },
-                        );
-                    }
+                    self.image_gradient(image, rows, group, &weights, windows);
                 }
             });
         });
+    }
+
+    /// Overwrites one group's channels of these rows of an image, which nothing else may touch meanwhile.
+    unsafe fn image_gradient(
+        &self,
+        image: usize,
+        rows: Range<usize>,
+        group: usize,
+        weights: &Panels,
+        windows: &mut [f32],
+    ) {
+        let (top, width) = (image * self.input.shape[2], self.input.shape[3]);
+        let [lines, line] = [self.output.shape[2], self.output.shape[3]];
+        let (sums, gradients) = (self.inputs(), self.outputs(&self.filters_of(group)));
+        for pixel in (top + rows.start) * width..(top + rows.end) * width {
+            // SAFETY: the caller vouches for these channels of these rows.
+            unsafe { sums.at::<f32>(pixel, group * self.channels).write_bytes(0, self.channels) };
+        }
+        let (Window { stride, padding, .. }, start) = (self.down, sums.at::<f32>(0, 0));
+        let first = (rows.start + padding + 1).saturating_sub(self.down.span()).div_ceil(stride);
+        let end = (rows.end + padding).div_ceil(stride).min(lines);
+        for pixels in cut((image * lines + first) * line..(image * lines + end) * line, self.tile_pixels()) {
+            let products = Matrix::dense(windows, pixels.len(), self.taps);
+            // SAFETY: the gradients are the call's own, and the products are this task's.
+            unsafe { weights.multiply(gradients.with_rows(pixels.clone()), products, false) };
+            widest(
+                #[inline(always)]
+                || {
+                    self.spans(
+                        pixels,
+                        &rows,
+                        group,
+                        #[inline(always)]
+                        |tap, element, len| {
+                            // SAFETY: a span lies in this group's channels of these rows.
+                            add(
+                                unsafe { slice::from_raw_parts_mut(start.add(element), len) },
+                                &windows[tap..tap + len],
+                            );
+                        },
+                    );
+                },
+            );
+        }
     }
 
     /// Chunks of pixels are summed apart, transposed, and then added in order.

@@ -78,6 +78,16 @@ impl Runs {
         Runs { count: 1, len, step, first, per_run: 0, starts: ptr::null(), mask: ptr::null() }
     }
 
+    /// A run for each row, or one for all if the rows follow one another evenly.
+    #[inline]
+    pub fn grid(first: i64, [rows, columns]: [usize; 2], [per_row, per_column]: [i64; 2]) -> Runs {
+        match columns {
+            1 => Runs::one(first, rows, per_row),
+            _ if per_row == per_column * columns as i64 => Runs::one(first, rows * columns, per_column),
+            _ => Runs { count: rows, per_run: per_row, ..Runs::one(first, columns, per_column) },
+        }
+    }
+
     #[inline(always)]
     pub unsafe fn start(&self, run: usize) -> isize {
         let own = match self.starts.is_null() {

@@ -6,7 +6,7 @@ use super::{
     parallel::{self, cut},
     scratch::{LINE, with_scratch},
 };
-use crate::{DType, backend::Bindings, plan::Call};
+use crate::{DType, backend::Bindings, layout, plan::Call};
 
 /// Below this many multiplications, sharing costs more than it saves.
 pub(super) const PARALLEL_PRODUCTS: usize = 1 << 19;
@@ -40,7 +40,7 @@ pub(super) fn run(call: &Call, bindings: &Bindings) {
         }
     };
     let Product { a, b, c, .. } = product(0);
-    let batches = call.outputs[0].shape.iter().product::<usize>() / c.len();
+    let batches = layout::numel(&call.outputs[0].shape) / c.len();
     let is_small = b.len() <= SMALL_MATRIX || c.columns <= LINE || c.rows <= 2 * ROWS;
     let threads = parallel::threads(batches * c.len() * a.columns >= PARALLEL_PRODUCTS);
 

@@ -4,7 +4,7 @@ use super::{
     element::{self, Runs},
     pointer,
 };
-use crate::{DType, backend::Bindings, plan::Operand};
+use crate::{DType, backend::Bindings, layout, plan::Operand};
 use std::ops::Range;
 
 /// It borrows nothing: whoever reads or writes it vouches for its memory.
@@ -34,8 +34,7 @@ impl Matrix {
 
     /// An operand that has no gaps, as rows of this length.
     pub fn flat(operand: &Operand, bindings: &Bindings, columns: usize) -> Matrix {
-        let (start, rows) =
-            (pointer(bindings.address(operand.place)), operand.shape.iter().product::<usize>() / columns);
+        let (start, rows) = (pointer(bindings.address(operand.place)), layout::numel(&operand.shape) / columns);
         Matrix { start, dtype: operand.dtype, rows, columns, per_row: columns as isize, per_column: 1 }
     }
 
@@ -73,14 +72,7 @@ impl Matrix {
     }
 
     fn runs(self) -> Runs {
-        match self.per_row == self.columns as isize * self.per_column {
-            true => Runs::one(0, self.len(), self.per_column as i64),
-            false => Runs {
-                count: self.rows,
-                per_run: self.per_row as i64,
-                ..Runs::one(0, self.columns, self.per_column as i64)
-            },
-        }
+        Runs::grid(0, [self.rows, self.columns], [self.per_row as i64, self.per_column as i64])
     }
 
     /// A row-major copy in `f32`, of halves or `f32`.

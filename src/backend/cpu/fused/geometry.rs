@@ -45,6 +45,7 @@ pub(super) enum Shape {
     },
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Geometry {
     pub shape: Shape,
     pub columns: usize,

@@ -50,11 +50,7 @@ impl Linear {
     pub fn runs(self, tile: &Tile) -> Runs {
         let Linear { constant, per_row, per_column } = self;
         let first = constant + per_row * tile.rows.start as i64 + per_column * tile.columns.start as i64;
-        match tile.columns.len() {
-            1 => Runs::one(first, tile.len(), per_row),
-            width if per_row == per_column * width as i64 => Runs::one(first, tile.len(), per_column),
-            width => Runs { count: tile.rows.len(), per_run: per_row, ..Runs::one(first, width, per_column) },
-        }
+        Runs::grid(first, [tile.rows.len(), tile.columns.len()], [per_row, per_column])
     }
 }
 

@@ -103,13 +103,15 @@ pub(super) struct Memory {
 
 impl Program {
     pub fn new(kernel: &Kernel, members: &[Member]) -> Program {
-        let shared = Program::for_threads(kernel, members, rayon::current_num_threads());
+        let shared = Program::tiled(kernel, members, Geometry::new(kernel, members, rayon::current_num_threads()));
         // Then the order of the additions follows the tiles, whose shape must not depend on the threads.
-        if shared.collides_across_columns { Program::for_threads(kernel, members, 1) } else { shared }
+        match shared.collides_across_columns.then(|| Geometry::new(kernel, members, 1)) {
+            Some(alone) if alone != shared.geometry => Program::tiled(kernel, members, alone),
+            _ => shared,
+        }
     }
 
-    fn for_threads(kernel: &Kernel, members: &[Member], threads: usize) -> Program {
-        let geometry = Geometry::new(kernel, members, threads);
+    fn tiled(kernel: &Kernel, members: &[Member], geometry: Geometry) -> Program {
         let (instructions, collides_across_columns) = compile::instructions(kernel, &geometry);
         let [mut prologue, mut opening, mut closing] = [const { Vec::new() }; 3];
         let mut sweeps: Vec<Sweep> = Vec::new();
