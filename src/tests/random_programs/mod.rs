@@ -1,0 +1,119 @@
+//! Seeded random training loops, whose fused results must be those of running each op alone on the CPU.
+
+mod generate;
+mod program;
+mod shrink;
+
+use crate::{
+    prelude::*,
+    runtime::{Mode, with_mode},
+};
+use program::{Line, Program};
+use std::panic::{self, AssertUnwindSafe};
+
+/// What is compared with eager ops on the CPU.
+#[derive(Clone, Copy)]
+struct Subject {
+    mode: Mode,
+    device: Device,
+    tamper: fn(&Line, &mut Tensor),
+}
+
+impl Subject {
+    fn new(mode: Mode, device: Device) -> Subject {
+        Subject { mode, device, tamper: |_, _| () }
+    }
+
+    /// The results, or the message of a panic.
+    fn run(self, program: &Program) -> Result<Vec<Vec<f32>>, String> {
+        let run = AssertUnwindSafe(|| program.run(self.device, self.tamper));
+        let outcome = with_mode(self.mode, || panic::catch_unwind(run));
+        outcome.map_err(|payload| format!("it panics: {}", payload.downcast_ref::<String>().map_or("", String::as_str)))
+    }
+
+    /// What it gets wrong, if anything. A program that cannot run eagerly is an `Err`.
+    fn fault(self, program: &Program) -> Result<Option<String>, String> {
+        let expected = Subject::new(Mode::Eager, Device::Cpu).run(program)?;
+        Ok(self.run(program).map_or_else(Some, |actual| difference(&actual, &expected)))
+    }
+
+    /// If the seed's program goes wrong: the fault, a small program that has it, and the command that repeats it.
+    fn report(self, seed: u64) -> Option<String> {
+        let whole = with_mode(Mode::Fused, || generate::program(seed));
+        let (fault, program) = match self.fault(&whole).transpose()? {
+            Err(panic) => (format!("even on the eager CPU, {panic}"), whole),
+            Ok(first) => {
+                let small = shrink::shrink(whole, |program| matches!(self.fault(program), Ok(Some(_))));
+                (self.fault(&small).ok().flatten().unwrap_or(format!("now and then, {first}")), small)
+            }
+        };
+        let (device, end, thread) = (self.device, seed + 1, std::thread::current());
+        let test = thread.name().unwrap_or("random_programs");
+        let command = format!("OXYFUSE_DEVICE={device} RANDOM_PROGRAMS={seed}..{end} cargo test --lib {test}");
+        Some(format!("seed {seed}: {fault}\n\n{program}\n\nTo repeat it: {command}"))
+    }
+
+    /// `RANDOM_PROGRAMS=first..last` runs other seeds.
+    fn check(self, default: std::ops::Range<u64>) {
+        let seeds = std::env::var("RANDOM_PROGRAMS").map_or(default, |range| {
+            let (first, last) = range.split_once("..").expect("RANDOM_PROGRAMS is first..last");
+            first.parse().unwrap()..last.parse().unwrap()
+        });
+        let reports: Vec<String> = seeds.filter_map(|seed| self.report(seed)).take(MOST_REPORTS).collect();
+        assert!(reports.is_empty(), "{}", reports.join("\n\n"));
+    }
+}
+
+/// A long run goes on past a fault, as the next may be of another kind.
+const MOST_REPORTS: usize = 3;
+
+fn difference(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Option<String> {
+    if !actual.iter().map(Vec::len).eq(expected.iter().map(Vec::len)) {
+        return Some("the results have other sizes".to_owned());
+    }
+    actual.iter().zip(expected).enumerate().find_map(|(read, (actual, expected))| {
+        let scale = expected.iter().fold(1f32, |scale, x| scale.max(x.abs()));
+        let at = actual.iter().zip(expected).position(|(a, b)| (a - b).is_nan() || (a - b).abs() > 2e-4 * scale)?;
+        Some(format!("element {at} of {} in read {read} is {}, not {}", actual.len(), actual[at], expected[at]))
+    })
+}
+
+#[cfg(feature = "cuda")]
+pub(super) fn gpu_plan_of(seed: u64) -> crate::plan::Plan {
+    let program::Run { parameters, loss, .. } = generate::Generator::forward(seed).run;
+    loss.backward();
+    let results: Vec<Tensor> = parameters.iter().filter_map(Param::grad).chain([loss]).collect();
+    super::gpu_plan(&results.iter().collect::<Vec<_>>())
+}
+
+#[test]
+fn fused_programs_agree_with_eager_ones() {
+    let device = Device::best();
+    Subject::new(Mode::Fused, device).check(0..if device == Device::Cpu { 150 } else { 40 });
+}
+
+#[test]
+fn plans_made_for_a_gpu_agree_with_eager_ones_on_the_cpu() {
+    Subject::new(Mode::GpuShaped, Device::Cpu).check(1000..1100);
+}
+
+#[test]
+fn eager_programs_agree_across_devices() {
+    Subject::new(Mode::Eager, Device::best()).check(2000..2003);
+}
+
+#[test]
+fn a_wrong_result_is_reported_as_a_small_program() {
+    let tamper = |line: &Line, result: &mut Tensor| {
+        if line.text.contains(".softmax(") {
+            *result *= 1.5;
+        }
+    };
+    let subject = Subject { tamper, ..Subject::new(Mode::Fused, Device::Cpu) };
+    let (seed, report) = (0..100).find_map(|seed| Some((seed, subject.report(seed)?))).unwrap();
+    let body: Vec<&str> = report.lines().filter(|line| line.starts_with("    ")).collect();
+    assert!(body.len() <= 8 && generate::program(seed).lines.len() > 20, "{report}");
+    assert!(body.iter().any(|line| line.starts_with("    let v") && line.contains(".softmax(")), "{report}");
+    assert!(report.contains(&format!("RANDOM_PROGRAMS={seed}..{} cargo test --lib", seed + 1)), "{report}");
+    println!("{report}");
+}
