@@ -2,12 +2,13 @@
 
 use crate::{
     Tensor,
-    graph::{Node, Value},
+    graph::{Node, State, Value},
     origin::{enter, require},
     runtime::{self, Journaled},
     tensor::GradCell,
 };
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use std::{
     cell::RefCell,
     fmt,
@@ -46,9 +47,44 @@ struct Current {
     tensor: Tensor,
     /// Where gradients go, unless it is frozen or a buffer.
     sink: Option<Arc<GradCell>>,
-    /// What a failed step goes back to. It is weak so that an update can overwrite it; until then the update holds it.
-    fallback: Weak<Node>,
+    fallback: Fallback,
     journal: Option<usize>,
+}
+
+/// What a failed step goes back to: the oldest value since the last step that has not been overwritten.
+#[derive(Default)]
+struct Fallback {
+    /// Weak, so that an update can overwrite one. Until then the update holds it.
+    values: SmallVec<[Weak<Node>; 1]>,
+    /// Holds the oldest in place of an update that may not.
+    keeper: Option<Value>,
+}
+
+impl Fallback {
+    fn note(&mut self, old: &Value, new: &Value) {
+        if is_computed(old) {
+            *self = Fallback::default();
+        }
+        if self.keeper.is_none() {
+            self.values.push(old.downgrade());
+            self.keeper = if is_made_from(new, old, 3) { None } else { self.oldest() };
+        }
+    }
+
+    fn oldest(&self) -> Option<Value> {
+        self.values.iter().find_map(Value::upgrade)
+    }
+}
+
+/// Whether `value` is pending on `source` through at most `depth` ops.
+fn is_made_from(value: &Value, source: &Value, depth: usize) -> bool {
+    let State::Pending(_, inputs) = &*value.state.lock() else { return false };
+    inputs.iter().any(|input| input.sequence == source.sequence)
+        || (depth > 1 && inputs.iter().any(|input| is_made_from(input, source, depth - 1)))
+}
+
+fn is_computed(value: &Value) -> bool {
+    matches!(*value.state.lock(), State::Computed(_))
 }
 
 impl Current {
@@ -62,7 +98,7 @@ impl Current {
 
 impl Variable {
     fn new(value: &Tensor, sink: Option<Arc<GradCell>>) -> Arc<Variable> {
-        let mut current = Current { tensor: value.detach(), sink, fallback: Weak::new(), journal: None };
+        let mut current = Current { tensor: value.detach(), sink, fallback: Fallback::default(), journal: None };
         current.hold(value);
         Arc::new(Variable(Mutex::new(current)))
     }
@@ -72,18 +108,22 @@ impl Variable {
     }
 
     #[track_caller]
-    fn set(self: &Arc<Self>, value: &Tensor) {
+    fn set(self: &Arc<Self>, value: &Tensor, can_be_undone: bool) {
         let (_op, mut current) = (enter("set"), self.0.lock());
         require_same_type(value, &current.tensor);
-        if current.journal.is_none() || current.tensor.value.pending_op().is_none() {
-            current.fallback = current.tensor.value.downgrade();
-        }
+        let old = current.tensor.value.clone();
         match condition() {
             Some(holds) => {
                 let chosen = holds.to(value.device()).if_else(value, &current.tensor);
                 current.hold(&chosen);
             }
             None => current.hold(value),
+        }
+        let Current { tensor, fallback, .. } = &mut *current;
+        if can_be_undone && !is_computed(&tensor.value) {
+            fallback.note(&old, &tensor.value);
+        } else {
+            *fallback = Fallback::default();
         }
         runtime::note_change(self, &mut current.journal);
     }
@@ -92,7 +132,7 @@ impl Variable {
     pub fn replace(&self, value: &Tensor) {
         let mut current = self.0.lock();
         current.hold(value);
-        current.fallback = Weak::new();
+        current.fallback = Fallback::default();
     }
 }
 
@@ -104,15 +144,21 @@ fn require_same_type(new: &Tensor, old: &Tensor) {
 }
 
 impl Journaled for Variable {
-    fn current(&self) -> Option<Value> {
-        Some(self.0.lock().tensor.value.clone())
+    fn to_compute(&self) -> Option<Value> {
+        let mut current = self.0.lock();
+        // Something else may hold it after all. If that is the update, a second handle would stop the overwrite.
+        current.fallback.keeper.take_if(|old| old.handles() > 1);
+        Some(current.tensor.value.clone())
     }
 
     fn settle(&self, holds: bool) {
         let mut current = self.0.lock();
         current.journal = None;
         let fallback = std::mem::take(&mut current.fallback);
-        if !holds && let Some(earlier) = Value::upgrade(&fallback) {
+        if !holds
+            && !is_computed(&current.tensor.value)
+            && let Some(earlier) = fallback.oldest()
+        {
             current.hold(&Tensor::untracked(earlier));
         }
     }
@@ -145,7 +191,8 @@ impl Param {
     /// On another shape, dtype or device.
     #[track_caller]
     pub fn set(&self, value: Tensor) {
-        self.variable.set(&value);
+        // Before there are gradients, a change is an initialisation or the end of the last step, such as a clamp.
+        self.variable.set(&value, runtime::step_has_begun());
     }
 
     /// The sum of the gradients since they were last cleared.
@@ -217,7 +264,7 @@ impl Buffer {
     /// On another shape, dtype or device.
     #[track_caller]
     pub fn set(&self, value: Tensor) {
-        self.variable.set(&value);
+        self.variable.set(&value, true);
     }
 
     /// Takes a value of any dtype and device. A failed step does not undo this.

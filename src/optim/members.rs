@@ -87,7 +87,7 @@ struct Counts {
 }
 
 impl Journaled for StepCounts {
-    fn current(&self) -> Option<Value> {
+    fn to_compute(&self) -> Option<Value> {
         None
     }
 
@@ -142,7 +142,13 @@ impl Members {
         numbers: impl Fn(Rates) -> [Amount; N],
         rule: impl Fn(&Tensor, &Tensor, &[Buffer], &[Tensor; N]) -> Tensor,
     ) {
+        runtime::begin_step();
         let mut counts = self.steps.0.lock();
+        // In a loop that updates and never steps, it is reads that compute each update, and then it cannot be undone.
+        let is_computed = |member: &Member| member.parameter.tensor().value.pending_op().is_none();
+        if counts.journal.is_some() && self.members.iter().all(is_computed) {
+            counts.before = counts.now.clone();
+        }
         runtime::note_change(&self.steps, &mut counts.journal);
         let (mut shared, mut skip_counts) = (Vec::new(), Vec::new());
         for (member, step) in self.members.iter_mut().zip(&mut counts.now) {

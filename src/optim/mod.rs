@@ -55,6 +55,7 @@ pub trait Optimizer: Send {
     /// optimizer's state are as they were.
     #[track_caller]
     fn try_step(&mut self) -> Result<()> {
+        runtime::begin_step();
         {
             let _op = crate::origin::enter("step");
             no_grad(|| self.update());

@@ -145,8 +145,9 @@ impl GradScaler {
         let good_steps = was_finite.if_else(self.good_steps.tensor() + 1, 0);
         let (is_due, grown) = (good_steps.ge(self.growth_interval.min(i32::MAX as usize)), &scale * self.growth_factor);
         let kept = is_due.logical_and(grown.isfinite()).if_else(grown, &scale);
-        self.scale.set(was_finite.if_else(kept, scale * self.backoff_factor));
-        self.good_steps.set(good_steps.masked_fill(&is_due, 0));
+        // This ends a step that has happened, so a failure of the next must not undo it.
+        self.scale.replace(&was_finite.if_else(kept, scale * self.backoff_factor));
+        self.good_steps.replace(&good_steps.masked_fill(&is_due, 0));
     }
 
     /// A snapshot of the scale and of the good steps since it last changed.

@@ -16,7 +16,7 @@ pub use explain::Explanation;
 pub use profile::{Profile, profile};
 
 pub(crate) use exchange::{Peers, join};
-pub(crate) use journal::{Journaled, note_change, step, step_with};
+pub(crate) use journal::{Journaled, abandon_step, begin_step, note_change, step, step_has_begun, step_with};
 #[cfg(test)]
 pub(crate) use mode::{Mode, with_mode};
 pub(crate) use pending::track;

@@ -4,7 +4,7 @@ use super::{devices_of, engine::Engine, mode::Mode};
 use crate::{
     Device, Error, Result,
     error::OrPanic,
-    graph::{Node, Op, Value},
+    graph::{Node, Op, State, Value},
     origin::Origin,
 };
 use std::{cell::RefCell, sync::Weak};
@@ -74,6 +74,23 @@ pub(super) fn small_values(device: Device, before: u64) -> Vec<Weak<Node>> {
             recording.values.iter().filter(|value| value.device == device && value.small && value.sequence < before);
         chosen.map(|value| value.node.clone()).collect()
     })
+}
+
+/// One that finds no memory even so keeps the error in place of its graph, which each later step would try again.
+pub(super) fn start_small_values_apart(device: Device) -> Result<()> {
+    let engine = Engine::of(device)?;
+    for value in small_values(device, u64::MAX).iter().filter_map(Value::upgrade) {
+        // Any other error comes again when the value is read.
+        if let Err(error @ Error::OutOfMemory { .. }) = engine.start([&value].into_iter(), &[]) {
+            // Under the device's lock, as a trace relies on the counts of the handles that this drops.
+            engine.inspect(&[], &[], |_| {
+                if value.pending_op().is_some() {
+                    *value.state.lock() = State::Failed(Box::new(error));
+                }
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// Forgets what a step has computed; after a failed one, everything, so that the next does not try it again.

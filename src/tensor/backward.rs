@@ -140,6 +140,7 @@ fn propagate(
     mut visit: impl FnMut(&TapeNode, &Tensor),
 ) {
     anomaly::check_latest();
+    runtime::begin_step();
     let mut redone = Redone::default();
     let records_grad = only.is_some() && Modes::current().records_grad;
     let mut waiting =

@@ -94,7 +94,7 @@ impl Tensor {
             let (requested, in_use) = (value.bytes(), Device::Cpu.stats().bytes_in_use);
             Error::OutOfMemory { device: Device::Cpu, requested, in_use, limit: None, needed_by: None }
         })?;
-        runtime::read(&value, bytemuck::cast_slice_mut(&mut raw))?;
+        runtime::read(&value, bytemuck::cast_slice_mut(&mut raw)).inspect_err(runtime::abandon_step)?;
         Ok(T::from_raw(raw))
     }
 }
@@ -109,7 +109,7 @@ fn values(tensors: &[&Tensor]) -> Vec<Value> {
 /// If there is no memory for them.
 #[track_caller]
 pub fn realize(tensors: &[&Tensor]) {
-    runtime::start(&values(tensors), 0).or_panic();
+    runtime::start(&values(tensors), 0).inspect_err(runtime::abandon_step).or_panic();
 }
 
 /// The kernels that computing these now would run, with the ops and source lines in each. Nothing is run.
