@@ -3,8 +3,6 @@
 use crate::support::*;
 use oxyfuse::prelude::*;
 
-const FUSED: &[(&str, &str)] = &[("OXYFUSE_EAGER", "0")];
-
 fn model() -> Sequential {
     Sequential::new()
         .add(Linear::new(64, 256))

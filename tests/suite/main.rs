@@ -17,6 +17,7 @@ mod models;
 mod modules;
 mod optimizers;
 mod printing;
+mod promises;
 mod ragged;
 mod random;
 mod references;

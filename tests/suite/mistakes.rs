@@ -100,7 +100,7 @@ fn a_bad_label_from_the_host_panics_at_once() {
 
 #[test]
 fn a_bad_index_from_the_device_is_an_error_at_the_next_read() {
-    alone(&[("OXYFUSE_EAGER", "0")], || {
+    alone(FUSED, || {
         let (table, index) = (ones(&[4, 8]), vector(&[1i64, 2]) * 1_000_000);
         let (rows, line) = (embedding(&index.slice(..1), &table), line!());
         let message = rows.try_to_data::<f32>().unwrap_err().to_string();

@@ -67,22 +67,28 @@ pub fn panic_of<R>(body: impl FnOnce() -> R) -> String {
     message
 }
 
+/// The environment of a test that holds only if ops are lazy.
+pub const FUSED: &[(&str, &str)] = &[("OXYFUSE_EAGER", "0")];
+
 /// Runs the calling test in a process of its own, for one that uses the seed, a device's totals or the environment.
 pub fn alone(environment: &[(&str, &str)], body: impl FnOnce()) {
     if std::env::var_os("SUITE_ALONE").is_some() {
         return body();
     }
     let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let output = command
-        .args(["--include-ignored", "--nocapture", "--exact", &test])
-        .env("SUITE_ALONE", "1")
-        .envs(environment.iter().copied())
-        .output()
-        .unwrap();
-    let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && report.contains("1 passed"), "{report}");
+    let environment = [environment, &[("SUITE_ALONE", "1")]].concat();
+    let report = rerun(&["--include-ignored", "--nocapture", "--exact", &test], &environment);
+    assert!(report.contains("1 passed"), "{report}");
     print!("{report}");
+}
+
+/// Runs some of the suite in another process, and gives its output. Every test must pass.
+pub fn rerun(arguments: &[&str], environment: &[(&str, &str)]) -> String {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = command.args(arguments).envs(environment.iter().copied()).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{report}");
+    report.into_owned()
 }
 
 /// Checks the gradient of a randomly weighted sum of `f`, in `f64`, against central differences on the CPU.

@@ -9,6 +9,20 @@ fn gradient(data: &[f32], f: impl Fn(&Tensor) -> Tensor) -> Tensor {
     x.grad().unwrap()
 }
 
+/// The one element of `x`, by way of matmuls enough for the plan to be replayed.
+fn the_long_way(x: &Tensor) -> Tensor {
+    let identity = tensor(&[1.0, 0.0, 0.0, 1.0], [2, 2]);
+    (0..4).fold(x.expand((2, 2)), |x, _| x.matmul(&identity)).mean()
+}
+
+#[test]
+fn these_hold_in_eager_mode_too() {
+    // A deep graph is never pending there, and each of its ops would wait for the device.
+    let arguments = ["traps::", "--skip", "in_eager_mode", "--skip", "deep_graphs"];
+    let report = rerun(&arguments, &[("OXYFUSE_EAGER", "1")]);
+    assert!(report.contains("a_cast_is_never_fused_away ... ok"), "{report}");
+}
+
 #[test]
 fn a_transposed_tensor_flattens_in_its_own_order() {
     assert_eq!(
@@ -114,6 +128,13 @@ fn sizes_past_a_grids_limits() {
 #[ignore = "needs 5 GiB"]
 fn counts_past_32_bits() {
     let ones = Tensor::zeros([(1 << 32) + 5]).to_dtype(DType::U8).to(Device::best()) + 1;
+    if let Device::Wgpu(_) = ones.device() {
+        let refusal = ones.sum().try_to_data::<i64>().unwrap_err();
+        return assert!(
+            matches!(refusal, Error::Backend { .. }) && refusal.to_string().contains("elements"),
+            "{refusal}"
+        );
+    }
     realize(&[&ones]);
     assert_eq!(ones.sum().to_data::<i64>(), [4_294_967_301]);
 }
@@ -168,13 +189,21 @@ fn threads_share_a_pending_value_from_one_that_has_ended() {
 }
 
 #[test]
+fn a_replay_does_not_overwrite_earlier_results() {
+    let sum = |i: u8| the_long_way(&(vector(&[f32::from(i), 1.0]) * 2.0).sum());
+    let sums: Vec<Tensor> = (1..=10).map(sum).inspect(|sum| realize(&[sum])).collect();
+    assert_eq!(sums.iter().map(|sum| sum.item() as i32).collect::<Vec<_>>(), [4, 6, 8, 10, 12, 14, 16, 18, 20, 22]);
+}
+
+#[test]
 fn a_changing_learning_rate_is_not_frozen() {
     let p = Param::new(vector(&[1f32]));
     let mut optimizer = Adam::new(vec![p.clone()], 0.1);
-    for (step, expected) in (1..).zip([0.9, 0.850206, 0.817137, 0.792427, 0.772730, 0.756373]) {
+    let path = [0.9, 0.850206, 0.817137, 0.792427, 0.772730, 0.756373, 0.742403, 0.730221, 0.719430, 0.709751];
+    for (step, expected) in (1..).zip(path) {
         optimizer.set_lr(0.1 / f64::from(step));
         optimizer.zero_grad();
-        p.tensor().square().backward();
+        the_long_way(&p.tensor()).square().backward();
         optimizer.step();
         assert_close(&p.tensor(), &[expected], 2e-6);
     }

@@ -1,0 +1,112 @@
+//! Long loops hold no more memory than short ones. `SUITE_STEPS=100000` runs each for that many steps.
+
+use super::*;
+
+/// The process's resident bytes, where the system tells them.
+fn resident_bytes() -> usize {
+    if !cfg!(target_os = "linux") {
+        return 0;
+    }
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let size = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    size.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
+/// After `settling` steps, as many again (or `SUITE_STEPS`) need no more memory, plans or kernels. Gives all the steps.
+fn assert_flat(settling: usize, mut step: impl FnMut(usize)) -> usize {
+    let device = Device::best();
+    let end = settling + std::env::var("SUITE_STEPS").map_or(settling, |steps| steps.parse().unwrap());
+    let [before, after] = [0..settling, settling..end].map(|steps| {
+        let (mut in_use, mut resident) = (0, 0);
+        for at in steps {
+            step(at);
+            in_use = in_use.max(device.stats().bytes_in_use);
+            resident = resident.max(if at % 50 == 0 { resident_bytes() } else { 0 });
+        }
+        let stats = device.stats();
+        ([in_use, stats.peak_bytes, stats.plans_built as usize, stats.kernels_compiled as usize], resident)
+    });
+    let report = format!("([bytes in use, peak, plans, kernels], resident bytes) went from {before:?} to {after:?}");
+    println!("{report}");
+    // The host's allocator and a GPU's driver keep pools of their own, which settle slowly.
+    let slack = if device == Device::Cpu { 2 << 20 } else { 16 << 20 };
+    assert!(after.0.iter().zip(before.0).all(|(&after, before)| after <= before), "{report}");
+    assert!(after.1 <= before.1 + slack, "{report}");
+    end
+}
+
+/// Trains, and shows each loss to `note` before its step.
+fn assert_training_is_flat(mut note: impl FnMut(&Tensor)) -> usize {
+    let model = classifier(16, 1).to(Device::best());
+    let mut optimizer = adam(&model);
+    // A software adapter takes ten times as long over a step.
+    assert_flat(if matches!(Device::best(), Device::Wgpu(_)) { 200 } else { 1000 }, |step| {
+        note(&backward(&model, &mut optimizer, batch(16, step, Device::best())));
+        let _ = clip_grad_norm(&model.parameters(), 1.0);
+        optimizer.set_lr(1e-2 / (1.0 + step as f64 / 1000.0));
+        optimizer.step();
+    })
+}
+
+/// Guessing would give ln 4.
+fn assert_learnt(total: f64, steps: usize) {
+    assert!(total > 0.0 && total / (steps as f64) < 1.0, "the losses of {steps} steps add up to {total}");
+}
+
+#[test]
+fn training_that_reads_each_loss_is_flat() {
+    alone(FUSED, || {
+        let mut total = 0.0;
+        let steps = assert_training_is_flat(|loss| total += loss.item());
+        assert_learnt(total, steps);
+    });
+}
+
+#[test]
+fn training_with_a_running_loss_that_is_read_at_the_end_is_flat() {
+    alone(FUSED, || {
+        let mut total = Tensor::scalar(0.0).to(Device::best());
+        let steps = assert_training_is_flat(|loss| total += loss.detach());
+        assert_learnt(total.item(), steps);
+    });
+}
+
+#[test]
+fn training_with_running_losses_that_are_not_detached_is_flat() {
+    alone(FUSED, || {
+        let [mut total, mut average] = [(); 2].map(|()| Tensor::scalar(0.0).to(Device::best()));
+        let steps = assert_training_is_flat(|loss| {
+            total += loss * 16.0;
+            average = &average * 0.99 + loss * 0.01;
+        });
+        assert_learnt(total.item() / 16.0, steps);
+        assert_learnt(average.item(), 1);
+    });
+}
+
+/// Work starts only when the budget of pending values is spent, so memory is a sawtooth, and must settle over several.
+const SEVERAL_BUDGETS: usize = 6000;
+
+#[test]
+fn a_forward_loop_that_never_reads_is_flat() {
+    alone(FUSED, || {
+        let (model, device) = (classifier(16, 1).to(Device::best()), Device::best());
+        // Batch norm is in training, so its statistics are a second chain that nothing reads.
+        let loss =
+            || no_grad(|| Some(batch(16, 0, device)).map(|(x, y)| cross_entropy(&model.forward(&x), &y)).unwrap());
+        let (each, mut total) = (loss().item(), Tensor::scalar(0.0).to(device));
+        let steps = assert_flat(SEVERAL_BUDGETS, |_| total += loss());
+        // The sum is in `f32`, whose every addition may round the same way.
+        assert_close(&(total / steps), &[each], steps as f64 * f64::from(f32::EPSILON));
+        assert_eq!(model.state_dict()["2.num_batches_tracked"].to_data::<i64>(), [steps as i64 + 1]);
+    });
+}
+
+#[test]
+fn a_forward_loop_whose_results_are_dropped_is_flat() {
+    alone(FUSED, || {
+        let model = classifier(16, 1).to(Device::best());
+        model.eval();
+        assert_flat(SEVERAL_BUDGETS, |step| drop(model.forward(&batch(16, step, Device::best()).0)));
+    });
+}
