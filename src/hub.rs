@@ -12,8 +12,7 @@ use crate::{
     models::{CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names},
 };
 use std::{
-    env, fmt,
-    fs, io,
+    env, fmt, fs, io,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -245,9 +244,8 @@ fn is_plain_path(path: &str) -> bool {
     path.split('/').all(|part| !matches!(part, "" | "." | "..") && part.bytes().all(is_plain))
 }
 
-fn create_parent(path: &Path) -> io::Result<&Path> {
-    let parent = path.parent().expect("the path is in the cache");
-    fs::create_dir_all(parent).map(|()| parent)
+fn create_parent(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path.parent().expect("the path is in the cache"))
 }
 
 /// A broken download, or one in another process, never shows as part of a file.

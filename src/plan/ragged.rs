@@ -47,6 +47,9 @@ impl Families {
             return Plan::new(program, capabilities);
         }
         let variant = Variant::of(program);
+        if capabilities.ragged {
+            return Plan::new(program, capabilities).generalised(variant, |_| true);
+        }
         let new = || Family {
             fitted: Vec::new(),
             kernels: FxHashSet::default(),
@@ -75,7 +78,7 @@ impl Families {
 
     /// Counts a run of a general plan. Gives whether it is time to plan its program again, and so to fit it.
     pub fn has_settled(&mut self, Variant { family, sizes }: Variant) -> bool {
-        let Some(family) = self.0.get_mut(&family) else { return true };
+        let Some(family) = self.0.get_mut(&family) else { return false };
         if family.runs.values().sum::<usize>() >= WINDOW {
             family.runs.clear();
         }
@@ -90,7 +93,7 @@ impl Families {
 }
 
 impl Variant {
-    pub fn of(program: &Program) -> Variant {
+    fn of(program: &Program) -> Variant {
         let (inputs, recorded): (Vec<_>, Vec<_>) = program.nodes.iter().partition(|node| node.op().is_none());
         // A step is asked for the next value of each parameter, so another model on the same lines is another family.
         let given: FxHashSet<&[usize]> = inputs.iter().map(|node| &*node.shape).collect();
@@ -117,7 +120,7 @@ fn identity(kernel: &Kernel) -> u64 {
 }
 
 impl Plan {
-    pub fn generalised(mut self, variant: Variant, varies: impl Fn(&Kernel) -> bool) -> Plan {
+    fn generalised(mut self, variant: Variant, varies: impl Fn(&Kernel) -> bool) -> Plan {
         for step in &mut self.steps {
             if let Work::Kernel(kernel, _) = &mut step.work {
                 kernel.is_general = varies(kernel);

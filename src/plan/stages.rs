@@ -55,13 +55,13 @@ pub(super) fn choose(terms: &Terms, results: &[Stored], capabilities: Capabiliti
 
 /// A recurrent weight's gradient has a term for each time step. Summed whole, it would be a kernel for each length.
 fn cuts_in_sums(terms: &Terms, demands: &[Demand]) -> FxHashSet<Id> {
-    let mut additions = vec![0; terms.list.len()];
+    let mut additions = vec![0usize; terms.list.len()];
     for (id, term) in terms.list.iter().enumerate() {
         if term.kind == Kind::Op(Op::Map(MapOp::Add)) && demands[id].users == 1 {
             additions[id] = 1 + term.inputs.iter().map(|&input| additions[input]).max().unwrap_or(0);
         }
     }
-    (0..additions.len()).filter(|&id| additions[id] > 0 && additions[id] % SUMMED_AT_ONCE == 0).collect()
+    (0..additions.len()).filter(|&id| additions[id] > 0 && additions[id].is_multiple_of(SUMMED_AT_ONCE)).collect()
 }
 
 /// Whether the choice is final. A stage that is added behind terms that were costed changes what those read.

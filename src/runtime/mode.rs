@@ -10,6 +10,9 @@ pub(crate) enum Mode {
     /// Fused as for a GPU, on whichever device.
     #[cfg(test)]
     GpuShaped,
+    /// The same, as if every size were known to vary.
+    #[cfg(test)]
+    Ragged,
 }
 
 static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
@@ -47,6 +50,8 @@ impl Mode {
             Mode::GpuShaped => {
                 Capabilities { multiprocessors: capabilities.multiprocessors.or(Some(132)), ..capabilities }
             }
+            #[cfg(test)]
+            Mode::Ragged => Capabilities { ragged: true, unrolled: 1 << 2, ..Mode::GpuShaped.apply(capabilities) },
         }
     }
 }

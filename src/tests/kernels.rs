@@ -113,5 +113,9 @@ fn nvrtc_compiles_each_kind_of_kernel_in_every_dtype() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_kernels_of_random_programs() {
-    compile_all(&sources((0..20).map(super::random_programs::gpu_plan_of)), &[90]);
+    let plan = |seed: u64| {
+        let capabilities = Capabilities { ragged: seed % 2 == 1, ..GPU };
+        crate::plan::Families::new().plan(&super::random_programs::gradients_of(seed), capabilities)
+    };
+    compile_all(&sources((0..20).map(plan)), &[90]);
 }

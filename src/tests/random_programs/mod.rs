@@ -79,11 +79,11 @@ fn difference(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Option<String> {
 }
 
 #[cfg(feature = "cuda")]
-pub(super) fn gpu_plan_of(seed: u64) -> crate::plan::Plan {
+pub(super) fn gradients_of(seed: u64) -> crate::plan::Program {
     let program::Run { parameters, loss, .. } = generate::Generator::forward(seed).run;
     loss.backward();
     let results: Vec<Tensor> = parameters.iter().filter_map(Param::grad).chain([loss]).collect();
-    super::gpu_plan(&results.iter().collect::<Vec<_>>())
+    super::program_of(&results.iter().collect::<Vec<_>>())
 }
 
 #[test]
@@ -95,6 +95,11 @@ fn fused_programs_agree_with_eager_ones() {
 #[test]
 fn plans_made_for_a_gpu_agree_with_eager_ones_on_the_cpu() {
     Subject::new(Mode::GpuShaped, Device::Cpu).check(1000..1100);
+}
+
+#[test]
+fn general_kernels_agree_with_eager_ones() {
+    Subject::new(Mode::Ragged, Device::best()).check(3000..3030);
 }
 
 #[test]
