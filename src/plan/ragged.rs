@@ -1,9 +1,10 @@
 //! Keeps a program whose sizes vary from run to run, as with batches of many lengths, from compiling kernels for each.
 //!
-//! A family is the programs that the same lines record for the same state. Its first few sizes get kernels that are
-//! fitted to them. At any other size, a kernel that is not one of those is made general: its sizes are arguments.
+//! A family is the programs that the same lines record for the same state. Its first sizes get kernels that are
+//! fitted to them. At any others, a kernel that is not one of those is made general: its sizes are arguments.
 
 use super::{Capabilities, Domain, Kernel, Plan, Program, Work};
+use crate::graph::Op;
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::{
@@ -12,11 +13,9 @@ use std::{
 };
 
 const FAMILIES: NonZero<usize> = NonZero::new(512).unwrap();
-/// Enough for a whole batch and an epoch's last.
-const FITTED_AT_ONCE: usize = 2;
 /// Sizes that make up this many of a window of a family's runs are fitted after all.
-const SETTLED_RUNS: usize = 64;
-const WINDOW: usize = 256;
+const SETTLED_RUNS: usize = 32;
+const WINDOW: usize = 128;
 const FITTED_SIZES: usize = 64;
 
 /// Which family a program is of, and which of its sizes it has.
@@ -30,8 +29,8 @@ pub(crate) struct Families(LruCache<u64, Family, FxBuildHasher>);
 
 struct Family {
     fitted: Vec<u64>,
+    /// Those of its first plan, and the lengths of the reductions that it unrolls.
     kernels: FxHashSet<u64>,
-    /// The lengths of the reductions that all the first plans unroll, which therefore do not vary.
     unrolled: u64,
     /// By sizes: the runs of general plans in this window.
     runs: FxHashMap<u64, usize>,
@@ -50,30 +49,16 @@ impl Families {
         if capabilities.ragged {
             return Plan::new(program, capabilities).generalised(variant, |_| true);
         }
-        let new = || Family {
-            fitted: Vec::new(),
-            kernels: FxHashSet::default(),
-            unrolled: u64::MAX,
-            runs: FxHashMap::default(),
+        let Some(family) = self.0.get(&variant.family) else {
+            let plan = Plan::new(program, capabilities);
+            self.0.put(variant.family, Family::new(&plan, variant.sizes));
+            return plan;
         };
-        let family = self.0.get_or_insert_mut(variant.family, new);
-        if family.fitted.len() < FITTED_AT_ONCE && !family.fitted.contains(&variant.sizes) {
-            family.fitted.push(variant.sizes);
+        if family.fitted.contains(&variant.sizes) {
+            return Plan::new(program, capabilities);
         }
-        let Some(place) = family.fitted.iter().position(|&sizes| sizes == variant.sizes) else {
-            let plan = Plan::new(program, Capabilities { unrolled: family.unrolled, ragged: true, ..capabilities });
-            return plan.generalised(variant, |kernel| !family.kernels.contains(&identity(kernel)));
-        };
-        let plan = Plan::new(program, capabilities);
-        if place < FITTED_AT_ONCE {
-            let kernels = plan.steps.iter().filter_map(|step| match &step.work {
-                Work::Kernel(kernel, _) => Some(identity(kernel)),
-                Work::Call(_) => None,
-            });
-            family.kernels.extend(kernels);
-            family.unrolled &= plan.unrolled;
-        }
-        plan
+        let plan = Plan::new(program, Capabilities { unrolled: family.unrolled, ragged: true, ..capabilities });
+        plan.generalised(variant, |kernel| !family.kernels.contains(&identity(kernel)))
     }
 
     /// Counts a run of a general plan. Gives whether it is time to plan its program again, and so to fit it.
@@ -92,6 +77,16 @@ impl Families {
     }
 }
 
+impl Family {
+    fn new(first: &Plan, sizes: u64) -> Family {
+        let kernels = first.steps.iter().filter_map(|step| match &step.work {
+            Work::Kernel(kernel, _) => Some(identity(kernel)),
+            Work::Call(_) => None,
+        });
+        Family { fitted: vec![sizes], kernels: kernels.collect(), unrolled: first.unrolled, runs: FxHashMap::default() }
+    }
+}
+
 impl Variant {
     fn of(program: &Program) -> Variant {
         let (inputs, recorded): (Vec<_>, Vec<_>) = program.nodes.iter().partition(|node| node.op().is_none());
@@ -100,7 +95,11 @@ impl Variant {
         let asked = || recorded.iter().filter(|node| node.asked);
         let state = asked().map(|node| &*node.shape).filter(|shape| given.contains(shape));
         let state = if asked().count() > 1 { of_set(state) } else { 0 };
-        let lines = of_set(recorded.iter().map(|node| (node.origin, node.dtype)));
+        // A view comes and goes with the sizes, as a slice of the whole is none. A size of one changes the kernels' very
+        // form, and tells decoding a token from reading a prompt.
+        let computed = recorded.iter().filter(|node| !node.op().is_some_and(Op::is_view));
+        let ones = |shape: &[usize]| shape.iter().fold(1u32, |ones, &size| ones << 1 | u32::from(size == 1));
+        let lines = of_set(computed.map(|node| (node.origin, node.dtype, ones(&node.shape))));
         Variant { family: lines ^ state.rotate_left(32), sizes: of_set(program.nodes.iter().map(|node| &node.shape)) }
     }
 }

@@ -200,7 +200,10 @@ impl Engine {
         let (program, order) =
             trace.program(|slot| trace.starts.binary_search(&slot).is_ok_and(|at| starts[at].is_none()));
         let mut compile = |capabilities| {
-            let plan = Arc::new(families.plan(&program, capabilities));
+            let plan = Arc::new(match Mode::current() {
+                Mode::Fitted => Plan::new(&program, capabilities),
+                _ => families.plan(&program, capabilities),
+            });
             self.backend.compile(&plan).map(|executable| (plan, executable))
         };
         let (best, fallbacks) = (compile(self.capabilities()), self.capabilities().fallbacks());

@@ -7,6 +7,8 @@ use std::sync::LazyLock;
 pub(crate) enum Mode {
     Fused,
     Eager,
+    /// Fused, with kernels fitted to every size: for the suite, whose loops over sizes would test only general ones.
+    Fitted,
     /// Fused as for a GPU, on whichever device.
     #[cfg(test)]
     GpuShaped,
@@ -17,6 +19,7 @@ pub(crate) enum Mode {
 
 static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
     Some(setting) if !setting.is_empty() && setting != "0" => Mode::Eager,
+    _ if std::env::var_os("SUITE_FITTED").is_some_and(|setting| setting == "1") => Mode::Fitted,
     _ => Mode::Fused,
 });
 
@@ -44,7 +47,7 @@ impl Mode {
 
     pub fn apply(self, capabilities: Capabilities) -> Capabilities {
         match self {
-            Mode::Fused => capabilities,
+            Mode::Fused | Mode::Fitted => capabilities,
             Mode::Eager => Capabilities { fuse: false, ..capabilities },
             #[cfg(test)]
             Mode::GpuShaped => {

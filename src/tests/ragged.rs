@@ -100,9 +100,9 @@ fn so_does_an_mlp_on_200_sizes_of_batch() {
 #[test]
 fn a_size_that_keeps_coming_is_fitted_after_all() {
     let (mut families, softmax) = (Families::new(), |length| program_of(&[&input(&[BATCH, length]).softmax(1)]));
-    let plans = [40, 50, 60].map(|length| families.plan(&softmax(length), GPU).ragged);
-    assert_eq!(plans.map(|ragged| ragged.is_some()), [false, false, true]);
-    assert_eq!((1..100).find(|_| families.has_settled(plans[2].unwrap())), Some(64));
+    let plans = [40, 60].map(|length| families.plan(&softmax(length), GPU).ragged);
+    assert_eq!(plans.map(|ragged| ragged.is_some()), [false, true]);
+    assert_eq!((1..100).find(|_| families.has_settled(plans[1].unwrap())), Some(32));
     assert!(families.plan(&softmax(60), GPU).ragged.is_none());
 }
 
