@@ -165,9 +165,7 @@ mod train;
 /// All that a program usually needs.
 pub mod prelude {
     pub use crate::{
-        data::{
-            Batches, DataLoader, Dataset, Mnist, Subset, TensorDataset, map_chunks, map_reduce_chunks, random_split,
-        },
+        data::{DataLoader, Dataset, Mnist, Subset, TensorDataset, map_chunks, map_reduce_chunks, random_split},
         device::{Device, Stats},
         dtype::DType,
         error::{Error, Result},
@@ -197,7 +195,7 @@ pub mod prelude {
     pub use oxyfuse_derive::Module;
 }
 
-pub use data::Tensors;
+pub use data::{Batches, Tensors};
 pub use dtype::{Element, Scalar};
 pub use generate::{Token, TokenStream};
 #[doc(inline)]

@@ -176,15 +176,15 @@ fn main() -> Result<ExitCode> {
         bar.inc(1);
     }
     bar.finish_and_clear();
-    if !leads {
-        return Ok(ExitCode::SUCCESS);
-    }
 
-    load(&model, run.best_path())?;
-    model.eval();
-    println!("\n{}\n", no_grad(|| autocast(precision, || sample(&model, corpus.prompt(), context, device))));
-    println!("wrote {} and {}", run.best_path().display(), run.picture_path().display());
-    println!("best validation loss {:.4}", run.best_loss());
+    if leads {
+        load(&model, run.best_path())?;
+        model.eval();
+        println!("\n{}\n", no_grad(|| autocast(precision, || sample(&model, corpus.prompt(), context, device))));
+        println!("wrote {} and {}", run.best_path().display(), run.picture_path().display());
+        println!("best validation loss {:.4}", run.best_loss());
+    }
+    group.barrier()?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -31,9 +31,6 @@ const LAUNCHERS: [Launcher; 4] = [
     launcher(["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"], None),
 ];
 
-/// What tells one job from another on the same machine.
-const JOB: [&str; 3] = ["PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"];
-
 struct Variables<F>(F);
 
 /// `None` for a process that is alone.
@@ -87,11 +84,12 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         let host = host.or_else(|| self.0("SLURM_STEP_NODELIST").map(|list| first_node(&list)));
         let host =
             host.ok_or_else(|| wrong("the ranks may be on several machines: set MASTER_ADDR to rank 0's".into()))?;
-        let port = match self.number::<u16>("MASTER_PORT")? {
-            // torchrun itself listens on that one.
-            Some(port) => u64::from(port.checked_add(1).unwrap_or(port - 1)),
-            None => PORTS.start + FxBuildHasher.hash_one(JOB.map(&self.0)) % (PORTS.end - PORTS.start),
-        };
+        // Under Slurm, only some of the ranks of `mpirun` are in a step.
+        let job =
+            self.0("PMIX_NAMESPACE").unwrap_or_else(|| format!("{:?}", ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(&self.0)));
+        // torchrun itself listens on `MASTER_PORT`, and another job's may be on the next.
+        let number = self.number::<u16>("MASTER_PORT")?.map_or_else(|| FxBuildHasher.hash_one(job), u64::from);
+        let port = PORTS.start + number % (PORTS.end - PORTS.start);
         let is_ipv6 = host.contains(':') && !host.starts_with('[');
         Ok(if is_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
     }
@@ -140,20 +138,26 @@ mod tests {
 
     #[test]
     fn each_launcher_gives_the_place_and_the_address() {
-        assert_eq!(place(TORCHRUN), ([5, 8, 1], "head:29501".into()));
+        assert_eq!(place(TORCHRUN), ([5, 8, 1], "head:22500".into()));
         assert_eq!(place(&format!("{SRUN} {TORCHRUN}")), place(TORCHRUN));
         assert_eq!(place(&format!("{TORCHRUN} NCCL_COMM_ID=other:7")).1, "other:7");
-        assert_eq!(place(&format!("{MPIRUN} MASTER_ADDR=fe80::1 MASTER_PORT=80")), ([1, 2, 1], "[fe80::1]:81".into()));
+        assert_eq!(
+            place(&format!("{MPIRUN} MASTER_ADDR=fe80::1 MASTER_PORT=80")),
+            ([1, 2, 1], "[fe80::1]:20080".into())
+        );
         let mpich = "PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 MASTER_PORT=80";
-        assert_eq!(place(mpich), ([0, 2, 0], "127.0.0.1:81".into()));
-        assert_eq!(place(&format!("{SRUN} PMI_RANK=3 PMI_SIZE=4 MASTER_PORT=80")), ([3, 4, 1], "gpu07-ib:81".into()));
+        assert_eq!(place(mpich), ([0, 2, 0], "127.0.0.1:20080".into()));
+        assert_eq!(
+            place(&format!("{SRUN} PMI_RANK=3 PMI_SIZE=4 MASTER_PORT=80")),
+            ([3, 4, 1], "gpu07-ib:20080".into())
+        );
     }
 
     #[test]
     fn two_jobs_on_one_machine_meet_at_different_ports() {
         let address = |job| place(&format!("{MPIRUN} OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE={job}")).1;
-        assert_eq!(address(1), address(1));
-        assert_ne!(address(1), address(2));
+        assert_eq!(address("1"), address("1 SLURM_JOB_ID=7 SLURM_STEP_ID=0"));
+        assert_ne!(address("1"), address("2"));
     }
 
     #[test]

@@ -41,6 +41,8 @@ struct Averaging {
     shared: Vec<Option<u64>>,
     /// Met where there was no caller to tell. It fails the step.
     error: Option<Error>,
+    /// The other ranks have taken an update that this one had no memory for.
+    is_behind: bool,
 }
 
 /// Clipping is given parameters and no optimizer, and finds their replicas here.
@@ -71,6 +73,24 @@ pub(crate) fn averaged(parameters: &[Param]) -> Averaged {
 #[must_use]
 pub(crate) struct Averaged(Vec<Arc<Replicas>>);
 
+/// Runs an optimizer's `step`, once the gradients of its replicated parameters are averaged.
+#[track_caller]
+pub(crate) fn in_step<O: Optimizer + ?Sized>(optimizer: &mut O, step: impl FnOnce(&mut O) -> Result<()>) -> Result<()> {
+    if ALL.lock().is_empty() {
+        return step(optimizer);
+    }
+    let all = replicas_of(&optimizer.parameters());
+    for replicas in &all {
+        replicas.try_average()?;
+    }
+    let result = step(optimizer);
+    for mut state in all.iter().map(|replicas| replicas.state.lock()) {
+        state.shared.clear();
+        state.is_behind |= matches!(result, Err(Error::OutOfMemory { .. }));
+    }
+    result
+}
+
 impl Drop for Averaged {
     fn drop(&mut self) {
         self.0.iter().for_each(|replicas| replicas.state.lock().shared = replicas.gradients());
@@ -83,9 +103,20 @@ impl Replicas {
     }
 
     #[track_caller]
+    fn try_average(&self) -> Result<()> {
+        self.average();
+        let mut state = self.state.lock();
+        if state.is_behind {
+            let reason = "this rank had no memory for an update that the others took: resume from a checkpoint";
+            return Err(Error::Distributed { reason: reason.to_owned() });
+        }
+        state.error.take().map_or(Ok(()), Err).inspect_err(|_| state.shared.clear())
+    }
+
+    #[track_caller]
     fn average(&self) {
         let mut state = self.state.lock();
-        if state.error.is_some() || state.shared == self.gradients() {
+        if state.is_behind || state.error.is_some() || state.shared == self.gradients() {
             return;
         }
         let trained: Vec<&Param> = self.parameters.iter().filter(|own| own.tensor().requires_grad()).collect();
@@ -149,25 +180,15 @@ impl<O: Optimizer> DataParallel<O> {
     #[track_caller]
     pub fn average_gradients(&self) -> Result<()> {
         let _op = enter("average_gradients");
-        let Some(replicas) = &self.replicas else { return Ok(()) };
-        replicas.average();
-        let mut state = replicas.state.lock();
-        match state.error.take() {
-            Some(error) => Err(error).inspect_err(|_| state.shared.clear()),
-            None => Ok(()),
-        }
-    }
-
-    /// A rank with no gradient at all must still join the next step's collectives.
-    fn end_step(&self) {
-        self.replicas.iter().for_each(|replicas| replicas.state.lock().shared.clear());
+        self.replicas.as_deref().map_or(Ok(()), Replicas::try_average)
     }
 }
 
 impl<O: Optimizer> Optimizer for DataParallel<O> {
     fn update(&mut self) {
         self.average_gradients().or_panic();
-        self.end_step();
+        // A rank with no gradient at all must still join the next step's collectives.
+        self.replicas.iter().for_each(|replicas| replicas.state.lock().shared.clear());
         self.inner.update();
     }
 
@@ -196,9 +217,7 @@ impl<O: Optimizer> Optimizer for DataParallel<O> {
     }
 
     fn try_step(&mut self) -> Result<()> {
-        self.average_gradients()?;
-        self.end_step();
-        self.inner.try_step()
+        in_step(&mut self.inner, O::try_step)
     }
 }
 

@@ -241,6 +241,33 @@ fn a_rank_that_is_lost_during_clipping_fails_the_step() {
     });
 }
 
+#[test]
+fn a_lost_rank_is_an_error_through_a_scaler_and_a_wrapper_too() {
+    on_ranks(2, |group, _| {
+        let (weight, mut scaler) = (Param::new(Tensor::ones([1])), GradScaler::new());
+        let mut optimizer =
+            Ema::new(DataParallel::new(Sgd::new(vec![weight.clone()], 1.0), &weight, group).unwrap(), 0.9);
+        if group.rank() == 0 {
+            scaler.scale(&weight.tensor().sum()).backward();
+            assert!(matches!(scaler.try_step(&mut optimizer), Err(Error::Distributed { .. })));
+            weight.tensor().sum().backward();
+            assert!(matches!(optimizer.try_step(), Err(Error::Distributed { .. })));
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_misses_an_update_does_not_go_on() {
+    on_ranks(2, |group, _| {
+        let weight = Param::new(Tensor::ones([1]));
+        let mut optimizer = DataParallel::new(Sgd::new(vec![weight.clone()], 1.0), &weight, group).unwrap();
+        weight.tensor().sum().backward();
+        let full = Error::OutOfMemory { device: Device::Cpu, requested: 1, in_use: 0, limit: None, needed_by: None };
+        assert!(super::in_step(&mut optimizer, |_| Err(full)).is_err());
+        assert!(optimizer.try_step().unwrap_err().to_string().contains("resume from a checkpoint"));
+    });
+}
+
 fn numbers(group: &ProcessGroup, samples: usize, batch: usize) -> DataLoader {
     let all = Tensor::arange(0, samples, 1);
     DataLoader::new(TensorDataset::new(all.clone(), all), batch).shuffle(true).shard(group).unwrap()

@@ -22,7 +22,7 @@ pub use schedule::*;
 pub use sgd::Sgd;
 pub use wrappers::{Ema, Lookahead, Ranger};
 
-use crate::{Param, Result, StateDict, error::OrPanic, no_grad, runtime};
+use crate::{Param, Result, StateDict, distributed::in_step, error::OrPanic, no_grad, runtime};
 
 /// Turns gradients into updates. An implementation of your own is fused and replayed like the built-in ones.
 pub trait Optimizer: Send {
@@ -55,12 +55,13 @@ pub trait Optimizer: Send {
     /// optimizer's state are as they were.
     #[track_caller]
     fn try_step(&mut self) -> Result<()> {
-        runtime::begin_step();
-        {
-            let _op = crate::origin::enter("step");
-            no_grad(|| self.update());
-        }
-        runtime::step()
+        let scope = crate::origin::enter("step");
+        in_step(self, |optimizer| {
+            runtime::begin_step();
+            no_grad(|| optimizer.update());
+            drop(scope);
+            runtime::step()
+        })
     }
 
     /// As [`try_step`](Optimizer::try_step), but panics on an error.

@@ -3,7 +3,7 @@
 use super::{Optimizer, builders::settings, members::follow};
 use crate::{
     Buffer, DType, Param, Result, StateDict, Tensor,
-    distributed::averaged,
+    distributed::{averaged, in_step},
     error::OrPanic,
     nn::{check_fit, with_condition},
     no_grad,
@@ -123,9 +123,12 @@ impl GradScaler {
         let check = &mut self.checks[at];
         require!(!check.stepped, "this optimizer has stepped already. Call `update` after each `step`");
         check.stepped = true;
-        with_condition(Some(check.is_finite.clone()), || no_grad(|| optimizer.update()));
-        drop(scope);
-        runtime::step().inspect_err(|_| drop(self.checks.remove(at)))
+        let stepped = in_step(optimizer, |optimizer| {
+            with_condition(Some(check.is_finite.clone()), || no_grad(|| optimizer.update()));
+            drop(scope);
+            runtime::step()
+        });
+        stepped.inspect_err(|_| drop(self.checks.remove(at)))
     }
 
     /// As [`try_step`](GradScaler::try_step), but panics on an error.

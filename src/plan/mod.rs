@@ -217,7 +217,7 @@ impl Plan {
         let (staged, alone) = stages::choose(&terms, &results, capabilities);
         let groups = group::fuse(&terms, &staged, &alone, capabilities);
         let (tasks, storages) = tasks::build(&terms, &staged, &groups, &results, &kept.released);
-        let plan = place::place(pack::pack(tasks, &storages), &storages, &results, capabilities);
+        let plan = place::place(pack::pack(tasks, &storages, capabilities), &storages, &results, capabilities);
         Plan { early_output: plan.find_early_output(program), unrolled: reduce::unrolled_lengths(&terms), ..plan }
     }
 

@@ -4,7 +4,7 @@
 //! kernels that read inputs alone move up, and the kernels that follow the last library call move down.
 
 use super::{
-    Domain, Kernel, Member, Step, Work,
+    Capabilities, Domain, Effect, Kernel, Member, Step, Work,
     tasks::{Role, Storage},
 };
 use rustc_hash::FxHashMap;
@@ -16,8 +16,8 @@ pub(crate) const LAUNCH_WORDS: usize = 496;
 const SLACK_BYTES: usize = 64 << 20;
 
 /// The steps in their new order. Their `after` is left empty.
-pub(super) fn pack(steps: Vec<Step>, storages: &[Storage]) -> Vec<Step> {
-    let heights = tail_heights(&steps, storages);
+pub(super) fn pack(steps: Vec<Step>, storages: &[Storage], device: Capabilities) -> Vec<Step> {
+    let heights = tail_heights(&steps, storages, device);
     let mut packs: Vec<Vec<usize>> = Vec::new();
     let mut open: FxHashMap<(&Kernel, Option<usize>), usize> = FxHashMap::default();
     for (id, step) in steps.iter().enumerate() {
@@ -40,6 +40,11 @@ fn packs_well(kernel: &Kernel) -> bool {
     !matches!(kernel.domain, Domain::Grid { chunks: Some(_), .. })
 }
 
+fn scatters(step: &Step) -> bool {
+    let Work::Kernel(kernel, _) = &step.work else { return false };
+    kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }))
+}
+
 /// The host may be waiting for it, as it does for a loss.
 fn gives_a_number(step: &Step, storages: &[Storage]) -> bool {
     let mut written =
@@ -57,7 +62,7 @@ fn is_head(step: &Step, storages: &[Storage]) -> bool {
 }
 
 /// For each step of the tail, the longest chain of steps that follows it. Steps of one height are independent.
-fn tail_heights(steps: &[Step], storages: &[Storage]) -> Vec<Option<usize>> {
+fn tail_heights(steps: &[Step], storages: &[Storage], device: Capabilities) -> Vec<Option<usize>> {
     let inputs = storages.iter().filter(|storage| matches!(storage.role, Role::Input { .. }));
     let mut room = inputs.map(|storage| storage.bytes).sum::<usize>() + SLACK_BYTES;
     let mut counted = vec![false; storages.len()];
@@ -66,7 +71,9 @@ fn tail_heights(steps: &[Step], storages: &[Storage]) -> Vec<Option<usize>> {
     for (id, step) in steps.iter().enumerate().rev() {
         let reads = step.work.accesses().into_iter().filter(|access| !access.1).map(|(place, _)| place.storage);
         let held: Vec<usize> = reads.filter(|&at| storages[at].role == Role::Temporary && !counted[at]).collect();
-        let bytes: usize = held.iter().map(|&at| storages[at].bytes).sum();
+        // A CPU's threads do better with a scatter each than with a part of every row, and by now memory is past its peak.
+        let is_free = !device.is_gpu() && id > last_call && scatters(step);
+        let bytes: usize = if is_free { 0 } else { held.iter().map(|&at| storages[at].bytes).sum() };
         let can_join = matches!(&step.work, Work::Kernel(kernel, _) if packs_well(kernel));
         if heights[id].is_some() && can_join && bytes <= room && !(2 * id < last_call && gives_a_number(step, storages))
         {

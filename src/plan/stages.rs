@@ -21,6 +21,8 @@ const SLOW_OPS: usize = 32;
 const NEGLIGIBLE: usize = 64;
 /// A value that is broadcast, and that follows a reduction, is finished by that kernel if it takes more ops than this.
 const BROADCAST_OPS: usize = 2;
+/// Not storing a term of this size is worth a few small kernels.
+const LARGE_BYTES: usize = 16 << 20;
 /// Where sizes vary, a long sum is cut after every so many terms.
 const SUMMED_AT_ONCE: usize = 3;
 
@@ -77,7 +79,7 @@ fn stage_by_cost(terms: &Terms, demands: &[Demand], capabilities: Capabilities, 
                 if costs[term.inputs[0]].unfolded.is_some_and(|smaller| stage(staged, smaller)) {
                     return false;
                 }
-                if stage_small_sources(terms, term, &costs, staged) {
+                if stage_small_sources(terms, &term.inputs, [term.numel(), PHILOX_OPS], &costs, staged) {
                     return false;
                 }
                 let computed = beneath_views(terms, term.inputs[0]);
@@ -100,7 +102,13 @@ fn stage_by_cost(terms: &Terms, demands: &[Demand], capabilities: Capabilities, 
         if term.window == Some((id, 0)) && !staged[id] {
             staged[id] = !capabilities.fuse || !inlines(terms, term, &cost, demands[id], largest / NEGLIGIBLE);
             let smaller = cost.unfolded.filter(|&source| terms[source].bytes() < term.bytes());
-            if staged[id] && smaller.is_some_and(|smaller| stage(staged, smaller)) {
+            // It may be cheap to redo once what is broadcast into it is stored. On a GPU that would cost launches.
+            let is_large = term.bytes() >= LARGE_BYTES && demands[id].users > 1 && !capabilities.is_gpu();
+            let broadcast = [term.numel() / NEGLIGIBLE, BROADCAST_OPS + 1];
+            if staged[id]
+                && (smaller.is_some_and(|smaller| stage(staged, smaller))
+                    || (is_large && stage_small_sources(terms, &term.inputs, broadcast, &costs, staged)))
+            {
                 staged[id] = false;
                 return false;
             }
@@ -120,15 +128,21 @@ fn stage_by_cost(terms: &Terms, demands: &[Demand], capabilities: Capabilities, 
     is_final
 }
 
-/// Stages the costly terms that are inlined in a reduction's source and smaller than its result, if there are any.
-fn stage_small_sources(terms: &Terms, reduction: &Term, costs: &[Cost], staged: &mut [bool]) -> bool {
-    let (mut open, mut seen, mut found) = (vec![reduction.inputs[0]], FxHashSet::default(), false);
+/// Stages the terms that are inlined in these with fewer than `elements` and at least `ops`, if there are any.
+fn stage_small_sources(
+    terms: &Terms,
+    inputs: &[Id],
+    [elements, ops]: [usize; 2],
+    costs: &[Cost],
+    staged: &mut [bool],
+) -> bool {
+    let (mut open, mut seen, mut found) = (inputs.to_vec(), FxHashSet::default(), false);
     while let Some(id) = open.pop() {
         let term = &terms[id];
-        if staged[id] || costs[id].ops < PHILOX_OPS || !seen.insert(id) {
+        if staged[id] || costs[id].ops < ops || !seen.insert(id) {
             continue;
         }
-        if term.window == Some((id, 0)) && term.numel() < reduction.numel() {
+        if term.window == Some((id, 0)) && term.numel() < elements {
             found |= stage(staged, id);
         } else {
             open.extend(&term.inputs);

@@ -233,3 +233,35 @@ fn batch_norm_of_halves_reads_them_twice() {
     let plan = gpu_plan(&[&BatchNorm2d::new(64).forward(&x.permute((0, 3, 1, 2))).relu()]);
     assert_eq!(steps_over(&plan, x.numel()), 2);
 }
+
+#[test]
+fn a_first_step_on_the_cpu_needs_memory_in_proportion_to_its_batch() {
+    let bytes_per_image = |batch: usize| {
+        let stage = |inputs, outputs| {
+            let convolved = Sequential::new().add(Conv2d::new(inputs, outputs, 3).padding(1));
+            convolved.add(BatchNorm2d::new(outputs)).add(Relu).add(MaxPool2d::new(2))
+        };
+        let model = Sequential::new().add(stage(1, 32)).add(stage(32, 64));
+        model.forward(&Tensor::randn([batch, 1, 28, 28])).square().sum().backward();
+        let gradients: Vec<Tensor> = model.parameters().iter().filter_map(Param::grad).collect();
+        Plan::new(&program_of(&gradients.iter().collect::<Vec<_>>()), Capabilities::CPU).arena_bytes / batch
+    };
+    for batch in [640, 1280, 1920] {
+        assert!(10 * bytes_per_image(batch) <= 11 * bytes_per_image(128), "{batch}");
+    }
+}
+
+#[test]
+fn large_scatters_on_the_cpu_share_a_launch() {
+    let (table, mode) = (input(&[768, 1024]).with_grad(), EmbeddingBagOptions::new().mode(EmbeddingBagMode::Sum));
+    let sides = [(); 2].map(|()| embedding_bag(&labels(&[20000, 32]), &table, mode.clone()));
+    Tensor::cat(&sides, 1).softmax(1).square().sum().backward();
+    let plan = Plan::new(&program_of(&[&table.grad().unwrap()]), Capabilities::CPU);
+    let scatters = plan.steps.iter().filter_map(|step| match &step.work {
+        Work::Kernel(kernel, members) if matches!(kernel.stores[0].effect, crate::plan::Effect::Scatter { .. }) => {
+            Some(members.len())
+        }
+        _ => None,
+    });
+    assert_eq!(scatters.collect::<Vec<_>>(), [2]);
+}

@@ -76,7 +76,8 @@ impl Run<'_, '_> {
         }
         self.history.stopped_early = self.history.epochs.len() < self.trainer.epochs;
         self.trainer.model.eval();
-        Ok(self.history)
+        // No rank goes on until the files are written.
+        self.group.barrier().map(|()| self.history)
     }
 
     /// Whether this is the rank that speaks and writes.

@@ -6,7 +6,7 @@ use libloading::Library;
 use std::{
     env, fs,
     path::{Path, PathBuf},
-    sync::Once,
+    sync::OnceLock,
 };
 
 const OLDEST_DRIVER: i32 = 12040;
@@ -45,9 +45,13 @@ pub(super) fn require_toolkit(driver: i32) -> Result<(), Failure> {
             "Install the CUDA {major} toolkit, or run `pip install {package}` and set OXYFUSE_CUDA_LIBS to pip's `nvidia` folder"
         )
     };
-    let Some((found, _)) = nvrtc_version() else {
+    let Some((found, minor)) = nvrtc_version() else {
         return Err(Failure(format!("NVRTC, which compiles the kernels, was not found. {}", how("nvidia-cuda-nvrtc"))));
     };
+    // Before 12.1 a kernel's parameters hold only 4 KiB.
+    if (found, minor) < (12, 1) {
+        return Err(Failure(format!("NVRTC {found}.{minor} is older than 12.1. {}", how("nvidia-cuda-nvrtc"))));
+    }
     if found > driver / 1000 {
         return Err(Failure(format!(
             "NVRTC is from CUDA {found}, which the driver is too old for. {}",
@@ -71,15 +75,18 @@ pub(super) fn nvrtc_version() -> Option<(i32, i32)> {
 }
 
 pub(super) fn cudnn_version() -> Option<usize> {
-    preload();
+    // cuDNN's first call loads this part of it, and aborts the process if that is missing.
+    let part = if cfg!(windows) { "cudnn_graph64_9.dll" } else { "libcudnn_graph.so.9" };
+    let has_part = || open_first(&[preload(), &[part.into()]].concat(), part).is_some();
     // SAFETY: the second call is made only if the library is there.
-    unsafe { cudnn::sys::is_culib_present().then(|| cudnn::sys::cudnnGetVersion()) }
+    unsafe { (has_part() && cudnn::sys::is_culib_present()).then(|| cudnn::sys::cudnnGetVersion()) }
 }
 
-/// cudarc opens libraries by bare name, which also matches one that was opened earlier by its path.
-fn preload() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
+/// cudarc opens libraries by bare name, which also matches one that was opened earlier by its path. Gives the files
+/// that it chose among.
+fn preload() -> &'static [PathBuf] {
+    static SEARCHED: OnceLock<Vec<PathBuf>> = OnceLock::new();
+    SEARCHED.get_or_init(|| {
         let mut roots = chosen_roots();
         // SAFETY: this only opens NVIDIA's library.
         if !unsafe { nvrtc::sys::is_culib_present() } {
@@ -88,7 +95,8 @@ fn preload() {
         }
         let files = files_under(&roots);
         FILES.into_iter().for_each(|start| std::mem::forget(open_first(&files, start)));
-    });
+        files
+    })
 }
 
 pub(super) fn open_nccl() -> Option<Library> {

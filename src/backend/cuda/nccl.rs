@@ -205,7 +205,7 @@ impl Drop for Nccl {
     fn drop(&mut self) {
         let (cuda, functions, comm) = (self.cuda, self.functions, self.comm);
         let _ = cuda.call(|| cuda.context.stream.wait());
-        self.watchdog.stop();
+        self.watchdog.stop(FAREWELL);
         if cuda.failure.get().is_none() {
             // SAFETY: this is the last use of the communicator, and it was not aborted.
             within(FAREWELL, move || cuda.call(|| functions.check(unsafe { (functions.destroy)({ comm }.0) })));

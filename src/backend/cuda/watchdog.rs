@@ -26,6 +26,8 @@ pub(super) struct Watchdog {
     /// Held during a call, which blocks while it first connects to a peer.
     calling: Mutex<()>,
     queue: Mutex<Queue>,
+    /// Held by its thread until that ends.
+    on_duty: Mutex<()>,
 }
 
 struct Queue {
@@ -44,9 +46,10 @@ impl Watchdog {
         abort: impl FnOnce() + Send + 'static,
     ) -> Arc<Watchdog> {
         let queue = Mutex::new(Queue { ends: VecDeque::new(), moved: Instant::now(), is_stopped: false });
-        let watchdog = Arc::new(Watchdog { cuda, rank, calling: Mutex::new(()), queue });
+        let watchdog = Arc::new(Watchdog { cuda, rank, calling: Mutex::new(()), queue, on_duty: Mutex::new(()) });
         let own = watchdog.clone();
         thread::spawn(move || {
+            let _on_duty = own.on_duty.lock();
             if let Err(failure) = cuda.context.bind().and_then(|()| own.patrol(timeout, health)) {
                 own.fail(failure);
             }
@@ -96,7 +99,9 @@ impl Watchdog {
         Ok(())
     }
 
-    pub fn stop(&self) {
+    /// Waits a while for an abort that is under way, as a process that exits during one crashes.
+    pub fn stop(&self, patience: Duration) {
         self.queue.lock().is_stopped = true;
+        drop(self.on_duty.try_lock_for(patience));
     }
 }

@@ -12,10 +12,11 @@ fn resident_bytes() -> usize {
     size.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }
 
-/// After `settling` steps, as many again (or `SUITE_STEPS`) need no more memory, plans or kernels. Gives all the steps.
+/// After `settling` steps, some more (or `SUITE_STEPS`) need no more memory, plans or kernels. Gives all the steps.
 fn assert_flat(settling: usize, mut step: impl FnMut(usize)) -> usize {
     let device = Device::best();
-    let end = settling + std::env::var("SUITE_STEPS").map_or(settling, |steps| steps.parse().unwrap());
+    let end =
+        settling + std::env::var("SUITE_STEPS").map_or(settling.min(SEVERAL_BUDGETS), |steps| steps.parse().unwrap());
     let [before, after] = [0..settling, settling..end].map(|steps| {
         let (mut in_use, mut resident) = (0, 0);
         for at in steps {
@@ -95,7 +96,9 @@ fn a_forward_loop_that_never_reads_is_flat() {
         let loss =
             || no_grad(|| Some(batch(16, 0, device)).map(|(x, y)| cross_entropy(&model.forward(&x), &y)).unwrap());
         let (each, mut total) = (loss().item(), Tensor::scalar(0.0).to(device));
-        let steps = assert_flat(SEVERAL_BUDGETS, |_| total += loss());
+        // CUDA also captures each of these long plans, and again when their inputs have moved.
+        let settling = if matches!(device, Device::Cuda(_)) { 5 * SEVERAL_BUDGETS } else { SEVERAL_BUDGETS };
+        let steps = assert_flat(settling, |_| total += loss());
         // The sum is in `f32`, whose every addition may round the same way.
         assert_close(&(total / steps), &[each], steps as f64 * f64::from(f32::EPSILON));
         assert_eq!(model.state_dict()["2.num_batches_tracked"].to_data::<i64>(), [steps as i64 + 1]);
