@@ -96,8 +96,8 @@ fn a_forward_loop_that_never_reads_is_flat() {
         let loss =
             || no_grad(|| Some(batch(16, 0, device)).map(|(x, y)| cross_entropy(&model.forward(&x), &y)).unwrap());
         let (each, mut total) = (loss().item(), Tensor::scalar(0.0).to(device));
-        // CUDA also captures each of these long plans, and again when their inputs have moved.
-        let settling = if matches!(device, Device::Cuda(_)) { 5 * SEVERAL_BUDGETS } else { SEVERAL_BUDGETS };
+        // A GPU also captures each of these long plans, and again when their inputs have moved.
+        let settling = if device == Device::Cpu { SEVERAL_BUDGETS } else { 3 * SEVERAL_BUDGETS };
         let steps = assert_flat(settling, |_| total += loss());
         // The sum is in `f32`, whose every addition may round the same way.
         assert_close(&(total / steps), &[each], steps as f64 * f64::from(f32::EPSILON));
