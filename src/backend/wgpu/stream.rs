@@ -17,6 +17,8 @@ type Outcome<T = ()> = Result<T, String>;
 const IN_FLIGHT: usize = 2;
 /// Uploads are staged in host memory until they are submitted, so this many bytes of them are not left waiting.
 const STAGED_BYTES: usize = 64 << 20;
+/// Each write has a staging buffer of its own, which takes whole pages however short it is.
+const LEAST_STAGED_BYTES: usize = 64 << 10;
 const FAULT_BYTES: usize = FAULT_ENTRIES * size_of::<Fault>();
 /// The most workgroups along one axis on any adapter.
 const GROUPS_PER_AXIS: u32 = 65535;
@@ -100,7 +102,7 @@ impl Stream {
             if !rest.is_empty() {
                 self.gpu.queue.write_buffer(&buffer, offset + 4 * words.len() as u64, &[rest, &[0; 3]].concat()[..4]);
             }
-            recording.staged_bytes += piece.len();
+            recording.staged_bytes += piece.len().max(LEAST_STAGED_BYTES);
             if recording.staged_bytes >= STAGED_BYTES {
                 drop(recording);
                 self.pace()?;

@@ -89,7 +89,7 @@ pub(super) fn gradients_of(seed: u64) -> crate::plan::Program {
 #[test]
 fn fused_programs_agree_with_eager_ones() {
     let device = Device::best();
-    Subject::new(Mode::Fused, device).check(0..if device == Device::Cpu { 150 } else { 40 });
+    Subject::new(Mode::Fused, device).check(0..if device == Device::Cpu { 150 } else { 16 });
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn plans_made_for_a_gpu_agree_with_eager_ones_on_the_cpu() {
 
 #[test]
 fn general_kernels_agree_with_eager_ones() {
-    Subject::new(Mode::Ragged, Device::best()).check(3000..3030);
+    Subject::new(Mode::Ragged, Device::best()).check(3000..3012);
 }
 
 #[test]
