@@ -20,18 +20,18 @@ fn snake() -> Lambda {
             *y = x + x.sin().powi(2);
         }
     })
-    .cuda(
-        "__device__ void compute(const float* x, float* y, long long i) {
-             float s = sinf(x[i]);
-             y[i] = x[i] + s * s;
-         }",
-    )
     .wgsl(
         "fn compute(i: u32) -> f32 {
              let s = sin(input0(i));
              return input0(i) + s * s;
          }",
     );
+    let source = "__device__ void compute(const float* x, float* y, long long i) {
+        float s = sinf(x[i]);
+        y[i] = x[i] + s * s;
+    }";
+    // SAFETY: it is applied to one input, in the output's shape.
+    let kernel = unsafe { kernel.cuda(source) };
     Lambda::new(move |x| {
         let y = kernel.apply(&[x], x.shape());
         y.with_derivative(&[x], |gradient, inputs, _output| vec![gradient * (1.0 + (2.0 * &inputs[0]).sin())])

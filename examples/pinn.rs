@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use oxyfuse::prelude::*;
+use oxyfuse::{Plot, prelude::*};
 use std::{num::NonZero, path::PathBuf};
 
 const DELTA: f64 = 0.3;
@@ -36,7 +36,8 @@ fn main() -> Result<()> {
     device.check()?;
     std::fs::create_dir_all(&args.out).with_context(|| format!("cannot create {}", args.out.display()))?;
     manual_seed(0);
-    let hidden = Sequential::new().add(Linear::new(1, 32)).add_fn(Tensor::sin).add(Linear::new(32, 32)).add(Tanh);
+    let waves = Sequential::new().add(Linear::new(1, 32)).add(Lambda::new(Tensor::sin));
+    let hidden = waves.add(Linear::new(32, 32)).add(Tanh);
     let model = hidden.add(Linear::new(32, 1)).to(device);
     let (mut optimizer, schedule) = (Adam::new(model.parameters(), 0.0), OneCycleLr::new(1e-2, steps));
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use oxyfuse::prelude::*;
+use oxyfuse::{Plot, prelude::*};
 use std::{num::NonZero, path::PathBuf};
 
 const GAMES: usize = 32;

@@ -189,7 +189,7 @@ pub mod prelude {
             mse_loss, nll_loss, no_grad, normalize, one_hot, pad, poisson_nll_loss, power_error_loss, realize,
             rms_norm, scaled_dot_product_attention, sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss,
         },
-        train::*,
+        train::{Epoch, History, Metric, Scores, Trainer, accuracy, top_k_accuracy},
     };
     pub use half::{bf16, f16};
     pub use oxyfuse_derive::Module;
@@ -202,6 +202,7 @@ pub use generate::{Token, TokenStream};
 pub use prelude::*;
 pub use runtime::{Explanation, Profile};
 pub use tensor::{Dim, Dims, Operand, Ranges, Shape};
+pub use train::Plot;
 
 /// Runs the examples in the docs as tests.
 #[cfg(doctest)]

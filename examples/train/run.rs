@@ -1,7 +1,7 @@
 //! A run's progress and its files, from which it can go on after Ctrl-C or a kill.
 
 use anyhow::{Context, Result, ensure};
-use oxyfuse::{distributed::ProcessGroup, prelude::*};
+use oxyfuse::{Plot, distributed::ProcessGroup, prelude::*};
 use std::{
     fs,
     path::{Path, PathBuf},

@@ -1,6 +1,6 @@
 //! Layers in a row.
 
-use super::{Forward, Lambda, Module, Visitor};
+use super::{Forward, Module, Visitor};
 use crate::Tensor;
 use std::fmt;
 
@@ -16,18 +16,12 @@ impl Sequential {
         Sequential::default()
     }
 
-    /// Adds a layer at the end.
+    /// Adds a layer at the end. [`Lambda`](super::Lambda) makes one of a closure.
     #[must_use]
     #[expect(clippy::should_implement_trait, reason = "this adds a layer, as PyTorch's `add_module` does")]
     pub fn add(mut self, layer: impl Forward + 'static) -> Sequential {
         self.layers.push(Box::new(layer));
         self
-    }
-
-    /// Adds a closure at the end, as a [`Lambda`].
-    #[must_use]
-    pub fn add_fn(self, function: impl Fn(&Tensor) -> Tensor + Send + Sync + 'static) -> Sequential {
-        self.add(Lambda::new(function))
     }
 }
 

@@ -201,11 +201,6 @@ impl<O: Optimizer> Ema<O> {
         Ema { inner, decay: fraction("Ema::new", decay), averages: Copies::default() }
     }
 
-    /// The average of each of the [`parameters`](Optimizer::parameters), in `f32` for a half.
-    pub fn averages(&self) -> Vec<Tensor> {
-        self.averages.values(&self.parameters())
-    }
-
     /// Runs `body` with the averages in the parameters, to evaluate or save them, and then puts the weights back.
     pub fn with_averages<R>(&self, body: impl FnOnce() -> R) -> R {
         struct Weights(Vec<(Param, Tensor)>);
@@ -215,7 +210,7 @@ impl<O: Optimizer> Ema<O> {
             }
         }
         let weights = Weights(self.parameters().into_iter().map(|own| (own.clone(), own.tensor())).collect());
-        for ((parameter, weight), average) in weights.0.iter().zip(self.averages()) {
+        for ((parameter, weight), average) in weights.0.iter().zip(self.averages.values(&self.parameters())) {
             parameter.replace(&average.to_dtype(weight.dtype()).to(weight.device()));
         }
         body()

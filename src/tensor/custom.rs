@@ -71,12 +71,13 @@ type Closure = dyn Fn(&[&Tensor], &[usize]) -> Tensor + Send + Sync;
 ///         *result = inputs[0][i].hypot(inputs[1][i]);
 ///     }
 /// })
-/// .cuda(
-///     "__device__ void compute(const float* a, const float* b, float* output, long long i) {
-///          output[i] = hypotf(a[i], b[i]);
-///      }",
-/// )
 /// .wgsl("fn compute(i: u32) -> f32 { return length(vec2(input0(i), input1(i))); }");
+/// let source = "__device__ void compute(const float* a, const float* b, float* output, long long i) {
+///     output[i] = hypotf(a[i], b[i]);
+/// }";
+/// // SAFETY: it is applied to two inputs in the output's shape.
+/// let hypot = unsafe { hypot.cuda(source) };
+///
 /// let [a, b] = [3.0, 4.0].map(|side| Tensor::full([2], side).to(Device::best()));
 /// assert_eq!(hypot.apply(&[&a, &b], [2]).round().to_vec(), [5.0, 5.0]);
 /// ```
@@ -114,9 +115,14 @@ impl CustomKernel {
     /// CUDA C, without headers, that defines `__device__ void compute(const T* input, ..., T* output, long long i)`.
     ///
     /// It is called once for each element `i` of the output, and must write it. `shapes[operand][dim]` holds the sizes
-    /// that the closure gets. A half is the `unsigned short` of its bits. Nothing checks what it reads and writes, and a
-    /// fault can cost the process its GPU. An error in the source comes out of the next read.
-    pub fn cuda(self, source: &str) -> CustomKernel {
+    /// that the closure gets. A half is the `unsigned short` of its bits. An error in the source comes out of the next
+    /// read.
+    ///
+    /// # Safety
+    /// Nothing checks its pointers. For all that the kernel is applied to, `compute` must take one pointer for each input,
+    /// read only within the inputs, and write only element `i` of the output.
+    #[allow(unsafe_code)]
+    pub unsafe fn cuda(self, source: &str) -> CustomKernel {
         CustomKernel { cuda: Some(interned(source)), ..self }
     }
 

@@ -10,12 +10,11 @@ fn multiply_add() -> CustomKernel {
             *result = inputs[0][i] * inputs[1][i] + (i / shapes[2][1]) as f32;
         }
     };
-    CustomKernel::new("multiply_add", on_the_cpu)
-        .cuda(
-            "__device__ void compute(const float* a, const float* b, float* output, long long i) {
-             output[i] = a[i] * b[i] + (float)(i / shapes[2][1]);
-         }",
-        )
+    let source = "__device__ void compute(const float* a, const float* b, float* output, long long i) {
+        output[i] = a[i] * b[i] + (float)(i / shapes[2][1]);
+    }";
+    // SAFETY: the tests that get as far as running it give it two matrices in the output's shape.
+    unsafe { CustomKernel::new("multiply_add", on_the_cpu).cuda(source) }
         .wgsl("fn compute(i: u32) -> f32 { return input0(i) * input1(i) + f32(i / shapes[2][1]); }")
 }
 

@@ -91,7 +91,7 @@ fn activations() {
     check("gelu_tanh", GeluTanh);
     check("silu", Silu);
     check("sigmoid", Sigmoid);
-    check("tanh", Sequential::new().add(Identity).add_fn(|x| x.tanh()));
+    check("tanh", Sequential::new().add(Identity).add(Lambda::new(|x| x.tanh())));
     check("tanh", Tanh);
     check("mish", Mish);
     check("softplus", Softplus);

@@ -153,7 +153,6 @@ fn an_ema_averages_and_lends_its_averages() {
     check(OTHERS[3].1, &expected);
     let mut ema = Ema::new(Lookahead::new(Sgd::new(weights(DType::F32, Device::best()), LR)).k(4).alpha(0.8), 0.9);
     let trained = descend(&mut ema, 0..20);
-    assert_same(&flat(ema.averages()), &averages, 1e-5);
     assert_same(&ema.with_averages(|| values(&ema)), &averages, 1e-5);
     assert_same(&values(&ema), &trained, 0.0);
 }

@@ -2,7 +2,7 @@
 
 use super::{classifier, flat, sectors};
 use crate::support::*;
-use oxyfuse::prelude::*;
+use oxyfuse::{Plot, prelude::*};
 use std::{cell::Cell, fs, ops::ControlFlow};
 
 #[test]
