@@ -1,8 +1,7 @@
 //! The hub's client, against a server of the test's own on the loopback interface.
 
-use super::*;
-use crate::support::*;
-use oxyfuse::hub::Repo;
+use crate::{models::*, support::*};
+use oxyfuse::{hub::Repo, prelude::*};
 use std::{
     env, fs,
     hash::{DefaultHasher, Hash, Hasher},

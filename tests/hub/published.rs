@@ -1,8 +1,11 @@
 //! Published models, which these tests download. `PUBLISHED_REFERENCE` names other logits than the fixture's.
 
-use super::*;
-use crate::support::*;
-use oxyfuse::{hub::Repo, models::ResNet};
+use crate::{models::*, support::*};
+use oxyfuse::{
+    hub::Repo,
+    models::{PretrainedOptions, ResNet},
+    prelude::*,
+};
 
 const TOLERANCE: f64 = 2e-3;
 
