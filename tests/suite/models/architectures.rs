@@ -57,6 +57,13 @@ fn resnets_give_the_logits_of_timm() {
 
         let (loaded, images) = (ResNet::from_pretrained_with(&folder, on_best()).unwrap(), wave(&[2, 3, 40, 36], 0));
         assert_near(&no_grad(|| loaded.forward(&images.to(Device::best()))), &expected(&name, "logits"), 2e-5);
+        let (features, weights) = (no_grad(|| loaded.features(&images.to(Device::best()))), loaded.state_dict());
+        assert_eq!(features.shape(), [2, if depth == 18 { 512 } else { 2048 }]);
+        assert_near(
+            &linear(&features, &weights["fc.weight"], Some(&weights["fc.bias"])),
+            &expected(&name, "logits"),
+            2e-5,
+        );
         // The statistics of so small a batch magnify rounding.
         let logits = no_grad(|| model.to_dtype(DType::F64).forward(&images.to_dtype(DType::F64)));
         assert_near(&logits, &expected(&name, "training_logits"), 1e-4);

@@ -232,6 +232,17 @@ fn a_skipped_step_leaves_no_trace_in_any_optimizer() {
 }
 
 #[test]
+fn the_scaler_starts_from_the_scale_that_it_is_given() {
+    let (mut optimizer, mut scaler) =
+        (Sgd::new(weights(DType::F32, Device::best()), LR), GradScaler::new().init_scale(8.0));
+    // The first two steps overflow.
+    assert_close(&flat(scaled(&mut optimizer, &mut scaler, 0..3)), &[4.0, 2.0, 2.0], 0.0);
+    for scale in [0.0, -1.0, 1e39, f64::NAN] {
+        assert!(panic_of(|| GradScaler::new().init_scale(scale)).contains("is not a positive number"));
+    }
+}
+
+#[test]
 fn the_scaler_says_when_a_call_is_out_of_order() {
     let (mut optimizer, mut scaler) = (Sgd::new(weights(DType::F32, Device::best()), LR), GradScaler::new());
     assert!(panic_of(|| scaler.update()).contains("no `step`"));
