@@ -8,6 +8,15 @@ pub(crate) type Sizes = SmallVec<[usize; 4]>;
 /// In elements.
 pub(crate) type Strides = SmallVec<[i64; 4]>;
 
+/// Few enough are copied one by one, which is quicker than a call of `memcpy`.
+#[inline]
+pub(crate) fn copied(sizes: &[usize]) -> Sizes {
+    match sizes.len() {
+        length @ ..=4 => Sizes::from_buf_and_len(std::array::from_fn(|at| sizes.get(at).copied().unwrap_or(0)), length),
+        _ => Sizes::from_slice(sizes),
+    }
+}
+
 pub(crate) fn numel(sizes: &[usize]) -> usize {
     sizes.iter().product()
 }
@@ -24,7 +33,7 @@ pub(crate) fn gcd(a: i64, b: i64) -> i64 {
 /// NumPy's broadcasting: shapes align at their last dimension, and a size of one stretches.
 pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Sizes> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut sizes = Sizes::from_slice(long);
+    let mut sizes = copied(long);
     for (size, &other) in sizes.iter_mut().rev().zip(short.iter().rev()) {
         match *size {
             1 => *size = other,
@@ -33,6 +42,11 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Sizes> {
         }
     }
     Some(sizes)
+}
+
+/// These lists one after another.
+pub(crate) fn joined(parts: &[&[usize]]) -> Sizes {
+    parts.iter().flat_map(|part| part.iter().copied()).collect()
 }
 
 pub(crate) fn row_major(sizes: &[usize]) -> Strides {
@@ -100,7 +114,7 @@ pub(crate) fn inverse(order: &[usize]) -> Sizes {
 
 /// The sizes with one of them replaced.
 pub(crate) fn resized(sizes: &[usize], dim: usize, size: usize) -> Sizes {
-    let mut sizes = Sizes::from_slice(sizes);
+    let mut sizes = copied(sizes);
     sizes[dim] = size;
     sizes
 }

@@ -2,7 +2,13 @@
 
 use crate::{Device, Error, Result, Stats};
 use parking_lot::Mutex;
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 /// Means something only to the back end that gave it out.
 pub(crate) type Address = u64;
@@ -128,18 +134,23 @@ impl Drop for Block {
 
 /// The bytes of a computed value. Replay may move them to another block, so an address is good only under the
 /// device's lock.
-pub(crate) struct Storage(Mutex<Arc<Block>>);
+pub(crate) struct Storage {
+    /// The block's, for each step to read without a second lock.
+    address: AtomicU64,
+    block: Mutex<Arc<Block>>,
+}
 
 impl Storage {
     pub fn new(block: Arc<Block>) -> Arc<Storage> {
-        Arc::new(Storage(Mutex::new(block)))
+        Arc::new(Storage { address: AtomicU64::new(block.address), block: Mutex::new(block) })
     }
 
     pub fn address(&self) -> Address {
-        self.0.lock().address
+        self.address.load(Ordering::Relaxed)
     }
 
     pub fn move_to(&self, block: Arc<Block>) {
-        *self.0.lock() = block;
+        self.address.store(block.address, Ordering::Relaxed);
+        *self.block.lock() = block;
     }
 }

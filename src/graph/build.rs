@@ -1,6 +1,6 @@
 //! Recording primitives. Arguments are trusted, and no pending node that has inputs is ever empty.
 
-use super::{Axes, Fold, Formula, Inputs, MapOp, Op, Permutation, State, Value};
+use super::{Axes, Fold, Formula, Inputs, MapOp, Op, Permutation, Value};
 use crate::{
     DType, Device,
     dtype::{Number, sealed::Scalar},
@@ -10,7 +10,7 @@ use smallvec::smallvec;
 
 impl Value {
     pub fn leaf(op: Op, shape: &[usize], dtype: DType, device: Device) -> Value {
-        Value::new(State::Pending(op, Inputs::new()), Sizes::from_slice(shape), dtype, device)
+        Value::new(op, Inputs::new(), layout::copied(shape), dtype, device)
     }
 
     /// A fill that is compiled into kernels: only for numbers that the library itself spells out.
@@ -33,7 +33,7 @@ impl Value {
         if shape.contains(&0) {
             return Value::constant(0, &shape, dtype, device);
         }
-        Value::new(State::Pending(op, inputs), shape, dtype, device)
+        Value::new(op, inputs, shape, dtype, device)
     }
 
     fn derive(&self, op: Op, shape: Sizes) -> Value {
@@ -49,9 +49,10 @@ impl Value {
     }
 
     fn elementwise(op: Op, operands: &[&Value], dtype: DType) -> Value {
-        let shape = operands[1..].iter().fold(Sizes::from_slice(&operands[0].shape), |shape, operand| {
-            layout::broadcast(&shape, &operand.shape).expect("the tensor layer checks that operands broadcast")
-        });
+        let mut shape = layout::copied(&operands[0].shape);
+        for operand in operands[1..].iter().filter(|operand| operand.rank() > 0) {
+            shape = layout::broadcast(&shape, &operand.shape).expect("the tensor layer checks that operands broadcast");
+        }
         Value::record(op, operands.iter().copied().cloned().collect(), shape, dtype)
     }
 
@@ -86,11 +87,11 @@ impl Value {
     }
 
     pub fn reshape(&self, shape: &[usize]) -> Value {
-        if *self.shape == *shape { self.clone() } else { self.derive(Op::Reshape, Sizes::from_slice(shape)) }
+        if *self.shape == *shape { self.clone() } else { self.derive(Op::Reshape, layout::copied(shape)) }
     }
 
     pub fn expand(&self, shape: &[usize]) -> Value {
-        if *self.shape == *shape { self.clone() } else { self.derive(Op::Expand, Sizes::from_slice(shape)) }
+        if *self.shape == *shape { self.clone() } else { self.derive(Op::Expand, layout::copied(shape)) }
     }
 
     pub fn permute(&self, order: &[usize]) -> Value {

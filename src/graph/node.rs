@@ -2,7 +2,7 @@
 
 use super::Op;
 use crate::{
-    DType, Device, Error,
+    DType, Device, Result,
     layout::{self, Sizes, Strides},
     memory::Storage,
     origin::Origin,
@@ -13,7 +13,7 @@ use std::{
     cell::Cell,
     ops::Deref,
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
@@ -35,17 +35,14 @@ pub(crate) struct Node {
     pub mark: AtomicU64,
     /// A plan has used this value without storing it, though it was held.
     pub passed_over: AtomicBool,
-    pub state: Mutex<State>,
+    /// `None` for data that was never pending.
+    op: Option<Op>,
+    /// Emptied after the outcome is set, so whoever locks them and then finds no outcome has them all.
+    inputs: Mutex<Inputs>,
+    /// Outside the lock, as every step asks for it many times over. An error goes to whatever needs the value.
+    outcome: OnceLock<Box<Result<Computed>>>,
 }
 
-pub(crate) enum State {
-    Pending(Op, Inputs),
-    Computed(Computed),
-    /// An upload that found no room. Whatever needs the value gets the error.
-    Failed(Box<Error>),
-}
-
-#[derive(Clone)]
 pub(crate) struct Computed {
     pub storage: Arc<Storage>,
     /// Without gaps, in any order of dimensions.
@@ -64,11 +61,30 @@ impl Value {
         SEQUENCE.load(Ordering::Relaxed)
     }
 
-    pub fn new(state: State, shape: Sizes, dtype: DType, device: Device) -> Value {
-        let sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
-        let (origin, mark, state) = (Origin::current(), AtomicU64::new(0), Mutex::new(state));
-        let passed_over = AtomicBool::new(false);
-        Value(Arc::new(Node { shape, dtype, device, origin, sequence, mark, passed_over, state }))
+    pub fn new(op: Op, inputs: Inputs, shape: Sizes, dtype: DType, device: Device) -> Value {
+        Value::with(Some(op), inputs, shape, dtype, device)
+    }
+
+    pub fn settled(outcome: Result<Computed>, shape: Sizes, dtype: DType, device: Device) -> Value {
+        let value = Value::with(None, Inputs::new(), shape, dtype, device);
+        value.settle(outcome);
+        value
+    }
+
+    #[inline]
+    fn with(op: Option<Op>, inputs: Inputs, shape: Sizes, dtype: DType, device: Device) -> Value {
+        Value(Arc::new(Node {
+            shape,
+            dtype,
+            device,
+            origin: Origin::current(),
+            sequence: SEQUENCE.fetch_add(1, Ordering::Relaxed),
+            mark: AtomicU64::new(0),
+            passed_over: AtomicBool::new(false),
+            op,
+            inputs: Mutex::new(inputs),
+            outcome: OnceLock::new(),
+        }))
     }
 
     pub fn handles(&self) -> usize {
@@ -86,16 +102,10 @@ impl Value {
     /// Follows pending ops that `passes` accepts down their first inputs.
     pub fn peel(&self, passes: impl Fn(Op) -> bool) -> Value {
         let mut value = self.clone();
-        loop {
-            let source = match &*value.state.lock() {
-                State::Pending(op, inputs) if passes(*op) => Some(inputs[0].clone()),
-                _ => None,
-            };
-            match source {
-                Some(source) => value = source,
-                None => return value,
-            }
+        while let Some(source) = value.if_pending(|op, inputs| passes(op).then(|| inputs[0].clone())).flatten() {
+            value = source;
         }
+        value
     }
 
     /// The least and the greatest element, if the host has seen them.
@@ -126,23 +136,35 @@ impl Node {
     }
 
     pub fn pending_op(&self) -> Option<Op> {
-        match *self.state.lock() {
-            State::Pending(op, _) => Some(op),
-            _ => None,
-        }
+        self.op.filter(|_| self.outcome().is_none())
     }
 
     pub fn pending(&self) -> Option<(Op, Inputs)> {
-        match &*self.state.lock() {
-            State::Pending(op, inputs) => Some((*op, inputs.clone())),
-            _ => None,
-        }
+        self.if_pending(|op, inputs| (op, inputs.iter().cloned().collect()))
     }
 
-    pub fn computed(&self) -> Option<Computed> {
-        match &*self.state.lock() {
-            State::Computed(computed) => Some(computed.clone()),
-            _ => None,
+    /// Looks at the op and its inputs, with no change to their counts.
+    pub fn if_pending<R>(&self, look: impl FnOnce(Op, &[Value]) -> R) -> Option<R> {
+        let op = self.pending_op()?;
+        if op.is_fill() {
+            return Some(look(op, &[]));
+        }
+        let inputs = self.inputs.lock();
+        self.outcome().is_none().then(|| look(op, &inputs))
+    }
+
+    pub fn outcome(&self) -> Option<&Result<Computed>> {
+        self.outcome.get().map(Box::as_ref)
+    }
+
+    pub fn computed(&self) -> Option<&Computed> {
+        self.outcome()?.as_ref().ok()
+    }
+
+    /// Gives a pending value its outcome, and lets go of its inputs. One that has an outcome keeps it.
+    pub fn settle(&self, outcome: Result<Computed>) {
+        if self.outcome.set(Box::new(outcome)).is_ok() && self.op.is_some() {
+            self.inputs.lock().clear();
         }
     }
 }
@@ -152,7 +174,10 @@ impl Drop for Node {
     fn drop(&mut self) {
         const RECURSION: u8 = 32;
         thread_local!(static DEPTH: Cell<u8> = const { Cell::new(0) });
-        let State::Pending(_, inputs) = self.state.get_mut() else { return };
+        let inputs = self.inputs.get_mut();
+        if inputs.is_empty() {
+            return;
+        }
         let depth = DEPTH.get();
         if depth < RECURSION {
             DEPTH.set(depth + 1);
@@ -160,10 +185,8 @@ impl Drop for Node {
             return DEPTH.set(depth);
         }
         while let Some(input) = inputs.pop() {
-            if let Some(mut orphan) = Arc::into_inner(input.0)
-                && let State::Pending(_, ancestors) = orphan.state.get_mut()
-            {
-                inputs.extend(ancestors.drain(..));
+            if let Some(mut orphan) = Arc::into_inner(input.0) {
+                inputs.extend(orphan.inputs.get_mut().drain(..));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Doing recorded work a second time, in a way that the planner neither merges with the first nor moves early.
 
-use super::{Inputs, MapOp, Op, State, Value};
+use super::{Inputs, MapOp, Op, Value};
 use crate::{DType, Device, layout::Sizes, origin::Origin};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -80,7 +80,7 @@ impl Recipe {
                 (redone[first], is_behind) = ((redone[first].0.after(&signal), true), true);
             }
             let inputs: Inputs = inputs.iter().map(|&input| redone[input].0.clone()).collect();
-            redone.push((Value::new(State::Pending(op, inputs), shape.clone(), dtype, device), is_behind));
+            redone.push((Value::new(op, inputs, shape.clone(), dtype, device), is_behind));
         }
         redone.into_iter().map(|(value, _)| value).collect()
     }

@@ -2,7 +2,7 @@
 
 use crate::{
     Tensor,
-    graph::{Node, State, Value},
+    graph::{Node, Value},
     origin::{enter, require},
     runtime::{self, Journaled},
     tensor::GradCell,
@@ -78,13 +78,15 @@ impl Fallback {
 
 /// Whether `value` is pending on `source` through at most `depth` ops.
 fn is_made_from(value: &Value, source: &Value, depth: usize) -> bool {
-    let State::Pending(_, inputs) = &*value.state.lock() else { return false };
-    inputs.iter().any(|input| input.sequence == source.sequence)
-        || (depth > 1 && inputs.iter().any(|input| is_made_from(input, source, depth - 1)))
+    let look = |_, inputs: &[Value]| {
+        inputs.iter().any(|input| input.sequence == source.sequence)
+            || (depth > 1 && inputs.iter().any(|input| is_made_from(input, source, depth - 1)))
+    };
+    value.if_pending(look) == Some(true)
 }
 
 fn is_computed(value: &Value) -> bool {
-    matches!(*value.state.lock(), State::Computed(_))
+    value.computed().is_some()
 }
 
 impl Current {

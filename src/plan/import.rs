@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     DType, Device,
-    graph::{Op, State, Value},
+    graph::{Op, Value},
     layout::{self, Sizes, Strides},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -92,7 +92,7 @@ impl Importer {
             Op::Scan(fold) => self.scan(fold, inputs[0]),
             Op::Argsort { descending } => self.argsort(descending, inputs[0]),
             Op::Custom(source) => self.custom(source, inputs, shape, dtype),
-            Op::Formula(formula) => self.expand(inputs, formula.expand),
+            Op::Formula(formula) => self.expand(inputs, |inputs| (formula.expand)(inputs).cast(dtype)),
         }
     }
 
@@ -108,10 +108,7 @@ impl Importer {
         if let Some(&id) = spliced.get(&value.sequence) {
             return id;
         }
-        let (op, inputs) = match &*value.state.lock() {
-            State::Pending(op, inputs) => (*op, inputs.clone()),
-            _ => unreachable!("an expansion is built from stand-ins and constants"),
-        };
+        let (op, inputs) = value.pending().expect("an expansion is built from stand-ins and constants");
         let inputs: Ids = inputs.iter().map(|input| self.splice(input, spliced)).collect();
         let id = self.op(op, &inputs, &value.shape, value.dtype);
         spliced.insert(value.sequence, id);

@@ -5,12 +5,12 @@ use super::{
     mode::Mode,
     pending, profile,
     replay::{self, Replays},
-    trace::Trace,
+    trace::{Key, Trace},
 };
 use crate::{
     Device, Error, Result, Stats,
     backend::{self, Backend, Bindings, Executable, Post},
-    graph::{Computed, Node, Op, State, Value},
+    graph::{Computed, Node, Op, Value},
     layout,
     memory::{ALIGNMENT, Address, Block, Pool, Storage, start_in_one_buffer},
     plan::{Capabilities, Families, Output, Plan, Site},
@@ -32,7 +32,7 @@ pub(super) struct Engine {
 }
 
 pub(super) struct Cache {
-    pub plans: LruCache<Vec<u64>, Entry, FxBuildHasher>,
+    pub plans: LruCache<Key, Entry, FxBuildHasher>,
     /// The block that captured graphs share for their temporaries, and lend to other plans.
     pub arena: Weak<Block>,
     /// The sequence of the value that the latest replay sends ahead.
@@ -125,7 +125,8 @@ impl Engine {
     }
 
     pub fn read(&'static self, value: &Value, into: &mut [u8]) -> Result<()> {
-        let (holder, computed) = self.compute_row_major(value)?;
+        let holder = self.compute_row_major(value)?;
+        let computed = holder.computed().expect("it was just computed");
         let post = self.state.lock().posted.filter(|(sequence, _)| *sequence == holder.sequence);
         if let Some(bits) = post.and_then(|(_, post)| self.backend.receive(post)) {
             into.copy_from_slice(&bits.to_le_bytes());
@@ -138,7 +139,7 @@ impl Engine {
     }
 
     /// A value with the same elements, row-major in memory. They stay there while the value is held.
-    fn compute_row_major(&'static self, value: &Value) -> Result<(Value, Computed)> {
+    fn compute_row_major(&'static self, value: &Value) -> Result<Value> {
         let mut cache = self.state.lock();
         let mut value = value.peel(|op| op == Op::Reshape);
         loop {
@@ -150,7 +151,7 @@ impl Engine {
             if value.numel() == 0
                 || layout::same_strides(&value.shape, &computed.strides, &layout::row_major(&value.shape))
             {
-                return Ok((value, computed));
+                return Ok(value);
             }
             value = value.contiguous();
         }
@@ -238,10 +239,10 @@ impl Engine {
     fn launch_steps(&'static self, cache: &Cache, entry: &Entry, trace: &Trace) -> Result<Vec<Arc<Storage>>> {
         let arena = self.arena_for(cache, entry)?;
         let fresh = self.fresh_outputs(&entry.plan)?.into_iter().map(|block| block.map(Storage::new));
-        let donated = entry.plan.outputs.iter().map(|output| Some(trace.inputs[output.donor?].storage.clone()));
+        let donated = entry.plan.outputs.iter().map(|output| Some(trace.input(output.donor?).storage.clone()));
         let outputs: Vec<Arc<Storage>> = fresh.zip(donated).filter_map(|(fresh, donated)| fresh.or(donated)).collect();
         let bindings =
-            entry.bind(&arena, |input| trace.inputs[input].storage.address(), |output| outputs[output].address());
+            entry.bind(&arena, |input| trace.input(input).storage.address(), |output| outputs[output].address());
         self.upload_slots(entry, trace, &arena)?;
         for (index, step) in entry.plan.steps.iter().enumerate() {
             let mut launch = || entry.executable.launch(index, &bindings);
@@ -314,7 +315,9 @@ impl Entry {
         let checked_by = trace.checks_indices.then(faults::own_entry);
         for (output, storage) in self.plan.outputs.iter().zip(storages) {
             let computed = Computed { storage, strides: output.strides.clone(), range: None, checked_by };
-            *self.value(trace, output.node).state.lock() = State::Computed(computed);
+            let value = self.value(trace, output.node);
+            debug_assert!(value.pending_op().is_some(), "a plan stores each value once");
+            value.settle(Ok(computed));
         }
         trace.note_passed_over();
         let fresh = self.plan.outputs.iter().filter(|output| output.donor.is_none());

@@ -11,7 +11,7 @@ use crate::{
         self,
         collective::{Collective, Communicator, Rendezvous, Transfer},
     },
-    graph::{Computed, State, Value},
+    graph::{Computed, Value},
     memory::Storage,
 };
 use smallvec::smallvec;
@@ -49,8 +49,8 @@ impl Peers for Joined {
                 };
                 let (from, to) = (computed.storage.address(), storage.address());
                 transfers.push(Transfer { source: from, result: to, length: source.numel(), dtype });
-                let result = Computed { storage, strides: smallvec![1], range: None, ..computed };
-                results.push(Value::new(State::Computed(result), smallvec![length], dtype, source.device));
+                let result = Computed { storage, strides: smallvec![1], range: None, checked_by: computed.checked_by };
+                results.push(Value::settled(Ok(result), smallvec![length], dtype, source.device));
             }
             self.communicator.start(collective, &transfers).map(|()| results)
         })

@@ -23,21 +23,18 @@ pub(crate) use pending::track;
 
 use crate::{
     DType, Device, Result,
-    graph::{Computed, State, Value},
+    graph::{Computed, Value},
     layout::{self, Sizes},
 };
 use engine::Engine;
 
 /// Copies row-major bytes to a device. If there is no room, the error comes out of whatever needs the value.
 pub(crate) fn upload(bytes: &[u8], shape: &[usize], dtype: DType, range: Option<(i64, i64)>, device: Device) -> Value {
-    let state = match Engine::of(device).and_then(|engine| engine.upload(bytes)) {
-        Ok(storage) => {
-            State::Computed(Computed { storage, strides: layout::row_major(shape), range, checked_by: None })
-        }
-        Err(error) => State::Failed(Box::new(error)),
-    };
+    let storage = Engine::of(device).and_then(|engine| engine.upload(bytes));
+    let outcome =
+        storage.map(|storage| Computed { storage, strides: layout::row_major(shape), range, checked_by: None });
     pending::note_bytes(bytes.len());
-    Value::new(state, Sizes::from_slice(shape), dtype, device)
+    Value::settled(outcome, Sizes::from_slice(shape), dtype, device)
 }
 
 /// Computes a value, waits for it, and copies its elements out in row-major order.

@@ -4,7 +4,7 @@ use super::{devices_of, engine::Engine, mode::Mode};
 use crate::{
     Device, Error, Result,
     error::OrPanic,
-    graph::{Node, Op, State, Value},
+    graph::{Node, Op, Value},
     origin::Origin,
 };
 use std::{cell::RefCell, sync::Weak};
@@ -27,6 +27,8 @@ struct Pending {
 #[derive(Default)]
 struct Recording {
     values: Vec<Pending>,
+    /// Freed one at a time as nodes are made, so that the allocator's small cache of freed blocks serves them all.
+    forgotten: Vec<Weak<Node>>,
     /// The length at which to forget the dead and count the rest.
     next_review: usize,
     /// Allocated since the pinned bytes were last counted.
@@ -83,11 +85,7 @@ pub(super) fn start_small_values_apart(device: Device) -> Result<()> {
         // Any other error comes again when the value is read.
         if let Err(error @ Error::OutOfMemory { .. }) = engine.start([&value].into_iter(), &[]) {
             // Under the device's lock, as a trace relies on the counts of the handles that this drops.
-            engine.inspect(&[], &[], |_| {
-                if value.pending_op().is_some() {
-                    *value.state.lock() = State::Failed(Box::new(error));
-                }
-            })?;
+            engine.inspect(&[], &[], |_| value.settle(Err(error)))?;
         }
     }
     Ok(())
@@ -110,6 +108,7 @@ impl Recording {
     fn add(&mut self, value: &Value) -> Option<Vec<Pending>> {
         let (device, sequence, small) = (value.device, value.sequence, value.numel() <= SMALL_VALUE);
         self.values.push(Pending { node: value.downgrade(), device, sequence, small });
+        self.forgotten.pop();
         let mut is_due = self.cut_at == Some(value.origin);
         if self.values.len() >= self.next_review || self.fresh_bytes >= PINNED_BYTES / 4 {
             self.retain(|_| true);
@@ -122,8 +121,9 @@ impl Recording {
     }
 
     fn retain(&mut self, keep: impl Fn(Op) -> bool) {
-        self.values
-            .retain(|pending| Value::upgrade(&pending.node).and_then(|value| value.pending_op()).is_some_and(&keep));
+        let stays = |node: &Weak<Node>| Value::upgrade(node).and_then(|value| value.pending_op()).is_some_and(&keep);
+        self.forgotten.extend(self.values.extract_if(.., |pending| !stays(&pending.node)).map(|pending| pending.node));
+        self.forgotten.truncate(PENDING_VALUES);
         self.next_review = (2 * self.values.len()).max(FIRST_REVIEW);
     }
 

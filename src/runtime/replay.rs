@@ -66,7 +66,7 @@ pub(super) fn try_replay(
     if entry.plan.steps.len() < FEWEST_STEPS || !entry.executable.can_capture() {
         return Ok(None);
     }
-    let addresses: Vec<Address> = trace.inputs.iter().map(|input| input.storage.address()).collect();
+    let addresses: Vec<Address> = (0..trace.input_count()).map(|input| trace.input(input).storage.address()).collect();
     let matches =
         |capture: &Capture| capture.pattern.iter().zip(&addresses).all(|(at, now)| at.is_none_or(|at| at == *now));
     let found = entry.replays.captures.iter().position(matches);
@@ -99,8 +99,9 @@ impl Replays {
         self.penalty = self.penalty.saturating_sub(1);
         let common = self.history.iter().filter(|_| self.penalty == 0).find_map(|earlier| {
             let common: Pattern = earlier.iter().zip(addresses).map(|(at, now)| at.filter(|at| at == now)).collect();
-            let staged =
-                || common.iter().zip(&trace.inputs).filter(|(at, _)| at.is_none()).map(|(_, input)| input.bytes);
+            let staged = || {
+                (0..common.len()).filter(|&input| common[input].is_none()).map(|input| trace.input_value(input).bytes())
+            };
             (staged().count() <= STAGED_INPUTS && staged().sum::<usize>() <= staged_bytes).then_some(common)
         });
         self.history.push_front(common.clone().unwrap_or_else(|| addresses.iter().copied().map(Some).collect()));
@@ -118,7 +119,8 @@ impl Capture {
         pattern: Pattern,
     ) -> Result<Capture> {
         let arena = engine.arena_for(cache, entry)?;
-        let staged = pattern.iter().zip(&trace.inputs).map(|(at, input)| at.is_none().then_some(input.bytes));
+        let staged =
+            pattern.iter().enumerate().map(|(input, at)| at.is_none().then(|| trace.input_value(input).bytes()));
         let home = |block, bytes| Home { block, bytes, tenant: Weak::new() };
         let staged = staged.map(|bytes| bytes.map(|bytes| Ok(home(engine.pool.allocate(bytes)?, bytes))).transpose());
         let fresh = engine.fresh_outputs(&entry.plan)?.into_iter().zip(&entry.plan.outputs);
@@ -162,9 +164,8 @@ impl Capture {
     ) -> Result<(Vec<Arc<Storage>>, Option<Post>)> {
         for (place, home) in self.homes.iter_mut().enumerate().filter_map(|(place, home)| Some((place, home.as_mut()?)))
         {
-            let is_own_input = |tenant: &Arc<Storage>| {
-                trace.inputs.get(place).is_some_and(|input| Arc::ptr_eq(&input.storage, tenant))
-            };
+            let is_own_input =
+                |tenant: &Arc<Storage>| place < trace.input_count() && Arc::ptr_eq(&trace.input(place).storage, tenant);
             if let Some(tenant) =
                 home.tenant.upgrade().filter(|tenant| tenant.address() == home.block.address && !is_own_input(tenant))
             {
@@ -173,22 +174,24 @@ impl Capture {
                 tenant.move_to(elsewhere);
             }
         }
-        for (input, home) in trace.inputs.iter().zip(&self.homes) {
-            if let Some(home) = home.as_ref().filter(|home| home.block.address != input.storage.address()) {
-                engine.backend.copy(input.storage.address(), home.block.address, home.bytes)?;
+        for (input, home) in self.homes[..trace.input_count()].iter().enumerate() {
+            let Some(home) = home else { continue };
+            let address = trace.input(input).storage.address();
+            if address != home.block.address {
+                engine.backend.copy(address, home.block.address, home.bytes)?;
             }
         }
         let post = self.graph.launch()?;
 
         let outputs = donors.enumerate().map(|(output, donor)| {
-            let home = &mut self.homes[donor.unwrap_or(trace.inputs.len() + output)];
+            let home = &mut self.homes[donor.unwrap_or(trace.input_count() + output)];
             match (home, donor) {
                 (Some(home), _) => {
                     let storage = Storage::new(home.block.clone());
                     home.tenant = Arc::downgrade(&storage);
                     storage
                 }
-                (None, Some(donor)) => trace.inputs[donor].storage.clone(),
+                (None, Some(donor)) => trace.input(donor).storage.clone(),
                 (None, None) => unreachable!("an output without a donor has a home"),
             }
         });

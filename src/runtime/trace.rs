@@ -6,18 +6,17 @@
 use super::faults;
 use crate::{
     Result,
-    graph::{Node, Op, State, Value},
-    layout::Strides,
-    memory::Storage,
+    graph::{Computed, Node, Op, Value},
     plan::{Program, Recorded, Source},
 };
+use rustc_hash::FxBuildHasher;
 use std::{
     cell::Cell,
     collections::VecDeque,
-    hash::{Hash, Hasher},
+    hash::{BuildHasher, Hash, Hasher},
     ops::Range,
     sync::{
-        Arc, Weak,
+        Weak,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -40,7 +39,8 @@ pub(super) struct Trace {
     uses: Vec<u32>,
     /// The places of each node's inputs, one node after another.
     edges: Vec<u32>,
-    pub inputs: Vec<Input>,
+    /// The places of the computed values.
+    inputs: Vec<u32>,
     /// The run-time numbers.
     pub slots: Vec<u64>,
     /// The slots that hold the starts of slices.
@@ -48,12 +48,6 @@ pub(super) struct Trace {
     pub checks_indices: bool,
     /// How many of the first nodes were asked for.
     asked: usize,
-}
-
-pub(super) struct Input {
-    pub storage: Arc<Storage>,
-    pub bytes: usize,
-    strides: Strides,
 }
 
 struct Traced {
@@ -98,7 +92,7 @@ impl Trace {
             checks_indices: false,
             asked: 0,
         };
-        for root in roots.filter(|root| !matches!(*root.state.lock(), State::Computed(_))) {
+        for root in roots.filter(|root| root.computed().is_none()) {
             trace.visit(root);
         }
         let roots = trace.queue.len();
@@ -132,20 +126,15 @@ impl Trace {
     fn explore(&mut self) -> Result<()> {
         while let Some(value) = self.queue.pop_front() {
             let first_edge = self.edges.len() as u32;
-            let found = match &*value.state.lock() {
-                State::Failed(error) => return Err((**error).clone()),
-                State::Computed(computed) => {
-                    let (storage, strides) = (computed.storage.clone(), computed.strides.clone());
-                    self.inputs.push(Input { storage, bytes: value.bytes(), strides });
+            let found = match value.outcome() {
+                Some(Err(error)) => return Err(error.clone()),
+                Some(Ok(_)) => {
+                    self.inputs.push(self.nodes.len() as u32);
                     Found::Input(self.inputs.len() - 1)
                 }
-                State::Pending(op, inputs) => {
-                    for input in inputs {
-                        let place = self.visit(input);
-                        self.uses[place] += 1;
-                        self.edges.push(place as u32);
-                    }
-                    Found::Op(*op, self.slot(*op, &value, inputs))
+                None => {
+                    let found = value.if_pending(|op, inputs| self.follow(op, &value, inputs));
+                    found.expect("a value is settled only under the device's lock")
                 }
             };
             self.nodes.push(Traced {
@@ -157,6 +146,15 @@ impl Trace {
             });
         }
         Ok(())
+    }
+
+    fn follow(&mut self, op: Op, value: &Value, inputs: &[Value]) -> Found {
+        for input in inputs {
+            let place = self.visit(input);
+            self.uses[place] += 1;
+            self.edges.push(place as u32);
+        }
+        Found::Op(op, self.slot(op, value, inputs))
     }
 
     fn slot(&mut self, op: Op, value: &Value, inputs: &[Value]) -> Option<usize> {
@@ -190,6 +188,18 @@ impl Trace {
         &self.nodes[place].value
     }
 
+    pub fn input(&self, index: usize) -> &Computed {
+        self.input_value(index).computed().expect("an input is computed")
+    }
+
+    pub fn input_value(&self, index: usize) -> &Value {
+        self.value(self.inputs[index] as usize)
+    }
+
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
     /// The bytes of the computed values that only these pending nodes keep alive.
     pub fn pinned_bytes(&self) -> usize {
         let pinned = self.nodes.iter().filter(|node| matches!(node.found, Found::Input(_)) && !node.held);
@@ -202,7 +212,7 @@ impl Trace {
     }
 
     /// All that a plan depends on, word for word, apart from the starts of slices.
-    pub fn key(&self, tag: u64) -> Vec<u64> {
+    pub fn key(&self, tag: u64) -> Key {
         let mut key = Words(Vec::with_capacity(8 * self.nodes.len()));
         key.0.extend([tag, self.edges.len() as u64]);
         key.0.extend(self.edges.chunks(2).map(|pair| u64::from(pair[0]) << 32 | u64::from(pair[pair.len() - 1])));
@@ -212,15 +222,17 @@ impl Trace {
                 .into_iter()
                 .fold(0, |flags, flag| flags << 1 | u64::from(flag));
             key.0.push(flags | (value.dtype as u64) << 8 | (value.rank() as u64) << 16 | (edges.len() as u64) << 24);
-            key.0.extend(value.shape.iter().map(|&size| size as u64));
+            value.shape.iter().for_each(|&size| key.write_usize(size));
             match *found {
-                Found::Input(index) => key.0.extend(self.inputs[index].strides.iter().map(|&stride| stride as u64)),
+                Found::Input(index) => {
+                    self.input(index).strides.iter().for_each(|&stride| key.write_u64(stride as u64))
+                }
                 Found::Op(Op::Scalar(_), _) => Op::Scalar(0).hash(&mut key),
                 Found::Op(Op::Slice { dim, step, .. }, _) => Op::Slice { dim, start: 0, step }.hash(&mut key),
                 Found::Op(op, _) => op.hash(&mut key),
             }
         }
-        key.0
+        Key { hash: FxBuildHasher.hash_one(bytemuck::cast_slice::<u64, u8>(&key.0)), words: key.0 }
     }
 
     /// The planner's input, and the place in the trace of each of its nodes. `varies` is by slot.
@@ -234,7 +246,7 @@ impl Trace {
         let nodes = order.iter().map(|&place| {
             let Traced { ref value, found, ref edges, held, root } = self.nodes[place];
             let source = match found {
-                Found::Input(index) => Source::Input { index, strides: self.inputs[index].strides.clone() },
+                Found::Input(index) => Source::Input { index, strides: self.input(index).strides.clone() },
                 Found::Op(op @ Op::Slice { .. }, slot) => Source::Op { op, slot: slot.filter(|&slot| varies(slot)) },
                 Found::Op(op, slot) => Source::Op { op, slot },
             };
@@ -252,6 +264,19 @@ impl Trace {
             }
         });
         (Program { nodes: nodes.collect() }, order)
+    }
+}
+
+/// It is long, so it is hashed once.
+#[derive(PartialEq, Eq)]
+pub(super) struct Key {
+    hash: u64,
+    words: Vec<u64>,
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
     }
 }
 

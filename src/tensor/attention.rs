@@ -9,6 +9,7 @@ use crate::{
     layout,
     origin::{enter, fail, require},
 };
+use std::borrow::Cow;
 
 /// The keyword arguments of [`scaled_dot_product_attention`].
 #[derive(Clone, Debug, Default)]
@@ -96,7 +97,7 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
     );
     if let Some(mask) = &options.mask {
         q.require_same_device(mask);
-        let scores = [&batch[..], &[*queries, *keys]].concat();
+        let scores = layout::joined(&[&batch, &[*queries, *keys]]);
         let fits = layout::broadcast(&scores, mask.shape()).is_some_and(|common| *common == *scores);
         require!(fits, "the mask {:?} does not broadcast to the scores' {scores:?}", mask.shape());
         require!(!mask.dtype().is_integer(), "the mask must be bool or float, not {}", mask.dtype());
@@ -105,7 +106,10 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
     let _exact = Modes { autocast: None, ..Modes::current() }.apply();
     let scale = options.scale.unwrap_or((*features.max(&1) as f64).sqrt().recip());
     let past = options.causal.then(|| options.past.unwrap_or(0));
-    let [q, k, v] = [&q, &k, &v].map(|x| x.broadcast(&[&batch[..], &x.shape()[x.ndim() - 2..]].concat()));
+    let [q, k, v] = [&*q, &*k, &*v].map(|x| match x.shape().split_at(x.ndim() - 2) {
+        (own, last) if *own != *batch => Cow::Owned(x.broadcast(&layout::joined(&[&batch, last]))),
+        _ => Cow::Borrowed(x),
+    });
     let is_aligned = past.is_none() || (past == Some(0) && queries == keys);
     if options.mask.is_some() || options.dropout != 0.0 || !is_aligned || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
         let (scale, shape) = (q.as_wide(scale), layout::resized(q.shape(), q.ndim() - 1, *v_features));
@@ -117,7 +121,7 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
     let heads = batch.last().copied().unwrap_or(1);
     let [q, k, v] = [q, k, v].map(|x| x.view(&[layout::numel(&batch) / heads, heads, x.size(-2), x.size(-1)]));
     let attention = Attention { causal: options.causal, tf32: Modes::current().tf32, scale: scale.to_bits() };
-    fused(attention, [&q, &k, &v]).view(&[&batch[..], &[*queries, *v_features]].concat())
+    fused(attention, [&q, &k, &v]).view(&layout::joined(&[&batch, &[*queries, *v_features]]))
 }
 
 #[track_caller]
@@ -130,7 +134,7 @@ fn grouped([q, k, v]: [&Tensor; 3], options: AttentionOptions) -> Tensor {
     }
     // With one query, the heads of a group stand as queries of one head, and the keys and values are not copied.
     let regrouped =
-        |x: &Tensor, sizes: [usize; 2]| x.view(&[&x.shape()[..x.ndim() - 3], &sizes, &[x.size(-1)]].concat());
+        |x: &Tensor, sizes: [usize; 2]| x.view(&layout::joined(&[&x.shape()[..x.ndim() - 3], &sizes, &[x.size(-1)]]));
     regrouped(&scaled_dot_product_attention(&regrouped(q, [shared, heads / shared]), k, v, options), [heads, 1])
 }
 

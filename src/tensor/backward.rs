@@ -225,8 +225,11 @@ impl Sum {
         if *gradient.shape() != *node.shape {
             gradient = gradient.to_dtype(gradient.dtype().promote(node.dtype)).sum_to(&node.shape);
         }
-        let gradient = gradient.to_dtype(node.dtype);
-        let whole = self.whole.take().map_or_else(|| gradient.clone(), |earlier| earlier + &gradient);
+        let gradient = gradient.into_dtype(node.dtype);
+        let whole = match self.whole.take() {
+            Some(earlier) => earlier + gradient,
+            None => gradient,
+        };
         anomaly::check_gradient(&self.whole.insert(whole).value);
     }
 

@@ -4,10 +4,11 @@ use super::{Tensor, modes::Modes};
 use crate::{
     DType,
     graph::{Formula, Op, Value},
+    layout,
 };
 
 impl Tensor {
-    /// One node for `formula`, unless a gradient must flow through it.
+    /// One node for `formula`, cast to `dtype`, unless a gradient must flow through it.
     #[track_caller]
     pub(super) fn composite(
         formula: &'static Formula,
@@ -20,7 +21,7 @@ impl Tensor {
             return None;
         }
         let inputs = operands.iter().map(|operand| operand.value.clone()).collect();
-        Some(Tensor::new(Value::record(Op::Formula(formula), inputs, shape.into(), dtype)))
+        Some(Tensor::new(Value::record(Op::Formula(formula), inputs, layout::copied(shape), dtype)))
     }
 }
 

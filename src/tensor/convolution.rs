@@ -174,7 +174,7 @@ impl<'a> Problem<'a> {
         let (x, w) = (input.autocast_down(), weight.autocast_down());
         require_alike(&x, &w);
         require!(x.dtype() != crate::DType::Bool, "bool tensors cannot be convolved. Cast them first");
-        let [x, w] = [x, w].map(|x| if axes == 1 { x.unsqueeze(-2) } else { x });
+        let [x, w] = [x, w].map(|x| if axes == 1 { x.unsqueeze(-2) } else { x.into_owned() });
         let convolution = Convolution {
             stride: pair(&options.stride, "stride", axes, 1),
             padding: options.padding.as_ref().map_or([0; 2], |padding| pair(padding, "padding", axes, 0)),

@@ -59,7 +59,7 @@ impl Tensor {
                 "`{subscripts}` does not name each dimension of {:?}",
                 operand.shape()
             );
-            terms.push(Term { tensor: operand.autocast_down(), labels });
+            terms.push(Term { tensor: operand.autocast_down().into_owned(), labels });
         }
         let sizes = sizes(&terms);
         let output = output_labels(output, &terms, &sizes);

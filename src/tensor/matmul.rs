@@ -4,7 +4,7 @@ use super::{Tensor, modes::Modes};
 use crate::{
     DType, Scalar,
     graph::{Formula, Op, Value},
-    layout::{self, Sizes},
+    layout,
     origin::{enter, fail, require},
 };
 
@@ -37,10 +37,10 @@ impl Tensor {
         let product = if b.ndim() <= 2 {
             a.view(&[layout::numel(&batch) * m, inner]).times(&b.view(&[inner, n]), a.dtype())
         } else {
-            a.broadcast(&[&batch[..], &[m, inner]].concat())
-                .times(&b.broadcast(&[&batch[..], &[inner, n]].concat()), a.dtype())
+            a.broadcast(&layout::joined(&[&batch, &[m, inner]]))
+                .times(&b.broadcast(&layout::joined(&[&batch, &[inner, n]])), a.dtype())
         };
-        product.view(&[&batch[..], rows, columns].concat())
+        product.view(&layout::joined(&[&batch, rows, columns]))
     }
 
     /// The products of `[batch, m, k]` and `[batch, k, n]`. Unlike [`matmul`](Tensor::matmul), it does not broadcast.
@@ -72,7 +72,7 @@ impl Tensor {
     /// `beta · x + alpha · a · b`. With a `beta` of zero, even a NaN in this tensor is ignored.
     #[track_caller]
     pub fn addmm_scaled(&self, a: &Tensor, b: &Tensor, beta: impl Scalar, alpha: impl Scalar) -> Tensor {
-        let (_op, [x, a, b]) = (enter("addmm_scaled"), [self, a, b].map(Tensor::autocast_down));
+        let (_op, [x, a, b]) = (enter("addmm_scaled"), [self, a, b].map(|x| x.autocast_down().into_owned()));
         require_alike(&a, &b);
         require_alike(&x, &a);
         let (left, right) = (a.shape(), b.shape());
@@ -134,8 +134,9 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
             weight.shape()
         )
     };
-    let x = input.view(&[layout::numel(leading), inputs]).autocast_down();
-    let (w, b) = (weight.autocast_down(), bias.map(Tensor::autocast_down));
+    let rows = (leading.len() != 1).then(|| input.view(&[layout::numel(leading), inputs]));
+    let (x, w, b) =
+        (rows.as_ref().unwrap_or(input).autocast_down(), weight.autocast_down(), bias.map(Tensor::autocast_down));
     require_alike(&x, &w);
     if let Some(b) = &b {
         require_alike(&x, b);
@@ -154,7 +155,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
         true => x.value.matmul(&w.value.t(), bias_value, x.dtype(), tf32),
         false => {
             let operands = [&x.value, &w.value].into_iter().chain(bias_value).cloned().collect();
-            Value::record(Op::Formula(&LINEAR), operands, [x.size(0), outputs][..].into(), x.dtype())
+            Value::record(Op::Formula(&LINEAR), operands, layout::copied(&[x.shape()[0], outputs]), x.dtype())
         }
     };
     let recorder =
@@ -162,5 +163,5 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
             .wrt(&x, [&w], |g, [w]| g.times(w, w.dtype()))
             .wrt(weight, [&x], move |g, [x]| g.t().times(x, gradient_dtype));
     let output = bias.into_iter().fold(recorder, |recorder, bias| recorder.through(bias)).done();
-    output.view(&leading.iter().copied().chain([outputs]).collect::<Sizes>())
+    if rows.is_some() { output.view(&layout::joined(&[leading, &[outputs]])) } else { output }
 }

@@ -5,7 +5,7 @@ use crate::{
     DType,
     origin::{enter, require},
 };
-use std::cell::Cell;
+use std::{borrow::Cow, cell::Cell};
 
 #[derive(Clone, Copy)]
 pub(super) struct Modes {
@@ -69,9 +69,9 @@ pub fn allow_tf32<R>(body: impl FnOnce() -> R) -> R {
 impl Tensor {
     /// The operand of an op that autocast runs in half precision.
     #[track_caller]
-    pub(super) fn autocast_down(&self) -> Tensor {
+    pub(super) fn autocast_down(&self) -> Cow<'_, Tensor> {
         let half = Modes::current().autocast.filter(|_| self.dtype().computed_in() == DType::F32);
-        self.to_dtype(half.unwrap_or(self.dtype()))
+        half.map_or(Cow::Borrowed(self), |half| Cow::Owned(self.to_dtype(half)))
     }
 
     /// The dtype that an op gives if autocast runs it in `f32`.

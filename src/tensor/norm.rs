@@ -216,7 +216,7 @@ pub fn layer_norm(
     let eps = input.as_wide(eps);
     let whole = weight.and_then(|weight| normalized_whole(&LAYER_NORM, &[input, &eps, weight], bias));
     let y = whole.unwrap_or_else(|| input.widened().standardized(axes, &eps, Passes::Two).affine(weight, bias));
-    y.to_dtype(input.autocast_up_dtype())
+    y.into_dtype(input.autocast_up_dtype())
 }
 
 /// Divides by `√(mean(x²) + eps)` over the last dimensions, which have `normalized_shape`, then scales by `weight`.
@@ -226,7 +226,7 @@ pub fn rms_norm(input: &Tensor, normalized_shape: impl Shape, weight: Option<&Te
     let eps = input.as_wide(eps);
     let whole = weight.and_then(|weight| normalized_whole(&RMS_NORM, &[input, &eps, weight], None));
     let y = whole.unwrap_or_else(|| input.widened().over_rms(axes, &eps).affine(weight, None));
-    y.to_dtype(input.autocast_up_dtype())
+    y.into_dtype(input.autocast_up_dtype())
 }
 
 /// `(input, eps, weight, bias?)`; likewise `RMS_NORM`.
@@ -249,8 +249,7 @@ fn weighted_axes(operands: &[Tensor]) -> Axes {
 #[track_caller]
 fn normalized_whole(formula: &'static Formula, operands: &[&Tensor; 3], bias: Option<&Tensor>) -> Option<Tensor> {
     let operands: SmallVec<[&Tensor; 4]> = operands.iter().copied().chain(bias).collect();
-    let dtype = operands.iter().fold(operands[1].dtype(), |dtype, operand| dtype.promote(operand.dtype()));
-    Tensor::composite(formula, &operands, operands[0].shape(), dtype)
+    Tensor::composite(formula, &operands, operands[0].shape(), operands[0].autocast_up_dtype())
 }
 
 /// Standardises each of `groups` runs of channels in each sample of `[batch, channels, ..]`. Then scales each channel by

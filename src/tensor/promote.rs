@@ -33,7 +33,7 @@ pub(super) fn floating(dtype: DType) -> DType {
 /// The shape that the tensors broadcast to. They must be on one device.
 #[track_caller]
 pub(super) fn common_shape(tensors: &[&Tensor]) -> Sizes {
-    let mut shape = Sizes::from_slice(tensors[0].shape());
+    let mut shape = layout::copied(tensors[0].shape());
     for tensor in &tensors[1..] {
         tensors[0].require_same_device(tensor);
         let Some(wider) = layout::broadcast(&shape, tensor.shape()) else {
@@ -54,7 +54,7 @@ impl Tensor {
     #[track_caller]
     pub(super) fn adopt(&self, argument: Argument, dtype: DType) -> Tensor {
         match argument {
-            Argument::Tensor(tensor) => tensor.to_dtype(dtype),
+            Argument::Tensor(tensor) => tensor.into_dtype(dtype),
             Argument::Number(number) => Tensor::new(Value::scalar(number, &[], dtype, self.device())),
             Argument::Literal(number) => Tensor::new(Value::constant(Number::Float(number), &[], dtype, self.device())),
         }

@@ -1,6 +1,6 @@
 //! Writing at positions that a tensor holds. Each op gives a new value, and indices are checked as those that read are.
 
-use super::{Dim, Operand, Tensor, arguments::Argument, matmul::require_alike};
+use super::{Dim, Operand, Tensor, arguments::Argument, matmul::require_alike, view::Region};
 use crate::{
     Scalar,
     layout::resized,
@@ -51,7 +51,7 @@ impl Tensor {
             source.shape(),
             self.shape()
         );
-        let corner = |sizes: &[usize]| sizes.iter().map(|&size| 0..size).collect::<Vec<_>>();
+        let corner = |sizes: &[usize]| sizes.iter().map(|&size| 0..size).collect::<Region>();
         let reached = corner(&resized(flat.shape(), dim, base.shape()[dim]));
         let written = write(&base.within(&reached), dim, &flat, &values.within(&corner(flat.shape())));
         if written.shape() == base.shape() { written.view(self.shape()) } else { base.assigned(reached, &written) }

@@ -17,7 +17,7 @@ use std::sync::{
 /// Where `backward` leaves a gradient.
 pub(crate) type GradCell = Mutex<Option<Tensor>>;
 
-pub(super) type Edges = SmallVec<[Edge; 2]>;
+pub(super) type Edges = Vec<Edge>;
 
 pub(super) struct TapeNode {
     pub shape: Sizes,
@@ -154,6 +154,7 @@ impl Recorder {
     fn edge(mut self, operand: &Tensor, rule: impl FnOnce(&Value) -> Rule) -> Recorder {
         if let Some(parent) = operand.tape.as_ref().filter(|_| self.is_on) {
             parent.free_if_spent(6);
+            self.edges.reserve_exact(2usize.saturating_sub(self.edges.len()));
             self.edges.push(Edge { parent: parent.clone(), rule: rule(&self.result.value) });
         }
         self
@@ -230,7 +231,7 @@ impl TapeNode {
 
     fn new(value: &Value, edges: Edges, sink: Option<Arc<GradCell>>) -> Arc<TapeNode> {
         let (sequence, edges) = (SEQUENCE.fetch_add(1, Ordering::Relaxed), Mutex::new(Some(Arc::new(edges))));
-        let (shape, dtype, tf32) = (value.shape.clone(), value.dtype, Modes::current().tf32);
+        let (shape, dtype, tf32) = (layout::copied(&value.shape), value.dtype, Modes::current().tf32);
         Arc::new(TapeNode { shape, dtype, origin: Origin::current(), sequence, tf32, sink, edges })
     }
 

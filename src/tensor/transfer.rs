@@ -54,6 +54,12 @@ impl Tensor {
         Tensor::record(cast).through(self).done()
     }
 
+    /// `to_dtype`, which clones no handle if there is nothing to do.
+    #[track_caller]
+    pub(super) fn into_dtype(self, dtype: DType) -> Tensor {
+        if dtype == self.dtype() { self } else { self.to_dtype(dtype) }
+    }
+
     /// Halves as `f32`, for a composition that must round only once.
     #[track_caller]
     pub(crate) fn widened(&self) -> Tensor {

@@ -9,7 +9,11 @@ use crate::{
     layout::{self, Sizes},
     origin::{enter, fail, require},
 };
+use smallvec::SmallVec;
 use std::{borrow::Borrow, ops::Range};
+
+/// A range of positions in each dimension.
+pub(super) type Region = SmallVec<[Range<usize>; 4]>;
 
 impl Tensor {
     /// The elements in row-major order, in another shape. One size may be -1, and is then inferred.
@@ -40,7 +44,7 @@ impl Tensor {
         if self.shape() == shape {
             return self.clone();
         }
-        let own = Sizes::from_slice(self.shape());
+        let own = layout::copied(self.shape());
         Tensor::record(self.value.reshape(shape)).linear(self, move |g| g.view(&own)).done()
     }
 
@@ -105,7 +109,7 @@ impl Tensor {
     /// Adds a dimension of size one.
     #[track_caller]
     pub fn unsqueeze(&self, dim: impl Dim) -> Tensor {
-        let (_op, mut shape) = (enter("unsqueeze"), Sizes::from_slice(self.shape()));
+        let (_op, mut shape) = (enter("unsqueeze"), layout::copied(self.shape()));
         shape.insert(self.axis_among(dim, self.ndim() + 1), 1);
         self.view(&shape)
     }
@@ -116,7 +120,7 @@ impl Tensor {
         let (_op, start, end) = (enter("flatten"), self.axis(start), self.axis(end));
         require!(start <= end, "dimension {start} of {:?} comes after dimension {end}", self.shape());
         let shape = if self.ndim() == 0 { &[1] } else { self.shape() };
-        self.view(&[&shape[..start], &[layout::numel(&shape[start..=end])], &shape[end + 1..]].concat())
+        self.view(&layout::joined(&[&shape[..start], &[layout::numel(&shape[start..=end])], &shape[end + 1..]]))
     }
 
     /// Reverses the order along each of `dims`.
@@ -180,6 +184,9 @@ impl Tensor {
         let (_op, (region, shape)) = (enter("slice_assign"), self.region(ranges));
         let value = self.adopt(value.argument(), self.dtype());
         self.require_same_device(&value);
+        if value.shape() == &shape[..] && shape.len() == region.len() {
+            return self.assigned(region, &value);
+        }
         let spare = value.shape().iter().take(value.ndim().saturating_sub(shape.len())).take_while(|&&size| size == 1);
         let trimmed = value.view(&value.shape()[spare.count()..]);
         require!(
@@ -194,7 +201,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(super) fn assigned(&self, region: Vec<Range<usize>>, source: &Tensor) -> Tensor {
+    pub(super) fn assigned(&self, region: Region, source: &Tensor) -> Tensor {
         let (starts, part) = (region.iter().map(|range| range.start).collect::<Sizes>(), region.clone());
         Tensor::record(self.value.assign(&starts, &source.value))
             .linear(source, move |g| g.within(&part))
@@ -209,10 +216,10 @@ impl Tensor {
 
     /// A range for each dimension, and the shape without those that were dropped.
     #[track_caller]
-    fn region(&self, ranges: impl Ranges) -> (Vec<Range<usize>>, Sizes) {
+    fn region(&self, ranges: impl Ranges) -> (Region, Sizes) {
         let selections = ranges.selections();
         require!(selections.len() <= self.ndim(), "{} ranges are too many for {:?}", selections.len(), self.shape());
-        let (mut region, mut shape) = (Vec::new(), Sizes::new());
+        let (mut region, mut shape) = (Region::new(), Sizes::new());
         for (dim, &size) in self.shape().iter().enumerate() {
             let from_end = |position: i64| if position < 0 { position + size as i64 } else { position };
             region.push(match selections.get(dim).copied().unwrap_or(Selection::Between(None, None)) {
