@@ -69,26 +69,46 @@ template <class T, int LANES> union Vector {
     T lanes[LANES];
 };
 
+// A streamed line is the first to leave the caches. Words under 8 bytes are always kept.
+enum Caching { KEPT, STREAMED };
+
+template <class W> INLINE void load_streamed(W& to, const W* from) { to = *from; }
+INLINE void load_streamed(uint2& to, const uint2* from) {
+    asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(to.x), "=r"(to.y) : "l"(from));
+}
+INLINE void load_streamed(uint4& to, const uint4* from) {
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
+}
+
+template <class W> INLINE void store_streamed(W* to, W x) { *to = x; }
+INLINE void store_streamed(uint2* to, uint2 x) {
+    asm volatile("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(x.x), "r"(x.y) : "memory");
+}
+INLINE void store_streamed(uint4* to, uint4 x) {
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
 // In pieces of up to 16 bytes, each of which is also written to `copy` if KEEP.
-template <bool KEEP, class R, int LANES, class T> INLINE void load_pieces(R (&to)[LANES], const T* from, T* copy) {
+template <Caching CACHING, bool KEEP, class R, int LANES, class T> INLINE void load_pieces(R (&to)[LANES], const T* from, T* copy) {
     constexpr int PIECE = sizeof(T) * LANES > 16 ? 16 / sizeof(T) : LANES;
     typedef typename Vector<T, PIECE>::Whole Whole;
 #pragma unroll
     for (int start = 0; start < LANES; start += PIECE) {
         Vector<T, PIECE> vector;
-        vector.whole = *(const Whole*)(from + start);
+        if constexpr (CACHING == STREAMED) load_streamed(vector.whole, (const Whole*)(from + start));
+        else vector.whole = *(const Whole*)(from + start);
         if constexpr (KEEP) *(Whole*)(copy + start) = vector.whole;
 #pragma unroll
         for (int lane = 0; lane < PIECE; ++lane) to[start + lane] = widen(vector.lanes[lane]);
     }
 }
 
-template <class R, int LANES, class T> INLINE void load_vector(R (&to)[LANES], const T* from) {
-    load_pieces<false>(to, from, (T*)nullptr);
+template <Caching CACHING, class R, int LANES, class T> INLINE void load_vector(R (&to)[LANES], const T* from) {
+    load_pieces<CACHING, false>(to, from, (T*)nullptr);
 }
 
 template <class R, int LANES, class T> INLINE void load_and_keep(R (&to)[LANES], const T* from, T* copy) {
-    load_pieces<true>(to, from, copy);
+    load_pieces<KEPT, true>(to, from, copy);
 }
 
 // The shared memory that the launch asked for, from a byte offset.
@@ -97,11 +117,13 @@ template <class T> INLINE T* shared(int offset) {
     return (T*)((u8*)shared_vectors + offset);
 }
 
-template <class R, int LANES, class T> INLINE void store_vector(T* to, const R (&from)[LANES]) {
+template <Caching CACHING, class R, int LANES, class T> INLINE void store_vector(T* to, const R (&from)[LANES]) {
     Vector<T, LANES> vector;
 #pragma unroll
     for (int lane = 0; lane < LANES; ++lane) put(vector.lanes[lane], from[lane]);
-    *(typename Vector<T, LANES>::Whole*)to = vector.whole;
+    auto* whole = (typename Vector<T, LANES>::Whole*)to;
+    if constexpr (CACHING == STREAMED) store_streamed(whole, vector.whole);
+    else *whole = vector.whole;
 }
 
 // From sm_90 on, a kernel may be launched while the one before it still runs. It must then wait before its first access.

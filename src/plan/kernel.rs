@@ -27,7 +27,7 @@ pub(crate) struct Kernel {
 pub(crate) enum Domain {
     /// A single row, as long as the extent.
     Flat,
-    /// As many rows as the extent. Column partials cut them into `chunks` runs of equal length, the last perhaps less.
+    /// As many rows as the extent. Column partials deal them out to `chunks` sets, as the back end likes.
     Grid { columns: usize, chunks: Option<usize> },
 }
 

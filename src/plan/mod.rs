@@ -11,6 +11,8 @@ mod index;
 mod keep;
 mod kernel;
 mod library;
+#[cfg(feature = "cuda")]
+mod locality;
 mod lodge;
 mod lower;
 mod matmul;
@@ -27,6 +29,8 @@ pub(crate) use index::{Atom, Index, Var};
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use kernel::Pass;
 pub(crate) use kernel::{Class, Domain, Effect, Instr, Kernel, Reg, Store};
+#[cfg(feature = "cuda")]
+pub(crate) use locality::Locality;
 pub(crate) use program::{Program, Recorded, Source};
 pub(crate) use ragged::{Families, Variant};
 
@@ -47,6 +51,8 @@ pub(crate) struct Capabilities {
     pub multiprocessors: Option<usize>,
     /// The longest row that stays in registers between its reductions.
     pub resident_row: usize,
+    /// What a GPU's cache keeps of one step for the next, if its kernels can make use of that.
+    pub cache_bytes: usize,
     /// The most tensors that one kernel can read and write: at least five.
     pub kernel_tensors: usize,
     /// A longer block is several buffers of this length, and nothing may lie across two.
@@ -70,6 +76,7 @@ impl Capabilities {
         fuse: true,
         multiprocessors: None,
         resident_row: 16384,
+        cache_bytes: usize::MAX,
         kernel_tensors: usize::MAX,
         buffer_bytes: usize::MAX,
         f64: true,
@@ -98,7 +105,7 @@ pub(crate) struct Plan {
     pub steps: Vec<Step>,
     /// Where each storage of a [`Place`] is.
     pub sites: Vec<Site>,
-    #[cfg_attr(not(any(test, feature = "wgpu")), expect(dead_code, reason = "only wgpu binds buffers"))]
+    #[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "only GPUs ask"))]
     pub storage_bytes: Vec<usize>,
     pub outputs: Vec<Output>,
     pub arena_bytes: usize,
@@ -107,6 +114,8 @@ pub(crate) struct Plan {
     pub ragged: Option<Variant>,
     /// A bit for each length at which it unrolls a reduction.
     unrolled: u64,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA's kernels take hints"))]
+    cache_bytes: usize,
 }
 
 /// A single `f32`, such as a loss, that is ready in the first half of a chain of steps.

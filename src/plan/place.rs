@@ -92,6 +92,7 @@ pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Store
         early_output: None,
         ragged: None,
         unrolled: 0,
+        cache_bytes: device.cache_bytes,
     }
 }
 

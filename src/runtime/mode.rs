@@ -15,6 +15,9 @@ pub(crate) enum Mode {
     /// The same, as if every size were known to vary.
     #[cfg(test)]
     Ragged,
+    /// Fused, as if nothing fitted the device's cache.
+    #[cfg(test)]
+    Uncached,
 }
 
 static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
@@ -55,6 +58,8 @@ impl Mode {
             }
             #[cfg(test)]
             Mode::Ragged => Capabilities { ragged: true, unrolled: 1 << 2, ..Mode::GpuShaped.apply(capabilities) },
+            #[cfg(test)]
+            Mode::Uncached => Capabilities { cache_bytes: 1, ..capabilities },
         }
     }
 }

@@ -164,7 +164,8 @@ fn propagate(
         let gradient = sum.total(&node);
         visit(&node, &gradient);
         let mut joint = None;
-        for Edge { parent, rule } in edges.iter().flat_map(|edges| edges.iter()) {
+        // The first operand is mostly the activation. Made last, its gradient is still cached when the next rule reads it.
+        for Edge { parent, rule } in edges.iter().flat_map(|edges| edges.iter().rev()) {
             if only.is_some_and(|only| !only.contains(&parent.sequence)) {
                 continue;
             }

@@ -11,16 +11,15 @@ use std::collections::BTreeSet;
 const H200: Target = Target { multiprocessors: 132, shared_bytes: 223 << 10 };
 
 pub(super) fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
-    let steps = plans.into_iter().flat_map(|plan| plan.steps);
-    steps
-        .filter_map(|step| {
-            if let Work::Kernel(kernel, members) = step.work {
-                Some(generate(&kernel, &members, H200).source)
-            } else {
-                None
+    let mut sources = BTreeSet::new();
+    for plan in plans {
+        for (step, locality) in plan.steps.iter().zip(plan.localities()) {
+            if let Work::Kernel(kernel, members) = &step.work {
+                sources.insert(generate(kernel, members, locality, H200).source);
             }
-        })
-        .collect()
+        }
+    }
+    sources
 }
 
 fn compile_all(sources: &BTreeSet<String>, architectures: &[u32]) {
@@ -55,9 +54,26 @@ fn a_small_table_is_read_and_added_to_by_tiles() {
 }
 
 #[test]
-fn one_source_serves_every_batch_size() {
+fn one_source_serves_the_batches_that_fit_the_cache_and_one_those_that_do_not() {
     let softmax = |rows| gpu_plan(&[&(input(&[rows, 768]) * 2.0).softmax(-1)]);
-    assert_eq!(sources([1000, 1001, 4096].map(softmax)).len(), 1);
+    for sizes in [[1000, 1001, 3000], [4096, 4097, 10_000]] {
+        assert_eq!(sources(sizes.map(softmax)).len(), 1);
+    }
+}
+
+#[test]
+fn large_kernels_start_where_the_last_one_ended_and_stream_what_is_not_needed_next() {
+    let (x, weight) = (input(&[16384, 1024]), input(&[1024, 1024]));
+    let product = x.matmul(&weight);
+    let centred = &product - product.mean_dim(0);
+    drop(product);
+    let result = centred.matmul(&weight);
+    drop(centred);
+    let plan = gpu_plan(&[&result]);
+    let large = plan.steps.iter().zip(plan.localities()).filter(|(step, _)| step.bytes >= GPU.cache_bytes);
+    let large: Vec<_> = large.map(|(_, locality)| (locality.reversed, locality.streamed.len())).collect();
+    // The sums keep the product for the map, which is the last to read it.
+    assert_eq!(large, [(false, 0), (true, 0), (false, 1), (false, 0)]);
 }
 
 #[test]
@@ -114,7 +130,8 @@ fn nvrtc_compiles_each_kind_of_kernel_in_every_dtype() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_kernels_of_random_programs() {
     let plan = |seed: u64| {
-        let capabilities = Capabilities { ragged: seed % 2 == 1, ..GPU };
+        let capabilities =
+            Capabilities { ragged: seed % 2 == 1, cache_bytes: if seed % 4 == 0 { 1 } else { GPU.cache_bytes }, ..GPU };
         crate::plan::Families::new().plan(&super::random_programs::gradients_of(seed), capabilities)
     };
     compile_all(&sources((0..20).map(plan)), &[90]);

@@ -17,8 +17,13 @@ use crate::{
 };
 
 /// An H200 with cuDNN.
-const GPU: Capabilities =
-    Capabilities { multiprocessors: Some(132), resident_row: 8192, half_matmul: true, ..Capabilities::CPU };
+const GPU: Capabilities = Capabilities {
+    multiprocessors: Some(132),
+    resident_row: 8192,
+    cache_bytes: 30 << 20,
+    half_matmul: true,
+    ..Capabilities::CPU
+};
 
 /// A computed tensor of this shape, which a plan takes as an input.
 fn input(shape: &[usize]) -> Tensor {

@@ -49,6 +49,8 @@ pub(super) struct Context {
     pub multiprocessors: usize,
     /// The most that one block can ask for.
     pub shared_bytes: usize,
+    /// Of L2.
+    pub cache_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +86,7 @@ impl Context {
                 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            cache_bytes: attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
         })
     }
 
@@ -170,6 +173,16 @@ impl Stream {
         ))?;
         // SAFETY: the driver keeps `count` nodes there until the next call on the stream.
         Ok((0..count).map(|at| unsafe { *nodes.add(at) }).collect())
+    }
+
+    /// While recording: whether the next launch would follow kernels alone. A library's call may end in something else.
+    pub fn follows_kernels(self) -> Outcome<bool> {
+        const KERNEL: sys::CUgraphNodeType = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
+        let nodes = self.frontier()?;
+        nodes.iter().try_fold(!nodes.is_empty(), |all, &node| {
+            let mut kind = KERNEL;
+            driver!(cuGraphNodeGetType(node, &mut kind)).map(|()| all && kind == KERNEL)
+        })
     }
 
     /// While recording: makes the next launch follow just these nodes.

@@ -83,9 +83,9 @@ impl Compiled {
         let Context { multiprocessors, shared_bytes, .. } = *cuda.context;
         let target = Target { multiprocessors, shared_bytes: shared_bytes - RESERVED_SHARED_BYTES };
         let (mut kernels, mut calls) = (Vec::new(), Vec::new());
-        for step in &plan.steps {
+        for (step, locality) in plan.steps.iter().zip(plan.localities()) {
             match &step.work {
-                Work::Kernel(kernel, members) => kernels.push(codegen::generate(kernel, members, target)),
+                Work::Kernel(kernel, members) => kernels.push(codegen::generate(kernel, members, locality, target)),
                 Work::Call(call) => calls.push(call),
             }
         }
@@ -139,15 +139,12 @@ impl Compiled {
 
     /// With nothing but the edges from each step to the next, a graph runs with the shortest gaps.
     fn record_chain(&self, stream: Stream, bindings: &Bindings) -> Outcome {
-        let mut follows_generated = false;
-        for (index, launcher) in self.launchers.iter().enumerate() {
-            self.launch_on(stream, index, bindings, follows_generated)?;
-            follows_generated = matches!(launcher, Launcher::Kernel(..));
+        for index in 0..self.launchers.len() {
+            self.launch_on(stream, index, bindings, stream.follows_kernels()?)?;
             if let Some((early, post)) = self.plan.early_output.zip(self.post.as_ref())
                 && early.step == index
             {
                 post.launch(stream, [1, 1], 1, &mut [bindings.address(early.place), self.cuda.mailbox.address()])?;
-                follows_generated = false;
             }
         }
         Ok(())
@@ -173,9 +170,7 @@ impl Compiled {
             let mut earlier =
                 step.after.iter().copied().chain(last_user).inspect(|&earlier| is_followed[earlier] = true);
             stream.set_frontier(&mut nodes_of(&ends, &mut earlier))?;
-            let is_generated = |&step: &usize| matches!(self.launchers[step], Launcher::Kernel(..));
-            let follows_generated = !step.after.is_empty() && step.after.iter().all(is_generated);
-            self.launch_on(stream, index, bindings, follows_generated)?;
+            self.launch_on(stream, index, bindings, stream.follows_kernels()?)?;
             ends.push(stream.frontier()?);
         }
         // A recording must end with all its branches joined.

@@ -55,21 +55,6 @@ pub(super) struct Cuda {
     failure: OnceLock<Error>,
 }
 
-/// What a GPU with this many multiprocessors can do, given a version of cuDNN or none.
-pub(crate) fn capabilities(architecture: u32, multiprocessors: usize, cudnn: Option<usize>) -> Capabilities {
-    let cudnn = cudnn.filter(|_| architecture >= 80).unwrap_or(0);
-    Capabilities {
-        multiprocessors: Some(multiprocessors),
-        resident_row: RESIDENT_ROW,
-        half_matmul: true,
-        // The attention of 9.10.0 and 9.10.1 is known to be wrong.
-        attention: cudnn >= 90000 && !matches!(cudnn, 91000 | 91001),
-        ragged_attention_grad: cudnn > 91500,
-        convolution: cudnn >= 90000,
-        ..Capabilities::CPU
-    }
-}
-
 /// A launcher that shows each rank one GPU still numbers the ranks of the machine.
 pub(super) fn ordinal_for(rendezvous: &Rendezvous) -> usize {
     nccl::announce(&rendezvous.address);
@@ -120,11 +105,20 @@ impl Backend for Cuda {
     }
 
     fn capabilities(&self) -> Capabilities {
-        capabilities(
-            self.context.architecture,
-            self.context.multiprocessors,
-            self.cudnn.as_ref().map(|cudnn| cudnn.version),
-        )
+        let Context { architecture, multiprocessors, cache_bytes, .. } = *self.context;
+        let cudnn = self.cudnn.as_ref().filter(|_| architecture >= 80).map_or(0, |cudnn| cudnn.version);
+        Capabilities {
+            multiprocessors: Some(multiprocessors),
+            resident_row: RESIDENT_ROW,
+            // A large GPU's cache has two halves, and what is read through both is kept in both.
+            cache_bytes: cache_bytes / 2,
+            half_matmul: true,
+            // The attention of 9.10.0 and 9.10.1 is known to be wrong.
+            attention: cudnn >= 90000 && !matches!(cudnn, 91000 | 91001),
+            ragged_attention_grad: cudnn > 91500,
+            convolution: cudnn >= 90000,
+            ..Capabilities::CPU
+        }
     }
 
     fn allocator(&self) -> Box<dyn Allocator> {

@@ -103,6 +103,12 @@ fn general_kernels_agree_with_eager_ones() {
 }
 
 #[test]
+fn kernels_that_outgrow_the_cache_agree_with_eager_ones() {
+    let device = Device::best();
+    Subject::new(Mode::Uncached, device).check(4000..if matches!(device, Device::Cuda(_)) { 4016 } else { 4001 });
+}
+
+#[test]
 fn eager_programs_agree_across_devices() {
     Subject::new(Mode::Eager, Device::best()).check(2000..2003);
 }

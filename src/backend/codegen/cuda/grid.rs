@@ -3,7 +3,7 @@
 use super::{Printer, Schedule, folder, identity, register};
 use crate::plan::{Class, Domain, Effect, Instr, Pass, Reg, Store, Var};
 
-/// A tile that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
+/// A block that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
 const PREFETCHED_ROUNDS: usize = 2;
 /// What each thread must have in flight to keep the memory busy.
 const BYTES_IN_FLIGHT: usize = 64;
@@ -43,7 +43,7 @@ impl Printer<'_> {
             && self.members.iter().map(|member| member.extent * columns).sum::<usize>() <= PREFETCHED_ELEMENTS
         {
             let row = format!("block * {height} + threadIdx.x / {width}");
-            self.prefetch(&row, "extent", &format!("(I)threadIdx.x % {width}"), Some(columns / lanes));
+            self.prefetch(&row, &format!("(I)threadIdx.x % {width}"), Some(columns / lanes));
         }
         emit!(self, "wait_for_earlier_kernels();");
     }
@@ -102,27 +102,33 @@ impl Printer<'_> {
                     identity(fold, dtype)
                 ));
             }
-            emit!(self, "const I start = (I)blockIdx.y * (I)p.words[1], end = lesser(extent, start + (I)p.words[1]);");
+            // The blocks take turns at the rows, and so go through memory together.
+            emit!(self, "const I start = (I)blockIdx.y * {height}, round = (I)gridDim.y * {height};");
         }
+        let is_reversed = self.locality.reversed && has_partials;
+        let row_at = |turn: &str| if is_reversed { format!("extent - 1 - ({turn})") } else { turn.to_owned() };
         if has_partials && is_tiled {
             if self.rows_in_flight() > 1 {
                 self.hoist_columns(&mut passes[0], limit);
             }
             limit = None;
             emit!(self, "#pragma unroll {}", self.rows_in_flight());
-            emit!(self, "for (I row = first < {all_vectors} ? start + y : end; row < end; row += {height}) {{");
+            emit!(self, "for (I turn = first < {all_vectors} ? start + y : extent; turn < extent; turn += round) {{");
+            emit!(self, "const I row = {};", row_at("turn"));
             if self.rows_in_flight() == 1 {
-                emit!(self, "const I ahead = row + {};", PREFETCHED_ROUNDS * height);
-                self.prefetch("ahead", "end", "first", None);
+                self.prefetch(&row_at(&format!("turn + {PREFETCHED_ROUNDS} * round")), "first", None);
             }
         } else {
             match has_partials {
-                true => emit!(self, "for (I top = start; top < end; top += {height}) {{"),
-                false => emit!(self, "const I top = block * {height}, end = extent;"),
+                true => emit!(self, "for (I top = start; top < extent; top += round) {{"),
+                false => emit!(self, "const I top = block * {height};"),
             }
             // Threads past the last row redo it without storing, so that all reach the barriers.
-            emit!(self, "live = top + y < end;");
-            emit!(self, "const I row = live ? top + y : end - 1;");
+            emit!(self, "live = top + y < extent;");
+            emit!(self, "const I row = {};", row_at("live ? top + y : extent - 1"));
+            if has_partials && !loops {
+                self.prefetch(&row_at(&format!("top + y + {PREFETCHED_ROUNDS} * round")), "first", limit);
+            }
         }
 
         for (phase, pass) in passes.iter().enumerate() {
@@ -191,8 +197,8 @@ impl Printer<'_> {
         }
     }
 
-    fn prefetch(&mut self, row: &str, end: &str, first: &str, limit: Option<usize>) {
-        emit!(self, "if (const I row = {row}; row < {end}) {{");
+    fn prefetch(&mut self, row: &str, first: &str, limit: Option<usize>) {
+        emit!(self, "if (const I row = {row}; (U)row < (U)extent) {{");
         self.open_vectors(first, limit);
         for value in self.kernel.values.iter().filter(|value| value.class == Class::Element) {
             if let Instr::Load { argument, address } = &value.instr

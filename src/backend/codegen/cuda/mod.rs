@@ -11,7 +11,7 @@ use super::{
 use crate::{
     DType,
     graph::{Fold, MapOp},
-    plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member, Pass, Place, Reg, Store, Var},
+    plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Locality, Member, Pass, Place, Reg, Store, Var},
 };
 use grid::Kept;
 use std::fmt::Write;
@@ -58,6 +58,7 @@ struct Printer<'a> {
     members: &'a [Member],
     schedule: Schedule,
     tiling: Option<Tiling>,
+    locality: Locality,
     kept: Vec<Kept>,
     /// By register: whether it may differ among a vector's lanes.
     differs: Vec<bool>,
@@ -66,15 +67,18 @@ struct Printer<'a> {
     depth: usize,
 }
 
-pub(crate) fn generate(kernel: &Kernel, members: &[Member], target: Target) -> Generated {
+pub(crate) fn generate(kernel: &Kernel, members: &[Member], mut locality: Locality, target: Target) -> Generated {
     let (mut schedule, tiling) = (Schedule::new(kernel, members), Tiling::choose(kernel, members, target));
     if let Some(Tiling::Add { lanes, table, .. }) = tiling {
         let (unroll, width) = (ADDED_COLUMNS, table.tile / ADDED_COLUMNS);
         schedule = Schedule { lanes, unroll, width, height: ADDING_THREADS / width, ..schedule };
     }
+    // Tiles have an order of their own. They read their operands many times, as the passes along a long row do.
+    locality.reversed &= tiling.is_none();
+    locality.streamed.retain(|_| tiling.is_none() && !schedule.loops);
     let (kept, differs, text) = (Vec::new(), Vec::new(), String::new());
     let numbers = Numbers::new(kernel);
-    let mut printer = Printer { kernel, members, schedule, tiling, kept, differs, numbers, text, depth: 1 };
+    let mut printer = Printer { kernel, members, schedule, tiling, locality, kept, differs, numbers, text, depth: 1 };
     printer.set_lanes(schedule.lanes);
     let shared_bytes = match (kernel.domain, tiling) {
         (_, Some(Tiling::Add { table, .. })) => 4 * table.rows * table.tile,
@@ -129,7 +133,7 @@ impl Printer<'_> {
         }
     }
 
-    /// Names the kernel's arguments. The words are the fault table, a count, the arguments that all members
+    /// Names the kernel's arguments. The words are the fault table, the number of members, the arguments that they all
     /// share, and for each member the end of its blocks, its extent and its other arguments. A general kernel's numbers follow.
     fn parameters(&mut self) -> (Vec<Word>, [usize; 2]) {
         let (kernel, members, Schedule { lanes, width, height, .. }) = (self.kernel, self.members, self.schedule);
@@ -143,12 +147,8 @@ impl Printer<'_> {
                 .map(|pair| Word::Address(*pair.0))
                 .collect()
         };
-        let (count, per_block) = match kernel.domain {
-            Domain::Flat => (members.len(), lanes * width),
-            Domain::Grid { chunks: None, .. } => (members.len(), height),
-            Domain::Grid { chunks: Some(chunks), .. } => (members[0].extent.div_ceil(chunks), 1),
-        };
-        let mut words = [vec![Word::Faults, Word::Number(count)], addresses(&members[0], true)].concat();
+        let per_block = if kernel.domain == Domain::Flat { lanes * width } else { height };
+        let mut words = [vec![Word::Faults, Word::Number(members.len())], addresses(&members[0], true)].concat();
         let (table, mut blocks) = (words.len(), [0, 1]);
         for member in members {
             blocks[0] += match self.tiling {
@@ -171,7 +171,11 @@ impl Printer<'_> {
         if kernel.is_general {
             emit!(self, "constexpr int numbers = {};", words.len());
         }
-        emit!(self, "I block = blockIdx.x;");
+        let has_partials = matches!(kernel.domain, Domain::Grid { chunks: Some(_), .. });
+        match self.locality.reversed && !has_partials {
+            true => emit!(self, "I block = gridDim.x - 1 - blockIdx.x;"),
+            false => emit!(self, "I block = blockIdx.x;"),
+        }
         emit!(self, "int member = 0;");
         if members.len() > 1 {
             emit!(self, "for (int last = (int)p.words[1] - 1; member < last;) {{");
@@ -378,13 +382,17 @@ impl Printer<'_> {
         dtype.is_half() && choices.all(|choice| choice.dtype == dtype || choice.instr == Instr::Constant(0))
     }
 
+    fn caching(&self, argument: usize) -> &'static str {
+        if self.locality.streamed.contains(&argument) { "STREAMED" } else { "KEPT" }
+    }
+
     fn load_vector(&mut self, reg: Reg, argument: usize, first: &str) {
         let Some(&Kept { offset, is_filled, .. }) = self.kept.iter().find(|kept| kept.reg == reg) else {
-            return emit!(self, "load_vector(v{reg}[u], a{argument} + {first});");
+            return emit!(self, "load_vector<{}>(v{reg}[u], a{argument} + {first});", self.caching(argument));
         };
         let copy = format!("shared<{}>({offset}) + vector * {}", self.kernel.arguments[argument], self.schedule.lanes);
         match is_filled {
-            true => emit!(self, "load_vector(v{reg}[u], {copy});"),
+            true => emit!(self, "load_vector<KEPT>(v{reg}[u], {copy});"),
             false => emit!(self, "load_and_keep(v{reg}[u], a{argument} + {first}, {copy});"),
         }
     }
@@ -410,7 +418,7 @@ impl Printer<'_> {
             (Effect::Element, Some(first)) => {
                 emit!(self, "{} o{argument}[{lanes}];", register(self.kernel.values[value].dtype));
                 self.each_lane(&format!("o{argument}[l] = {element};"));
-                emit!(self, "store_vector(a{argument} + {first}, o{argument});");
+                emit!(self, "store_vector<{}>(a{argument} + {first}, o{argument});", self.caching(argument));
             }
             (Effect::Element, None) => self.each_lane(&format!("put({target}, {element});")),
             (Effect::Scatter { mask, add }, _) => {
