@@ -161,6 +161,10 @@ impl Kernel {
         self.stores.iter().any(|store| store.argument == argument)
     }
 
+    pub fn scatters(&self) -> bool {
+        self.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }))
+    }
+
     pub fn reduces_rows(&self) -> bool {
         self.values.iter().any(|value| matches!(value.instr, Instr::Reduce(..)))
     }

@@ -4,7 +4,7 @@
 //! kernels that read inputs alone move up, and the kernels that follow the last library call move down.
 
 use super::{
-    Capabilities, Domain, Effect, Kernel, Member, Step, Work,
+    Capabilities, Domain, Kernel, Member, Step, Work,
     tasks::{Role, Storage},
 };
 use rustc_hash::FxHashMap;
@@ -40,11 +40,6 @@ fn packs_well(kernel: &Kernel) -> bool {
     !matches!(kernel.domain, Domain::Grid { chunks: Some(_), .. })
 }
 
-fn scatters(step: &Step) -> bool {
-    let Work::Kernel(kernel, _) = &step.work else { return false };
-    kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }))
-}
-
 /// The host may be waiting for it, as it does for a loss.
 fn gives_a_number(step: &Step, storages: &[Storage]) -> bool {
     let mut written =
@@ -72,7 +67,8 @@ fn tail_heights(steps: &[Step], storages: &[Storage], device: Capabilities) -> V
         let reads = step.work.accesses().into_iter().filter(|access| !access.1).map(|(place, _)| place.storage);
         let held: Vec<usize> = reads.filter(|&at| storages[at].role == Role::Temporary && !counted[at]).collect();
         // A CPU's threads do better with a scatter each than with a part of every row, and by now memory is past its peak.
-        let is_free = !device.is_gpu() && id > last_call && scatters(step);
+        let is_free =
+            !device.is_gpu() && id > last_call && matches!(&step.work, Work::Kernel(kernel, _) if kernel.scatters());
         let bytes: usize = if is_free { 0 } else { held.iter().map(|&at| storages[at].bytes).sum() };
         let can_join = matches!(&step.work, Work::Kernel(kernel, _) if packs_well(kernel));
         if heights[id].is_some() && can_join && bytes <= room && !(2 * id < last_call && gives_a_number(step, storages))

@@ -258,9 +258,7 @@ fn large_scatters_on_the_cpu_share_a_launch() {
     Tensor::cat(&sides, 1).softmax(1).square().sum().backward();
     let plan = Plan::new(&program_of(&[&table.grad().unwrap()]), Capabilities::CPU);
     let scatters = plan.steps.iter().filter_map(|step| match &step.work {
-        Work::Kernel(kernel, members) if matches!(kernel.stores[0].effect, crate::plan::Effect::Scatter { .. }) => {
-            Some(members.len())
-        }
+        Work::Kernel(kernel, members) if kernel.scatters() => Some(members.len()),
         _ => None,
     });
     assert_eq!(scatters.collect::<Vec<_>>(), [2]);

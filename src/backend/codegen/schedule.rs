@@ -118,7 +118,7 @@ fn reads_across_rows(kernel: &Kernel) -> bool {
 /// As many as make the widest element's access 16 bytes.
 fn lanes(kernel: &Kernel) -> usize {
     // Neighbouring threads then add to neighbouring addresses, which the memory system merges.
-    if kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. })) {
+    if kernel.scatters() {
         return 1;
     }
     let loads =

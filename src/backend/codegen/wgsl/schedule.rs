@@ -1,6 +1,6 @@
 //! How a kernel's domain is dealt out to the threads of workgroups.
 
-use crate::plan::{Domain, Effect, Kernel};
+use crate::plan::{Domain, Kernel};
 
 /// The threads of a workgroup: the most that every adapter allows.
 pub(crate) const THREADS: usize = 256;
@@ -35,7 +35,7 @@ impl Schedule {
             return Schedule::general(kernel);
         }
         // Neighbouring threads then add to neighbouring addresses, which the memory system merges.
-        let scatters = kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }));
+        let scatters = kernel.scatters();
         let Domain::Grid { columns, chunks } = kernel.domain else {
             return Schedule { lanes: if scatters || extent < FEW_ELEMENTS { 1 } else { 4 }, ..Schedule::SCALAR };
         };

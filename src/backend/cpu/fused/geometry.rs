@@ -2,7 +2,7 @@
 
 use crate::{
     layout::gcd,
-    plan::{Atom, Capabilities, Domain, Effect, Index, Kernel, Member, Var},
+    plan::{Atom, Capabilities, Domain, Index, Kernel, Member, Var},
 };
 use std::ops::Range;
 
@@ -78,7 +78,7 @@ impl Geometry {
         };
         let reduces_rows = kernel.reduces_rows();
         let resident = reduces_rows && columns <= Capabilities::CPU.resident_row;
-        let scatters = kernel.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }));
+        let scatters = kernel.scatters();
         let threads = if scatters { threads.div_ceil(members.len()) } else { 1 };
         let sharers = threads.min(columns / SCATTER_COLUMNS);
         let across = if resident { 1 } else { columns.div_ceil(TILE).max(sharers).max(1) };
