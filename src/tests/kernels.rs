@@ -130,8 +130,8 @@ fn nvrtc_compiles_each_kind_of_kernel_in_every_dtype() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_kernels_of_random_programs() {
     let plan = |seed: u64| {
-        let capabilities =
-            Capabilities { ragged: seed % 2 == 1, cache_bytes: if seed % 4 == 0 { 1 } else { GPU.cache_bytes }, ..GPU };
+        let cache_bytes = if seed.is_multiple_of(4) { 1 } else { GPU.cache_bytes };
+        let capabilities = Capabilities { ragged: seed % 2 == 1, cache_bytes, ..GPU };
         crate::plan::Families::new().plan(&super::random_programs::gradients_of(seed), capabilities)
     };
     compile_all(&sources((0..20).map(plan)), &[90]);
