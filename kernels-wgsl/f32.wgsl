@@ -15,6 +15,7 @@ fn high_word_f32(x: f32) -> u32 { return bitcast<u32>(x); }
 fn low_word_f32(x: f32) -> u32 { return 0u; }
 fn from_words_f32(low: u32, high: u32) -> f32 { return bitcast<f32>(high); }
 fn mantissa_f32(x: f32) -> vec2u { return vec2u((high_word_f32(x) & 0x7fffffu) | 0x800000u, 0u); }
+fn trunc_f32(x: f32) -> f32 { return trunc(x); }
 // A subnormal number times 2⁶⁴, by its bits, as arithmetic may take it for zero.
 fn enlarged_f32(x: f32) -> f32 { return f32(magnitude_f32(x)) * 0x1p-85; }
 

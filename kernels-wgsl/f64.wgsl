@@ -25,6 +25,31 @@ fn f64_from_u64(x: vec2u) -> f64 { return f64(x.y) * 0x1p32 + f64(x.x); }
 fn div_f64(a: f64, b: f64) -> f64 { return a / b; }
 fn root_f64(x: f64) -> f64 { return sqrt(x); }
 
+// lavapipe without AVX-512 rounds an f64 as if it were an f32: ties go the wrong way, and nothing past 2²⁴ changes. So the
+// built-ins serve only to reduce an argument.
+fn trunc_f64(x: f64) -> f64 {
+    let exponent = i32(magnitude_f64(x) >> FRACTION_BITS_f64) - BIAS_f64;
+    let fraction = select(u32(max(DIGITS_f64 - exponent, 0)), 63u, exponent < 0);
+    return bitcast<f64>((bitcast<u64>(x) >> fraction) << fraction);
+}
+
+fn floor_f64(x: f64) -> f64 {
+    let whole = trunc_f64(x);
+    return select(whole, whole - 1.0, lt_f64(x, whole));
+}
+
+fn ceil_f64(x: f64) -> f64 {
+    let whole = trunc_f64(x);
+    return select(whole, whole + 1.0, lt_f64(whole, x));
+}
+
+fn round_f64(x: f64) -> f64 {
+    let whole = trunc_f64(x);
+    let rest = abs(x - whole);
+    let is_odd = !eq_f64(0.5 * whole, trunc_f64(0.5 * whole));
+    return select(whole, whole + copysign_f64(1.0, x), lt_f64(0.5, rest) | (eq_f64(0.5, rest) & is_odd));
+}
+
 // eˣ - 1 for |x| < 0.35.
 fn exp_series_f64(x: f64) -> f64 {
     var sum = f64(1);

@@ -40,8 +40,8 @@ fn real_from_i64(x: vec2u) -> real {
 
 // Both saturate, and give zero for NaN.
 fn u64_from_real(x: real) -> vec2u {
-    let whole = select(0.0, trunc(x), lt_real(0.0, x));
-    let high = floor(whole * 0x1p-32);
+    let whole = select(0.0, trunc_real(x), lt_real(0.0, x));
+    let high = trunc_real(whole * 0x1p-32);
     return select(vec2u(u32(whole - high * 0x1p32), u32(high)), ~vec2u(), whole >= 0x1p64);
 }
 
@@ -124,7 +124,7 @@ fn log1p_real(x: real) -> real {
 }
 
 fn pow_real(base: real, exponent: real) -> real {
-    let is_whole = eq_real(exponent, trunc(exponent));
+    let is_whole = eq_real(exponent, trunc_real(exponent));
     var size = real(1);
     if is_whole && abs(exponent) <= 16.0 {
         // Small powers of small integers are exact this way.
@@ -138,7 +138,7 @@ fn pow_real(base: real, exponent: real) -> real {
         size = exp2_real(exponent * log2_real(abs(base)));
         if !is_whole && is_finite_real(base) && base < 0.0 { size = nan_real(); }
     }
-    let is_odd = is_whole && !eq_real(0.5 * exponent, trunc(0.5 * exponent));
+    let is_odd = is_whole && !eq_real(0.5 * exponent, trunc_real(0.5 * exponent));
     return select(size, copysign_real(size, base), is_odd);
 }
 

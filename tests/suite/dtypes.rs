@@ -169,3 +169,29 @@ fn mixed_signs_compare_and_sum_by_value() {
     assert_eq!(unsigned.sum().to_data::<u64>(), [1 << 32]);
     assert_eq!(vector(&[-7i8, 7]).div_floor(vector(&[2u8, 200])).to_data::<i16>(), [-4, 0]);
 }
+
+#[test]
+fn floats_round_to_whole_numbers_at_every_magnitude() {
+    let sizes = (0..64).flat_map(|power| [-0.75, -0.5, 0.0, 0.25, 0.5, 1.5].map(|rest| 2f64.powi(power) + rest));
+    let sizes = sizes.chain([0.0, 1e-30, 0.5f64.next_down(), 0.5f64.next_up(), 1e30, f64::INFINITY]);
+    let values: Vec<f64> = sizes.flat_map(|size| [size, -size]).chain([f64::NAN]).collect();
+    for dtype in on_device().filter(|dtype| matches!(dtype, F32 | F64)) {
+        let x = Tensor::from_data(values.clone(), [values.len()]).to_dtype(dtype);
+        let (values, x) = (x.to_data::<f64>(), x.to(Device::best()));
+        let check = |name: &str, result: Tensor, rule: fn(f64) -> f64| {
+            for (&value, actual) in values.iter().zip(result.to_data::<f64>()) {
+                let is_right = actual == rule(value) || actual.is_nan() && rule(value).is_nan();
+                assert!(is_right, "{name} of {value} in {dtype} is {actual}");
+            }
+        };
+        check("floor", x.floor(), f64::floor);
+        check("ceil", x.ceil(), f64::ceil);
+        check("trunc", x.trunc(), f64::trunc);
+        check("round", x.round(), f64::round_ties_even);
+        check("-1 to the power", (-Tensor::ones_like(&x)).pow(&x), |value| (-1f64).powf(value));
+        let cast = x.clamp(-1e18, 1e18);
+        let wanted = cast.to_data::<f64>().into_iter().map(|value| value as i64);
+        let mut pairs = cast.to_dtype(I64).to_data::<i64>().into_iter().zip(wanted).take(values.len() - 1);
+        assert_eq!(pairs.find(|(actual, wanted)| actual != wanted), None, "in {dtype}");
+    }
+}

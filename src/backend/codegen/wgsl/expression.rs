@@ -166,7 +166,8 @@ fn on_floats(op: MapOp, operands: &[String], dtype: DType) -> String {
         MapOp::Sub => infix("-", operands),
         MapOp::Mul => infix("*", operands),
         MapOp::Ne => format!("!{}", call(MapOp::Eq, operands, dtype)),
-        MapOp::Abs | MapOp::Floor | MapOp::Ceil | MapOp::Trunc | MapOp::Round => built_in(op, operands),
+        MapOp::Abs => built_in(op, operands),
+        MapOp::Floor | MapOp::Ceil | MapOp::Trunc | MapOp::Round if dtype == F32 => built_in(op, operands),
         _ => call(op, operands, dtype),
     }
 }
