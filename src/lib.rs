@@ -209,6 +209,7 @@ pub use train::Plot;
 #[doc = include_str!("../docs/autograd.md")]
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/laziness.md")]
+#[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/pytorch.md")]
 #[doc = include_str!("../docs/training.md")]
 struct Docs;
