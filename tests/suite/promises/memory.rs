@@ -14,6 +14,12 @@ fn resident_bytes() -> usize {
 
 /// After `settling` steps, some more (or `SUITE_STEPS`) need no more memory, plans or kernels. Gives all the steps.
 fn assert_flat(settling: usize, mut step: impl FnMut(usize)) -> usize {
+    // A sanitizer is slow and its own memory grows, so it gets the loop's kernels and nothing is measured.
+    if std::env::var_os("SUITE_SANITIZER").is_some() {
+        let steps = (settling / 10).max(400);
+        (0..steps).for_each(step);
+        return steps;
+    }
     let device = Device::best();
     let end =
         settling + std::env::var("SUITE_STEPS").map_or(settling.min(SEVERAL_BUDGETS), |steps| steps.parse().unwrap());
