@@ -23,7 +23,7 @@ use std::{
 /// Cuts a [`Dataset`] into batches: `for (x, y) in &loader` is one epoch.
 ///
 /// Worker threads build the next batches and start their uploads during the current step. The batches and their order
-/// do not depend on the number of workers.
+/// do not depend on the number of workers. On one of rayon's threads, each batch is built when it is asked for.
 pub struct DataLoader<T = (Tensor, Tensor)> {
     dataset: Arc<dyn Dataset<Item = T>>,
     settings: Settings,
@@ -180,7 +180,8 @@ impl<T: Tensors> DataLoader<T> {
         order.truncate(end(place.offset));
         let epoch =
             Arc::new(Epoch { dataset: self.dataset.clone(), settings: self.settings, start: *place, seed, order });
-        let workers = (0..num_workers.min(epoch.batches())).map(|first| Worker::start(&epoch, first)).collect();
+        let workers = if may_wait() { num_workers.min(epoch.batches()) } else { 0 };
+        let workers = (0..workers).map(|first| Worker::start(&epoch, first)).collect();
         Batches { epoch, workers, given: 0, place: self.place.clone() }
     }
 
@@ -278,6 +279,11 @@ impl<T: Tensors> Epoch<T> {
     }
 }
 
+/// Whether this thread may wait for a worker. One of rayon's may not: it could be the last that is left for the dataset's jobs.
+fn may_wait() -> bool {
+    rayon::current_thread_index().is_none()
+}
+
 /// Builds every `num_workers`th batch.
 struct Worker<T> {
     batches: Receiver<T>,
@@ -312,6 +318,9 @@ impl<T: Tensors> Iterator for Batches<T> {
         if self.len() == 0 {
             return None;
         }
+        if !may_wait() {
+            self.workers.clear();
+        }
         let batch = match self.given.checked_rem(self.workers.len()) {
             None => self.epoch.batch(self.given),
             Some(worker) => self.workers[worker].batches.recv().unwrap_or_else(|_| {
@@ -343,8 +352,10 @@ impl<T: Tensors> ExactSizeIterator for Batches<T> {}
 impl<T> Drop for Batches<T> {
     fn drop(&mut self) {
         let threads: Vec<JoinHandle<()>> = self.workers.drain(..).map(|worker| worker.thread).collect();
-        // A panic over a batch that was never asked for has been printed, and harms nothing.
-        threads.into_iter().for_each(|thread| drop(thread.join()));
+        if may_wait() {
+            // A panic over a batch that was never asked for has been printed, and harms nothing.
+            threads.into_iter().for_each(|thread| drop(thread.join()));
+        }
     }
 }
 

@@ -25,6 +25,11 @@ fn without_deadlock(environment: &[(&str, &str)], body: impl FnOnce() + Send + '
     });
 }
 
+/// That tool loses track of launches from several threads, so it gets the same kernels from one.
+fn is_under_racecheck() -> bool {
+    std::env::var("SUITE_SANITIZER").is_ok_and(|tool| tool == "racecheck")
+}
+
 /// The losses, each read only at the end.
 fn train(device: Device, batches: impl Iterator<Item = (Tensor, Tensor)>) -> Tensor {
     let model = classifier(64, 2).to(device);
@@ -50,7 +55,8 @@ fn eight_threads_serve_one_model_while_another_trains_a_second() {
         let expected: Vec<Vec<f64>> =
             (0..64).map(|number| reference.forward(&request(number, Device::Cpu)).to_data()).collect();
 
-        let (start, is_trained) = (Barrier::new(9), AtomicBool::new(false));
+        let servers = if is_under_racecheck() { 0 } else { 8 };
+        let (start, is_trained) = (Barrier::new(servers + 1), AtomicBool::new(false));
         let serve = |server: usize| {
             start.wait();
             let mut unread = Vec::new();
@@ -67,13 +73,16 @@ fn eight_threads_serve_one_model_while_another_trains_a_second() {
             unread.iter().for_each(|(number, answer)| assert_close(answer, &expected[*number], 1e-5));
         };
         let losses = thread::scope(|scope| {
-            (0..8).for_each(|server| drop(scope.spawn(move || serve(server))));
+            (0..servers).for_each(|server| drop(scope.spawn(move || serve(server))));
             start.wait();
             let losses = train_on(device);
             is_trained.store(true, Ordering::Relaxed);
             losses
         });
         assert_same(&losses, &train_on(Device::Cpu), 1e-4);
+        for (number, expected) in expected.iter().enumerate().take(8) {
+            assert_close(&no_grad(|| served.forward(&request(number, device))), expected, 1e-5);
+        }
     });
 }
 
@@ -102,7 +111,7 @@ impl Dataset for Augmented {
 
 #[test]
 fn a_loader_that_builds_tensors_on_rayon_feeds_training_without_deadlock() {
-    without_deadlock(&[("RAYON_NUM_THREADS", "4")], || {
+    without_deadlock(&[("RAYON_NUM_THREADS", if is_under_racecheck() { "1" } else { "4" })], || {
         let plain = (0..12).map(|step| {
             let (x, labels): (Vec<_>, Vec<_>) = (0..16).map(|row| batch(1, 16 * step + row, Device::Cpu)).unzip();
             (Tensor::cat(&x, 0), Tensor::cat(&labels, 0))
@@ -110,9 +119,26 @@ fn a_loader_that_builds_tensors_on_rayon_feeds_training_without_deadlock() {
         let (expected, device) = (train(Device::Cpu, plain), Device::best());
         for (builder, workers) in [(Device::Cpu, 3), (device, 0)] {
             let loader = DataLoader::new(Augmented(builder), 16).num_workers(workers).device(device);
-            // The loop too is on one of rayon's threads, which runs the loader's jobs while it waits for them.
-            let losses = rayon::scope(|_| train(device, loader.iter()));
-            assert_same(&losses, &expected, 1e-4);
+            assert_same(&train(device, loader.iter()), &expected, 1e-4);
+            assert_same(&rayon::scope(|_| train(device, loader.iter())), &expected, 1e-4);
         }
+    });
+}
+
+#[test]
+fn loops_on_all_of_rayons_threads_do_not_starve_a_dataset_that_uses_rayon() {
+    without_deadlock(&[("RAYON_NUM_THREADS", "1")], || {
+        let loader = || DataLoader::new(Augmented(Device::Cpu), 16);
+        let inputs = |batches: Vec<(Tensor, Tensor)>| batches.iter().flat_map(|(x, _)| x.to_vec()).collect::<Vec<_>>();
+        let expected = inputs(loader().iter().collect());
+        assert_eq!(expected.len(), 12 * 16 * FEATURES);
+        (0..4).into_par_iter().for_each(|_| assert_eq!(inputs(loader().iter().collect()), expected));
+        // These epochs have their workers before they come to the pool.
+        let mut begun = loader().iter();
+        let first = begun.next();
+        assert_eq!(inputs(rayon::scope(|_| first.into_iter().chain(begun).collect())), expected);
+        assert_eq!(loader().iter().par_bridge().count(), 12);
+        let unread = loader().iter();
+        rayon::scope(|_| drop(unread));
     });
 }
