@@ -21,7 +21,7 @@ const SAMPLE_TOKENS: usize = 40;
 struct Args {
     /// A folder in the Hugging Face layout or, with the `hub` feature, a name such as distilbert/distilgpt2
     model: String,
-    /// The text, in UTF-8
+    /// The text, in UTF-8 or UTF-16
     file: PathBuf,
     #[arg(long, default_value = "100")]
     steps: NonZero<usize>,

@@ -28,8 +28,9 @@ fn download(name: &str, _files: &[&str]) -> Result<PathBuf> {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(plain(&text))
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    plain(&bytes)
+        .with_context(|| format!("{} is not text in UTF-8, or in UTF-16 with a byte-order mark", path.display()))
 }
 
 pub fn read_json(path: &Path) -> Result<Value> {

@@ -1,6 +1,7 @@
 //! Text as any system saved it.
 
-/// Without a byte-order mark, and with Unix line ends.
-pub fn plain(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+/// Decodes UTF-8, or the UTF-16 that a byte-order mark names, and gives it Unix line ends. Other bytes give nothing.
+pub fn plain(bytes: &[u8]) -> Option<String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (encoding != encoding_rs::UTF_8 || !is_malformed).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -85,9 +85,9 @@ impl Corpus {
     }
 }
 
-/// What is not UTF-8 is learnt as it is.
+/// What is neither UTF-8 nor UTF-16 is learnt as it is.
 fn plain_if_text(bytes: Vec<u8>) -> Vec<u8> {
-    String::from_utf8(bytes).map_or_else(|other| other.into_bytes(), |text| plain(&text).into_bytes())
+    plain(&bytes).map_or(bytes, String::into_bytes)
 }
 
 fn contents(folder: &Dir) -> Vec<u8> {
