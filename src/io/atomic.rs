@@ -2,9 +2,11 @@
 
 use crate::{Error, Result};
 use parking_lot::Mutex;
+#[cfg(unix)]
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::{
     collections::BTreeSet,
-    fs::{self, File},
+    fs::{self, File, Metadata},
     io::{self, Write},
     path::{Path, PathBuf},
 };
@@ -38,23 +40,67 @@ fn sweep(folder: &Path) {
 /// A new file beside `path`, which is deleted unless it is persisted.
 pub(crate) fn draft(path: &Path) -> io::Result<NamedTempFile> {
     sweep(folder_of(path));
-    // `File::create_new` gives the usual permissions, where a temporary file's are private.
-    let create = |draft: &Path| File::create_new(draft);
+    let mut options = File::options();
+    options.read(true).write(true).create_new(true);
+    // A new file gets the usual permissions. One that replaces another is private until it is given the other's.
+    #[cfg(unix)]
+    options.mode(if path.exists() { 0o600 } else { 0o666 });
+    let create = |draft: &Path| options.open(draft);
     let draft = tempfile::Builder::new().prefix(PREFIX).suffix(SUFFIX).make_in(folder_of(path), create)?;
     // On a file system without locks no sweep gets one either.
     let _ = draft.as_file().try_lock();
     Ok(draft)
 }
 
-/// Makes the folder that a file will be written in, and fails now if nothing can be written there.
+/// Gives `new` the owner, group and mode of the file that it replaces, as far as this user may.
+#[cfg(unix)]
+fn inherit(new: &File, old: &Metadata) {
+    let has_group =
+        fchown(new, Some(old.uid()), Some(old.gid())).or_else(|_| fchown(new, None, Some(old.gid()))).is_ok();
+    // Another group gets no more than everyone had.
+    let allowed = if has_group { 0o777 } else { 0o707 | (old.mode() & 0o7) << 3 };
+    // Some file systems have no modes.
+    let _ = new.set_permissions(fs::Permissions::from_mode(old.mode() & allowed));
+}
+
+#[cfg(not(unix))]
+fn inherit(_new: &File, _old: &Metadata) {}
+
+/// A rename asks only for the folder's permission, so it would replace a file that its owner has protected.
+fn check_writable(path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(old) if old.is_dir() || (old.is_file() && old.permissions().readonly()) => {
+            File::options().write(true).open(path).map(drop)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Such as a pipe or `/dev/null`, which must be written to and never replaced.
+fn is_special(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|old| !old.is_file() && !old.is_dir())
+}
+
+/// Makes the folder that a file will be written in, and fails now if the file cannot be written there.
 pub(crate) fn prepare_folder(path: &Path) -> Result<()> {
-    fs::create_dir_all(folder_of(path)).and_then(|()| draft(path).map(drop)).map_err(|error| Error::file(path, error))
+    if is_special(path) {
+        return Ok(());
+    }
+    let prepared = fs::create_dir_all(folder_of(path)).and_then(|()| check_writable(path));
+    prepared.and_then(|()| draft(path).map(drop)).map_err(|error| Error::file(path, error))
 }
 
 pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    if is_special(path) {
+        return fs::write(path, bytes).map_err(|error| Error::file(path, error));
+    }
     let write = || {
+        check_writable(path)?;
         let draft = draft(path)?;
         draft.as_file().write_all(bytes)?;
+        if let Ok(old) = fs::metadata(path) {
+            inherit(draft.as_file(), &old);
+        }
         draft.as_file().sync_all()?;
         draft.persist(path).map(drop).map_err(|failure| failure.error)
     };

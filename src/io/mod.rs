@@ -4,6 +4,7 @@ mod atomic;
 mod checkpoint;
 mod fallible;
 mod foreign;
+mod found;
 mod idx;
 mod numpy;
 mod pickle;
@@ -47,12 +48,15 @@ pub fn load_with(model: &(impl Module + ?Sized), path: impl AsRef<Path>, options
 
 /// Reads safetensors, a PyTorch state dict (.pt, .pth, .bin), .npy or .npz onto the CPU. The contents tell which it is.
 ///
-/// No code in a PyTorch file is ever run. Its nested dicts and lists give dotted names, and whatever is not a tensor is
-/// passed over. A lone tensor or array is named after the file, without the extension.
+/// No code in a PyTorch file is ever run. Its nested dicts, lists and modules give dotted names, and whatever is not a
+/// tensor is passed over. A lone tensor or array is named after the file, without the extension.
+///
+/// A tensor of a kind that oxyfuse lacks, such as a complex or sparse one, has its name and shape, and gives
+/// [`Error::File`](crate::Error::File) to whatever needs its values.
 pub fn load_tensors(path: impl AsRef<Path>) -> Result<StateDict> {
     let path = path.as_ref();
     match foreign::read(path).map_err(|cause| blame(path, cause))? {
-        Some(state) => Ok(state),
-        None => Safetensors::open(path)?.read_all(),
+        Some(found) => found.into_state(path),
+        None => Safetensors::open(path)?.found()?.into_state(path),
     }
 }

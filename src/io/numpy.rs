@@ -2,9 +2,10 @@
 
 use super::{
     fallible,
+    found::{Found, Unreadable},
     stream::{Archive, Parsed, Stream, refuse},
 };
-use crate::{DType, Device, StateDict, Tensor};
+use crate::{DType, Device, Tensor};
 use std::io::Read;
 
 pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
@@ -12,19 +13,44 @@ pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
 /// NumPy's own limit is 10,000, and only records need more than 200.
 const LONGEST_HEADER: u32 = 1 << 16;
 
-/// Each entry under its name without `.npy`.
-pub(super) fn arrays(archive: &mut Archive, names: &[String]) -> Parsed<StateDict> {
-    let mut state = StateDict::new();
-    for name in names {
-        let Some(key) = name.strip_suffix(".npy") else {
-            refuse!("its zip archive is neither PyTorch's, as it has no data.pkl, nor NumPy's, as it holds {name:?}")
-        };
-        state.insert(key.to_owned(), archive.entry(name, |stream, _| array(stream))?);
-    }
-    Ok(state)
+enum Array {
+    Numbers(Result<Tensor, Unreadable>),
+    /// What its elements are instead.
+    Other(&'static str),
 }
 
-pub(super) fn array(stream: &mut Stream<impl Read>) -> Parsed<Tensor> {
+/// A .npy file, whose array is named `stem`.
+pub(super) fn lone(mut stream: Stream<impl Read>, stem: &str) -> Parsed<Found> {
+    let (array, mut found) = (array(&mut stream)?, Found::default());
+    stream.finish()?;
+    match array {
+        Array::Numbers(tensor) => found.add(stem, tensor).map(|()| found),
+        Array::Other(elements) => refuse!("its elements are {elements}, not numbers"),
+    }
+}
+
+/// Each array of numbers in a .npz file, under its name without `.npy`.
+pub(super) fn zipped(archive: &mut Archive, names: &[String]) -> Parsed<Found> {
+    let (mut found, mut other) = (Found::default(), None);
+    for name in names {
+        let Some(key) = name.strip_suffix(".npy") else { continue };
+        match archive.entry(name, |stream, _| array(stream))? {
+            Array::Numbers(tensor) => found.add(key, tensor)?,
+            Array::Other(elements) => other = Some((key, elements)),
+        }
+    }
+    match (other, names.first()) {
+        (Some((key, elements)), _) if found.is_empty() => {
+            refuse!("it has no array of numbers: the elements of {key} are {elements}")
+        }
+        (_, Some(name)) if found.is_empty() => {
+            refuse!("its zip archive is neither PyTorch's, as it has no data.pkl, nor NumPy's, as it holds {name:?}")
+        }
+        _ => Ok(found),
+    }
+}
+
+fn array(stream: &mut Stream<impl Read>) -> Parsed<Array> {
     if stream.array("the header")? != *MAGIC {
         refuse!("not a .npy file: it does not start as one");
     }
@@ -41,7 +67,9 @@ pub(super) fn array(stream: &mut Stream<impl Read>) -> Parsed<Tensor> {
         let value = header.split_once(&format!("'{name}'")).and_then(|(_, rest)| rest.trim_start().strip_prefix(':'));
         value.map(str::trim_start).ok_or_else(|| format!("it is corrupt: its header has no {name}"))
     };
-    let (dtype, is_big_endian) = element_type(field("descr")?)?;
+    let Some((code, _)) = field("descr")?.strip_prefix('\'').and_then(|rest| rest.split_once('\'')) else {
+        return pass_over(stream, Array::Other("records"));
+    };
     let Some(mut shape) = sizes(field("shape")?) else { refuse!("it is corrupt: its shape is not a tuple of sizes") };
     let is_fortran = match field("fortran_order")? {
         order if order.starts_with("True") => true,
@@ -49,20 +77,36 @@ pub(super) fn array(stream: &mut Stream<impl Read>) -> Parsed<Tensor> {
         _ => refuse!("it is corrupt: its fortran_order is neither True nor False"),
     };
 
-    let bytes = stream.elements(&shape, dtype, is_big_endian)?;
-    if !is_fortran {
-        return Ok(fallible::tensor(&bytes, &shape, dtype, Device::Cpu)?);
-    }
-    shape.reverse();
-    Ok(fallible::tensor(&bytes, &shape, dtype, Device::Cpu)?.permute((0..shape.len()).rev().collect::<Vec<_>>()))
+    let bare = code.trim_start_matches(['<', '>', '|', '=']);
+    let Some(dtype) = dtype_coded(bare) else {
+        let array = match bare.as_bytes().first() {
+            Some(b'O') => Array::Other("pickled Python objects"),
+            Some(b'S' | b'U') => Array::Other("text"),
+            Some(b'M' | b'm') => Array::Other("times"),
+            _ => Array::Numbers(Err(Unreadable {
+                shape,
+                what: format!("is {code:.20}, which oxyfuse has no dtype for"),
+            })),
+        };
+        return pass_over(stream, array);
+    };
+
+    let bytes = stream.elements(&shape, dtype, code.starts_with('>'))?;
+    let tensor = if is_fortran {
+        shape.reverse();
+        fallible::tensor(&bytes, &shape, dtype, Device::Cpu)?.permute((0..shape.len()).rev().collect::<Vec<_>>())
+    } else {
+        fallible::tensor(&bytes, &shape, dtype, Device::Cpu)?
+    };
+    Ok(Array::Numbers(Ok(tensor)))
 }
 
-/// The dtype at the start of `text`, such as `'<f4'`, and whether it is big-endian.
-fn element_type(text: &str) -> Parsed<(DType, bool)> {
-    let Some((code, _)) = text.strip_prefix('\'').and_then(|rest| rest.split_once('\'')) else {
-        refuse!("its elements are records, which oxyfuse has no dtype for")
-    };
-    let dtype = match code.trim_start_matches(['<', '>', '|', '=']) {
+fn pass_over(stream: &mut Stream<impl Read>, array: Array) -> Parsed<Array> {
+    stream.skip(stream.most, "the elements").map(|()| array)
+}
+
+fn dtype_coded(code: &str) -> Option<DType> {
+    Some(match code {
         "b1" => DType::Bool,
         "u1" => DType::U8,
         "u2" => DType::U16,
@@ -75,10 +119,8 @@ fn element_type(text: &str) -> Parsed<(DType, bool)> {
         "f2" => DType::F16,
         "f4" => DType::F32,
         "f8" => DType::F64,
-        "O" => refuse!("its elements are pickled Python objects, which oxyfuse does not load"),
-        _ => refuse!("its elements are {code:.20}, which oxyfuse has no dtype for"),
-    };
-    Ok((dtype, code.starts_with('>')))
+        _ => return None,
+    })
 }
 
 /// The tuple at the start of `text`. Python 2 wrote an `L` after each size.

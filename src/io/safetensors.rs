@@ -2,6 +2,7 @@
 
 use super::{
     blame, fallible,
+    found::{Found, Unreadable},
     stream::{Parsed, Stream, check_shape, refuse},
 };
 use crate::{DType, Device, Error, Result, StateDict, Tensor, dtype::with_element};
@@ -15,6 +16,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs::File,
     hint::black_box,
+    iter,
     path::{Path, PathBuf},
 };
 
@@ -40,6 +42,12 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
 ];
 
+/// Its error follows the tensor's name.
+fn dtype_of(stored: Dtype) -> Result<DType, String> {
+    let known = DTYPES.iter().find(|pair| pair.1 == stored);
+    known.map(|pair| pair.0).ok_or_else(|| format!("is {stored}, which oxyfuse has no dtype for"))
+}
+
 pub(super) fn encode(state: &StateDict, path: &Path) -> Result<Vec<u8>> {
     if state.contains_key("__metadata__") {
         return Err(Error::file(path, "no tensor can be named __metadata__, which safetensors keeps for itself"));
@@ -50,9 +58,12 @@ pub(super) fn encode(state: &StateDict, path: &Path) -> Result<Vec<u8>> {
         let dtype = DTYPES.iter().find(|pair| pair.0 == tensor.dtype()).expect("the table has every dtype").1;
         TensorView::new(dtype, tensor.shape().to_vec(), bytes).map(|view| (name, view))
     });
-    let metadata = HashMap::from([(VERSION_KEY.to_owned(), VERSION.to_string())]);
+    // transformers 4 refuses a file that does not say whose layouts it has.
+    let metadata = [("format".to_owned(), "pt".to_owned()), (VERSION_KEY.to_owned(), VERSION.to_string())];
+    // The keys are written in the map's order, which is random. The same tensors must give the same bytes.
+    let metadata = iter::repeat_with(|| HashMap::from(metadata.clone())).find(|map| map.keys().is_sorted());
     let views = views.collect::<Result<Vec<_>, _>>();
-    views.and_then(|views| safetensors::serialize(views, Some(metadata))).map_err(|error| Error::file(path, error))
+    views.and_then(|views| safetensors::serialize(views, metadata)).map_err(|error| Error::file(path, error))
 }
 
 /// An open file whose header has been checked.
@@ -95,20 +106,40 @@ impl Safetensors {
     pub fn read(&self, name: &str, device: Device) -> Result<Tensor> {
         let TensorInfo { dtype: stored, shape, data_offsets: (start, end) } = &self.entries[name];
         let refuse = |reason: String| blame(&self.path, format_args!("{name} {reason}"));
-        let known = DTYPES.iter().find(|pair| pair.1 == *stored);
-        let dtype = known.ok_or_else(|| refuse(format!("is {stored}, which oxyfuse has no dtype for")))?.0;
+        let dtype = dtype_of(*stored).map_err(refuse)?;
         check_shape(shape).map_err(|cause| refuse(format!("is corrupt: {cause}")))?;
         let bytes =
             map(&self.file, MmapOptions::new().offset(self.data_start + *start as u64).len(end - start), &self.path)?;
         fallible::tensor(&bytes, shape, dtype, device)
     }
 
-    /// Onto the CPU. The largest go first: each is in memory twice while it is copied.
+    /// Onto the CPU. Every tensor must be readable.
     pub fn read_all(&self) -> Result<StateDict> {
+        self.largest_first().map(|(name, _)| Ok((name.clone(), self.read_to_host(name)?))).collect()
+    }
+
+    /// Onto the CPU, with those of other dtypes noted.
+    pub(super) fn found(&self) -> Result<Found> {
+        let mut found = Found::default();
+        for (name, info) in self.largest_first() {
+            let tensor = match dtype_of(info.dtype) {
+                Ok(_) => Ok(self.read_to_host(name)?),
+                Err(what) => Err(Unreadable { shape: info.shape.clone(), what }),
+            };
+            found.add(name, tensor).map_err(|cause| blame(&self.path, cause))?;
+        }
+        Ok(found)
+    }
+
+    /// Each tensor is in memory twice while it is copied, which matters least while the others are still on disk.
+    fn largest_first(&self) -> impl Iterator<Item = (&String, &TensorInfo)> {
         let mut entries: Vec<_> = self.entries.iter().collect();
         entries.sort_by_key(|(_, info)| Reverse(info.data_offsets.1 - info.data_offsets.0));
-        let state = entries.into_iter().map(|(name, _)| Ok((name.clone(), self.read(name, Device::Cpu)?)));
-        state.collect::<Result<_>>().map_err(|error| match error {
+        entries.into_iter()
+    }
+
+    fn read_to_host(&self, name: &str) -> Result<Tensor> {
+        self.read(name, Device::Cpu).map_err(|error| match error {
             Error::File { .. } => error,
             _ => blame(&self.path, error),
         })

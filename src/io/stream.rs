@@ -6,9 +6,12 @@ use crate::{
 };
 use std::{
     fs::File,
-    io::{BufReader, ErrorKind, Read},
+    io::{self, BufReader, ErrorKind, Read},
 };
-use zip::{CompressionMethod, ZipArchive};
+use zip::{
+    CompressionMethod, ZipArchive, ZipReadOptions,
+    read::{ArchiveOffset, Config},
+};
 
 /// Its error is the cause. The caller adds the file's name.
 pub(super) type Parsed<T> = Result<T, Box<dyn std::error::Error>>;
@@ -50,6 +53,16 @@ impl<R: Read> Stream<R> {
         Ok(bytes)
     }
 
+    pub fn skip(&mut self, len: u64, what: &str) -> Parsed<()> {
+        let mut bytes = self.reader.by_ref().take(len.min(self.most));
+        let found = io::copy(&mut bytes, &mut io::sink()).map_err(|error| unreadable(what, error))?;
+        if found < len {
+            refuse!("it is cut short or corrupt: {what} should take {len} bytes, but only {found} are left");
+        }
+        self.most -= len;
+        Ok(())
+    }
+
     pub fn array<const N: usize>(&mut self, what: &str) -> Parsed<[u8; N]> {
         let mut bytes = [0; N];
         self.reader.read_exact(&mut bytes).map_err(|error| unreadable(what, error))?;
@@ -77,7 +90,7 @@ impl<R: Read> Stream<R> {
     }
 }
 
-fn unreadable(what: &str, error: std::io::Error) -> String {
+fn unreadable(what: &str, error: io::Error) -> String {
     match error.kind() {
         ErrorKind::OutOfMemory => format!("out of memory while reading {what}"),
         _ => format!("it is cut short or corrupt: cannot read {what}: {error}"),
@@ -98,16 +111,21 @@ pub(super) fn check_shape(shape: &[usize]) -> Parsed<()> {
 pub(super) struct Archive {
     zip: ZipArchive<BufReader<File>>,
     pub size: u64,
+    /// PyTorch can be told to write none, and then leaves zero for every entry.
+    has_checksums: bool,
 }
 
 impl Archive {
     pub fn open(file: BufReader<File>, size: u64) -> Parsed<Archive> {
         let broken = |error| format!("it is cut short or corrupt: not a whole zip archive: {error}");
-        let mut zip = ZipArchive::new(file).map_err(broken)?;
+        // Left to guess where the archive starts, zip is misled by PyTorch's zip64 records for some lengths of name.
+        let config = Config { archive_offset: ArchiveOffset::Known(0) };
+        let mut zip = ZipArchive::with_config(config, file).map_err(broken)?;
         if zip.has_overlapping_files().map_err(broken)? {
             refuse!("it is corrupt: the entries of its zip archive overlap");
         }
-        Ok(Archive { zip, size })
+        let has_checksums = (0..zip.len()).any(|at| zip.by_index_data(at).is_ok_and(|entry| entry.crc32() != 0));
+        Ok(Archive { zip, size, has_checksums })
     }
 
     pub fn names(&self) -> Parsed<Vec<String>> {
@@ -121,8 +139,9 @@ impl Archive {
         read: impl FnOnce(&mut Stream<&mut dyn Read>, u64) -> Parsed<T>,
     ) -> Parsed<T> {
         let (zip, size) = (&mut self.zip, self.size);
+        let options = ZipReadOptions::new().ignore_crc32(!self.has_checksums);
         let whole = || -> Parsed<T> {
-            let mut entry = zip.by_name(name)?;
+            let mut entry = zip.by_name_with_options(name, options)?;
             let growth = if entry.compression() == CompressionMethod::Stored { 1 } else { DEFLATE_RATIO };
             let (len, most) = (entry.size(), entry.compressed_size().min(size).saturating_mul(growth));
             let mut stream = Stream::new(&mut entry as &mut dyn Read, len.min(most));

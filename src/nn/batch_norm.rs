@@ -106,7 +106,8 @@ macro_rules! layer {
                     bias: Param::new(Tensor::zeros([channels])),
                     running_mean: Buffer::new(Tensor::zeros([channels])),
                     running_var: Buffer::new(Tensor::ones([channels])),
-                    num_batches_tracked: Buffer::new(Tensor::scalar(0)),
+                    // Files from before PyTorch 0.4.1, and from other libraries, have no count.
+                    num_batches_tracked: Buffer::new(Tensor::scalar(0)).optional(),
                     mode: Mode::new(),
                     options: BatchNormOptions::new(),
                 }

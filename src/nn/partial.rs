@@ -1,6 +1,6 @@
 //! Loading a state dict that fits only in part, or under other names.
 
-use super::{Module, StateDict, state_dict::variables};
+use super::{Module, StateDict, state_dict::expected};
 use crate::{Error, Result, Tensor};
 use std::{fmt, sync::Arc};
 
@@ -70,8 +70,8 @@ impl fmt::Display for LoadReport {
 }
 
 pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict, options: &LoadOptions) -> Result<LoadReport> {
-    let (mut state, variables) = (options.renamed(state)?, variables(module));
-    let mut report = LoadReport::default();
+    let (mut state, mut report) = (options.renamed(state)?, LoadReport::default());
+    let variables = expected(module, &state);
     if options.lenient {
         let own = module.state_dict();
         state.retain(|key, value| {

@@ -241,12 +241,19 @@ impl Param {
 pub struct Buffer {
     pub(super) variable: Arc<Variable>,
     pub(super) saved: bool,
+    /// Whether a state dict that lacks it still loads.
+    pub(super) optional: bool,
 }
 
 impl Buffer {
     /// A buffer that starts at `value`, without its history.
     pub fn new(value: Tensor) -> Buffer {
-        Buffer { variable: Variable::new(&value, None), saved: true }
+        Buffer { variable: Variable::new(&value, None), saved: true, optional: false }
+    }
+
+    /// It keeps its value when a state dict lacks it.
+    pub(super) fn optional(self) -> Buffer {
+        Buffer { optional: true, ..self }
     }
 
     /// Whether it is in the state dict, as it is by default.

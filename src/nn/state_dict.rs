@@ -14,17 +14,28 @@ pub type StateDict = BTreeMap<String, Tensor>;
 
 /// All that is saved, under every name that it has.
 pub(crate) fn variables(module: &(impl Module + ?Sized)) -> Vec<(String, Arc<Variable>)> {
+    variables_with(module, |_| true)
+}
+
+/// All that `state` should give: an optional buffer only if it is there.
+pub(super) fn expected(module: &(impl Module + ?Sized), state: &StateDict) -> Vec<(String, Arc<Variable>)> {
+    variables_with(module, |name| state.contains_key(name))
+}
+
+fn variables_with(module: &(impl Module + ?Sized), optional: impl Fn(&str) -> bool) -> Vec<(String, Arc<Variable>)> {
     let mut variables = Vec::new();
     walk(module, |path, leaf| match leaf {
         Leaf::Param(parameter) => variables.push((path.to_owned(), parameter.variable.clone())),
-        Leaf::Buffer(buffer) if buffer.saved => variables.push((path.to_owned(), buffer.variable.clone())),
+        Leaf::Buffer(buffer) if buffer.saved && (!buffer.optional || optional(path)) => {
+            variables.push((path.to_owned(), buffer.variable.clone()))
+        }
         _ => {}
     });
     variables
 }
 
 pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict) -> Result<()> {
-    let mut variables = variables(module);
+    let mut variables = expected(module, state);
     let given = variables.iter().filter(|(name, _)| state.contains_key(name));
     let given: FxHashSet<*const Variable> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
     variables.retain(|(name, variable)| state.contains_key(name) || !given.contains(&Arc::as_ptr(variable)));

@@ -99,7 +99,7 @@ fn a_pickle_that_grows_is_an_error_however_large_its_file() {
             assert_blames(load_tensors(&path), &path, cause);
         }
         let deep = [b")", &vec![0x85; MIB / 2][..], b"."].concat();
-        assert_refused(&path, &legacy(&deep), "nests or repeats");
+        assert_refused(&path, &legacy(&deep), "nests deeper than 32 levels");
     });
 }
 

@@ -25,7 +25,8 @@ const EDGES: [u64; 16] =
 /// Pieces of pickles and of .npy headers, between spaces.
 const TOKENS: &[u8] = b"( ) ] } t N Q R a b e s u \x85 \x86 \x87 \x88 \x93 \x94 q\x01 h\x01 h\x02 K\x00 K\x01 K\x09 \
     ccollections\nOrderedDict\n ctorch\nBoolStorage\n ctorch\nuint16\n ctorch._utils\n_rebuild_parameter\n \
-    , 0, 1,1,1,1,1,1,1,1, ' True False <f2 >i8 |b1 L - \xef\xbb\xbf \r\n";
+    0 1 o \x81 \x92 \x96 \x8b I01\n L7L\n ctorch\nSize\n ctorch\nComplexFloatStorage\n ctorch._utils\n_rebuild_qtensor\n \
+    <U2 |O <c8 [( , 0, 1,1,1,1,1,1,1,1, ' True False <f2 >i8 |b1 L - \xef\xbb\xbf \r\n";
 
 /// A file in layers, so that a change to an inner one gets past the checksums and lengths around it.
 #[derive(Clone)]
@@ -42,11 +43,15 @@ type Files = Vec<(String, Input)>;
 
 impl Input {
     fn parse(bytes: Vec<u8>) -> Input {
-        if let Ok(mut zip) = zip::ZipArchive::new(std::io::Cursor::new(&bytes)) {
+        let config = zip::read::Config { archive_offset: zip::read::ArchiveOffset::Known(0) };
+        if let Ok(mut zip) = zip::ZipArchive::with_config(config, std::io::Cursor::new(&bytes)) {
             let names: Vec<String> = zip.file_names().map(|name| name.unwrap().into_owned()).collect();
             let entries = names.into_iter().map(|name| {
                 let mut contents = Vec::new();
-                zip.by_name(&name).unwrap().read_to_end(&mut contents).unwrap();
+                zip.by_name_with_options(&name, zip::ZipReadOptions::new().ignore_crc32(true))
+                    .unwrap()
+                    .read_to_end(&mut contents)
+                    .unwrap();
                 (name, Input::parse(contents))
             });
             Input::Zip(entries.collect())
@@ -214,25 +219,39 @@ fn file(name: &str, source: impl AsRef<Path>) -> (String, Input) {
     (name.to_owned(), Input::parse(fs::read(Path::new("tests/fixtures").join(source)).unwrap()))
 }
 
-/// Whatever loads must also compute.
+/// Whatever loads must also compute, or name the file.
 fn read_tensors(path: &Path) -> Result<()> {
     for tensor in load_tensors(path)?.values().filter(|tensor| tensor.numel() <= 4096) {
-        assert_eq!(tensor.to_data::<f64>().len(), tensor.numel());
+        match tensor.try_to_data::<f64>() {
+            Ok(values) => assert_eq!(values.len(), tensor.numel()),
+            Err(error) => assert!(matches!(&error, Error::File { path: named, .. } if named == path), "{error}"),
+        }
     }
     Ok(())
 }
 
 #[test]
+fn no_safetensors_file_is_a_crash() {
+    let names = ["format-1.safetensors", "checkpoint-1.safetensors"];
+    let samples = |_: &Path| names.map(|name| vec![file("a.safetensors", name)]).into();
+    fuzz(samples, |folder| read_tensors(&folder.join("a.safetensors")));
+}
+
+#[test]
 fn no_pytorch_file_is_a_crash() {
-    let names = ["views.pt", "views-legacy.pth", "dtypes.bin", "cnn.pt"];
-    let samples = |_: &Path| names.map(|name| vec![file("a.pt", format!("files/{name}"))]).into();
+    let plain =
+        ["views.pt", "views-legacy.pth", "dtypes.bin", "cnn.pt", "module.pt"].map(|name| format!("files/{name}"));
+    let ordinary = ["checkpoint_epoch_0010", "protocol-1-legacy", "protocol-5-no-crc", "module-legacy", "dataclass"];
+    let names = plain.into_iter().chain(ordinary.map(|name| format!("ordinary/{name}.pt")));
+    let samples = |_: &Path| names.map(|name| vec![file("a.pt", name)]).collect();
     fuzz(samples, |folder| read_tensors(&folder.join("a.pt")));
 }
 
 #[test]
 fn no_numpy_file_is_a_crash() {
-    let names = ["plain.npy", "fortran-big-endian.npy", "shapes.npz", "dtypes.npz"];
-    let samples = |_: &Path| names.map(|name| vec![file("a.npy", format!("files/{name}"))]).into();
+    let plain = ["plain.npy", "fortran-big-endian.npy", "shapes.npz", "dtypes.npz"].map(|name| format!("files/{name}"));
+    let names = plain.into_iter().chain(["ordinary/mixed.npz".to_owned()]);
+    let samples = |_: &Path| names.map(|name| vec![file("a.npy", name)]).collect();
     fuzz(samples, |folder| read_tensors(&folder.join("a.npy")));
 }
 

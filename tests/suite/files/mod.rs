@@ -9,6 +9,9 @@ mod fuzz;
 mod kills;
 #[cfg(target_os = "linux")]
 mod limited;
+mod ordinary;
+#[cfg(unix)]
+mod replacing;
 
 use crate::support::*;
 use oxyfuse::prelude::*;
@@ -51,6 +54,16 @@ fn what_is_saved_loads_and_replaces_the_file_whole() {
     load(&loaded, &path).unwrap();
     assert_eq!((values(&loaded), fs::read_dir(folder.path()).unwrap().count()), (FILLED.to_vec(), 1));
     assert_eq!(load_tensors(&path).unwrap()["half"].dtype(), DType::BF16);
+}
+
+#[test]
+fn a_saved_file_always_has_the_same_bytes_and_the_format_that_transformers_asks_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, model) = (folder.path().join("model.safetensors"), filled());
+    for _ in 0..20 {
+        save(&model, &path).unwrap();
+        assert!(fs::read(&path).unwrap()[8..].starts_with(br#"{"__metadata__":{"format":"pt","oxyfuse_format":"1"}"#));
+    }
 }
 
 #[test]

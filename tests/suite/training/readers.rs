@@ -141,16 +141,10 @@ fn a_lying_pytorch_file_is_refused_and_a_vast_view_costs_nothing() {
 
     let pickled = |pickle: &[u8]| zipped(&[("x/data.pkl", pickle)]);
     assert_refused("a.pt", &pickled(b"\x80\x02X\xff\xff\xff\xff."), "should take 4294967295 bytes");
-    assert_refused("a.pt", &pickled(b"\x80\x02]q\x00h\x00a."), "nests or repeats");
+    assert_refused("a.pt", &pickled(b"\x80\x02]q\x00h\x00a."), "holds no tensors");
     let doubling = [&b"\x80\x02)"[..], &b"q\x00h\x00\x86".repeat(30), b"."].concat();
-    assert_refused("a.pt", &pickled(&doubling), "nests or repeats");
+    assert_refused("a.pt", &pickled(&doubling), "holds no tensors");
     assert_refused("a.pt", &pickled(&vec![b'N'; 1 << 20]), "out of proportion");
-}
-
-#[test]
-fn a_pickle_that_names_code_is_refused() {
-    assert_refused("a.pt", &zipped(&[("x/data.pkl", b"\x80\x02cbuiltins\nprint\n)R.")]), "refers to builtins.print");
-    assert_refused("a.pt", &fs::read(fixture("module.pt")).unwrap(), "Save `model.state_dict()`");
 }
 
 #[test]
