@@ -3,11 +3,13 @@
 use crate::{Device, Error, Result, Stats};
 use parking_lot::Mutex;
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    thread,
+    time::Duration,
 };
 
 /// Means something only to the back end that gave it out.
@@ -18,6 +20,13 @@ pub(crate) const ALIGNMENT: usize = 256;
 
 /// Freed blocks are kept up to this many bytes, or the peak in use if that is more.
 const IDLE_BYTES: usize = 64 << 20;
+/// While more than that is idle, a thread looks this often for blocks to give back.
+const ROUND: Duration = Duration::from_secs(1);
+/// It gives back those that have lain for this many rounds.
+const STALE_ROUNDS: u64 = 30;
+/// A device is short of memory, for its libraries and for other processes, if less than this part of it is free.
+const RESERVED_PART: usize = 8;
+const REMEMBERED_SIZES: usize = 4096;
 
 /// The first offset from `start` on at which these bytes lie in one of a block's buffers, if any can hold them.
 pub(crate) fn start_in_one_buffer(start: usize, bytes: usize, buffer_bytes: usize) -> usize {
@@ -27,6 +36,10 @@ pub(crate) fn start_in_one_buffer(start: usize, bytes: usize, buffer_bytes: usiz
 pub(crate) trait Allocator: Send + Sync {
     fn allocate(&self, bytes: usize) -> Option<Address>;
     fn free(&self, address: Address, bytes: usize);
+    /// The device's free bytes and all of its bytes, if it tells.
+    fn free_and_total(&self) -> Option<[usize; 2]> {
+        None
+    }
 }
 
 /// A freed block is reused at once. That is safe because each device runs its work in order.
@@ -38,8 +51,13 @@ pub(crate) struct Pool {
 
 #[derive(Default)]
 struct Ledger {
-    idle: BTreeMap<usize, Vec<Address>>,
+    /// By size, each with the round that it was freed in.
+    idle: BTreeMap<usize, Vec<(Address, u64)>>,
     idle_bytes: usize,
+    /// The sizes of blocks that were given back. One that is needed again belongs to a loop, which must be let settle.
+    returned: BTreeSet<usize>,
+    round: u64,
+    is_swept: bool,
     in_use: usize,
     peak: usize,
     allocations: u64,
@@ -56,7 +74,7 @@ impl Pool {
         let room = ledger.limit.unwrap_or(isize::MAX as usize).saturating_sub(ledger.in_use);
         let bytes = requested.max(1).checked_next_multiple_of(ALIGNMENT).filter(|&bytes| bytes <= room);
         let found = bytes.and_then(|bytes| {
-            ledger.reuse(bytes, room.min(bytes + bytes / 8)).or_else(|| self.allocate_new(&mut ledger, bytes, room))
+            ledger.reuse(bytes, room.min(largest_fit(bytes))).or_else(|| self.allocate_new(&mut ledger, bytes, room))
         });
         let Some((address, bytes)) = found else {
             let (in_use, limit) = (ledger.in_use, ledger.limit);
@@ -68,7 +86,10 @@ impl Pool {
     }
 
     fn allocate_new(&self, ledger: &mut Ledger, bytes: usize, room: usize) -> Option<(Address, usize)> {
-        if ledger.idle_bytes > ledger.peak.max(IDLE_BYTES).min(room - bytes) {
+        let is_new = ledger.returned.range(bytes..=largest_fit(bytes)).next().is_none();
+        if ledger.idle_bytes > ledger.peak.max(IDLE_BYTES).min(room - bytes)
+            || (is_new && ledger.idle_bytes > 0 && self.is_short_after(bytes))
+        {
             self.release_idle(ledger);
         }
         let address = self.allocator.allocate(bytes).or_else(|| {
@@ -80,10 +101,43 @@ impl Pool {
     }
 
     fn release_idle(&self, ledger: &mut Ledger) {
-        for (bytes, addresses) in std::mem::take(&mut ledger.idle) {
-            addresses.into_iter().for_each(|address| self.allocator.free(address, bytes));
+        self.give_back(ledger.take_idle(|_, _| true));
+    }
+
+    fn give_back(&self, blocks: Vec<(Address, usize)>) {
+        blocks.into_iter().for_each(|(address, bytes)| self.allocator.free(address, bytes));
+    }
+
+    fn is_short_after(&self, bytes: usize) -> bool {
+        self.allocator.free_and_total().is_some_and(|[free, total]| free.saturating_sub(bytes) < total / RESERVED_PART)
+    }
+
+    /// For the memory that the driver and its libraries take for themselves, which a steady loop never asks of them.
+    pub fn make_room(&self) {
+        let mut ledger = self.ledger.lock();
+        if ledger.idle_bytes > 0 && self.is_short_after(0) {
+            self.release_idle(&mut ledger);
         }
-        ledger.idle_bytes = 0;
+    }
+
+    fn keep_sweeping(&self) {
+        thread::sleep(ROUND);
+        while self.sweep() {
+            thread::sleep(ROUND);
+        }
+    }
+
+    /// Ends a round, and gives whether another is needed.
+    fn sweep(&self) -> bool {
+        let (is_short, mut ledger) = (self.is_short_after(0), self.ledger.lock());
+        ledger.is_swept = ledger.idle_bytes > IDLE_BYTES;
+        if ledger.is_swept {
+            self.give_back(
+                ledger.take_idle(|rounds, is_needed| rounds >= if is_short && !is_needed { 1 } else { STALE_ROUNDS }),
+            );
+            ledger.round += 1;
+        }
+        ledger.is_swept
     }
 
     pub fn set_limit(&self, bytes: Option<usize>) {
@@ -96,11 +150,34 @@ impl Pool {
     }
 }
 
+/// The largest block that serves for so many bytes.
+fn largest_fit(bytes: usize) -> usize {
+    bytes + bytes / 8
+}
+
 impl Ledger {
     fn reuse(&mut self, least: usize, most: usize) -> Option<(Address, usize)> {
-        let found = self.idle.range_mut(least..=most).find_map(|(&bytes, free)| Some((free.pop()?, bytes)))?;
+        let found = self.idle.range_mut(least..=most).find_map(|(&bytes, free)| Some((free.pop()?.0, bytes)))?;
         self.idle_bytes -= found.1;
         Some(found)
+    }
+
+    /// Removes the idle blocks that `goes` picks, given the rounds that each has lain and whether its size is a loop's.
+    fn take_idle(&mut self, goes: impl Fn(u64, bool) -> bool) -> Vec<(Address, usize)> {
+        let mut taken = Vec::new();
+        self.idle.retain(|&bytes, free| {
+            let is_needed = self.returned.contains(&bytes);
+            taken.extend(
+                free.extract_if(.., |(_, freed)| goes(self.round - *freed, is_needed)).map(|(at, _)| (at, bytes)),
+            );
+            !free.is_empty()
+        });
+        if self.returned.len() > REMEMBERED_SIZES {
+            self.returned.clear();
+        }
+        self.returned.extend(taken.iter().map(|block| block.1));
+        self.idle_bytes -= taken.iter().map(|block| block.1).sum::<usize>();
+        taken
     }
 }
 
@@ -126,9 +203,13 @@ impl Drop for Block {
     fn drop(&mut self) {
         let Owner::Pool(pool) = self.owner else { return };
         let mut ledger = pool.ledger.lock();
-        ledger.idle.entry(self.bytes).or_default().push(self.address);
+        let round = ledger.round;
+        ledger.idle.entry(self.bytes).or_default().push((self.address, round));
         ledger.idle_bytes += self.bytes;
         ledger.in_use -= self.bytes;
+        if ledger.idle_bytes > IDLE_BYTES && !ledger.is_swept {
+            ledger.is_swept = thread::Builder::new().spawn(|| pool.keep_sweeping()).is_ok();
+        }
     }
 }
 
@@ -152,5 +233,92 @@ impl Storage {
     pub fn move_to(&self, block: Arc<Block>) {
         self.address.store(block.address, Ordering::Relaxed);
         *self.block.lock() = block;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::{sync::atomic::AtomicUsize, time::Instant};
+
+    const GIB: usize = 1 << 30;
+    const TOTAL: usize = 80 * GIB;
+
+    /// Counts the bytes that the pool and all others have taken.
+    impl Allocator for &'static AtomicUsize {
+        fn allocate(&self, bytes: usize) -> Option<Address> {
+            let fits = self.load(Ordering::Relaxed) + bytes <= TOTAL;
+            fits.then(|| self.fetch_add(bytes, Ordering::Relaxed) as Address)
+        }
+
+        fn free(&self, _: Address, bytes: usize) {
+            self.fetch_sub(bytes, Ordering::Relaxed);
+        }
+
+        fn free_and_total(&self) -> Option<[usize; 2]> {
+            Some([TOTAL - self.load(Ordering::Relaxed), TOTAL])
+        }
+    }
+
+    /// A pool that the test sweeps itself, and the gibibytes that are taken of its card.
+    fn card() -> (&'static Pool, &'static AtomicUsize, impl Fn() -> usize) {
+        let taken: &'static AtomicUsize = Box::leak(Box::default());
+        let pool = Box::leak(Box::new(Pool::new(Device::Cuda(0), Box::new(taken))));
+        pool.ledger.get_mut().is_swept = true;
+        (pool, taken, || taken.load(Ordering::Relaxed) / GIB)
+    }
+
+    #[test]
+    fn idle_blocks_make_way_before_the_card_is_full() {
+        let (pool, others, taken) = card();
+        drop(pool.allocate(50 * GIB));
+        let kept = pool.allocate(25 * GIB);
+        assert_eq!(taken(), 25);
+        drop(kept);
+        pool.make_room();
+        assert_eq!(taken(), 25);
+        others.fetch_add(50 * GIB, Ordering::Relaxed);
+        pool.make_room();
+        assert_eq!(taken(), 50);
+    }
+
+    #[test]
+    fn a_slow_loop_that_fills_the_card_comes_to_allocate_nothing() {
+        let (pool, ..) = card();
+        let step = || {
+            for gibibytes in [40, 24, 14] {
+                drop(pool.allocate(gibibytes * GIB).unwrap());
+                pool.sweep();
+            }
+            pool.add_to(Stats::default()).allocations
+        };
+        // Its peak, which bounds what may lie idle.
+        drop(pool.allocate(79 * GIB));
+        let settled = [(); 4].map(|()| step())[3];
+        assert_eq!([(); 50].map(|()| step()), [settled; 50]);
+    }
+
+    #[test]
+    fn blocks_that_lie_unused_go_back_and_those_of_a_loop_stay() {
+        let (pool, _, taken) = card();
+        drop([pool.allocate(30 * GIB), pool.allocate(GIB)]);
+        for _ in 0..=STALE_ROUNDS {
+            assert_eq!(taken(), 31);
+            drop(pool.allocate(GIB));
+            pool.sweep();
+        }
+        assert_eq!((taken(), pool.add_to(Stats::default()).allocations), (1, 2));
+    }
+
+    #[test]
+    fn a_process_that_does_nothing_more_gives_a_full_card_back() {
+        let (pool, _, taken) = card();
+        pool.ledger.lock().is_swept = false;
+        drop(pool.allocate(75 * GIB));
+        let start = Instant::now();
+        while taken() > 0 {
+            assert!(start.elapsed() < 20 * ROUND);
+            thread::sleep(ROUND / 10);
+        }
     }
 }

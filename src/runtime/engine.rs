@@ -173,6 +173,7 @@ impl Engine {
             Some((key, entry)) if entry.fits(&trace) && !cache.has_settled(&entry.plan) => (key, entry),
             stale => {
                 cache.stats.plans_built += 1;
+                self.pool.make_room();
                 (key, self.build(&mut cache.families, &trace, stale.map(|(_, entry)| entry.starts))?)
             }
         };

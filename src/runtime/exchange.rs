@@ -32,6 +32,7 @@ struct Joined {
 pub(crate) fn join(rendezvous: &Rendezvous) -> Result<(Device, Box<dyn Peers>)> {
     let device = backend::device_for(rendezvous);
     let engine = Engine::of(device)?;
+    engine.pool.make_room();
     let communicator = engine.backend.join(rendezvous)?;
     Ok((device, Box::new(Joined { engine, communicator, world_size: rendezvous.world_size })))
 }

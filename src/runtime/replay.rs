@@ -130,6 +130,7 @@ impl Capture {
         let at_home = |place: usize| homes[place].as_ref().map_or(0, |home| home.block.address);
         let input = |input: usize| pattern[input].unwrap_or_else(|| at_home(input));
         let bindings = entry.bind(&arena, input, |output| at_home(pattern.len() + output));
+        engine.pool.make_room();
         let capture = Capture { graph: entry.executable.capture(&bindings)?, pattern, homes, arena };
         capture.make_room(cache);
         Ok(capture)

@@ -136,6 +136,11 @@ impl Allocator for &'static Context {
         // Kernels that use the block may still be running. On a failed device there is nothing more to do.
         let _ = self.bind().and_then(|()| self.stream.wait()).and_then(|()| driver!(cuMemFree_v2(address)));
     }
+
+    fn free_and_total(&self) -> Option<[usize; 2]> {
+        let (mut free, mut total) = (0, 0);
+        self.bind().and_then(|()| driver!(cuMemGetInfo_v2(&mut free, &mut total))).ok().map(|()| [free, total])
+    }
 }
 
 impl Stream {

@@ -39,7 +39,7 @@ fn create(gpu: &Gpu, bytes: usize) -> Option<Vec<wgpu::Buffer>> {
 
 impl Allocator for &'static Buffers {
     fn allocate(&self, bytes: usize) -> Option<Address> {
-        // A freed buffer keeps its memory until the work that uses it is done.
+        // Uploads and reads hold memory until their work is done.
         let gpu = self.stream.gpu;
         let buffers = create(gpu, bytes).or_else(|| self.stream.wait().ok().and_then(|()| create(gpu, bytes)))?;
         let table = &mut *self.table.write();
@@ -53,8 +53,8 @@ impl Allocator for &'static Buffers {
     }
 
     fn free(&self, address: Address, bytes: usize) {
-        // wgpu refuses commands whose buffer is gone by the time they are submitted. A failure shows at the next call.
-        let _ = self.stream.submit();
+        // A buffer's memory goes back at once only if no work still uses it. A failure shows at the next call.
+        let _ = self.stream.wait();
         let mut table = self.table.write();
         for start in (address..address + bytes as Address).step_by(self.stream.gpu.hardware.buffer_bytes) {
             // Dropping it would leave the memory to any bind group that is still cached.
