@@ -27,7 +27,11 @@ fn f32_from_u64(x: vec2u) -> f32 {
 }
 
 // GPUs divide by an approximate reciprocal. One step of Newton's method makes 6 / 3 exactly 2; likewise for roots.
-fn div_f32(a: f32, b: f32) -> f32 {
+fn div_f32(dividend: f32, divisor: f32) -> f32 {
+    // Past 2¹²⁶ the reciprocal is subnormal, and may be taken for zero.
+    let scale = select(1.0, 0.25, abs(divisor) > 0x1p126f);
+    let a = dividend * scale;
+    let b = fence_f32(divisor * scale);
     let rough = fence_f32(a / b);
     return refined(rough, fma(-rough, b, a), 1.0 / b);
 }

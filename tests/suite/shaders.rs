@@ -183,3 +183,10 @@ fn a_seed_gives_the_cpus_dropout_mask() {
 fn the_best_device_is_never_software_that_imitates_a_gpu() {
     alone(&[("OXYFUSE_DEVICE", "")], || assert!(!Device::best().name().unwrap().contains("llvmpipe")));
 }
+
+#[test]
+fn the_largest_numbers_divide() {
+    let dividends = Tensor::from_vec(vec![1e38, f32::MAX, -3e30, 6.0, f32::INFINITY], [5, 1]);
+    let divisors = Tensor::from_vec(vec![2e38, f32::MIN, 9e37, 8e37, 3.0, f32::INFINITY], [6]);
+    assert_relatively_close(&[&dividends, &divisors], 2e-7, |x| vec![&x[0] / &x[1]]);
+}
