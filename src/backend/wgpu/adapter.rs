@@ -17,7 +17,10 @@ static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
     let descriptor = wgpu::InstanceDescriptor { flags, ..wgpu::InstanceDescriptor::new_without_display_handle() };
     let descriptor = descriptor.with_env();
     let backends = descriptor.backends;
-    let mut adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
+    let instance = wgpu::Instance::new(descriptor);
+    #[cfg(target_os = "linux")]
+    hush_wayland();
+    let mut adapters = pollster::block_on(instance.enumerate_adapters(backends));
     adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
         DeviceType::DiscreteGpu => 0,
         DeviceType::IntegratedGpu => 1,
@@ -27,6 +30,25 @@ static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
     });
     adapters
 });
+
+/// To list the adapters, Mesa asks Wayland which one has the display, and Wayland complains if there is no session. The
+/// instance has loaded the copy that Mesa uses. Without a session the program has no other use for its log.
+#[cfg(target_os = "linux")]
+fn hush_wayland() {
+    type Log = extern "C" fn(*const std::ffi::c_char, *mut std::ffi::c_void);
+    extern "C" fn ignore(_: *const std::ffi::c_char, _: *mut std::ffi::c_void) {}
+    if std::env::var_os("XDG_RUNTIME_DIR").is_some_and(|folder| std::path::Path::new(&folder).is_absolute()) {
+        return;
+    }
+    // SAFETY: this is the function's signature, and it only stores the pointer.
+    unsafe {
+        if let Ok(wayland) = libloading::Library::new("libwayland-client.so.0")
+            && let Ok(set_log) = wayland.get::<unsafe extern "C" fn(Log)>(c"wl_log_set_handler_client")
+        {
+            set_log(ignore);
+        }
+    }
+}
 
 /// Whether the first adapter is a GPU, as opposed to software that imitates one.
 pub(crate) fn has_hardware() -> bool {
@@ -53,6 +75,8 @@ pub(super) struct Gpu {
     pub queue: wgpu::Queue,
     pub name: String,
     pub hardware: Hardware,
+    /// The system may kill a command buffer and go on with the next, where other APIs lose the device.
+    pub skips_work: bool,
     /// The first error that no caller could be told of. The work that it spoiled may have made any tensor, so it stays.
     failure: Arc<Mutex<Option<String>>>,
 }
@@ -62,7 +86,8 @@ impl Gpu {
         let adapter = ADAPTERS.get(index).ok_or_else(describe_adapters)?;
         let (info, offered) = (adapter.get_info(), adapter.features());
         // The tests hold an adapter to what every WebGPU device has.
-        let (features, limits) = if cfg!(debug_assertions) && std::env::var_os("SUITE_WGPU_BASELINE").is_some() {
+        let is_baseline = cfg!(debug_assertions) && std::env::var_os("SUITE_WGPU_BASELINE").is_some();
+        let (features, limits) = if is_baseline {
             (Features::empty(), Limits::defaults().or_worse_values_from(&adapter.limits()))
         } else {
             (offered & if offered.contains(F64) { OPTIONAL | F64 } else { OPTIONAL }, adapter.limits())
@@ -102,7 +127,8 @@ impl Gpu {
         device.set_device_lost_callback(move |reason, message| {
             *on_loss.lock() = Some(format!("the device was lost ({reason:?}) {message}"));
         });
-        Ok(Gpu { device, queue, name: info.name, hardware, failure })
+        let skips_work = is_baseline || info.backend == wgpu::Backend::Metal;
+        Ok(Gpu { device, queue, name: info.name, hardware, skips_work, failure })
     }
 
     pub fn health(&self) -> Result<(), String> {

@@ -9,6 +9,7 @@ mod product;
 mod rows;
 mod steps;
 mod stream;
+mod tally;
 mod tiling;
 
 pub(crate) use adapter::{Hardware, has_hardware};

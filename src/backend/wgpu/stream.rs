@@ -1,6 +1,9 @@
 //! The device's work, in order: it is recorded here, and submitted a plan at a time.
 
-use super::adapter::Gpu;
+use super::{
+    adapter::Gpu,
+    tally::{self, Tally},
+};
 use crate::backend::{FAULT_ENTRIES, Fault};
 use parking_lot::Mutex;
 use std::{
@@ -36,10 +39,12 @@ enum Command {
     Copy { from: (wgpu::Buffer, u64), to: (wgpu::Buffer, u64), bytes: u64 },
 }
 
-#[derive(Default)]
 struct Recording {
     commands: Vec<Command>,
     staged_bytes: usize,
+    tally: Tally,
+    /// Where the next submission ends by copying the tally to.
+    receipt: Option<(wgpu::Buffer, u64)>,
     /// The next launches are timed, with these two timestamps.
     timer: Option<wgpu::QuerySet>,
     /// Submitted, and not yet seen to finish. The oldest first.
@@ -74,7 +79,16 @@ impl Stream {
         let fault_table =
             gpu.buffer(FAULT_BYTES, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
         let faults = (0..FAULT_ENTRIES).map(|_| Fault::default()).collect();
-        Ok(Stream { gpu, fault_table, faults, recording: Mutex::default(), landing: Mutex::default() })
+        let recording = Mutex::new(Recording {
+            commands: Vec::new(),
+            staged_bytes: 0,
+            tally: Tally::new(gpu)?,
+            receipt: None,
+            timer: None,
+            flights: VecDeque::new(),
+            spare_reports: Vec::new(),
+        });
+        Ok(Stream { gpu, fault_table, faults, recording, landing: Mutex::default() })
     }
 
     pub fn launch(&self, launches: impl IntoIterator<Item = Arc<Launch>>) -> Outcome {
@@ -112,15 +126,31 @@ impl Stream {
     }
 
     pub fn download(&self, from: (wgpu::Buffer, u64), into: &mut [u8]) -> Outcome {
-        let buffer = self.readable_buffer(into.len().next_multiple_of(4))?;
-        self.copy(from, (buffer.clone(), 0), into.len());
-        self.submit()?;
-        let mapping = Mapping::start(buffer);
+        let words = into.len().next_multiple_of(4);
+        // At the limit of a buffer's size, the receipt has no room beside the data.
+        if words + tally::RECEIPT_BYTES > self.gpu.hardware.buffer_bytes {
+            let (first, second) = into.split_at_mut(words / 8 * 4);
+            self.download(from.clone(), first)?;
+            return self.download((from.0, from.1 + first.len() as u64), second);
+        }
+        let buffer = self.readable_buffer(words + tally::RECEIPT_BYTES)?;
+        let due = {
+            let mut recording = self.recording.lock();
+            recording.commands.push(Command::Copy { from, to: (buffer.clone(), 0), bytes: words as u64 });
+            recording.receipt = Some((buffer.clone(), words as u64));
+            self.flush(&mut recording, None)?;
+            recording.tally.due()
+        };
+        let (mapping, mut is_whole) = (Mapping::start(buffer), false);
         self.wait()?;
-        self.read(&mapping, |bytes| into.copy_from_slice(&bytes[..into.len()]))
+        self.read(&mapping, |bytes| {
+            is_whole = bytes[words..] == due;
+            into.copy_from_slice(&bytes[..into.len()]);
+        })?;
+        if is_whole { Ok(()) } else { Err(self.gpu.fail("the system stopped some of the GPU's work before it ended")) }
     }
 
-    pub fn submit(&self) -> Outcome {
+    fn submit(&self) -> Outcome {
         self.flush(&mut self.recording.lock(), None)
     }
 
@@ -175,11 +205,17 @@ impl Stream {
             .then(|| recording.spare_reports.pop().map_or_else(|| self.readable_buffer(FAULT_BYTES), Ok))
             .transpose()?;
         let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
-        encode(&mut encoder, &recording.commands, timer);
+        let tally = &mut recording.tally;
+        if recording.staged_bytes > 0 {
+            tally.note_writes();
+        }
+        encode(&mut encoder, &recording.commands, timer, tally);
         if let Some(report) = &report {
             encoder.copy_buffer_to_buffer(&self.fault_table, 0, report, 0, None);
             encoder.clear_buffer(&self.fault_table, 0, None);
+            tally.note_copies();
         }
+        tally.close(&mut encoder, recording.receipt.take());
         recording.commands.clear();
         recording.staged_bytes = 0;
         let index = self.gpu.queue.submit([encoder.finish()]);
@@ -247,10 +283,11 @@ impl Mapping {
 }
 
 /// Each run of launches is one compute pass.
-fn encode(encoder: &mut wgpu::CommandEncoder, commands: &[Command], timer: Option<&wgpu::QuerySet>) {
+fn encode(encoder: &mut wgpu::CommandEncoder, commands: &[Command], timer: Option<&wgpu::QuerySet>, tally: &mut Tally) {
     for run in commands.chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_)))) {
         if let [Command::Copy { from, to, bytes }] = run {
             encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *bytes);
+            tally.note_copies();
             continue;
         }
         let timestamp_writes = timer.map(|query_set| wgpu::ComputePassTimestampWrites {
@@ -258,13 +295,56 @@ fn encode(encoder: &mut wgpu::CommandEncoder, commands: &[Command], timer: Optio
             beginning_of_pass_write_index: Some(0),
             end_of_pass_write_index: Some(1),
         });
-        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-        for command in run {
-            if let Command::Launch(launch) = command {
-                let rows = launch.groups.div_ceil(GROUPS_PER_AXIS);
-                pass.set_pipeline(&launch.pipeline);
-                pass.set_bind_group(0, &launch.bind_group, &[]);
-                pass.dispatch_workgroups(launch.groups.div_ceil(rows), rows, 1);
+        tally.pass(encoder, timestamp_writes, |pass| {
+            for command in run {
+                if let Command::Launch(launch) = command {
+                    let rows = launch.groups.div_ceil(GROUPS_PER_AXIS);
+                    pass.set_pipeline(&launch.pipeline);
+                    pass.set_bind_group(0, &launch.bind_group, &[]);
+                    pass.dispatch_workgroups(launch.groups.div_ceil(rows), rows, 1);
+                }
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an adapter"]
+    fn wgpu_work_that_the_system_skips_fails_every_later_read() {
+        // Each does on the host what a submission does, and keeps one part of it from the device.
+        let skips: [fn(&Gpu, &mut Tally); 3] = [
+            |gpu, tally| tally.pass(&mut gpu.device.create_command_encoder(&Default::default()), None, |_| ()),
+            |gpu, tally| {
+                tally.note_copies();
+                tally.close(&mut gpu.device.create_command_encoder(&Default::default()), None);
+            },
+            |gpu, tally| {
+                tally.note_writes();
+                tally.undo_marks();
+                let mut encoder = gpu.device.create_command_encoder(&Default::default());
+                tally.close(&mut encoder, None);
+                gpu.queue.submit([encoder.finish()]);
+            },
+        ];
+        for skip in skips {
+            let mut gpu = Gpu::open(0).unwrap();
+            gpu.skips_work = true;
+            let stream = Stream::new(Box::leak(Box::new(gpu))).unwrap();
+            let buffer = || (stream.gpu.buffer(8, BufferUsages::COPY_SRC | BufferUsages::COPY_DST).unwrap(), 0);
+            let (from, to, mut read) = (buffer(), buffer(), [0; 5]);
+            for byte in 1..4 {
+                stream.upload(&[byte; 5], from.clone()).unwrap();
+                stream.copy(from.clone(), to.clone(), 5);
+                stream.download(to.clone(), &mut read).unwrap();
+                assert_eq!(read, [byte; 5]);
+            }
+            skip(stream.gpu, &mut stream.recording.lock().tally);
+            for _ in 0..2 {
+                assert!(stream.download(to.clone(), &mut read).unwrap_err().contains("stopped some"));
             }
         }
     }
