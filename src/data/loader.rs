@@ -167,6 +167,10 @@ impl<T: Tensors> DataLoader<T> {
 
     /// A new epoch or, the first time after [`load_state_dict`](DataLoader::load_state_dict), the rest of the saved one.
     pub fn iter(&self) -> Batches<T> {
+        if self.settings.world_size > 1 {
+            random::set_rank(self.settings.rank);
+            random::begin_training();
+        }
         let (len, Settings { shuffle, drop_last, num_workers, .. }) = (self.dataset.len(), self.settings);
         let left = |offset: usize| len.saturating_sub(offset);
         let end = |offset: usize| if drop_last { len - left(offset) % self.settings.stride() } else { len };

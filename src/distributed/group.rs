@@ -35,8 +35,7 @@ impl ProcessGroup {
 
     /// Finds this process's place from the variables of `torchrun`, `mpirun` or `srun`, and waits for the others.
     ///
-    /// Call it at the start of `main`, before other threads run: it sets `NCCL_COMM_ID` in the environment. A later
-    /// call gives the same group.
+    /// A later call gives the same group.
     pub fn join() -> Result<ProcessGroup> {
         static JOINED: Mutex<Weak<Membership>> = Mutex::new(Weak::new());
         let mut joined = JOINED.lock();
@@ -81,7 +80,7 @@ impl ProcessGroup {
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let (_op, group) = (enter("all_reduce"), self.clone());
-        let result = self.collect(Collective::AllReduce(op), &reducible(tensor, op), tensor.shape())?;
+        let result = self.reduce(Collective::AllReduce, op, tensor, tensor.shape())?;
         Ok(result.to_dtype(tensor.dtype()).with_linear_rule(tensor, move |g| group.all_reduce(g, op).or_panic()))
     }
 
@@ -115,7 +114,7 @@ impl ProcessGroup {
             tensor.shape()
         );
         let shape = layout::resized(tensor.shape(), 0, tensor.size(0) / ranks);
-        let result = self.collect(Collective::ReduceScatter(op), &reducible(tensor, op), &shape)?;
+        let result = self.reduce(Collective::ReduceScatter, op, tensor, &shape)?;
         let parts = if op == ReduceOp::Mean { ranks } else { 1 };
         Ok(result.to_dtype(tensor.dtype()).with_linear_rule(tensor, move |g| group.all_gather(g).or_panic() / parts))
     }
@@ -147,6 +146,27 @@ impl ProcessGroup {
     pub(crate) fn all_have(&self, number: u32) -> Result<bool> {
         let extremes = self.agree([f64::from(number), -f64::from(number)], ReduceOp::Max)?;
         Ok(extremes[0] == -extremes[1])
+    }
+
+    #[track_caller]
+    fn reduce(
+        &self,
+        kind: fn(ReduceOp) -> Collective,
+        op: ReduceOp,
+        tensor: &Tensor,
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        let own = reducible(tensor, op);
+        let winner = match op {
+            ReduceOp::Max if own.dtype().is_float() => 1,
+            ReduceOp::Min if own.dtype().is_float() => -1,
+            _ => return self.collect(kind(op), &own, shape),
+        };
+        // NCCL passes over a NaN, so each element goes with a mark of one that is sure to win.
+        let own = own.reshape([own.numel()]);
+        let marked = Tensor::stack(&[own.clone(), own.isnan().to_dtype(own.dtype()) * winner], 1);
+        let pairs = self.collect(kind(op), &marked, &[layout::numel(shape), 2])?;
+        Ok(pairs.select(1, 0).masked_fill(&pairs.select(1, 1).ne(0), f64::NAN).reshape(shape))
     }
 
     #[track_caller]

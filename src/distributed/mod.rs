@@ -11,4 +11,4 @@ pub use crate::backend::collective::ReduceOp;
 pub use group::ProcessGroup;
 pub use parallel::DataParallel;
 
-pub(crate) use parallel::{averaged, group_of, in_step};
+pub(crate) use parallel::group_of;

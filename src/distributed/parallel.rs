@@ -2,23 +2,25 @@
 
 use super::{ProcessGroup, ReduceOp, buckets, group::wide};
 use crate::{
-    Error, Module, Optimizer, Param, Result, StateDict, Tensor, backend::collective::Collective, error::OrPanic,
-    nn::variables, origin::enter, runtime,
+    Error, Module, Optimizer, Param, Result, StateDict, Tensor,
+    backend::collective::Collective,
+    error::OrPanic,
+    nn::{GradientHook, hooks_of, variables},
+    optim::in_step,
+    origin::enter,
+    runtime,
+    tensor::random,
 };
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use std::{
-    fmt,
-    hash::BuildHasher,
-    sync::{Arc, Weak},
-};
+use std::{any::Any, fmt, hash::BuildHasher, sync::Arc};
 
 /// Steps as another optimizer does, with each gradient averaged over the ranks.
 ///
 /// The gradients are averaged once, by the first of [`clip_grad_norm`](crate::clip_grad_norm),
 /// [`clip_grad_value`](crate::clip_grad_value), [`GradScaler::unscale`](crate::GradScaler::unscale) and the step. So
-/// `backward` never communicates, and accumulating over several batches costs nothing more. A trained parameter that has
-/// no gradient on a rank counts as zeros there.
+/// `backward` never communicates, and accumulating over several batches costs nothing more. A parameter that has no
+/// gradient on some ranks counts as zeros there, and one that has none on any rank keeps none.
 ///
 /// Its state dict is the inner optimizer's, so a checkpoint resumes with any number of ranks. In a group of one it does
 /// nothing.
@@ -31,7 +33,6 @@ pub struct DataParallel<O> {
 struct Replicas {
     group: ProcessGroup,
     parameters: Vec<Param>,
-    identities: FxHashSet<usize>,
     state: Mutex<Averaging>,
 }
 
@@ -45,66 +46,27 @@ struct Averaging {
     is_behind: bool,
 }
 
-/// Clipping is given parameters and no optimizer, and finds their replicas here.
-static ALL: Mutex<Vec<Weak<Replicas>>> = Mutex::new(Vec::new());
-
-fn replicas_of(parameters: &[Param]) -> Vec<Arc<Replicas>> {
-    let all: Vec<Arc<Replicas>> = ALL.lock().iter().filter_map(Weak::upgrade).collect();
-    let has_any = |replicas: &Arc<Replicas>| parameters.iter().any(|own| replicas.identities.contains(&own.identity()));
-    all.into_iter().filter(has_any).collect()
-}
-
 /// The group that trains these parameters.
 pub(crate) fn group_of(parameters: &[Param]) -> ProcessGroup {
-    replicas_of(parameters).first().map_or(ProcessGroup::ALONE, |replicas| replicas.group.clone())
+    let group = |hook: &Arc<dyn GradientHook>| Some((&**hook as &dyn Any).downcast_ref::<Replicas>()?.group.clone());
+    hooks_of(parameters).iter().find_map(group).unwrap_or(ProcessGroup::ALONE)
 }
 
-/// Averages the gradients of those that are replicated. What the caller then makes of them, while it holds the result,
-/// is the same on all ranks and is not averaged again.
-#[track_caller]
-pub(crate) fn averaged(parameters: &[Param]) -> Averaged {
-    let all = replicas_of(parameters);
-    for replicas in &all {
-        replicas.average();
-    }
-    Averaged(all)
-}
-
-#[must_use]
-pub(crate) struct Averaged(Vec<Arc<Replicas>>);
-
-/// Runs an optimizer's `step`, once the gradients of its replicated parameters are averaged.
-#[track_caller]
-pub(crate) fn in_step<O: Optimizer + ?Sized>(optimizer: &mut O, step: impl FnOnce(&mut O) -> Result<()>) -> Result<()> {
-    if ALL.lock().is_empty() {
-        return step(optimizer);
-    }
-    let all = replicas_of(&optimizer.parameters());
-    for replicas in &all {
-        replicas.try_average()?;
-    }
-    let result = step(optimizer);
-    for mut state in all.iter().map(|replicas| replicas.state.lock()) {
-        state.shared.clear();
-        state.is_behind |= matches!(result, Err(Error::OutOfMemory { .. }));
-    }
-    result
-}
-
-impl Drop for Averaged {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|replicas| replicas.state.lock().shared = replicas.gradients());
-    }
-}
-
-impl Replicas {
-    fn gradients(&self) -> Vec<Option<u64>> {
-        self.parameters.iter().map(|parameter| Some(parameter.grad()?.value.sequence)).collect()
+impl GradientHook for Replicas {
+    fn prepare(&self) {
+        let mut state = self.state.lock();
+        if state.is_behind || state.error.is_some() || state.shared == self.gradients() {
+            return;
+        }
+        random::begin_training();
+        match self.average() {
+            Ok(()) => state.shared = self.gradients(),
+            Err(error) => state.error = Some(error),
+        }
     }
 
-    #[track_caller]
-    fn try_average(&self) -> Result<()> {
-        self.average();
+    fn try_prepare(&self) -> Result<()> {
+        self.prepare();
         let mut state = self.state.lock();
         if state.is_behind {
             let reason = "this rank had no memory for an update that the others took: resume from a checkpoint";
@@ -113,34 +75,58 @@ impl Replicas {
         state.error.take().map_or(Ok(()), Err).inspect_err(|_| state.shared.clear())
     }
 
+    fn accept(&self) {
+        self.state.lock().shared = self.gradients();
+    }
+
+    fn finish(&self, result: &Result<()>) {
+        self.forget();
+        self.state.lock().is_behind |= matches!(result, Err(Error::OutOfMemory { .. }));
+    }
+}
+
+impl Replicas {
+    fn gradients(&self) -> Vec<Option<u64>> {
+        self.parameters.iter().map(|parameter| Some(parameter.grad()?.value.sequence)).collect()
+    }
+
+    /// A rank with no gradient at all must still join the next step's collectives.
+    fn forget(&self) {
+        self.state.lock().shared.clear();
+    }
+
+    /// A flag for each parameter goes with the gradients, and tells whether any rank had one. A rank that has them all
+    /// knows that already, so a usual step neither uploads the flags nor waits to read them.
     #[track_caller]
-    fn average(&self) {
-        let mut state = self.state.lock();
-        if state.is_behind || state.error.is_some() || state.shared == self.gradients() {
-            return;
-        }
+    fn average(&self) -> Result<()> {
         let trained: Vec<&Param> = self.parameters.iter().filter(|own| own.tensor().requires_grad()).collect();
+        let Some(dtype) = trained.last().map(|last| wide(last.tensor().dtype())) else { return Ok(()) };
+        let mut is_used: Vec<bool> = trained.iter().map(|parameter| parameter.grad().is_some()).collect();
+        let (has_all, count) = (!is_used.contains(&false), trained.len());
+        let flags = if has_all { Tensor::ones([count]) } else { Tensor::from_data(is_used.clone(), [count]) };
+        let flags = flags.to(self.group.device()).to_dtype(dtype);
         let take = |parameter: &&Param| {
             let gradient = parameter.grad().unwrap_or_else(|| Tensor::zeros_like(&parameter.tensor()));
             parameter.set_grad(None);
             gradient.to_dtype(wide(gradient.dtype()))
         };
+        let sent = trained.iter().map(take).chain([flags]).collect();
         // As a step, so that the loss and the running statistics come from the same forward pass.
-        let mean = Collective::AllReduce(ReduceOp::Mean);
-        match buckets::exchange(&self.group, mean, trained.iter().map(take).collect(), runtime::step_with) {
-            Ok(means) => {
-                for (parameter, mean) in trained.into_iter().zip(means) {
-                    parameter.set_grad(Some(mean.to_dtype(parameter.tensor().dtype())));
-                }
-                state.shared = self.gradients();
-            }
-            Err(error) => state.error = Some(error),
+        let means = buckets::exchange(&self.group, Collective::AllReduce(ReduceOp::Mean), sent, runtime::step_with)?;
+        if !has_all {
+            is_used = means[count].gt(0).try_to_data()?;
         }
+        for ((parameter, mean), is_used) in trained.into_iter().zip(means).zip(is_used) {
+            parameter.set_grad(is_used.then(|| mean.to_dtype(parameter.tensor().dtype())));
+        }
+        Ok(())
     }
 }
 
 impl<O: Optimizer> DataParallel<O> {
     /// Gives every rank the parameters and buffers of rank 0's `model`, which must be on the group's device.
+    ///
+    /// From then on each rank [draws random numbers of its own](crate::distributed#random-numbers).
     #[track_caller]
     pub fn new(inner: O, model: &(impl Module + ?Sized), group: &ProcessGroup) -> Result<DataParallel<O>> {
         let _op = enter("DataParallel::new");
@@ -169,10 +155,9 @@ impl<O: Optimizer> DataParallel<O> {
         }
         start(&state.iter().map(|variable| variable.tensor().value).collect::<Vec<_>>())?;
 
-        let replicas = Arc::new(Replicas { group: group.clone(), parameters, identities, state: Mutex::default() });
-        let mut all = ALL.lock();
-        all.retain(|known| known.strong_count() > 0);
-        all.push(Arc::downgrade(&replicas));
+        let replicas = Arc::new(Replicas { group: group.clone(), parameters, state: Mutex::default() });
+        replicas.parameters.iter().for_each(|parameter| parameter.add_hook(&replicas));
+        random::set_rank(group.rank());
         Ok(DataParallel { inner, replicas: Some(replicas) })
     }
 
@@ -180,15 +165,14 @@ impl<O: Optimizer> DataParallel<O> {
     #[track_caller]
     pub fn average_gradients(&self) -> Result<()> {
         let _op = enter("average_gradients");
-        self.replicas.as_deref().map_or(Ok(()), Replicas::try_average)
+        self.replicas.as_deref().map_or(Ok(()), Replicas::try_prepare)
     }
 }
 
 impl<O: Optimizer> Optimizer for DataParallel<O> {
     fn update(&mut self) {
         self.average_gradients().or_panic();
-        // A rank with no gradient at all must still join the next step's collectives.
-        self.replicas.iter().for_each(|replicas| replicas.state.lock().shared.clear());
+        self.replicas.iter().for_each(|replicas| replicas.forget());
         self.inner.update();
     }
 
@@ -213,6 +197,7 @@ impl<O: Optimizer> Optimizer for DataParallel<O> {
     }
 
     fn zero_grad(&mut self) {
+        self.replicas.iter().for_each(|replicas| replicas.forget());
         self.inner.zero_grad();
     }
 

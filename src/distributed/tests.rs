@@ -45,8 +45,9 @@ impl Peers for Threads {
             let reduced = |op| match (op, Tensor::stack(&all, 0)) {
                 (ReduceOp::Sum, all) => all.sum_dim(0).to_dtype(source.dtype),
                 (ReduceOp::Mean, all) => all.mean_dim(0),
-                (ReduceOp::Max, all) => all.max_dim(0),
-                (ReduceOp::Min, all) => all.min_dim(0),
+                // NCCL passes over a NaN.
+                (ReduceOp::Max, all) => all.masked_fill(&all.isnan(), f64::NEG_INFINITY).max_dim(0),
+                (ReduceOp::Min, all) => all.masked_fill(&all.isnan(), f64::INFINITY).min_dim(0),
             };
             let result = match collective {
                 Collective::AllReduce(op) => reduced(op),
@@ -149,6 +150,16 @@ fn collectives_have_gradients() {
 }
 
 #[test]
+fn a_nan_on_one_rank_wins_a_maximum_and_a_minimum() {
+    on_ranks(2, |group, _| {
+        let x = Tensor::from_vec([[1.0, f32::NAN, 3.0, 8.0], [2.0, 5.0, f32::NAN, 7.0]][group.rank()].to_vec(), [2, 2]);
+        let shown = |result: Result<Tensor>| format!("{:?}", result.unwrap().to_vec());
+        assert_eq!(shown(group.all_reduce(&x, ReduceOp::Max)), "[2.0, NaN, NaN, 8.0]");
+        assert_eq!(shown(group.reduce_scatter(&x, ReduceOp::Min)), ["[1.0, NaN]", "[NaN, 7.0]"][group.rank()]);
+    });
+}
+
+#[test]
 fn buckets_keep_order_dtypes_and_their_size() {
     let mebibytes = |count: usize, dtype: DType| Tensor::zeros([(count << 20) / dtype.size()]).to_dtype(dtype);
     let sizes =
@@ -202,6 +213,86 @@ fn a_gradient_that_one_rank_lacks_counts_as_zeros() {
         weight.tensor().item()
     });
     assert_eq!(ends, [-1.0, -1.0]);
+}
+
+#[test]
+fn a_parameter_that_no_rank_used_is_left_alone() {
+    let ends = on_ranks(3, |group, log| {
+        let all = [(); 3].map(|()| Param::new(Tensor::ones([1]))).to_vec();
+        let mut optimizer = DataParallel::new(AdamW::new(all.clone(), 0.1).weight_decay(0.5), &all, group).unwrap();
+        log.take();
+        all[0].tensor().sum().backward();
+        if group.rank() == 1 {
+            (all[1].tensor() * 0.0).sum().backward();
+        }
+        let _ = clip_grad_norm(&all, 10.0);
+        optimizer.step();
+        assert_eq!(log.take().len(), 1);
+        assert!(all[1].grad().is_some() && all[2].grad().is_none());
+        assert_eq!(optimizer.state_dict()["2.step"].item(), 0.0);
+        weights(&all)
+    });
+    ends.iter().for_each(|weights| assert_close(weights, &[0.85, 0.95, 1.0]));
+}
+
+/// A dropout mask and some noise.
+fn draws() -> Vec<f32> {
+    [dropout(&Tensor::ones([64]), 0.5, true).to_vec(), Tensor::randn([4]).to_vec()].concat()
+}
+
+#[test]
+fn ranks_with_one_seed_share_their_data_but_draw_apart_in_training() {
+    let run = |group: &ProcessGroup, _: &Log| {
+        with_seed(7, || {
+            let model = model();
+            let mut optimizer = DataParallel::new(Sgd::new(model.parameters(), 0.1), &model, group).unwrap();
+            let (x, mut drawn) = (Tensor::randn([12, 6]), Vec::new());
+            let loader =
+                DataLoader::new(TensorDataset::new(x.clone(), x.clone()), 2).shuffle(true).shard(group).unwrap();
+            for (x, _) in &loader {
+                drawn.push(draws());
+                optimizer.zero_grad();
+                model.forward(&dropout(&x, 0.5, true)).sum().backward();
+                optimizer.step();
+            }
+            (x.to_vec(), weights(&model), drawn)
+        })
+    };
+    let ranks = on_ranks(3, run);
+    assert!(ranks.iter().all(|rank| rank.0 == ranks[0].0 && rank.1 == ranks[0].1));
+    let all: Vec<&Vec<f32>> = ranks.iter().flat_map(|rank| &rank.2).collect();
+    for (at, one) in all.iter().enumerate() {
+        assert!(all[..at].iter().all(|other| one[..64] != other[..64] && one[64..] != other[64..]));
+    }
+    assert_eq!(ranks, on_ranks(3, run));
+    assert_eq!(ranks[0].2[0], on_ranks(1, run)[0].2[0]);
+}
+
+#[test]
+fn each_rank_resumes_its_own_draws_from_the_checkpoint_of_rank_zero() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("checkpoint");
+    let run = |resumes: bool| {
+        on_ranks(2, |group, _| {
+            with_seed(u64::from(resumes), || {
+                let model = model();
+                let mut optimizer = DataParallel::new(Sgd::new(model.parameters(), 0.1), &model, group).unwrap();
+                if resumes {
+                    Checkpoint::load(&path).unwrap().restore(&model, &mut optimizer).unwrap();
+                } else {
+                    model.forward(&Tensor::randn([2, 6])).sum().backward();
+                    optimizer.step();
+                    if group.rank() == 0 {
+                        Checkpoint::new(&model, &optimizer, 1).save(&path).unwrap();
+                    }
+                }
+                draws()
+            })
+        })
+    };
+    let first = run(false);
+    assert_ne!(first[0], first[1]);
+    assert_eq!(run(true), first);
 }
 
 #[test]
@@ -263,7 +354,7 @@ fn a_rank_that_misses_an_update_does_not_go_on() {
         let mut optimizer = DataParallel::new(Sgd::new(vec![weight.clone()], 1.0), &weight, group).unwrap();
         weight.tensor().sum().backward();
         let full = Error::OutOfMemory { device: Device::Cpu, requested: 1, in_use: 0, limit: None, needed_by: None };
-        assert!(super::in_step(&mut optimizer, |_| Err(full)).is_err());
+        assert!(crate::optim::in_step(&mut optimizer, |_| Err(full)).is_err());
         assert!(optimizer.try_step().unwrap_err().to_string().contains("resume from a checkpoint"));
     });
 }

@@ -5,6 +5,7 @@ mod attention;
 mod batch_norm;
 mod convolution;
 mod embedding;
+mod hook;
 pub mod init;
 mod layers;
 mod lora;
@@ -40,7 +41,8 @@ pub use state_dict::StateDict;
 pub use summary::Summary;
 pub use transformer::*;
 
+pub(crate) use hook::GradientHook;
 pub(crate) use partial::{nested, section};
 pub(crate) use rebuild::is_training;
-pub(crate) use state::{condition, with_condition};
+pub(crate) use state::{condition, hooks_of, with_condition};
 pub(crate) use state_dict::{check_fit, replace_state, variables};

@@ -1,5 +1,6 @@
 //! The only things that are shared and mutable: parameters, buffers and the training mode.
 
+use super::hook::GradientHook;
 use crate::{
     Tensor,
     graph::{Node, Value},
@@ -171,6 +172,7 @@ impl Journaled for Variable {
 pub struct Param {
     pub(crate) variable: Arc<Variable>,
     grad: Arc<GradCell>,
+    hooks: Arc<Mutex<Vec<Weak<dyn GradientHook>>>>,
 }
 
 impl Param {
@@ -179,7 +181,7 @@ impl Param {
     pub fn new(value: Tensor) -> Param {
         let (_op, grad) = (enter("Param::new"), Arc::<GradCell>::default());
         require!(value.dtype().is_float(), "only floats can be trained, not {}. Use a `Buffer`", value.dtype());
-        Param { variable: Variable::new(&value, Some(grad.clone())), grad }
+        Param { variable: Variable::new(&value, Some(grad.clone())), grad, hooks: Arc::default() }
     }
 
     /// The current value: the same leaf until the next [`set`](Param::set), and tracked unless frozen.
@@ -234,6 +236,26 @@ impl Param {
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.variable).addr()
     }
+
+    /// It applies to all clones, for as long as something else holds it.
+    pub(crate) fn add_hook(&self, hook: &Arc<impl GradientHook>) {
+        let mut hooks = self.hooks.lock();
+        hooks.retain(|known| known.strong_count() > 0);
+        hooks.push(Arc::downgrade(hook) as _);
+    }
+}
+
+/// Each hook of these parameters once, in the order that they are met.
+pub(crate) fn hooks_of(parameters: &[Param]) -> Vec<Arc<dyn GradientHook>> {
+    let mut hooks = Vec::new();
+    for parameter in parameters {
+        for hook in parameter.hooks.lock().iter().filter_map(Weak::upgrade) {
+            if !hooks.iter().any(|known| Arc::ptr_eq(known, &hook)) {
+                hooks.push(hook);
+            }
+        }
+    }
+    hooks
 }
 
 /// State that is moved and saved but not trained, such as a running mean. A clone shares the value.

@@ -1,8 +1,8 @@
 //! Gradient clipping.
 
+use super::hooks::prepared;
 use crate::{
     Param, Tensor,
-    distributed::averaged,
     origin::{enter, require},
 };
 use rustc_hash::FxHashSet;
@@ -14,7 +14,7 @@ use rustc_hash::FxHashSet;
 pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
     let _op = enter("clip_grad_norm");
     require!(max_norm >= 0.0, "the norm {max_norm} is negative");
-    let _averaged = averaged(parameters);
+    let _prepared = prepared(parameters);
     let mut seen = FxHashSet::default();
     let distinct = parameters.iter().filter(|parameter| seen.insert(parameter.identity()));
     let gradients: Vec<(&Param, Tensor)> =
@@ -36,7 +36,7 @@ pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
 pub fn clip_grad_value(parameters: &[Param], clip_value: f64) {
     let _op = enter("clip_grad_value");
     require!(clip_value >= 0.0, "the bound {clip_value} is negative");
-    let _averaged = averaged(parameters);
+    let _prepared = prepared(parameters);
     for parameter in parameters {
         parameter.set_grad(parameter.grad().map(|gradient| gradient.clamp(-clip_value, clip_value)));
     }

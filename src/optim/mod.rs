@@ -5,6 +5,7 @@ mod adaptive;
 mod amount;
 mod builders;
 mod clip;
+mod hooks;
 mod members;
 mod normalized;
 mod scaler;
@@ -22,7 +23,9 @@ pub use schedule::*;
 pub use sgd::Sgd;
 pub use wrappers::{Ema, Lookahead, Ranger};
 
-use crate::{Param, Result, StateDict, distributed::in_step, error::OrPanic, no_grad, runtime};
+pub(crate) use hooks::in_step;
+
+use crate::{Param, Result, StateDict, error::OrPanic, no_grad, runtime};
 
 /// Turns gradients into updates. An implementation of your own is fused and replayed like the built-in ones.
 pub trait Optimizer: Send {

@@ -1,9 +1,13 @@
 //! Loss scaling, which keeps small `f16` gradients from rounding to zero.
 
-use super::{Optimizer, builders::settings, members::follow};
+use super::{
+    Optimizer,
+    builders::settings,
+    hooks::{in_step, prepared},
+    members::follow,
+};
 use crate::{
     Buffer, DType, Param, Result, StateDict, Tensor,
-    distributed::{averaged, in_step},
     error::OrPanic,
     nn::{check_fit, with_condition},
     no_grad,
@@ -97,7 +101,7 @@ impl GradScaler {
             self.find(&parameters).is_none(),
             "these gradients are unscaled already. Call `update` after each `step`"
         );
-        let (_averaged, scale) = (averaged(&parameters), self.scale.tensor());
+        let (_prepared, scale) = (prepared(&parameters), self.scale.tensor());
         let (inverse, mut finite) = (scale.reciprocal(), vec![Tensor::ones_like(&scale).to_dtype(DType::Bool)]);
         for parameter in &parameters {
             let Some(gradient) = parameter.grad() else { continue };

@@ -14,55 +14,85 @@ use std::{
     hash::{BuildHasher, RandomState},
 };
 
-/// The state of a SplitMix64 sequence of keys. Until it is seeded, the first draw takes it from the system.
-static GENERATOR: Mutex<Option<u64>> = Mutex::new(None);
+#[derive(Clone, Copy)]
+struct Generator {
+    /// Of a SplitMix64 sequence of keys. Until it is seeded, the first draw takes it from the system.
+    state: Option<u64>,
+    /// Goes into the keys of draws, and not into the state, so that rank 0's checkpoint serves all ranks.
+    rank: u64,
+    /// Until then, draws on the CPU make data and weights, which the ranks must agree on.
+    is_training: bool,
+}
+
+impl Generator {
+    const UNSEEDED: Generator = Generator { state: None, rank: 0, is_training: false };
+
+    fn state(&mut self) -> &mut u64 {
+        self.state.get_or_insert_with(|| RandomState::new().hash_one(0))
+    }
+
+    fn next_key(&mut self) -> u64 {
+        let state = self.state();
+        *state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        mix(*state)
+    }
+}
+
+static GENERATOR: Mutex<Generator> = Mutex::new(Generator::UNSEEDED);
 
 /// Seeds every random op of the process, on all devices. A seed gives the same uniform numbers on each.
 pub fn manual_seed(seed: u64) {
-    *GENERATOR.lock() = Some(mix(seed));
+    let generator = &mut *GENERATOR.lock();
+    (generator.state, generator.is_training) = (Some(mix(seed)), false);
 }
 
 thread_local! {
     /// Takes the process's generator's place on this thread.
-    static OWN_GENERATOR: Cell<Option<u64>> = const { Cell::new(None) };
+    static OWN_GENERATOR: Cell<Option<Generator>> = const { Cell::new(None) };
 }
 
-fn with_generator<R>(body: impl FnOnce(&mut u64) -> R) -> R {
-    let Some(mut own) = OWN_GENERATOR.get() else {
-        return body(GENERATOR.lock().get_or_insert_with(|| RandomState::new().hash_one(0)));
-    };
+fn with_generator<R>(body: impl FnOnce(&mut Generator) -> R) -> R {
+    let Some(mut own) = OWN_GENERATOR.get() else { return body(&mut GENERATOR.lock()) };
     let result = body(&mut own);
     OWN_GENERATOR.set(Some(own));
     result
 }
 
-/// All that decides the draws from now on.
+/// All that decides the draws from now on, on every rank.
 pub(crate) fn state() -> u64 {
-    with_generator(|state| *state)
+    with_generator(|generator| *generator.state())
 }
 
+/// Goes on with a run.
 pub(crate) fn set_state(new: u64) {
-    with_generator(|state| *state = new);
+    with_generator(|generator| (generator.state, generator.is_training) = (Some(new), true));
+}
+
+/// Makes draws on a GPU this rank's own. Rank 0's are those of a process that is alone.
+pub(crate) fn set_rank(rank: usize) {
+    with_generator(|generator| generator.rank = rank as u64);
+}
+
+/// Makes those on the CPU its own too, until the next seed.
+pub(crate) fn begin_training() {
+    with_generator(|generator| generator.is_training = true);
 }
 
 /// Runs `body` with draws that depend on `seed` alone, and that leave the process's generator where it is.
 pub(crate) fn with_seed<R>(seed: u64, body: impl FnOnce() -> R) -> R {
-    struct Outer(Option<u64>);
+    struct Outer(Option<Generator>);
     impl Drop for Outer {
         fn drop(&mut self) {
             OWN_GENERATOR.set(self.0);
         }
     }
-    let _outer = Outer(OWN_GENERATOR.replace(Some(mix(seed))));
+    let _outer = Outer(OWN_GENERATOR.replace(Some(Generator { state: Some(mix(seed)), ..Generator::UNSEEDED })));
     body()
 }
 
 /// 64 fresh bits, on the host.
 pub(crate) fn next_key() -> u64 {
-    with_generator(|state| {
-        *state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        mix(*state)
-    })
+    with_generator(Generator::next_key)
 }
 
 pub(crate) fn mix(state: u64) -> u64 {
@@ -73,9 +103,13 @@ pub(crate) fn mix(state: u64) -> u64 {
 
 /// 32 fresh bits for each element.
 fn bits(shape: &[usize], device: Device) -> Value {
+    let key = with_generator(|generator| {
+        let is_own = generator.is_training || device != Device::Cpu;
+        generator.next_key() ^ if is_own { mix(generator.rank) } else { 0 }
+    });
     Value::record(
         Op::Random,
-        smallvec![Value::leaf(Op::Scalar(next_key()), &[], DType::U64, device)],
+        smallvec![Value::leaf(Op::Scalar(key), &[], DType::U64, device)],
         shape.into(),
         DType::U32,
     )
