@@ -11,9 +11,9 @@ pub enum ReduceOp {
     Sum,
     /// Their mean, for floats.
     Mean,
-    /// The greatest. Unlike [`Tensor::max`](crate::Tensor::max), it may pass over a NaN.
+    /// The greatest, or NaN if one is.
     Max,
-    /// The least. It too may pass over a NaN.
+    /// The least, or NaN if one is.
     Min,
 }
 
@@ -45,6 +45,8 @@ pub(crate) struct Rendezvous {
     pub local_rank: usize,
     /// `host:port`, where rank 0 listens.
     pub address: String,
+    /// Tells this job's ranks from those of another that has the same address.
+    pub job: u64,
     /// How long a rank waits for the others: to arrive, and in each collective.
     pub timeout: Duration,
 }

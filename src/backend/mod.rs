@@ -104,6 +104,14 @@ pub(crate) fn device_for(rendezvous: &Rendezvous) -> Device {
     Device::Cuda(rendezvous.local_rank)
 }
 
+/// Whether this build could use an NVIDIA GPU of this machine, given the right driver and libraries.
+pub(crate) fn has_nvidia_gpu() -> bool {
+    #[cfg(feature = "cuda")]
+    return cuda::has_gpu();
+    #[cfg(not(feature = "cuda"))]
+    false
+}
+
 pub(crate) fn open(device: Device) -> Result<Box<dyn Backend>> {
     match device {
         Device::Cpu => Ok(Box::new(cpu::Cpu::new())),

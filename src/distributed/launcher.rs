@@ -13,22 +13,27 @@ struct Launcher {
     rank: &'static str,
     world_size: &'static str,
     local_rank: &'static str,
-    local_size: Option<&'static str>,
+    /// It has the world size's value if there is one machine.
+    local_size: &'static str,
 }
 
-const fn launcher([rank, world_size, local_rank]: [&'static str; 3], local_size: Option<&'static str>) -> Launcher {
+const fn launcher([rank, world_size, local_rank, local_size]: [&'static str; 4]) -> Launcher {
     Launcher { rank, world_size, local_rank, local_size }
 }
 
+/// Batch scripts and other launchers set these too.
+const TORCHRUN: Launcher = launcher(["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]);
+
 /// The innermost first, as `srun` may start the others. A batch script has `SLURM_NTASKS` too, but is one process.
-const LAUNCHERS: [Launcher; 4] = [
-    launcher(["RANK", "WORLD_SIZE", "LOCAL_RANK"], Some("LOCAL_WORLD_SIZE")),
-    launcher(
-        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-        Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ),
-    launcher(["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"], Some("MPI_LOCALNRANKS")),
-    launcher(["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"], None),
+const OTHERS: [Launcher; 3] = [
+    launcher([
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ]),
+    launcher(["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]),
+    launcher(["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"]),
 ];
 
 struct Variables<F>(F);
@@ -36,12 +41,7 @@ struct Variables<F>(F);
 /// `None` for a process that is alone.
 pub(super) fn rendezvous(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Rendezvous>> {
     let variables = Variables(|name: &str| variable(name).filter(|value| !value.trim().is_empty()));
-    let is_set = |name: &str| variables.0(name).is_some();
-    // `srun --mpi=pmi2` sets MPICH's rank and size, but not its local rank.
-    let started_it = |launcher: &&Launcher| {
-        is_set(launcher.world_size) && (is_set(launcher.local_rank) || launcher.rank != "PMI_RANK")
-    };
-    let Some(launcher) = LAUNCHERS.iter().find(started_it) else { return Ok(None) };
+    let Some(launcher) = variables.launcher() else { return Ok(None) };
     let world_size: usize = variables.require(launcher.world_size)?;
     if world_size == 1 {
         return Ok(None);
@@ -58,9 +58,15 @@ pub(super) fn rendezvous(variable: impl Fn(&str) -> Option<String>) -> Result<Op
             })?
         }
     };
-    let local_size = launcher.local_size.map_or(Ok(None), |name| variables.number(name))?;
-    let address = variables.0("NCCL_COMM_ID").map_or_else(|| variables.address(local_size == Some(world_size)), Ok)?;
-    Ok(Some(Rendezvous { rank, world_size, local_rank, address, timeout }))
+    let (address, job) = match variables.0("NCCL_COMM_ID") {
+        Some(address) => (address, 0),
+        None => {
+            let (host, job) = (variables.host(launcher)?, variables.job()?);
+            // Never `MASTER_PORT`, where torchrun itself listens.
+            (format!("{host}:{}", PORTS.start + job % (PORTS.end - PORTS.start)), job)
+        }
+    };
+    Ok(Some(Rendezvous { rank, world_size, local_rank, address, job, timeout }))
 }
 
 fn wrong(reason: String) -> Error {
@@ -68,6 +74,22 @@ fn wrong(reason: String) -> Error {
 }
 
 impl<F: Fn(&str) -> Option<String>> Variables<F> {
+    /// The one that started this process.
+    fn launcher(&self) -> Option<&'static Launcher> {
+        let is_set = |name: &str| self.0(name).is_some();
+        // `srun --mpi=pmi2` sets MPICH's rank and size, but not its local rank.
+        let other = OTHERS
+            .iter()
+            .find(|other| is_set(other.world_size) && (is_set(other.local_rank) || other.rank != "PMI_RANK"));
+        // What a script exports before it calls `srun` or `mpirun` is the same on all ranks. It lacks a rank, or else
+        // counts the very processes that these start.
+        let is_inherited = |other: &&Launcher| {
+            !is_set("TORCHELASTIC_RUN_ID")
+                && (!is_set(TORCHRUN.rank) || self.0(TORCHRUN.world_size) == self.0(other.world_size))
+        };
+        if is_set(TORCHRUN.world_size) { other.filter(is_inherited).or(Some(&TORCHRUN)) } else { other }
+    }
+
     fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
         let parse = |text: String| {
             text.trim().parse().map_err(|_| wrong(format!("{name} is {text:?}, which is no valid number")))
@@ -79,19 +101,22 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         self.number(name)?.ok_or_else(|| wrong(format!("the launcher gave a world size, but did not set {name}")))
     }
 
-    fn address(&self, is_one_machine: bool) -> Result<String> {
+    /// Rank 0's.
+    fn host(&self, launcher: &Launcher) -> Result<String> {
+        let is_one_machine = self.0(launcher.local_size) == self.0(launcher.world_size);
         let host = is_one_machine.then(|| "127.0.0.1".to_owned()).or_else(|| self.0("MASTER_ADDR"));
         let host = host.or_else(|| self.0("SLURM_STEP_NODELIST").map(|list| first_node(&list)));
         let host =
             host.ok_or_else(|| wrong("the ranks may be on several machines: set MASTER_ADDR to rank 0's".into()))?;
-        // Under Slurm, only some of the ranks of `mpirun` are in a step.
-        let job =
-            self.0("PMIX_NAMESPACE").unwrap_or_else(|| format!("{:?}", ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(&self.0)));
-        // torchrun itself listens on `MASTER_PORT`, and another job's may be on the next.
-        let number = self.number::<u16>("MASTER_PORT")?.map_or_else(|| FxBuildHasher.hash_one(job), u64::from);
-        let port = PORTS.start + number % (PORTS.end - PORTS.start);
         let is_ipv6 = host.contains(':') && !host.starts_with('[');
-        Ok(if is_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+        Ok(if is_ipv6 { format!("[{host}]") } else { host })
+    }
+
+    fn job(&self) -> Result<u64> {
+        // Under Slurm, only some of the ranks of `mpirun` are in a step.
+        let name =
+            self.0("PMIX_NAMESPACE").unwrap_or_else(|| format!("{:?}", ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(&self.0)));
+        Ok(self.number::<u16>("MASTER_PORT")?.map_or_else(|| FxBuildHasher.hash_one(name), u64::from))
     }
 }
 
@@ -151,6 +176,30 @@ mod tests {
             place(&format!("{SRUN} PMI_RANK=3 PMI_SIZE=4 MASTER_PORT=80")),
             ([3, 4, 1], "gpu07-ib:20080".into())
         );
+    }
+
+    #[test]
+    fn what_a_batch_script_exports_does_not_hide_its_launcher() {
+        for exported in ["WORLD_SIZE=4", "WORLD_SIZE=2", "WORLD_SIZE=4 RANK=0", "WORLD_SIZE=4 RANK=0 LOCAL_RANK=0"] {
+            assert_eq!(place(&format!("{exported} {SRUN}")), place(SRUN), "{exported}");
+        }
+        assert_eq!(place(&format!("WORLD_SIZE=2 RANK=0 MASTER_ADDR=head {MPIRUN}")).0, [1, 2, 1]);
+        let one_on_each_node = "TORCHELASTIC_RUN_ID=none RANK=2 WORLD_SIZE=4 LOCAL_RANK=0";
+        assert_eq!(place(&format!("{one_on_each_node} {SRUN}")).0, [2, 4, 0]);
+    }
+
+    #[test]
+    fn the_ranks_of_one_machine_meet_on_loopback() {
+        let host =
+            |tasks| place(&format!("{SRUN} SLURM_STEP_TASKS_PER_NODE={tasks} MASTER_ADDR=head MASTER_PORT=80")).1;
+        assert_eq!([host("4"), host("2(x2)"), host("3,1")], ["127.0.0.1:20080", "head:20080", "head:20080"]);
+    }
+
+    #[test]
+    fn the_port_is_never_that_of_torchrun() {
+        for port in PORTS.step_by(7) {
+            assert_ne!(place(&format!("MASTER_PORT={port} {TORCHRUN}")).1, format!("head:{port}"));
+        }
     }
 
     #[test]

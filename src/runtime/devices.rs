@@ -1,28 +1,38 @@
 //! The methods of [`Device`] that reach the device itself.
 
 use super::engine::Engine;
-use crate::{Device, Result, Stats};
+use crate::{Device, Result, Stats, backend};
+use std::sync::LazyLock;
 
 impl Device {
     /// The device that `OXYFUSE_DEVICE` names; without that, the first that is usable of a CUDA GPU, a wgpu adapter
-    /// that is a real GPU, and the CPU.
+    /// that is a real GPU, and the CPU. If it has to pass over an NVIDIA GPU, it says why on standard error, once.
     ///
     /// # Panics
     /// If `OXYFUSE_DEVICE` names no device, or one that cannot be used.
     #[track_caller]
     pub fn best() -> Device {
         let Some(name) = std::env::var_os("OXYFUSE_DEVICE").filter(|name| !name.is_empty()) else {
-            return match Device::Cuda(0).check() {
-                Ok(()) => Device::Cuda(0),
-                #[cfg(feature = "wgpu")]
-                Err(_) if crate::backend::wgpu::has_hardware() && Device::Wgpu(0).check().is_ok() => Device::Wgpu(0),
-                Err(_) => Device::Cpu,
-            };
+            static FIRST_USABLE: LazyLock<Device> = LazyLock::new(Device::first_usable);
+            return *FIRST_USABLE;
         };
         match name.to_string_lossy().parse().and_then(|device: Device| device.check().map(|()| device)) {
             Ok(device) => device,
             Err(error) => panic!("OXYFUSE_DEVICE: {error}"),
         }
+    }
+
+    fn first_usable() -> Device {
+        let Err(error) = Device::Cuda(0).check() else { return Device::Cuda(0) };
+        let device = match () {
+            #[cfg(feature = "wgpu")]
+            () if backend::wgpu::has_hardware() && Device::Wgpu(0).check().is_ok() => Device::Wgpu(0),
+            () => Device::Cpu,
+        };
+        if backend::has_nvidia_gpu() {
+            eprintln!("oxyfuse runs on {device}, which is slower, since {error}");
+        }
+        device
     }
 
     /// Why the device cannot be used (a feature that is off, no driver, a missing library), and how to get it.

@@ -1,5 +1,5 @@
-//! Groups on NCCL. `a_group_trains_as_one_rank_does` and `collectives_give_their_values` run alone, or on each rank under
-//! any launcher. The ignored tests start two ranks on one GPU themselves.
+//! Groups on NCCL. The ignored tests start two ranks on one GPU themselves. The others run alone, or on each rank under
+//! any launcher.
 
 use crate::support::*;
 use oxyfuse::{
@@ -8,6 +8,7 @@ use oxyfuse::{
     prelude::*,
 };
 use std::{
+    fs,
     net::TcpListener,
     process::{Command, Output, Stdio},
     thread,
@@ -96,18 +97,72 @@ fn collectives_give_their_values() -> Result<()> {
         assert_same(&group.all_gather(&own)?, &all.flatten(0, 1), 0.0);
         assert_same(&own, &all.select(0, rank), 0.0);
     }
+    let own = Tensor::full([2], if rank + 1 == ranks { f32::NAN } else { 1.0 }).to(group.device());
+    for op in [ReduceOp::Max, ReduceOp::Min] {
+        assert_close(&group.all_reduce(&own, op)?, &[f64::NAN; 2], 0.0);
+    }
     group.barrier()
+}
+
+#[test]
+fn ranks_agree_on_unused_parameters_and_draw_apart() -> Result<()> {
+    let group = ProcessGroup::join()?;
+    let all = [(); 3].map(|()| Param::new(Tensor::ones([4096]).to(group.device()))).to_vec();
+    let mut optimizer = DataParallel::new(Sgd::new(all.clone(), 0.1).weight_decay(1.0), &all, &group)?;
+    if group.world_size() > 1 {
+        manual_seed(0);
+        let masks = group.all_gather(&dropout(&all[0].tensor().detach(), 0.5, true))?.to_vec();
+        assert_ne!(masks[..4096], masks[4096..8192]);
+    }
+    for _ in 0..8 {
+        optimizer.zero_grad();
+        all[..1 + usize::from(group.rank() == 0)].iter().for_each(|used| (used.tensor() * 0.0).sum().backward());
+        optimizer.try_step()?;
+    }
+    for (parameter, wanted) in all.iter().zip([0.9f64.powi(8), 0.9f64.powi(8), 1.0]) {
+        assert_close(&parameter.tensor(), &[wanted; 4096], 1e-6);
+    }
+    group.barrier()
+}
+
+/// The addresses, in the kernel's hexadecimal, that this process listens at.
+fn listening() -> Vec<String> {
+    let open: Vec<_> =
+        fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| fs::read_link(fd.ok()?.path()).ok()).collect();
+    let table =
+        ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/self/net/{name}")).unwrap_or_default()).concat();
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let own = rows.filter(|row| row[3] == "0A" && open.contains(&format!("socket:[{}]", row[9]).into()));
+    own.map(|row| row[1].to_owned()).collect()
+}
+
+#[test]
+#[ignore = "needs NCCL 2.28.7 or later"]
+fn ranks_on_one_machine_listen_on_loopback_alone() {
+    if std::env::var_os("SUITE_FATE").is_none() {
+        return launch("ranks_on_one_machine_listen_on_loopback_alone", &[0, 1], "").iter().for_each(assert_passed);
+    }
+    let group = ProcessGroup::join().unwrap();
+    group.barrier().unwrap();
+    let addresses = listening();
+    let is_loopback = |address: &String| {
+        ["0100007F:", "00000000000000000000000001000000:"].iter().any(|own| address.starts_with(own))
+    };
+    assert!(!addresses.is_empty() && addresses.iter().all(is_loopback), "{addresses:?}");
+    group.barrier().unwrap();
 }
 
 /// Runs a test of this file as these ranks of two. The last is killed once the first has ended, if it still runs.
 fn launch(test: &str, ranks: &[usize], fate: &str) -> Vec<Output> {
-    let address = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap().to_string();
+    // It gives the ranks' port, and tells them from those of the other tests.
+    let job = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = job.local_addr().unwrap().port().to_string();
     let start = |rank: &usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--include-ignored", "--nocapture", "--exact", &format!("distributed::{test}")]);
-        command.envs([("WORLD_SIZE", "2"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        command.envs([("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2"), ("NCCL_IB_DISABLE", "1")]);
         command.envs(["RANK", "LOCAL_RANK", "NCCL_HOSTID"].map(|name| (name, rank.to_string())));
-        command.env("NCCL_COMM_ID", &address).env("OXYFUSE_GROUP_TIMEOUT", LIMIT.as_secs().to_string());
+        command.env("MASTER_PORT", &port).env("OXYFUSE_GROUP_TIMEOUT", LIMIT.as_secs().to_string());
         command.env("SUITE_FATE", fate).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let mut children: Vec<_> = ranks.iter().map(start).collect();
@@ -126,7 +181,11 @@ fn assert_passed(output: &Output) {
 #[test]
 #[ignore = "needs NCCL"]
 fn two_ranks_share_one_gpu() {
-    for test in ["a_group_trains_as_one_rank_does", "collectives_give_their_values"] {
+    for test in [
+        "a_group_trains_as_one_rank_does",
+        "collectives_give_their_values",
+        "ranks_agree_on_unused_parameters_and_draw_apart",
+    ] {
         launch(test, &[0, 1], "").iter().for_each(assert_passed);
     }
 }

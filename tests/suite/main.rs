@@ -1,9 +1,11 @@
 //! The public API, on the device that `OXYFUSE_DEVICE` names or else the best there is.
 
+mod attention;
 mod autograd;
 mod constructors;
 mod custom;
 mod derivatives;
+mod devices;
 mod distributed;
 mod dtypes;
 mod files;

@@ -1,8 +1,10 @@
 //! Matmul through cuBLASLt. That is column-major, so it is asked for `cᵀ = bᵀ · aᵀ`.
 
 use super::{
+    api::CublasLt,
     driver::{Context, Failure, Handle, Outcome, Stream},
     executable::{CallSite, Prepared},
+    libraries::CUBLAS_LT,
 };
 use crate::{
     DType,
@@ -10,7 +12,7 @@ use crate::{
     plan::{Call, Operand},
 };
 use cudarc::cublaslt::{
-    result::{self, CublasError},
+    result::CublasError,
     sys::{
         self, cublasComputeType_t::*, cublasLtMatmulDescAttributes_t::*, cublasLtMatmulPreferenceAttributes_t::*,
         cublasLtMatrixLayoutAttribute_t::*, cudaDataType_t::*,
@@ -84,12 +86,25 @@ fn data_type(dtype: DType) -> sys::cudaDataType_t {
     }
 }
 
+fn api() -> &'static CublasLt {
+    CUBLAS_LT.as_ref().expect("a device does not open without cuBLASLt")
+}
+
+/// Makes a handle or a descriptor, with a function whose first argument is where to put it.
+macro_rules! create {
+    ($creator:ident($($argument:expr),*)) => {{
+        let mut made = null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { (api().$creator)(&mut made, $($argument),*) }.result().map(|()| made)
+    }};
+}
+
 /// Sets an attribute of a live descriptor to a value of the attribute's documented type.
 macro_rules! set {
     ($setter:ident($descriptor:expr, $attribute:expr, $value:expr)) => {{
         let value = $value;
         // SAFETY: as the macro's callers vouch.
-        unsafe { result::$setter($descriptor, $attribute, (&raw const value).cast(), size_of_val(&value)) }
+        unsafe { (api().$setter)($descriptor, $attribute, (&raw const value).cast(), size_of_val(&value)) }.result()
     }};
 }
 
@@ -108,7 +123,7 @@ impl Blas {
     }
 
     pub fn prepare(&self, call: &Call, tf32: bool) -> Outcome<Arc<dyn Prepared>> {
-        let handle = (*self.handle.get_or_init(|| result::create_handle().map(Handle)))?;
+        let handle = (*self.handle.get_or_init(|| create!(cublasLtCreate()).map(Handle)))?;
         let c = &call.outputs[0];
         let problem = Problem {
             matrices: [&call.inputs[1], &call.inputs[0], c].map(Matrix::new),
@@ -128,36 +143,36 @@ impl Gemm {
             _ if problem.tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => CUBLAS_COMPUTE_32F,
         };
-        let operation = result::create_matmul_desc(compute, data_type(a.dtype.computed_in()))?;
+        let operation = create!(cublasLtMatmulDescCreate(compute, data_type(a.dtype.computed_in())))?;
         let (layouts, candidates) = (Handle([null_mut(); 3]), Mutex::default());
         let mut gemm = Gemm { handle, problem, operation: Handle(operation), layouts, candidates };
-        set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(!b.row_major)))?;
-        set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(!a.row_major)))?;
+        set!(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(!b.row_major)))?;
+        set!(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(!a.row_major)))?;
         if problem.bias {
-            set!(set_matmul_desc_attribute(
+            set!(cublasLtMatmulDescSetAttribute(
                 operation,
                 CUBLASLT_MATMUL_DESC_EPILOGUE,
                 sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS
             ))?;
             // The heuristic looks only at this pointer's alignment.
-            set!(set_matmul_desc_attribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16u64))?;
+            set!(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16u64))?;
         }
         let batch = i32::try_from(problem.batch).map_err(|_| Failure("a matmul has more than 2^31 batches".into()))?;
         for (layout, matrix) in gemm.layouts.0.iter_mut().zip(problem.matrices) {
             let (length, lines) = (matrix.line_length as u64, matrix.lines as u64);
-            *layout = result::create_matrix_layout(data_type(matrix.dtype), length, lines, matrix.line_stride)?;
-            set!(set_matrix_layout_attribute(*layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch))?;
-            set!(set_matrix_layout_attribute(
+            *layout = create!(cublasLtMatrixLayoutCreate(data_type(matrix.dtype), length, lines, matrix.line_stride))?;
+            set!(cublasLtMatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch))?;
+            set!(cublasLtMatrixLayoutSetAttribute(
                 *layout,
                 CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
                 matrix.batch_stride
             ))?;
         }
 
-        let preference = result::create_matmul_pref()?;
+        let preference = create!(cublasLtMatmulPreferenceCreate())?;
         let suggested = gemm.suggest(preference, [b, a, c, c].map(|matrix| matrix.alignment), c.dtype.is_half());
         // SAFETY: nothing uses the preference after this.
-        unsafe { result::destroy_matmul_pref(preference) }?;
+        unsafe { (api().cublasLtMatmulPreferenceDestroy)(preference) }.result()?;
         gemm.candidates = Mutex::new(suggested?);
         Ok(gemm)
     }
@@ -168,7 +183,11 @@ impl Gemm {
         alignments: [u32; 4],
         is_half: bool,
     ) -> Outcome<Vec<sys::cublasLtMatmulHeuristicResult_t>> {
-        set!(set_matmul_pref_attribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES))?;
+        set!(cublasLtMatmulPreferenceSetAttribute(
+            preference,
+            CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            WORKSPACE_BYTES
+        ))?;
         let attributes = [
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -176,16 +195,20 @@ impl Gemm {
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
         ];
         for (attribute, alignment) in attributes.into_iter().zip(alignments) {
-            set!(set_matmul_pref_attribute(preference, attribute, alignment))?;
+            set!(cublasLtMatmulPreferenceSetAttribute(preference, attribute, alignment))?;
         }
         if is_half {
-            set!(set_matmul_pref_attribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, WIDE_REDUCTION))?;
+            set!(cublasLtMatmulPreferenceSetAttribute(
+                preference,
+                CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                WIDE_REDUCTION
+            ))?;
         }
         let (mut found, mut count, [b, a, c]) = (Vec::with_capacity(CANDIDATES), 0, self.layouts.0);
         // SAFETY: the descriptors are live, and cuBLASLt fills the first `count` of the results that there is room for.
         unsafe {
             let (handle, operation, room) = (self.handle.0, self.operation.0, CANDIDATES as i32);
-            sys::cublasLtMatmulAlgoGetHeuristic(
+            (api().cublasLtMatmulAlgoGetHeuristic)(
                 handle,
                 operation,
                 b,
@@ -208,21 +231,21 @@ impl Gemm {
         let (a, b, c, [b_layout, a_layout, c_layout]) =
             (addresses[0], addresses[1], addresses[addresses.len() - 1], self.layouts.0);
         if self.problem.bias {
-            set!(set_matmul_desc_attribute(self.operation.0, CUBLASLT_MATMUL_DESC_BIAS_POINTER, addresses[2]))?;
+            set!(cublasLtMatmulDescSetAttribute(self.operation.0, CUBLASLT_MATMUL_DESC_BIAS_POINTER, addresses[2]))?;
         }
         let one = if self.problem.matrices[0].dtype == DType::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };
         let zero = 0u64;
         // SAFETY: the planner made the operands as the layouts describe them, and the workspace as large as was asked.
         unsafe {
-            result::matmul(
+            (api().cublasLtMatmul)(
                 self.handle.0,
                 self.operation.0,
                 (&raw const one).cast(),
-                (&raw const zero).cast(),
                 b,
                 b_layout,
                 a,
                 a_layout,
+                (&raw const zero).cast(),
                 c,
                 c_layout,
                 c,
@@ -231,7 +254,8 @@ impl Gemm {
                 site.workspace as _,
                 candidate.workspaceSize,
                 stream.raw().cast(),
-            )?;
+            )
+            .result()?;
         }
         Ok(())
     }
@@ -263,9 +287,9 @@ impl Drop for Gemm {
     fn drop(&mut self) {
         // SAFETY: each was created for this value alone, and a launch does not keep them.
         unsafe {
-            let _ = result::destroy_matmul_desc(self.operation.0);
+            (api().cublasLtMatmulDescDestroy)(self.operation.0);
             for layout in self.layouts.0.into_iter().filter(|layout| !layout.is_null()) {
-                let _ = result::destroy_matrix_layout(layout);
+                (api().cublasLtMatrixLayoutDestroy)(layout);
             }
         }
     }

@@ -1,9 +1,9 @@
 //! cuDNN's backend API: descriptors, graphs of operations, and the plans that run them.
 
 use super::{
-    Cuda,
+    Cuda, api,
     driver::{Failure, Handle, Outcome, Stream},
-    libraries,
+    libraries::{self, CUDNN},
 };
 use crate::{DType, memory::Address};
 use cudarc::cudnn::sys::{
@@ -26,11 +26,15 @@ pub(super) struct Cudnn {
     handle: OnceLock<Result<Handle<sys::cudnnHandle_t>, String>>,
 }
 
+fn api() -> &'static api::Cudnn {
+    &CUDNN.as_ref().expect("only a device that found cuDNN plans for it").0
+}
+
 fn check(status: sys::cudnnStatus_t) -> Outcome {
     status.result().map_err(|_| {
         let mut message = [0u8; 512];
         // SAFETY: the length is within the buffer.
-        unsafe { sys::cudnnGetLastErrorString(message.as_mut_ptr().cast(), message.len() - 1) };
+        unsafe { (api().cudnnGetLastErrorString)(message.as_mut_ptr().cast(), message.len() - 1) };
         let message = CStr::from_bytes_until_nul(&message).unwrap_or_default().to_string_lossy();
         Failure(format!("cuDNN gave {status:?}: {message}"))
     })
@@ -38,16 +42,16 @@ fn check(status: sys::cudnnStatus_t) -> Outcome {
 
 impl Cudnn {
     pub fn find() -> Option<Cudnn> {
-        libraries::cudnn_version()
-            .filter(|&version| version >= 90000)
-            .map(|version| Cudnn { version, handle: OnceLock::new() })
+        // SAFETY: it takes nothing.
+        CUDNN.as_ref().map(|(api, _)| Cudnn { version: unsafe { (api.cudnnGetVersion)() }, handle: OnceLock::new() })
     }
 
     fn handle(&self) -> Outcome<sys::cudnnHandle_t> {
         let handle = self.handle.get_or_init(|| {
+            libraries::open_cudnn_needs();
             let mut handle = null_mut();
             // SAFETY: the library was found, and the pointer is to a live handle.
-            check(unsafe { sys::cudnnCreate(&mut handle) }).map(|()| Handle(handle)).map_err(|failure| failure.0)
+            check(unsafe { (api().cudnnCreate)(&mut handle) }).map(|()| Handle(handle)).map_err(|failure| failure.0)
         });
         handle.clone().map(|handle| handle.0).map_err(Failure)
     }
@@ -84,7 +88,7 @@ impl Descriptor {
     pub fn new(kind: Kind) -> Descriptor {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live handle.
-        let outcome = check(unsafe { sys::cudnnBackendCreateDescriptor(kind, &mut raw) });
+        let outcome = check(unsafe { (api().cudnnBackendCreateDescriptor)(kind, &mut raw) });
         Descriptor { raw: Handle(raw), children: Vec::new(), outcome }
     }
 
@@ -93,7 +97,7 @@ impl Descriptor {
         if self.outcome.is_ok() {
             // SAFETY: the descriptor is live, and cuDNN copies the values.
             self.outcome = check(unsafe {
-                sys::cudnnBackendSetAttribute(self.raw.0, name, kind, values.len() as i64, values.as_ptr().cast())
+                (api().cudnnBackendSetAttribute)(self.raw.0, name, kind, values.len() as i64, values.as_ptr().cast())
             });
         }
         self
@@ -111,7 +115,7 @@ impl Descriptor {
     pub fn finish(mut self) -> Outcome<Finished> {
         std::mem::replace(&mut self.outcome, Ok(()))?;
         // SAFETY: the descriptor is live.
-        check(unsafe { sys::cudnnBackendFinalize(self.raw.0) }).map(|()| Arc::new(self))
+        check(unsafe { (api().cudnnBackendFinalize)(self.raw.0) }).map(|()| Arc::new(self))
     }
 
     /// Fills the start of `into`, whose type must be the one that `kind` names, and gives the count.
@@ -119,7 +123,7 @@ impl Descriptor {
         let mut count = 0;
         // SAFETY: the descriptor is live, and cuDNN writes no more values than it is told of.
         check(unsafe {
-            sys::cudnnBackendGetAttribute(
+            (api().cudnnBackendGetAttribute)(
                 self.raw.0,
                 name,
                 kind,
@@ -144,7 +148,7 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         if !self.raw.0.is_null() {
             // SAFETY: all that referred to this descriptor kept it alive, so they are gone.
-            unsafe { sys::cudnnBackendDestroyDescriptor(self.raw.0) };
+            unsafe { (api().cudnnBackendDestroyDescriptor)(self.raw.0) };
         }
     }
 }
@@ -247,8 +251,8 @@ impl Plan {
         let handle = self.cudnn.handle()?;
         // SAFETY: the handles are live, and the planner made the operands as the graph describes them.
         unsafe {
-            check(sys::cudnnSetStream(handle, stream.raw().cast()))?;
-            check(sys::cudnnBackendExecute(handle, self.descriptor.raw.0, pack.raw.0))
+            check((api().cudnnSetStream)(handle, stream.raw().cast()))?;
+            check((api().cudnnBackendExecute)(handle, self.descriptor.raw.0, pack.raw.0))
         }
     }
 }

@@ -1,5 +1,6 @@
 //! NVIDIA GPUs: generated kernels through NVRTC, matmul through cuBLASLt, attention and convolution through cuDNN.
 
+mod api;
 mod attention;
 mod blas;
 mod convolution;
@@ -8,12 +9,17 @@ mod custom;
 mod driver;
 mod executable;
 mod libraries;
+mod loopback;
 mod mailbox;
 mod nccl;
 pub(crate) mod nvrtc;
+mod rendezvous;
 mod rows;
+mod search;
 mod transfer;
 mod watchdog;
+
+pub(super) use libraries::has_gpu;
 
 use super::{
     Backend, Executable, FAULT_ENTRIES, Fault, Post,
@@ -57,7 +63,6 @@ pub(super) struct Cuda {
 
 /// A launcher that shows each rank one GPU still numbers the ranks of the machine.
 pub(super) fn ordinal_for(rendezvous: &Rendezvous) -> usize {
-    nccl::announce(&rendezvous.address);
     let count = libraries::require_driver().and_then(|_| Context::count());
     count.ok().and_then(|count| rendezvous.local_rank.checked_rem(count)).unwrap_or(rendezvous.local_rank)
 }
@@ -66,9 +71,9 @@ impl Cuda {
     pub fn open(ordinal: usize) -> Result<Cuda> {
         let device = Device::Cuda(ordinal);
         let open = || -> Result<Cuda, Failure> {
-            let driver = libraries::require_driver()?;
+            libraries::require_driver()?;
             let context: &'static Context = Box::leak(Box::new(Context::new(ordinal)?));
-            libraries::require_toolkit(driver)?;
+            libraries::require_toolkit()?;
             let table = context.pinned(FAULT_ENTRIES * size_of::<Fault>())?;
             Ok(Cuda {
                 device,
@@ -113,10 +118,10 @@ impl Backend for Cuda {
             // A large GPU's cache has two halves, and what is read through both is kept in both.
             cache_bytes: cache_bytes / 2,
             half_matmul: true,
-            // The attention of 9.10.0 and 9.10.1 is known to be wrong.
-            attention: cudnn >= 90000 && !matches!(cudnn, 91000 | 91001),
+            // The oldest that the graphs have run on. Earlier ones need other masks, and sums that start at zero.
+            attention: cudnn >= 91400,
             ragged_attention_grad: cudnn > 91500,
-            convolution: cudnn >= 90000,
+            convolution: cudnn > 0,
             ..Capabilities::CPU
         }
     }

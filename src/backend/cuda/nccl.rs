@@ -1,130 +1,130 @@
-//! Collectives through NCCL. cudarc does not look for `libnccl.so.2`, which is all that pip installs, so it is bound here.
+//! Collectives through NCCL.
+//!
+//! NCCL allows an abort only while no thread is inside one of its calls, so the communicator is non-blocking: a call
+//! returns at once, and its caller polls until the work is on the stream.
 
 use super::{
     Cuda,
+    api::{self, NcclComm, NcclConfig, NcclId, NcclStatus},
     driver::{Failure, Handle, Outcome},
-    libraries,
+    libraries::NCCL,
+    loopback, rendezvous,
     watchdog::Watchdog,
 };
 use crate::{
     DType, Error, Result,
     backend::collective::{Collective, Communicator, ReduceOp, Rendezvous, Transfer},
-    memory::Address,
 };
-use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
 use std::{
-    env,
-    ffi::{CStr, c_char, c_int, c_void},
+    ffi::{CStr, c_int},
     ptr::null_mut,
-    sync::{Arc, OnceLock, mpsc},
+    sync::{Arc, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
-/// NCCL's own way for ranks to meet: rank 0 listens at this address.
-const ADDRESS_VARIABLE: &str = "NCCL_COMM_ID";
 /// How long a rank that leaves waits for NCCL to close its connections.
 const FAREWELL: Duration = Duration::from_secs(5);
-const RETRY_AFTER: Duration = Duration::from_secs(1);
-const SYSTEM_ERROR: Status = 2;
-const REMOTE_ERROR: Status = 6;
+/// A call that is still in progress after this long is connecting to a peer, so its caller sleeps between polls.
+const SPIN: Duration = Duration::from_millis(2);
+const SUCCESS: NcclStatus = 0;
+const IN_PROGRESS: NcclStatus = 7;
 const BYTE: c_int = 1;
+/// As `NCCL_CONFIG_INITIALIZER` of 2.14 makes it, but for `blocking`.
+const NON_BLOCKING: NcclConfig = NcclConfig {
+    size: size_of::<NcclConfig>(),
+    magic: 0xcafe_beef,
+    version: 21400,
+    blocking: 0,
+    cluster_size: c_int::MIN,
+};
 
-type Status = c_int;
-type Comm = *mut c_void;
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct UniqueId([u8; 128]);
-
-macro_rules! functions {
-    ($($field:ident = $symbol:literal($($argument:ty),*) -> $result:ty;)+) => {
-        struct Functions {
-            $($field: unsafe extern "C" fn($($argument),*) -> $result,)+
-        }
-
-        impl Functions {
-            fn bind(library: &'static libloading::Library) -> Result<Functions, libloading::Error> {
-                // SAFETY: these are the signatures of NCCL 2, and the library is never closed.
-                unsafe { Ok(Functions { $($field: *library.get($symbol)?,)+ }) }
-            }
-        }
-    };
-}
-
-functions! {
-    unique_id = c"ncclGetUniqueId"(*mut UniqueId) -> Status;
-    init = c"ncclCommInitRank"(*mut Comm, c_int, UniqueId, c_int) -> Status;
-    destroy = c"ncclCommDestroy"(Comm) -> Status;
-    abort = c"ncclCommAbort"(Comm) -> Status;
-    async_error = c"ncclCommGetAsyncError"(Comm, *mut Status) -> Status;
-    error_name = c"ncclGetErrorString"(Status) -> *const c_char;
-    last_error = c"ncclGetLastError"(Comm) -> *const c_char;
-    all_reduce = c"ncclAllReduce"(Address, Address, usize, c_int, c_int, Comm, CUstream) -> Status;
-    reduce_scatter = c"ncclReduceScatter"(Address, Address, usize, c_int, c_int, Comm, CUstream) -> Status;
-    broadcast = c"ncclBroadcast"(Address, Address, usize, c_int, c_int, Comm, CUstream) -> Status;
-    all_gather = c"ncclAllGather"(Address, Address, usize, c_int, Comm, CUstream) -> Status;
-}
-
-impl Functions {
-    fn find() -> Outcome<&'static Functions> {
-        static FOUND: OnceLock<Option<Functions>> = OnceLock::new();
-        let found = FOUND.get_or_init(|| Functions::bind(Box::leak(Box::new(libraries::open_nccl()?))).ok());
-        found.as_ref().ok_or_else(|| {
+impl api::Nccl {
+    fn find() -> Outcome<&'static api::Nccl> {
+        NCCL.as_ref().ok_or_else(|| {
             let how = "run `pip install nvidia-nccl-cu13` and set OXYFUSE_CUDA_LIBS to pip's `nvidia` folder";
             Failure(format!("NCCL 2.14 or later, which joins the ranks, was not found. Install it, or {how}"))
         })
     }
 
-    fn check(&self, status: Status) -> Outcome {
-        if status == 0 {
+    fn check(&self, status: NcclStatus) -> Outcome {
+        if matches!(status, SUCCESS | IN_PROGRESS) {
             return Ok(());
         }
         // SAFETY: both give strings that NCCL keeps, and the second takes no communicator.
         let [name, detail] = unsafe {
-            [(self.error_name)(status), (self.last_error)(null_mut())]
+            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(null_mut())]
                 .map(|text| CStr::from_ptr(text).to_string_lossy())
         };
         Err(Failure(format!("NCCL reports: {name}. {detail}").trim_end().to_owned()))
     }
 
-    /// Blocks until all ranks have called it.
-    fn connect(&self, Rendezvous { rank, world_size, timeout, .. }: Rendezvous) -> Outcome<Handle<Comm>> {
-        let (start, mut id, mut comm) = (Instant::now(), UniqueId([0; 128]), null_mut());
+    fn new_id(&self) -> Outcome<[u8; 128]> {
+        let mut id = NcclId([0; 128]);
         // SAFETY: the pointer is to a live id.
-        self.check(unsafe { (self.unique_id)(&mut id) })?;
-        loop {
-            // SAFETY: the pointer is to a live handle.
-            match unsafe { (self.init)(&mut comm, world_size as c_int, id, rank as c_int) } {
-                // NCCL gives up on reaching rank 0 after about a minute.
-                SYSTEM_ERROR | REMOTE_ERROR if rank > 0 && start.elapsed() < timeout => thread::sleep(RETRY_AFTER),
-                status => return self.check(status).map(|()| Handle(comm)),
+        self.check(unsafe { (self.ncclGetUniqueId)(&mut id) }).map(|()| id.0)
+    }
+
+    /// Whether the latest call on a live communicator is still in progress, or the error that it has met.
+    fn is_busy(&self, comm: NcclComm) -> Outcome<bool> {
+        let mut status = SUCCESS;
+        // SAFETY: as the callers vouch.
+        self.check(unsafe { (self.ncclCommGetAsyncError)(comm, &mut status) })?;
+        self.check(status).map(|()| status == IN_PROGRESS)
+    }
+
+    /// Waits for the latest call on a live communicator.
+    fn finish(&self, comm: NcclComm, cuda: &Cuda, timeout: Duration) -> Outcome {
+        let start = Instant::now();
+        while self.is_busy(comm)? {
+            match start.elapsed() {
+                waited if waited > timeout || cuda.failure.get().is_some() => {
+                    let seconds = timeout.as_secs_f64();
+                    return Err(Failure(format!("NCCL has waited {seconds} s, which OXYFUSE_GROUP_TIMEOUT sets")));
+                }
+                waited if waited > SPIN => thread::sleep(SPIN),
+                _ => thread::yield_now(),
             }
         }
+        Ok(())
+    }
+
+    /// Blocks until all ranks have called it.
+    fn connect(&self, cuda: &Cuda, own: &Rendezvous) -> Outcome<Handle<NcclComm>> {
+        if rendezvous::is_on_loopback(own) {
+            loopback::confine_nccl().map_err(|error| Failure(format!("NCCL cannot be kept to loopback: {error}")))?;
+        }
+        let id = NcclId(rendezvous::share(own, || self.new_id())?);
+        cuda.context.bind()?;
+        let (mut comm, mut config) = (null_mut(), NON_BLOCKING);
+        // SAFETY: both pointers stay live until the call has finished or is aborted.
+        let started = unsafe {
+            (self.ncclCommInitRankConfig)(
+                &raw mut comm,
+                own.world_size as c_int,
+                id,
+                own.rank as c_int,
+                &raw mut config,
+            )
+        };
+        let joined = self.check(started).and_then(|()| self.finish(comm, cuda, own.timeout));
+        if joined.is_err() && !comm.is_null() {
+            // SAFETY: nothing else has the communicator.
+            unsafe { (self.ncclCommAbort)(comm) };
+        }
+        joined.map(|()| Handle(comm))
     }
 }
 
 pub(super) struct Nccl {
     cuda: &'static Cuda,
-    functions: &'static Functions,
-    comm: Handle<Comm>,
+    api: &'static api::Nccl,
+    /// Locked during each call, and taken out to be ended.
+    comm: Arc<Mutex<Option<Handle<NcclComm>>>>,
     world_size: usize,
+    timeout: Duration,
     watchdog: Arc<Watchdog>,
-}
-
-/// Tells NCCL where the ranks meet. It must come before CUDA starts threads of its own, which read the environment.
-pub(super) fn announce(address: &str) {
-    if env::var_os(ADDRESS_VARIABLE).is_none_or(|known| known != address) {
-        // SAFETY: Rust's own readers take a lock. `ProcessGroup::join` asks to be called before C code has threads.
-        unsafe { env::set_var(ADDRESS_VARIABLE, address) };
-    }
-}
-
-/// What `work` gives on a thread of its own, unless that takes too long. NCCL's blocking calls have no limit.
-fn within<R: Send + 'static>(limit: Duration, work: impl FnOnce() -> R + Send + 'static) -> Option<R> {
-    let (sender, receiver) = mpsc::channel();
-    thread::spawn(move || sender.send(work()));
-    receiver.recv_timeout(limit).ok()
 }
 
 impl Nccl {
@@ -132,42 +132,52 @@ impl Nccl {
         let Rendezvous { rank, world_size, ref address, timeout, .. } = *rendezvous;
         let failed =
             |Failure(why)| Error::Distributed { reason: format!("rank {rank} cannot join at {address}: {why}") };
-        let (functions, own) = (Functions::find().map_err(failed)?, rendezvous.clone());
-        let comm = within(timeout, move || cuda.context.bind().and_then(|()| functions.connect(own)));
-        let late = || {
-            let seconds = timeout.as_secs_f64();
-            Failure(format!("not all {world_size} ranks arrived within {seconds} s, which OXYFUSE_GROUP_TIMEOUT sets"))
-        };
-        let comm = comm.unwrap_or_else(|| Err(late())).map_err(failed)?;
-        let health = move || {
-            let mut status = 0;
-            // SAFETY: the watchdog stops asking before the communicator ends, and any thread may ask.
-            functions.check(unsafe { (functions.async_error)({ comm }.0, &mut status) }).and(functions.check(status))
+        let api = api::Nccl::find().map_err(failed)?;
+        let comm = Arc::new(Mutex::new(Some(api.connect(cuda, rendezvous).map_err(failed)?)));
+        let (asked, aborted) = (comm.clone(), comm.clone());
+        // A thread that is in a call sees an error for itself.
+        let health = move || match asked.try_lock().as_deref() {
+            Some(Some(comm)) => api.is_busy(comm.0).map(drop),
+            _ => Ok(()),
         };
         let abort = move || {
-            // SAFETY: the device has failed by now, so no further call uses the communicator.
-            unsafe { (functions.abort)({ comm }.0) };
+            // A call that waits gives up once the device has failed.
+            let Some(comm) = aborted.lock().take() else { return };
+            // SAFETY: no other thread is in a call, and none can start one.
+            unsafe { (api.ncclCommAbort)(comm.0) };
         };
-        Ok(Nccl { cuda, functions, comm, world_size, watchdog: Watchdog::start(cuda, rendezvous, health, abort) })
+        Ok(Nccl { cuda, api, comm, world_size, timeout, watchdog: Watchdog::start(cuda, rendezvous, health, abort) })
     }
 
-    fn launch(&self, collective: Collective, &Transfer { source, result, length, dtype }: &Transfer) -> Outcome {
-        let (functions, comm, stream) = (self.functions, self.comm.0, self.cuda.context.stream.raw());
-        let bytes = length * dtype.size();
+    /// As one group, since NCCL starts a thread for each call. Once that has finished, later work on the stream follows it.
+    fn launch(&self, collective: Collective, transfers: &[Transfer]) -> Outcome {
+        let (api, locked) = (self.api, self.comm.lock());
+        let Handle(comm) = locked.ok_or_else(|| Failure("NCCL was aborted".into()))?;
+        // SAFETY: it takes nothing.
+        api.check(unsafe { (api.ncclGroupStart)() })?;
+        let added = transfers.iter().try_for_each(|transfer| self.add(comm, collective, transfer));
+        // SAFETY: this thread has started a group.
+        added.and(api.check(unsafe { (api.ncclGroupEnd)() }))?;
+        api.finish(comm, self.cuda, self.timeout)
+    }
+
+    fn add(&self, comm: NcclComm, collective: Collective, transfer: &Transfer) -> Outcome {
+        let &Transfer { source, result, length, dtype } = transfer;
+        let (api, stream, bytes) = (self.api, self.cuda.context.stream.raw(), length * dtype.size());
         // SAFETY: the runtime passes live blocks of these sizes, under the device's lock.
-        functions.check(unsafe {
+        api.check(unsafe {
             match collective {
                 Collective::AllReduce(op) => {
-                    (functions.all_reduce)(source, result, length, element(dtype), operation(op), comm, stream)
+                    (api.ncclAllReduce)(source, result, length, element(dtype), operation(op), comm, stream)
                 }
                 Collective::ReduceScatter(op) => {
                     let share = length / self.world_size;
-                    (functions.reduce_scatter)(source, result, share, element(dtype), operation(op), comm, stream)
+                    (api.ncclReduceScatter)(source, result, share, element(dtype), operation(op), comm, stream)
                 }
                 Collective::Broadcast { root } => {
-                    (functions.broadcast)(source, result, bytes, BYTE, root as c_int, comm, stream)
+                    (api.ncclBroadcast)(source, result, bytes, BYTE, root as c_int, comm, stream)
                 }
-                Collective::AllGather => (functions.all_gather)(source, result, bytes, BYTE, comm, stream),
+                Collective::AllGather => (api.ncclAllGather)(source, result, bytes, BYTE, comm, stream),
             }
         })
     }
@@ -196,19 +206,21 @@ fn operation(op: ReduceOp) -> c_int {
 
 impl Communicator for Nccl {
     fn start(&self, collective: Collective, transfers: &[Transfer]) -> Result<()> {
-        self.watchdog.watch(|| transfers.iter().try_for_each(|transfer| self.launch(collective, transfer)))
+        self.watchdog.watch(|| self.launch(collective, transfers))
     }
 }
 
 /// What this rank has queued must reach the others before it leaves.
 impl Drop for Nccl {
     fn drop(&mut self) {
-        let (cuda, functions, comm) = (self.cuda, self.functions, self.comm);
+        let (cuda, api) = (self.cuda, self.api);
         let _ = cuda.call(|| cuda.context.stream.wait());
         self.watchdog.stop(FAREWELL);
-        if cuda.failure.get().is_none() {
-            // SAFETY: this is the last use of the communicator, and it was not aborted.
-            within(FAREWELL, move || cuda.call(|| functions.check(unsafe { (functions.destroy)({ comm }.0) })));
-        }
+        let Some(comm) = self.comm.lock().take_if(|_| cuda.failure.get().is_none()) else { return };
+        // This call blocks on any communicator, and may wait for the other ranks.
+        let (sender, ended) = mpsc::channel();
+        // SAFETY: this is the last use of the communicator, and it was not aborted.
+        thread::spawn(move || sender.send(cuda.call(|| api.check(unsafe { (api.ncclCommDestroy)({ comm }.0) }))));
+        let _ = ended.recv_timeout(FAREWELL);
     }
 }

@@ -1,20 +1,22 @@
 //! Compiles kernels to cubins, which are cached in memory and on disk by all that went into them.
 
 use super::{
+    api::Nvrtc,
     driver::{Context, Failure, Function, Outcome},
-    libraries,
+    libraries::{self, NVRTC},
 };
-use cudarc::nvrtc::{result, sys};
+use cudarc::nvrtc::{result::NvrtcError, sys::nvrtcResult};
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::{
     env,
-    ffi::CString,
+    ffi::{CStr, CString, c_char},
     fs,
     io::Write,
     num::NonZero,
     path::{Path, PathBuf},
+    ptr::{null, null_mut},
     sync::{
         Arc, Once,
         atomic::{AtomicU64, AtomicUsize, Ordering},
@@ -32,7 +34,7 @@ pub(super) struct Embedded {
 include!(concat!(env!("OUT_DIR"), "/kernels_cuda.rs"));
 
 /// Without contraction, a value has the same bits in every kernel that redoes it, so it equals its own maximum.
-const OPTIONS: [&str; 2] = ["--fmad=false", "--std=c++17"];
+const OPTIONS: [&CStr; 2] = [c"--fmad=false", c"--std=c++17"];
 const LOADED_KERNELS: NonZero<usize> = NonZero::new(4096).unwrap();
 const CACHED_FILES: usize = 16384;
 
@@ -45,40 +47,47 @@ pub(super) struct Kernels {
     compiled: AtomicU64,
 }
 
+fn api() -> Outcome<&'static Nvrtc> {
+    NVRTC.as_ref().ok_or_else(|| Failure("NVRTC was not found".into()))
+}
+
 /// The cubin of a source that follows the prelude, or the compiler's complaint.
 pub(crate) fn compile(source: &str, architecture: u32) -> Outcome<Vec<u8>> {
-    libraries::nvrtc_version().ok_or_else(|| Failure("NVRTC was not found".into()))?;
-    let text =
-        CString::new(format!("{}\n#line 1\n{source}", PRELUDE.text)).map_err(|error| Failure(error.to_string()))?;
-    let failed = |error: result::NvrtcError| Failure(format!("NVRTC gave {:?}", error.0));
-    let program = result::create_program(&text, Some(c"kernel.cu")).map_err(failed)?;
-    let target = format!("-arch=sm_{architecture}");
-    // SAFETY: the program lives until the last line, and the buffer has the size that NVRTC asks for.
+    let c_string = |text: String| CString::new(text).map_err(|error| Failure(error.to_string()));
+    let (api, text) = (api()?, c_string(format!("{}\n#line 1\n{source}", PRELUDE.text))?);
+    let target = c_string(format!("-arch=sm_{architecture}"))?;
+    let options: Vec<_> = OPTIONS.into_iter().chain([&*target]).map(CStr::as_ptr).collect();
+    let (failed, mut program) = (|error: NvrtcError| Failure(format!("NVRTC gave {:?}", error.0)), null_mut());
+    // SAFETY: the program and the strings live until the last line, and each buffer has the size that NVRTC asks for.
     unsafe {
-        let cubin = result::compile_program(program, &[&OPTIONS[..], &[&target]].concat()).and_then(|()| {
+        (api.nvrtcCreateProgram)(&mut program, text.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null())
+            .result()
+            .map_err(failed)?;
+        let output = |measure: unsafe extern "C" fn(_, *mut usize) -> nvrtcResult,
+                      copy: unsafe extern "C" fn(_, *mut c_char) -> nvrtcResult| {
             let mut size = 0;
-            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-            let mut cubin = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().map(|()| cubin)
+            measure(program, &mut size).result()?;
+            let mut bytes = vec![0u8; size];
+            copy(program, bytes.as_mut_ptr().cast()).result().map(|()| bytes)
+        };
+        let compiled = (api.nvrtcCompileProgram)(program, options.len() as i32, options.as_ptr()).result();
+        let cubin = compiled.and_then(|()| output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)).map_err(|error| {
+            let log = output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).unwrap_or_default();
+            Failure(format!("{}: {}", failed(error).0, String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n'])))
         });
-        let cubin = cubin.map_err(|error| {
-            let log = result::get_program_log(program).unwrap_or_default();
-            let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
-            Failure(format!("{}: {}", failed(error).0, log.trim_end_matches(['\0', '\n'])))
-        });
-        result::destroy_program(program).map_err(failed).and(cubin)
+        (api.nvrtcDestroyProgram)(&mut program).result().map_err(failed).and(cubin)
     }
 }
 
 impl Kernels {
     pub fn new(context: &'static Context) -> Outcome<Kernels> {
         let (architecture, version) = (context.architecture, libraries::nvrtc_version().unwrap_or_default());
-        let (mut count, mut targets) = (0, Vec::new());
-        // SAFETY: NVRTC was found, and the buffer has the length that it asks for.
+        let (api, mut count, mut targets) = (api()?, 0, Vec::new());
+        // SAFETY: the buffer has the length that it asks for.
         unsafe {
-            if sys::nvrtcGetNumSupportedArchs(&mut count).result().is_ok() {
+            if (api.nvrtcGetNumSupportedArchs)(&mut count).result().is_ok() {
                 targets.resize(count as usize, 0);
-                sys::nvrtcGetSupportedArchs(targets.as_mut_ptr());
+                (api.nvrtcGetSupportedArchs)(targets.as_mut_ptr());
             }
         }
         if architecture < 75 {

@@ -17,14 +17,10 @@ use std::{
 };
 
 const ROUND: Duration = Duration::from_millis(100);
-/// A call that is inside NCCL gets this long to leave it before the abort.
-const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Watchdog {
     cuda: &'static Cuda,
     rank: usize,
-    /// Held during a call, which blocks while it first connects to a peer.
-    calling: Mutex<()>,
     queue: Mutex<Queue>,
     /// Held by its thread until that ends.
     on_duty: Mutex<()>,
@@ -46,7 +42,7 @@ impl Watchdog {
         abort: impl FnOnce() + Send + 'static,
     ) -> Arc<Watchdog> {
         let queue = Mutex::new(Queue { ends: VecDeque::new(), moved: Instant::now(), is_stopped: false });
-        let watchdog = Arc::new(Watchdog { cuda, rank, calling: Mutex::new(()), queue, on_duty: Mutex::new(()) });
+        let watchdog = Arc::new(Watchdog { cuda, rank, queue, on_duty: Mutex::new(()) });
         let own = watchdog.clone();
         thread::spawn(move || {
             let _on_duty = own.on_duty.lock();
@@ -54,7 +50,6 @@ impl Watchdog {
                 own.fail(failure);
             }
             if cuda.failure.get().is_some() {
-                drop(own.calling.try_lock_for(GRACE));
                 abort();
             }
         });
@@ -72,7 +67,7 @@ impl Watchdog {
                 queue.ends.pop_front();
                 queue.moved = Instant::now();
             }
-            if queue.ends.is_empty() && !self.calling.is_locked() {
+            if queue.ends.is_empty() {
                 queue.moved = Instant::now();
                 continue;
             }
@@ -92,7 +87,6 @@ impl Watchdog {
 
     /// Runs calls that queue collectives, and times those from now.
     pub fn watch(&self, calls: impl FnOnce() -> Outcome) -> Result<()> {
-        let _calling = self.calling.lock();
         self.cuda.call(|| Ok(()))?;
         let end = calls().and_then(|()| Event::after(self.cuda.context, false)).map_err(|why| self.fail(why))?;
         self.queue.lock().ends.push_back(end);

@@ -1,0 +1,132 @@
+//! The functions of NVIDIA's libraries. cudarc gives the types, but would open whichever copy the system finds first.
+
+#![expect(non_snake_case, reason = "NVIDIA's names")]
+
+use crate::memory::Address;
+use cudarc::{cublaslt::sys as lt, cudnn::sys as dnn, driver::sys::CUstream, nvrtc::sys as rtc};
+use libloading::Library;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+macro_rules! functions {
+    ($name:ident { $($function:ident($($argument:ty),*) -> $result:ty;)+ }) => {
+        pub(super) struct $name {
+            $(pub $function: unsafe extern "C" fn($($argument),*) -> $result,)+
+        }
+
+        impl $name {
+            /// `None` if the library lacks one of them. Otherwise it stays open for good.
+            pub fn bind(library: Library) -> Option<$name> {
+                // SAFETY: these are the signatures in NVIDIA's headers.
+                let functions = unsafe { $name { $($function: *library.get(stringify!($function)).ok()?,)+ } };
+                std::mem::forget(library);
+                Some(functions)
+            }
+        }
+    };
+}
+
+functions! {
+    Nvrtc {
+        nvrtcVersion(*mut c_int, *mut c_int) -> rtc::nvrtcResult;
+        nvrtcGetNumSupportedArchs(*mut c_int) -> rtc::nvrtcResult;
+        nvrtcGetSupportedArchs(*mut c_int) -> rtc::nvrtcResult;
+        nvrtcCreateProgram(
+            *mut rtc::nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
+        ) -> rtc::nvrtcResult;
+        nvrtcCompileProgram(rtc::nvrtcProgram, c_int, *const *const c_char) -> rtc::nvrtcResult;
+        nvrtcGetCUBINSize(rtc::nvrtcProgram, *mut usize) -> rtc::nvrtcResult;
+        nvrtcGetCUBIN(rtc::nvrtcProgram, *mut c_char) -> rtc::nvrtcResult;
+        nvrtcGetProgramLogSize(rtc::nvrtcProgram, *mut usize) -> rtc::nvrtcResult;
+        nvrtcGetProgramLog(rtc::nvrtcProgram, *mut c_char) -> rtc::nvrtcResult;
+        nvrtcDestroyProgram(*mut rtc::nvrtcProgram) -> rtc::nvrtcResult;
+    }
+}
+
+type Operation = lt::cublasLtMatmulDesc_t;
+type Matrix = lt::cublasLtMatrixLayout_t;
+type Preference = lt::cublasLtMatmulPreference_t;
+
+functions! {
+    CublasLt {
+        cublasLtCreate(*mut lt::cublasLtHandle_t) -> lt::cublasStatus_t;
+        cublasLtMatmulDescCreate(*mut Operation, lt::cublasComputeType_t, lt::cudaDataType_t) -> lt::cublasStatus_t;
+        cublasLtMatmulDescSetAttribute(
+            Operation, lt::cublasLtMatmulDescAttributes_t, *const c_void, usize
+        ) -> lt::cublasStatus_t;
+        cublasLtMatmulDescDestroy(Operation) -> lt::cublasStatus_t;
+        cublasLtMatrixLayoutCreate(*mut Matrix, lt::cudaDataType_t, u64, u64, i64) -> lt::cublasStatus_t;
+        cublasLtMatrixLayoutSetAttribute(
+            Matrix, lt::cublasLtMatrixLayoutAttribute_t, *const c_void, usize
+        ) -> lt::cublasStatus_t;
+        cublasLtMatrixLayoutDestroy(Matrix) -> lt::cublasStatus_t;
+        cublasLtMatmulPreferenceCreate(*mut Preference) -> lt::cublasStatus_t;
+        cublasLtMatmulPreferenceSetAttribute(
+            Preference, lt::cublasLtMatmulPreferenceAttributes_t, *const c_void, usize
+        ) -> lt::cublasStatus_t;
+        cublasLtMatmulPreferenceDestroy(Preference) -> lt::cublasStatus_t;
+        cublasLtMatmulAlgoGetHeuristic(
+            lt::cublasLtHandle_t, Operation, Matrix, Matrix, Matrix, Matrix, Preference,
+            c_int, *mut lt::cublasLtMatmulHeuristicResult_t, *mut c_int
+        ) -> lt::cublasStatus_t;
+        cublasLtMatmul(
+            lt::cublasLtHandle_t, Operation, *const c_void, *const c_void, Matrix, *const c_void, Matrix,
+            *const c_void, *const c_void, Matrix, *mut c_void, Matrix,
+            *const lt::cublasLtMatmulAlgo_t, *mut c_void, usize, lt::cudaStream_t
+        ) -> lt::cublasStatus_t;
+    }
+}
+
+type Descriptor = dnn::cudnnBackendDescriptor_t;
+type Attribute = dnn::cudnnBackendAttributeName_t;
+type AttributeType = dnn::cudnnBackendAttributeType_t;
+
+functions! {
+    Cudnn {
+        cudnnGetVersion() -> usize;
+        cudnnGetCudartVersion() -> usize;
+        cudnnGetLastErrorString(*mut c_char, usize) -> ();
+        cudnnCreate(*mut dnn::cudnnHandle_t) -> dnn::cudnnStatus_t;
+        cudnnSetStream(dnn::cudnnHandle_t, dnn::cudaStream_t) -> dnn::cudnnStatus_t;
+        cudnnBackendCreateDescriptor(dnn::cudnnBackendDescriptorType_t, *mut Descriptor) -> dnn::cudnnStatus_t;
+        cudnnBackendSetAttribute(Descriptor, Attribute, AttributeType, i64, *const c_void) -> dnn::cudnnStatus_t;
+        cudnnBackendGetAttribute(Descriptor, Attribute, AttributeType, i64, *mut i64, *mut c_void) -> dnn::cudnnStatus_t;
+        cudnnBackendFinalize(Descriptor) -> dnn::cudnnStatus_t;
+        cudnnBackendExecute(dnn::cudnnHandle_t, Descriptor, Descriptor) -> dnn::cudnnStatus_t;
+        cudnnBackendDestroyDescriptor(Descriptor) -> dnn::cudnnStatus_t;
+    }
+}
+
+pub(super) type NcclStatus = c_int;
+pub(super) type NcclComm = *mut c_void;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct NcclId(pub [u8; 128]);
+
+/// The start of `ncclConfig_t`. NCCL gives the rest its defaults.
+#[repr(C)]
+pub(super) struct NcclConfig {
+    pub size: usize,
+    pub magic: c_uint,
+    pub version: c_uint,
+    pub blocking: c_int,
+    pub cluster_size: c_int,
+}
+
+functions! {
+    Nccl {
+        ncclGetUniqueId(*mut NcclId) -> NcclStatus;
+        ncclCommInitRankConfig(*mut NcclComm, c_int, NcclId, c_int, *mut NcclConfig) -> NcclStatus;
+        ncclCommDestroy(NcclComm) -> NcclStatus;
+        ncclCommAbort(NcclComm) -> NcclStatus;
+        ncclCommGetAsyncError(NcclComm, *mut NcclStatus) -> NcclStatus;
+        ncclGetErrorString(NcclStatus) -> *const c_char;
+        ncclGetLastError(NcclComm) -> *const c_char;
+        ncclGroupStart() -> NcclStatus;
+        ncclGroupEnd() -> NcclStatus;
+        ncclAllReduce(Address, Address, usize, c_int, c_int, NcclComm, CUstream) -> NcclStatus;
+        ncclReduceScatter(Address, Address, usize, c_int, c_int, NcclComm, CUstream) -> NcclStatus;
+        ncclBroadcast(Address, Address, usize, c_int, c_int, NcclComm, CUstream) -> NcclStatus;
+        ncclAllGather(Address, Address, usize, c_int, NcclComm, CUstream) -> NcclStatus;
+    }
+}
