@@ -107,7 +107,7 @@ fn main() -> Result<()> {
     lora.merge();
 
     let prompt = &held_out[..SAMPLE_PROMPT.min(context - 1).max(1)];
-    let options = GenerateOptions::new(SAMPLE_TOKENS).temperature(0.8).top_p(0.95).stop_tokens(&model.stop_tokens);
+    let options = GenerateOptions::new(SAMPLE_TOKENS).temperature(0.8).top_p(0.95);
     let sample = [prompt, &generate(network, &[prompt], options)?[0]].concat();
     println!("\n{}\n", model.tokenizer.decode(&sample, true).map_err(Error::from_boxed)?);
     println!("wrote {}", args.out.display());

@@ -5,7 +5,7 @@ mod source;
 #[path = "pretrained/text.rs"]
 mod text;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Error, Result};
 use clap::{Parser, ValueEnum};
 use oxyfuse::{models::PretrainedOptions, prelude::*};
 use std::{io::Write, num::NonZero, path::PathBuf, time::Instant};
@@ -33,7 +33,7 @@ struct Args {
     beams: Option<NonZero<usize>>,
     #[arg(long)]
     seed: Option<u64>,
-    /// Adapters from the `finetune` example
+    /// Adapters from the `finetune` example, or a folder that peft saved
     #[arg(long)]
     lora: Option<PathBuf>,
     #[arg(long, value_enum, default_value = "f32")]
@@ -51,21 +51,17 @@ enum Precision {
 }
 
 impl Args {
-    fn options(&self) -> Result<GenerateOptions> {
-        let penalty = self.repetition_penalty;
-        ensure!(penalty > 0.0 && penalty.is_finite(), "--repetition-penalty must be positive");
-        ensure!(self.temperature.is_none_or(|t| t >= 0.0 && t.is_finite()), "--temperature must be zero or positive");
-        ensure!(self.top_p.is_none_or(|p| p > 0.0 && p <= 1.0), "--top-p must be above 0 and at most 1");
-        let options = GenerateOptions::new(self.tokens).repetition_penalty(penalty);
+    fn options(&self) -> GenerateOptions {
+        let options = GenerateOptions::new(self.tokens).repetition_penalty(self.repetition_penalty);
         let options = self.temperature.into_iter().fold(options, GenerateOptions::temperature);
         let options = self.top_k.into_iter().map(NonZero::get).fold(options, GenerateOptions::top_k);
-        Ok(self.top_p.into_iter().fold(options, GenerateOptions::top_p))
+        self.top_p.into_iter().fold(options, GenerateOptions::top_p)
     }
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let (options, device) = (args.options()?, args.device.unwrap_or_else(Device::best));
+    let (options, device) = (args.options(), args.device.unwrap_or_else(Device::best));
     let dtype = match args.dtype {
         Precision::F32 => DType::F32,
         Precision::F16 => DType::F16,
@@ -75,8 +71,7 @@ fn main() -> Result<()> {
     if let Some(path) = &args.lora {
         Lora::load(&model.network, path)?.merge();
     }
-    let (prompt, context) = (model.encode(&args.prompt)?, model.network.context());
-    ensure!((1..context).contains(&prompt.len()), "the prompt has {} tokens, not 1 to {}", prompt.len(), context - 1);
+    let prompt = model.encode(&args.prompt)?;
     args.seed.into_iter().for_each(manual_seed);
 
     // A character may span tokens, and a token's leading space depends on the one before.
@@ -87,8 +82,7 @@ fn main() -> Result<()> {
     };
     prompt.iter().try_for_each(|&id| show(id))?;
 
-    let (options, start) = (options.stop_tokens(&model.stop_tokens), Instant::now());
-    let (mut count, mut first) = (0, None);
+    let (start, mut count, mut first) = (Instant::now(), 0, None);
     if let Some(beams) = args.beams {
         let best = generate(&*model.network, &[prompt], options.beams(beams.get()))?.remove(0);
         count = best.len();

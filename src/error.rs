@@ -85,6 +85,22 @@ pub enum Error {
         /// The cause.
         reason: String,
     },
+    /// [`generate()`](crate::generate()) was given a prompt or an option that cannot be served.
+    #[error("generate: {reason}")]
+    #[non_exhaustive]
+    InvalidRequest {
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A language model gave logits from which no token can be chosen.
+    #[error(
+        "generate: the logits for prompt {sequence} are NaN or infinite. Check the weights, or use a dtype with more range"
+    )]
+    #[non_exhaustive]
+    InvalidLogits {
+        /// Which of the prompts they continue.
+        sequence: usize,
+    },
     /// A state dict does not fit the model or optimizer. Nothing was loaded.
     #[error(
         "the state dict does not fit{}{}{}",

@@ -9,7 +9,9 @@
 
 use crate::{
     Error, Result,
-    models::{CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names},
+    io::Config,
+    models::{CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILES, is_index, named_weights, shard_names},
+    nn::{ADAPTER_CONFIG_FILE, ADAPTER_FILES},
 };
 use std::{
     env, fmt, fs, io,
@@ -56,19 +58,29 @@ impl Repo {
         Repo { revision: revision.to_owned(), ..self }
     }
 
-    /// Gets `config.json` and the safetensors weights, all of one commit, and gives the folder for `from_pretrained`.
+    /// Gets the files that `from_pretrained` reads, all of one commit, and gives their folder.
     pub fn download(&self) -> Result<PathBuf> {
         let client = Client::new(self)?;
         let commit = client.require(&self.revision, CONFIG_FILE)?;
         let folder = client.snapshot(&commit);
-        if !folder.join(INDEX_FILE).exists() && client.fetch(&commit, WEIGHTS_FILE)?.is_some() {
-            return Ok(folder);
+        let config = Config::read(&folder.join(CONFIG_FILE))?;
+        let names = named_weights(&config)?.map_or(WEIGHTS_FILES.to_vec(), |name| vec![name]);
+        let was_cached = names.iter().any(|name| folder.join(name).exists());
+        // Another client's cache may lack these, and must serve while the server is out of reach.
+        let optional = |file| match client.first_of(&commit, &[file]) {
+            Err(_) if was_cached => Ok(None),
+            found => found,
+        };
+        optional(GENERATION_FILE)?;
+        if optional(ADAPTER_CONFIG_FILE)?.is_some() {
+            client.first_of(&commit, &ADAPTER_FILES)?;
         }
-        if client.fetch(&commit, INDEX_FILE)?.is_none() {
-            return Err(failure(&client.url(&commit, WEIGHTS_FILE), "the model has no safetensors weights"));
-        }
-        for shard in shard_names(&folder.join(INDEX_FILE))? {
-            client.require(&commit, &shard)?;
+        let absent = || failure(&client.url(&commit, names[0]), "the model has no safetensors weights, nor PyTorch's");
+        let weights = client.first_of(&commit, &names)?.ok_or_else(absent)?;
+        if is_index(weights) {
+            for shard in shard_names(&folder.join(weights))? {
+                client.require(&commit, &shard)?;
+            }
         }
         Ok(folder)
     }
@@ -136,6 +148,24 @@ impl Client {
     fn require(&self, revision: &str, file: &str) -> Result<String> {
         let absent = || failure(&self.url(revision, file), "there is no such model, revision or file (404)");
         self.fetch(revision, file)?.ok_or_else(absent)
+    }
+
+    /// Gets the first of these files that the commit has. The cache remembers those that it lacks, as Python's does.
+    fn first_of<'a>(&self, commit: &str, files: &[&'a str]) -> Result<Option<&'a str>> {
+        if let Some(cached) = files.iter().find(|file| self.snapshot(commit).join(file).exists()) {
+            return Ok(Some(cached));
+        }
+        for file in files {
+            let mark = self.folder.join(".no_exist").join(commit).join(file);
+            if !mark.exists() {
+                if self.fetch(commit, file)?.is_some() {
+                    return Ok(Some(file));
+                }
+                // Without the mark, the next download only asks again.
+                _ = write_whole(&mark, &mut io::empty());
+            }
+        }
+        Ok(None)
     }
 
     /// Puts the file in its commit's snapshot, and gives the commit; or nothing if the server has no such file.

@@ -4,7 +4,9 @@
 mod plain;
 
 use anyhow::{Context, Result};
+use jiter::serde::JiterDeserializer;
 use plain::plain;
+use serde::Deserialize;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 
@@ -33,6 +35,10 @@ pub fn read_text(path: &Path) -> Result<String> {
         .with_context(|| format!("{} is not text in UTF-8, or in UTF-16 with a byte-order mark", path.display()))
 }
 
+/// With `NaN` and `Infinity`, which Python writes, as null.
 pub fn read_json(path: &Path) -> Result<Value> {
-    serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not JSON", path.display()))
+    let text = read_text(path)?;
+    let mut parser = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan();
+    let value = Value::deserialize(&mut parser).and_then(|value| parser.finish().map(|()| value));
+    value.with_context(|| format!("{} is not JSON", path.display()))
 }

@@ -15,7 +15,6 @@ impl<M: LanguageModel + Forward> Network for M {}
 pub struct TextModel {
     pub network: Box<dyn Network>,
     pub tokenizer: Tokenizer,
-    pub stop_tokens: Vec<u32>,
 }
 
 impl TextModel {
@@ -30,10 +29,7 @@ impl TextModel {
             Some("llama") => Box::new(Llama::from_pretrained_with(&folder, options)?),
             _ => bail!("{}: model_type is {}, not \"gpt2\" or \"llama\"", config_path.display(), config["model_type"]),
         };
-        let ends = &config["eos_token_id"];
-        let ends = ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice);
-        let stop_tokens = ends.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
-        Ok(TextModel { network, tokenizer, stop_tokens })
+        Ok(TextModel { network, tokenizer })
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {

@@ -1,7 +1,13 @@
 //! Beam search. The device ranks each beam's continuations, and the host keeps the sequences.
 
-use super::decoder::{Decoder, start};
+use super::{
+    decoder::{Decoder, start},
+    options::refusal,
+};
 use crate::prelude::*;
+
+/// What the host ranks in one step, at 20 bytes each.
+const MOST_CANDIDATES: usize = 1 << 24;
 
 #[derive(Clone, Default)]
 struct Beam {
@@ -27,17 +33,28 @@ struct Ranking {
 }
 
 pub(super) fn search(mut decoder: Decoder, mut ids: Tensor, options: &GenerateOptions) -> Result<Vec<Vec<u32>>> {
+    // Enough to fill the beams from one row, even if every stop token is among them.
+    let (prompts, beams, per_row) = (ids.size(0), options.beams, options.beams + decoder.stop_tokens.len());
+    if prompts.saturating_mul(beams).saturating_mul(per_row) > MOST_CANDIDATES {
+        return Err(refusal(format!(
+            "{prompts} prompts × {beams} beams × {per_row} beams and stop tokens is more than {MOST_CANDIDATES} candidates"
+        )));
+    }
     let mut searches: Vec<Search> =
-        (0..ids.size(0)).map(|_| Search { running: vec![Beam::default()], finished: Vec::new() }).collect();
-    for length in 1..=decoder.limit {
+        (0..prompts).map(|_| Search { running: vec![Beam::default()], finished: Vec::new() }).collect();
+    for length in 1..=decoder.limits.iter().copied().max().unwrap_or(0) {
         if ids.numel() == 0 {
             break;
         }
-        let ranking = Ranking::new(&mut decoder, &ids, options)?;
+        let ranking = Ranking::new(&mut decoder, &ids, per_row)?;
         let mut first_row = 0;
-        for search in &mut searches {
+        for (sequence, search) in searches.iter_mut().enumerate() {
             let rows = search.running.len();
-            search.extend(&ranking, first_row, length == decoder.limit, options);
+            // NaN ranks first.
+            if (first_row..first_row + rows).any(|row| ranking.log_probabilities[row * ranking.per_row].is_nan()) {
+                return Err(Error::InvalidLogits { sequence });
+            }
+            search.extend(&ranking, first_row, |token| decoder.ends(sequence, token, length), options);
             first_row += rows;
         }
         let beams = || searches.iter().flat_map(|search| &search.running);
@@ -50,10 +67,9 @@ pub(super) fn search(mut decoder: Decoder, mut ids: Tensor, options: &GenerateOp
 }
 
 impl Ranking {
-    fn new(decoder: &mut Decoder, ids: &Tensor, options: &GenerateOptions) -> Result<Ranking> {
-        let scores = decoder.scores(ids, |logits| logits.log_softmax(1));
-        // Enough to fill the beams from one row, even if every stop token is among them.
-        let per_row = options.beams.saturating_add(options.stop_tokens.len()).min(scores.size(1));
+    fn new(decoder: &mut Decoder, ids: &Tensor, per_row: usize) -> Result<Ranking> {
+        let scores = decoder.scores(ids, |logits| logits.log_softmax(1))?;
+        let per_row = per_row.min(scores.size(1));
         let (log_probabilities, tokens) = scores.topk(per_row, 1);
         drop(scores);
         start(&[&log_probabilities, &tokens])?;
@@ -62,7 +78,7 @@ impl Ranking {
 }
 
 impl Search {
-    fn extend(&mut self, ranking: &Ranking, first_row: usize, is_last: bool, options: &GenerateOptions) {
+    fn extend(&mut self, ranking: &Ranking, first_row: usize, ends: impl Fn(u32) -> bool, options: &GenerateOptions) {
         let beams = std::mem::take(&mut self.running);
         let total = |at: usize| {
             beams[at / ranking.per_row - first_row].log_probability + f64::from(ranking.log_probabilities[at])
@@ -74,12 +90,16 @@ impl Search {
         let score = |beam: &Beam| beam.log_probability / (beam.tokens.len() as f64).powf(options.length_penalty);
         for (rank, at) in candidates.into_iter().enumerate() {
             let (parent, token) = (at / ranking.per_row, ranking.tokens[at] as u32);
+            let is_last = ends(token);
+            if is_last && rank >= options.beams {
+                continue;
+            }
             let tokens = [&beams[parent - first_row].tokens[..], &[token]].concat();
             let beam = Beam { tokens, log_probability: total(at), parent };
-            if !is_last && !options.stop_tokens.contains(&token) {
-                self.running.push(beam);
-            } else if rank < options.beams {
+            if is_last {
                 self.finished.push((score(&beam), beam.tokens));
+            } else {
+                self.running.push(beam);
             }
             if self.running.len() == options.beams {
                 break;

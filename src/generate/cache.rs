@@ -17,6 +17,8 @@ pub struct KvCache {
     slots: Option<Tensor>,
     /// `[batch, 1]`: how many slots come before each sequence's first token, if any has some.
     padding: Option<Tensor>,
+    /// Positions stay below this, as a sequence that has filled the context stays in the batch while others go on.
+    context: Option<usize>,
     /// The slots of the tokens in hand.
     start: usize,
     end: usize,
@@ -30,14 +32,20 @@ impl KvCache {
         KvCache::default()
     }
 
-    pub(super) fn padded(padding: Tensor) -> KvCache {
-        KvCache { padding: Some(padding), ..KvCache::new() }
+    pub(super) fn padded(padding: Tensor, context: usize) -> KvCache {
+        KvCache { padding: Some(padding), context: Some(context.min(i32::MAX as usize)), ..KvCache::new() }
     }
 
     /// Takes the next `[batch, time]` tokens in hand, and gives their positions: `[batch, time]`, or `[1, time]` if all
     /// sequences agree.
     #[track_caller]
     pub fn advance(&mut self, ids: &Tensor) -> Tensor {
+        self.advance_with(ids, true)
+    }
+
+    /// Unless `causal`, the tokens in hand all see one another.
+    #[track_caller]
+    pub(crate) fn advance_with(&mut self, ids: &Tensor, causal: bool) -> Tensor {
         let (shape, device) = (ids.shape(), ids.device());
         assert!(
             shape.len() == 2 && shape[1] > 0,
@@ -53,16 +61,21 @@ impl KvCache {
 
         // The first tokens attend to one another alone, not to a cache that is mostly empty.
         let keys = if self.start == 0 { slots.narrow(3, 0, time) } else { slots.clone() };
-        let causal = || keys.le(own.reshape((1, 1, time, 1)));
+        let visible = || if causal { keys.le(own.reshape((1, 1, time, 1))) } else { keys.lt(self.end) };
         self.mask = match &self.padding {
-            Some(padding) => Some(causal().logical_and(keys.ge(padding.reshape((-1, 1, 1, 1))))),
-            None => (self.start > 0).then(causal),
+            Some(padding) => Some(visible().logical_and(keys.ge(padding.reshape((-1, 1, 1, 1))))),
+            None => (self.start > 0 || !causal).then(visible),
         };
         self.slots = Some(slots);
         match &self.padding {
-            Some(padding) => (own - padding).clamp_min(0),
+            Some(padding) => (own - padding).clamp(0, self.longest() - 1),
             None => own,
         }
+    }
+
+    /// The length of the longest sequence.
+    pub(crate) fn longest(&self) -> usize {
+        self.end.min(self.context.unwrap_or(usize::MAX))
     }
 
     /// Stores a layer's keys and values for the tokens in hand, and gives their causal attention over all so far.
@@ -73,6 +86,12 @@ impl KvCache {
     /// Unless [`advance`](KvCache::advance) was given this many tokens, and the layers come in order from zero.
     #[track_caller]
     pub fn attend(&mut self, layer: usize, q: &Tensor, k: &Tensor, v: &Tensor) -> Tensor {
+        self.attend_with(layer, [q, k, v], AttentionOptions::new())
+    }
+
+    /// With a scale or a dropout.
+    #[track_caller]
+    pub(crate) fn attend_with(&mut self, layer: usize, [q, k, v]: [&Tensor; 3], options: AttentionOptions) -> Tensor {
         let (time, capacity, known) = (self.end - self.start, self.capacity(), self.layers.len());
         for x in [q, k, v] {
             assert!(
@@ -96,7 +115,7 @@ impl KvCache {
             *store = store.slice_assign((.., .., self.start..self.end), new);
         }
         let [k, v] = if self.start == 0 { [k, v] } else { stores.each_ref() };
-        let options = AttentionOptions::new().enable_gqa(true);
+        let options = options.enable_gqa(true);
         let options = match &self.mask {
             Some(mask) => options.mask(mask),
             None => options.causal(true),

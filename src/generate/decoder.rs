@@ -1,6 +1,7 @@
 //! What sampling and beam search share: a batch of sequences that a model scores, token by token.
 
-use crate::{prelude::*, runtime};
+use super::options::refusal;
+use crate::{io::reserve, prelude::*, runtime};
 
 pub(super) struct Decoder<'a> {
     model: &'a dyn LanguageModel,
@@ -8,44 +9,79 @@ pub(super) struct Decoder<'a> {
     penalty: f64,
     /// `[batch, vocab]`, with a one for each token in the sequence. Kept only under a penalty.
     seen: Option<Tensor>,
+    /// The greatest stop token that the caller named, until the first logits show whether there is such a token.
+    unchecked_stop: Option<u32>,
+    /// In order, and each once.
+    pub stop_tokens: Vec<u32>,
     pub device: Device,
-    /// How many tokens may be added.
-    pub limit: usize,
+    /// How many tokens may be added to each prompt.
+    pub limits: Vec<usize>,
 }
 
 impl<'a> Decoder<'a> {
     /// The decoder, and the prompts as one `[batch, time]` tensor, padded on the left.
-    #[track_caller]
-    pub fn new(model: &'a dyn LanguageModel, prompts: &[&[u32]], options: &GenerateOptions) -> (Decoder<'a>, Tensor) {
+    pub fn new(
+        model: &'a dyn LanguageModel,
+        prompts: &[impl AsRef<[u32]>],
+        options: &GenerateOptions,
+    ) -> Result<(Decoder<'a>, Tensor)> {
+        options.check()?;
+        let prompts: Vec<&[u32]> = prompts.iter().map(AsRef::as_ref).collect();
         if let Some(empty) = prompts.iter().position(|prompt| prompt.is_empty()) {
-            panic!("generate: prompt {empty} is empty. Give it the model's start token");
+            return Err(refusal(format!("prompt {empty} is empty. Give it the model's start token")));
         }
         let (longest, context) = (prompts.iter().map(|prompt| prompt.len()).max().unwrap_or(0), model.context());
-        assert!(longest < context, "generate: a prompt of {longest} tokens leaves no room in a context of {context}");
+        if longest >= context {
+            return Err(refusal(format!("a prompt of {longest} tokens leaves no room in a context of {context}")));
+        }
         let device = model.parameters().first().map_or(Device::Cpu, |parameter| parameter.tensor().device());
 
-        // Padding repeats a token of the prompt, so the penalty sees nothing new in it.
-        let padded = |prompt: &&[u32]| [&vec![prompt[0]; longest - prompt.len()], *prompt].concat();
-        let ids = prompts.iter().flat_map(padded).map(i64::from).collect();
-        let ids = Tensor::from_data(ids, [prompts.len(), longest]).to(device);
+        let mut ids: Vec<i64> = reserve(prompts.len().saturating_mul(longest))?;
+        for prompt in &prompts {
+            // Padding repeats a token of the prompt, so the penalty sees nothing new in it.
+            let padding = std::iter::repeat_n(&prompt[0], longest - prompt.len());
+            ids.extend(padding.chain(*prompt).map(|&id| i64::from(id)));
+        }
+        // With no known range, an id that the model lacks is an error from the device, and no panic while recording.
+        let ids = runtime::upload(bytemuck::cast_slice(&ids), &[prompts.len(), longest], DType::I64, None, device);
         let padding: Vec<i64> = prompts.iter().map(|prompt| (longest - prompt.len()) as i64).collect();
         let cache = match padding.iter().any(|&slots| slots > 0) {
-            true => KvCache::padded(Tensor::from_data(padding, [prompts.len(), 1]).to(device)),
+            true => KvCache::padded(Tensor::from_data(padding, [prompts.len(), 1]).to(device), context),
             false => KvCache::new(),
         };
-        let limit = options.max_new_tokens.min(context - longest);
-        (Decoder { model, cache, penalty: options.repetition_penalty, seen: None, device, limit }, ids)
+        let mut stop_tokens = options.stop_tokens.as_deref().unwrap_or(model.stop_tokens()).to_vec();
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+        let decoder = Decoder {
+            model,
+            cache,
+            penalty: options.repetition_penalty,
+            seen: None,
+            unchecked_stop: options.stop_tokens.as_ref().and(stop_tokens.last().copied()),
+            stop_tokens,
+            device,
+            limits: prompts.iter().map(|prompt| options.max_new_tokens.min(context - prompt.len())).collect(),
+        };
+        Ok((decoder, Tensor::new(ids)))
+    }
+
+    /// Whether a prompt's continuation ends with this token, which makes it so long.
+    pub fn ends(&self, sequence: usize, token: u32, length: usize) -> bool {
+        length == self.limits[sequence] || self.stop_tokens.binary_search(&token).is_ok()
     }
 
     /// Adds `ids` to the sequences, and scores each token that may follow: `from_logits`, then the penalty.
-    pub fn scores(&mut self, ids: &Tensor, from_logits: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+    pub fn scores(&mut self, ids: &Tensor, from_logits: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
         let scores = from_logits(no_grad(|| self.model.next_logits(ids, &mut self.cache)).to_dtype(DType::F32));
+        if let Some(stop) = self.unchecked_stop.take().filter(|&stop| stop as usize >= scores.size(1)) {
+            return Err(refusal(format!("stop token {stop} is not among the model's {} tokens", scores.size(1))));
+        }
         if self.penalty == 1.0 {
-            return scores;
+            return Ok(scores);
         }
         let seen = self.seen.take().unwrap_or_else(|| Tensor::zeros_like(&scores)).scatter(1, ids, 1.0);
         let penalized = scores.lt(0.0).if_else(&scores * self.penalty, &scores / self.penalty);
-        self.seen.insert(seen).gt(0.0).if_else(penalized, scores)
+        Ok(self.seen.insert(seen).gt(0.0).if_else(penalized, scores))
     }
 
     /// Goes on with these sequences, which may repeat.

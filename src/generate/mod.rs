@@ -13,6 +13,7 @@ pub use stream::{Token, TokenStream};
 
 use crate::{Module, Result, Tensor};
 use decoder::Decoder;
+use options::refusal;
 
 /// A model that predicts the next token. Implement it to [`generate()`] with a model of your own.
 pub trait LanguageModel: Module {
@@ -24,12 +25,17 @@ pub trait LanguageModel: Module {
 
     /// The most tokens in a sequence.
     fn context(&self) -> usize;
+
+    /// The tokens that end a sequence, unless the caller [names others](GenerateOptions::stop_tokens).
+    fn stop_tokens(&self) -> &[u32] {
+        &[]
+    }
 }
 
 /// The tokens that follow each prompt, computed on the model's device. The prompts may differ in length.
 ///
 /// A sequence ends with a [stop token](GenerateOptions::stop_tokens), which is included, or at the limit of new tokens,
-/// or when the longest one fills the model's context. The model's mode is left alone: call `eval` to turn dropout off.
+/// or when it fills the model's context. The model's mode is left alone: call `eval` to turn dropout off.
 ///
 /// ```
 /// use oxyfuse::{models::{Gpt2, Gpt2Config}, prelude::*};
@@ -41,24 +47,23 @@ pub trait LanguageModel: Module {
 /// # Ok::<(), Error>(())
 /// ```
 ///
-/// # Panics
-/// If a prompt is empty or fills the context, or if the options ask for both beams and sampling.
-#[track_caller]
+/// # Errors
+/// No prompt or option makes it panic, so a server may pass on what its clients send:
+///
+/// - [`InvalidRequest`](crate::Error::InvalidRequest) for a prompt that is empty or fills the context, or a bad option.
+/// - [`IndexOutOfRange`](crate::Error::IndexOutOfRange) for an id in a prompt that the model lacks.
+/// - [`InvalidLogits`](crate::Error::InvalidLogits) if the model gives NaN or overflows.
 pub fn generate(
     model: &dyn LanguageModel,
     prompts: &[impl AsRef<[u32]>],
     options: GenerateOptions,
 ) -> Result<Vec<Vec<u32>>> {
-    let (decoder, ids) = Decoder::new(model, &prompts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), &options);
-    if let beams @ 2.. = options.beams {
-        assert!(
-            !options.samples(),
-            "generate: a search of {beams} beams does not sample. Drop `temperature`, `top_k` and `top_p`"
-        );
+    if options.beams > 1 {
+        let (decoder, ids) = Decoder::new(model, prompts, &options)?;
         return beams::search(decoder, ids, &options);
     }
     let mut sequences = vec![Vec::new(); prompts.len()];
-    for token in TokenStream::new(decoder, ids, options) {
+    for token in generate_stream(model, prompts, options) {
         let token = token?;
         sequences[token.sequence].push(token.id);
     }
@@ -67,16 +72,15 @@ pub fn generate(
 
 /// The tokens of [`generate()`], as they come. Drop the stream to stop early.
 ///
-/// # Panics
-/// If a prompt is empty or fills the context, or if the options ask for beams.
-#[track_caller]
+/// A request that is refused, as one for beams is, gives its error as the only item.
 pub fn generate_stream<'a>(
     model: &'a dyn LanguageModel,
     prompts: &[impl AsRef<[u32]>],
     options: GenerateOptions,
 ) -> TokenStream<'a> {
-    let beams = options.beams;
-    assert!(beams == 1, "generate_stream: a search of {beams} beams knows no token until it ends. Use `generate`");
-    let (decoder, ids) = Decoder::new(model, &prompts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), &options);
-    TokenStream::new(decoder, ids, options)
+    let begun = match options.beams {
+        beams @ 2.. => Err(refusal(format!("a search of {beams} beams knows no token until it ends. Use `generate`"))),
+        _ => Decoder::new(model, prompts, &options),
+    };
+    TokenStream::new(begun, &options)
 }

@@ -13,7 +13,8 @@ pub(super) struct Sampler {
 impl Sampler {
     pub fn new(options: &GenerateOptions) -> Sampler {
         Sampler {
-            temperature: options.temperature.unwrap_or(1.0),
+            // In `f32` it must be neither zero nor infinite.
+            temperature: options.temperature.unwrap_or(1.0).clamp(1e-30, 1e30),
             top_k: options.top_k.unwrap_or(usize::MAX),
             top_p: options.top_p.unwrap_or(1.0),
             rng: fastrand::Rng::with_seed(Tensor::randint(0, i64::MAX, [1]).to_data()[0]),
@@ -23,8 +24,13 @@ impl Sampler {
     /// A token for each row of `[batch, vocab]`.
     pub fn draw(&mut self, scores: &Tensor) -> Tensor {
         let batch = scores.size(0);
-        let (sorted, tokens) = scores.topk(self.top_k.min(scores.size(1)), 1);
-        let chances = (sorted / self.temperature).softmax(1);
+        // Upward, as in `transformers`, so that where `top_p` cuts through equal scores it keeps the last tokens.
+        let (sorted, tokens) = scores.sort(1);
+        let (mut sorted, tokens) = (sorted.flip(1), tokens.flip(1));
+        if self.top_k < scores.size(1) {
+            sorted = sorted.masked_fill(&sorted.lt(sorted.narrow(1, self.top_k - 1, 1)), f64::NEG_INFINITY);
+        }
+        let chances = ((&sorted - sorted.narrow(1, 0, 1)) / self.temperature).softmax(1);
         let cumulative = chances.cumsum(1);
         let kept = (&cumulative - &chances).lt(self.top_p).logical_and(chances.gt(0.0));
         let total = kept.if_else(&cumulative, 0.0).max_keepdim(1);

@@ -2,6 +2,7 @@
 
 mod atomic;
 mod checkpoint;
+mod config;
 mod fallible;
 mod foreign;
 mod found;
@@ -18,6 +19,7 @@ pub use idx::read_idx;
 #[cfg(feature = "hub")]
 pub(crate) use atomic::draft;
 pub(crate) use atomic::{prepare_folder, write_atomically};
+pub(crate) use config::{Config, Json};
 pub(crate) use fallible::{blame, reserve};
 pub(crate) use safetensors::Safetensors;
 

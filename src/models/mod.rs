@@ -1,5 +1,6 @@
 //! Whole architectures, to train from scratch or to load from a folder in the Hugging Face layout.
 
+mod activation;
 mod gpt2;
 mod llama;
 mod pretrained;
@@ -12,7 +13,7 @@ pub use pretrained::PretrainedOptions;
 pub use resnet::{ResNet, ResNetConfig};
 
 #[cfg(feature = "hub")]
-pub(crate) use pretrained::{CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names};
+pub(crate) use pretrained::{CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILES, is_index, named_weights, shard_names};
 
 use crate::prelude::*;
 
@@ -47,11 +48,28 @@ impl Init {
     }
 }
 
-/// Causal attention for the layer that it is given, among the tokens in hand or through a cache.
-type Attend<'a> = dyn FnMut(usize, &Tensor, &Tensor, &Tensor) -> Tensor + 'a;
+/// Attention for the layer that it is given, among the tokens in hand or through a cache. It adds the mask.
+type Attend<'a> = dyn FnMut(usize, [&Tensor; 3], AttentionOptions) -> Tensor + 'a;
 
-fn causal_attention(_layer: usize, q: &Tensor, k: &Tensor, v: &Tensor) -> Tensor {
-    scaled_dot_product_attention(q, k, v, AttentionOptions::new().causal(true).enable_gqa(true))
+fn attention_in_hand(causal: bool) -> impl FnMut(usize, [&Tensor; 3], AttentionOptions) -> Tensor {
+    move |_layer, [q, k, v], options| scaled_dot_product_attention(q, k, v, options.causal(causal).enable_gqa(true))
+}
+
+/// Dropout on attention weights.
+#[derive(Debug, Module)]
+struct AttentionDropout {
+    p: f64,
+    mode: Mode,
+}
+
+impl AttentionDropout {
+    fn new(p: f64) -> AttentionDropout {
+        AttentionDropout { p, mode: Mode::new() }
+    }
+
+    fn options(&self) -> AttentionOptions {
+        AttentionOptions::new().dropout(if self.mode.is_training() { self.p } else { 0.0 })
+    }
 }
 
 /// The features of each sequence's last token, from `[batch · time, width]`.

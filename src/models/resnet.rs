@@ -2,9 +2,9 @@
 
 use super::{
     Init, PretrainedOptions,
-    pretrained::{Config, Role, Weights},
+    pretrained::{CONFIG_FILE, Role, Weights},
 };
-use crate::prelude::*;
+use crate::{io::Config, prelude::*};
 use std::path::Path;
 
 /// Each depth, whether its blocks are bottlenecks, and how many of them each stage has.
@@ -51,13 +51,26 @@ impl ResNetConfig {
         ResNetConfig { classes, ..self }
     }
 
+    /// `model_args` come before the rest of the file, and that before `pretrained_cfg`, as in `timm`.
     fn read(file: &Config) -> Result<ResNetConfig> {
         let names = DEPTHS.map(|known| format!("resnet{}", known.0));
-        let name = file.one_of("architecture", None, &names.each_ref().map(String::as_str))?;
-        let base = ResNetConfig::new(DEPTHS[names.iter().take_while(|known| *known != name).count()].0);
-        file.one_of("global_pool", Some("avg"), &["avg"])?;
-        file.absent("model_args")?;
-        Ok(base.classes(file.size("num_classes")?.unwrap_or(base.classes)))
+        // A tag, as in `resnet50.a1_in1k`, only says which weights are meant.
+        let find = |name: &str| names.iter().position(|known| name.split('.').next() == Some(known));
+        let known = file.text("architecture", format_args!("one of the supported {names:?}"), find)?;
+        let mut config = ResNetConfig::new(DEPTHS[known.ok_or_else(|| file.missing("architecture"))?].0);
+        let arguments = file.section("model_args")?;
+        for source in [file.section("pretrained_cfg")?.as_ref(), Some(file), arguments.as_ref()].into_iter().flatten() {
+            source.one_of("global_pool", Some("avg"), &["avg"])?;
+            let image = source.sizes("input_size")?.filter(|image| image.len() == 3);
+            config.channels = source.size("in_chans")?.or(image.map(|image| image[0])).unwrap_or(config.channels);
+            config.classes = source.size("num_classes")?.unwrap_or(config.classes);
+        }
+        for (key, argument) in arguments.iter().flat_map(Config::entries) {
+            if !["global_pool", "in_chans", "num_classes"].contains(&key) {
+                argument.absent(key)?;
+            }
+        }
+        Ok(config)
     }
 }
 
@@ -106,9 +119,12 @@ impl ResNet {
 
     /// [`from_pretrained`](ResNet::from_pretrained), in any float dtype and on any device.
     pub fn from_pretrained_with(folder: impl AsRef<Path>, options: PretrainedOptions) -> Result<ResNet> {
-        let config = ResNetConfig::read(&Config::open(folder.as_ref())?)?;
-        let weights = Weights::open(folder.as_ref(), config.blocks.iter().sum())?;
-        weights.load(ResNet::build(config, Init::Blank), options, |name| Role::Plain(name))
+        let file = Config::read(&folder.as_ref().join(CONFIG_FILE))?;
+        let config = ResNetConfig::read(&file)?;
+        // What `transformers` and `DistributedDataParallel` put before each name.
+        let bare = |name: &str| name.trim_start_matches("module.").trim_start_matches("timm_model.").to_owned();
+        let weights = Weights::open(&file, config.blocks.iter().sum(), |name| Role::Plain(bare(name)))?;
+        weights.load(ResNet::build(config, Init::Blank), options)
     }
 
     fn build(config: ResNetConfig, init: Init) -> ResNet {

@@ -42,6 +42,9 @@ pub use summary::Summary;
 pub use transformer::*;
 
 pub(crate) use hook::GradientHook;
+pub(crate) use lora::ADAPTER_CONFIG_FILE;
+#[cfg(feature = "hub")]
+pub(crate) use lora::ADAPTER_FILES;
 pub(crate) use partial::{nested, section};
 pub(crate) use rebuild::is_training;
 pub(crate) use state::{condition, hooks_of, with_condition};

@@ -44,7 +44,8 @@ fn answer(mut stream: TcpStream) {
         "linked" => (302, format!("{version}{moved}X-Linked-ETag: \"{tag}\"\r\nETag: \"other\"\r\n"), 0),
         _ => (200, format!("{version}ETag: W/\"{tag}\"\r\n"), body.len()),
     };
-    write!(stream, "HTTP/1.1 {status} Status\r\n{headers}Content-Length: {sent}\r\nConnection: close\r\n\r\n").unwrap();
+    // A client hangs up as soon as it has seen where a redirect leads.
+    _ = write!(stream, "HTTP/1.1 {status} Status\r\n{headers}Content-Length: {sent}\r\nConnection: close\r\n\r\n");
     if method == "GET" {
         stream.write_all(&body[..if owner == "cut" { sent / 2 } else { sent }]).unwrap();
     }
@@ -92,6 +93,15 @@ fn a_model_is_downloaded_once_into_the_usual_layout() {
             assert!(matches!(repo.download_file("tokenizer.json"), Err(Error::Download { .. })));
             IS_DOWN.store(false, Ordering::SeqCst);
         }
+    });
+}
+
+#[test]
+fn pytorchs_weights_and_the_stop_tokens_are_downloaded_too() {
+    with_server("", |_| {
+        let model = open(false, Repo::new("good/llama_bin").download().unwrap(), on_best()).unwrap();
+        assert_same(&model.forward(&expected("llama", "ids").to(Device::best())), &expected("llama", "logits"), 2e-5);
+        assert_eq!(model.stop_tokens(), [2, 15]);
     });
 }
 

@@ -44,7 +44,7 @@ fn check_language_model(name: &str, is_gpt2: bool) {
         let [ids, logits, greedy] = ["ids", "logits", "greedy"].map(|key| &reference[&format!("{name}.{key}")]);
         let all = no_grad(|| model.forward(&ids.to(Device::best()))).to_vec();
         check_logits(name, &all.into_iter().step_by(reference["stride"].item() as usize).collect::<Vec<_>>(), logits);
-        let tokens = generate(&*model, &[ids.to_data::<u32>()], GenerateOptions::new(32)).unwrap();
+        let tokens = generate(&*model, &[ids.to_data::<u32>()], GenerateOptions::new(32).stop_tokens(&[])).unwrap();
         assert_eq!(tokens, [greedy.to_data::<u32>()]);
     });
 }

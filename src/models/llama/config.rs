@@ -2,7 +2,12 @@
 
 use crate::{
     Result,
-    models::{pretrained::Config, rotary::Frequencies},
+    io::Config,
+    models::{
+        activation::{self, Activation},
+        pretrained::language::refuse_windows,
+        rotary::USUAL_THETA,
+    },
 };
 
 /// The sizes of a [`Llama`](super::Llama).
@@ -18,7 +23,12 @@ pub struct LlamaConfig {
     pub(super) width: usize,
     pub(super) hidden: usize,
     pub(super) eps: f64,
-    pub(super) frequencies: Frequencies,
+    pub(super) theta: f64,
+    pub(super) activation: Activation,
+    pub(super) attention_dropout: f64,
+    /// The token whose embedding gets no gradient from its look-ups.
+    pub(super) padding: Option<i64>,
+    pub(super) causal: bool,
     pub(super) tied: bool,
     pub(super) attention_bias: bool,
     pub(super) mlp_bias: bool,
@@ -38,7 +48,11 @@ impl LlamaConfig {
             width: 4096,
             hidden: 11008,
             eps: 1e-6,
-            frequencies: Frequencies::PLAIN,
+            theta: USUAL_THETA,
+            activation: |x| x.silu(),
+            attention_dropout: 0.0,
+            padding: None,
+            causal: true,
             tied: false,
             attention_bias: false,
             mlp_bias: false,
@@ -88,7 +102,7 @@ impl LlamaConfig {
 
     /// The base of the rotary positions' wavelengths: 10,000 by default.
     pub fn rope_theta(self, theta: f64) -> LlamaConfig {
-        LlamaConfig { frequencies: Frequencies { theta, ..self.frequencies }, ..self }
+        LlamaConfig { theta, ..self }
     }
 
     /// Whether the logits come from the token embedding.
@@ -101,15 +115,12 @@ impl LlamaConfig {
         LlamaConfig { checkpoint, ..self }
     }
 
-    /// What the file leaves out is as in `transformers`.
+    /// What the file leaves out is as in `transformers`. The rotary positions are read apart.
     pub(super) fn read(file: &Config) -> Result<LlamaConfig> {
-        file.one_of("model_type", None, &["llama"])?;
-        file.one_of("hidden_act", Some("silu"), &["silu", "swish"])?;
-        file.absent("sliding_window")?;
-        file.absent("quantization_config")?;
         let base = LlamaConfig::new();
+        let vocab = file.size("vocab_size")?.unwrap_or(base.vocab);
         let config = LlamaConfig {
-            vocab: file.size("vocab_size")?.unwrap_or(base.vocab),
+            vocab,
             context: file.size("max_position_embeddings")?.unwrap_or(base.context),
             layers: file.size("num_hidden_layers")?.unwrap_or(base.layers),
             heads: file.size("num_attention_heads")?.unwrap_or(base.heads),
@@ -117,13 +128,18 @@ impl LlamaConfig {
             head_size: file.size("head_dim")?,
             width: file.size("hidden_size")?.unwrap_or(base.width),
             hidden: file.size("intermediate_size")?.unwrap_or(base.hidden),
-            eps: file.positive("rms_norm_eps")?.unwrap_or(base.eps),
-            frequencies: Frequencies::read(file)?,
+            eps: file.not_negative("rms_norm_eps")?.unwrap_or(base.eps),
+            theta: base.theta,
+            activation: activation::read(file, "hidden_act")?.unwrap_or(base.activation),
+            attention_dropout: file.probability("attention_dropout")?.unwrap_or(base.attention_dropout),
+            padding: file.integer("pad_token_id")?.filter(|id| (-(vocab as i64)..vocab as i64).contains(id)),
+            causal: file.flag("is_causal")?.unwrap_or(base.causal),
             tied: file.flag("tie_word_embeddings")?.unwrap_or(base.tied),
             attention_bias: file.flag("attention_bias")?.unwrap_or(base.attention_bias),
             mlp_bias: file.flag("mlp_bias")?.unwrap_or(base.mlp_bias),
             checkpoint: false,
         };
+        refuse_windows(file, config.context)?;
         let config = config.check().map_err(|reason| file.error(reason))?;
         match config.heads.checked_mul(config.features_per_head()) {
             Some(..=Config::LARGEST_SIZE) => Ok(config),
@@ -132,7 +148,7 @@ impl LlamaConfig {
     }
 
     pub(super) fn check(self) -> Result<LlamaConfig, String> {
-        let (heads, kv_heads, width, theta) = (self.heads, self.key_heads(), self.width, self.frequencies.theta);
+        let (heads, kv_heads, width, theta) = (self.heads, self.key_heads(), self.width, self.theta);
         if heads == 0 || (self.head_size.is_none() && width % heads != 0) {
             Err(format!("{heads} heads do not divide a width of {width}"))
         } else if kv_heads == 0 || heads % kv_heads != 0 {

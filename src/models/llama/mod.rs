@@ -5,15 +5,14 @@ mod config;
 pub use config::LlamaConfig;
 
 use super::{
-    Attend, Init, PretrainedOptions, causal_attention, last_tokens,
-    pretrained::{Config, Role, Weights},
-    rotary::Rotation,
+    Attend, AttentionDropout, Init, PretrainedOptions,
+    activation::Activation,
+    attention_in_hand, last_tokens,
+    pretrained::{Role, Weights, language},
+    rotary::{Frequencies, Rotation},
 };
 use crate::prelude::*;
-use std::{
-    path::Path,
-    sync::{Mutex, PoisonError},
-};
+use std::path::Path;
 
 /// A decoder-only transformer from `[batch, time]` token ids to `[batch, time, vocab]` logits, with rotary positions,
 /// RMS norms, gated feed-forward networks and grouped queries.
@@ -26,9 +25,9 @@ pub struct Llama {
     lm_head: Option<Linear>,
     #[module(skip)]
     config: LlamaConfig,
-    /// On the device of its last use. It is no `Buffer`, as a cast to half precision would ruin the angles.
     #[module(skip)]
-    frequencies: Mutex<Option<Tensor>>,
+    frequencies: Frequencies,
+    stop_tokens: Vec<u32>,
 }
 
 #[derive(Debug, Module)]
@@ -53,6 +52,7 @@ struct SelfAttention {
     v_proj: Linear,
     o_proj: Linear,
     features: usize,
+    drop: AttentionDropout,
 }
 
 #[derive(Debug, Module)]
@@ -60,6 +60,8 @@ struct Mlp {
     gate_proj: Linear,
     up_proj: Linear,
     down_proj: Linear,
+    #[module(skip)]
+    activation: Activation,
 }
 
 impl Llama {
@@ -82,12 +84,13 @@ impl Llama {
 
     /// [`from_pretrained`](Llama::from_pretrained), in any float dtype and on any device.
     pub fn from_pretrained_with(folder: impl AsRef<Path>, options: PretrainedOptions) -> Result<Llama> {
-        let config = LlamaConfig::read(&Config::open(folder.as_ref())?)?;
-        let weights = Weights::open(folder.as_ref(), config.layers)?;
-        weights.load(Llama::build(config, Init::Blank), options, |name| {
-            let is_redundant = name.ends_with("rotary_emb.inv_freq") || (config.tied && name == "lm_head.weight");
-            if is_redundant { Role::Redundant } else { Role::Plain(name) }
-        })
+        let file = language::open_config(folder.as_ref(), "llama")?;
+        let (mut config, stop_tokens) = (LlamaConfig::read(&file)?, language::stop_tokens(&file)?);
+        let frequencies = Frequencies::read(&file, config.features_per_head(), config.context)?;
+        let mut weights = Weights::open(&file, config.layers, role)?;
+        config.tied = config.tied && weights.tie("lm_head.weight", "model.embed_tokens.weight")?;
+        let model = Llama { frequencies, stop_tokens, ..Llama::build(config, Init::Blank) };
+        language::with_adapter(weights.load(model, options)?, folder.as_ref())
     }
 
     fn build(config: LlamaConfig, init: Init) -> Llama {
@@ -104,12 +107,14 @@ impl Llama {
                 v_proj: init.linear(width, keys, STD, attention_bias),
                 o_proj: init.linear(queries, width, STD, attention_bias),
                 features,
+                drop: AttentionDropout::new(config.attention_dropout),
             },
             post_attention_layernorm: norm(),
             mlp: Mlp {
                 gate_proj: init.linear(width, hidden, STD, mlp_bias),
                 up_proj: init.linear(width, hidden, STD, mlp_bias),
                 down_proj: init.linear(hidden, width, STD, mlp_bias),
+                activation: config.activation,
             },
         };
         let embed_tokens = init.embedding(vocab, width, STD);
@@ -117,23 +122,22 @@ impl Llama {
             model: Trunk { embed_tokens, layers: (0..config.layers).map(block).collect(), norm: norm() },
             lm_head: (!config.tied).then(|| init.linear(width, vocab, STD, false)),
             config,
-            frequencies: Mutex::new(None),
+            frequencies: Frequencies::plain(config.theta, features),
+            stop_tokens: Vec::new(),
         }
     }
 
-    fn rotation(&self, positions: &Tensor) -> Rotation {
-        let mut known = self.frequencies.lock().unwrap_or_else(PoisonError::into_inner);
-        let table = known.get_or_insert_with(|| self.config.frequencies.table(self.config.features_per_head()));
-        *table = table.to(positions.device());
-        Rotation::new(positions, table)
+    fn embed(&self, ids: &Tensor) -> Tensor {
+        let options = self.config.padding.into_iter().fold(EmbeddingOptions::new(), EmbeddingOptions::padding_idx);
+        embedding_with(ids, &self.model.embed_tokens.weight.tensor(), options)
     }
 
     /// From `[batch, time, width]` to `[batch · time, width]`, in which form a projection records no reshape.
-    fn blocks(&self, embedded: Tensor, positions: &Tensor, attend: &mut Attend, checkpoints: bool) -> Tensor {
-        let (tokens, rotation) = ([embedded.size(0), embedded.size(1)], self.rotation(positions));
+    fn blocks(&self, embedded: Tensor, rotation: &Rotation, attend: &mut Attend, checkpoints: bool) -> Tensor {
+        let tokens = [embedded.size(0), embedded.size(1)];
         let mut x = embedded.flatten(0, 1);
         for (layer, block) in self.model.layers.iter().enumerate() {
-            let mut apply = || block.apply(&x, tokens, &rotation, layer, attend);
+            let mut apply = || block.apply(&x, tokens, rotation, layer, attend);
             x = if checkpoints { checkpoint(apply) } else { apply() };
         }
         x
@@ -148,25 +152,41 @@ impl Llama {
     }
 }
 
+fn role(stored: &str) -> Role {
+    let name = stored.strip_prefix("model.").unwrap_or(stored);
+    match name.split('.').collect::<Vec<_>>()[..] {
+        ["layers", _, "self_attn", "rotary_emb", ..] => Role::Unused,
+        ["embed_tokens" | "layers" | "norm", ..] => Role::Plain(format!("model.{name}")),
+        ["lm_head", ..] => Role::Plain(name.to_owned()),
+        _ => Role::Unused,
+    }
+}
+
 impl Forward for Llama {
     fn forward(&self, ids: &Tensor) -> Tensor {
         let &[batch, time] = ids.shape() else { panic!("Llama: the ids are {:?}, not [batch, time]", ids.shape()) };
         let positions = Tensor::from_data((0..time as i64).collect(), [1, time]).to(ids.device());
-        let embedded = self.model.embed_tokens.forward(ids);
-        let x = self.blocks(embedded, &positions, &mut causal_attention, self.config.checkpoint);
+        let (embedded, rotation) = (self.embed(ids), self.frequencies.rotation(&positions, time));
+        let x = self.blocks(embedded, &rotation, &mut attention_in_hand(self.config.causal), self.config.checkpoint);
         self.logits(&x).reshape((batch, time, self.config.vocab))
     }
 }
 
 impl LanguageModel for Llama {
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor {
-        let (positions, embedded) = (cache.advance(ids), self.model.embed_tokens.forward(ids));
-        let x = self.blocks(embedded, &positions, &mut |layer, q, k, v| cache.attend(layer, q, k, v), false);
+        let (positions, embedded) = (cache.advance_with(ids, self.config.causal), self.model.embed_tokens.forward(ids));
+        let rotation = self.frequencies.rotation(&positions, cache.longest());
+        let x =
+            self.blocks(embedded, &rotation, &mut |layer, qkv, options| cache.attend_with(layer, qkv, options), false);
         self.logits(&last_tokens(x, [ids.size(0), ids.size(1)]))
     }
 
     fn context(&self) -> usize {
         self.config.context
+    }
+
+    fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
     }
 }
 
@@ -174,7 +194,8 @@ impl Block {
     fn apply(&self, x: &Tensor, tokens: [usize; 2], rotation: &Rotation, layer: usize, attend: &mut Attend) -> Tensor {
         let x = x + self.self_attn.apply(&self.input_layernorm.forward(x), tokens, rotation, layer, attend);
         let (normed, mlp) = (self.post_attention_layernorm.forward(&x), &self.mlp);
-        x + mlp.down_proj.forward(&(mlp.gate_proj.forward(&normed).silu() * mlp.up_proj.forward(&normed)))
+        let gate = (mlp.activation)(&mlp.gate_proj.forward(&normed));
+        x + mlp.down_proj.forward(&(gate * mlp.up_proj.forward(&normed)))
     }
 }
 
@@ -187,7 +208,7 @@ impl SelfAttention {
             rotation.apply(&halves).flatten(3, 4).transpose(1, 2)
         });
         let v = self.v_proj.forward(x).reshape((batch, time, k.size(1), features)).transpose(1, 2);
-        let mixed = attend(layer, &q, &k, &v).transpose(1, 2);
+        let mixed = attend(layer, [&q, &k, &v], self.drop.options()).transpose(1, 2);
         self.o_proj.forward(&mixed.reshape((batch * time, q.size(1) * features)))
     }
 }

@@ -1,23 +1,25 @@
 //! Reading a folder in the Hugging Face layout.
 
-mod config;
+pub(super) mod language;
+mod shards;
 mod weights;
 
-pub(super) use config::Config;
 #[cfg(feature = "hub")]
-pub(crate) use weights::shard_names;
+pub(crate) use shards::{is_index, named_weights, shard_names};
 pub(super) use weights::{Role, Weights};
 
 use crate::{DType, Device};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
-pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
-/// Stands in for the weights' file, and names the shards that they are cut into.
-pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+/// The first of these that a folder has is used.
+pub(crate) const WEIGHTS_FILES: [&str; 4] =
+    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 /// The keyword arguments of `from_pretrained_with`.
 ///
-/// Each tensor is cast and moved as it is read, so a model that goes to a GPU is never whole in the host's memory.
+/// Each tensor is cast and moved as it is read, so a model that goes from safetensors to a GPU is never whole in the
+/// host's memory.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct PretrainedOptions {

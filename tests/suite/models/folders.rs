@@ -8,7 +8,7 @@ use std::{fs, path::Path};
 use tempfile::TempDir;
 
 /// On a path that is not ASCII.
-fn copy_of(name: &str) -> TempDir {
+pub fn copy_of(name: &str) -> TempDir {
     let folder = tempfile::Builder::new().prefix("modèle 模型 ").tempdir().unwrap();
     for entry in fs::read_dir(format!("{FIXTURES}/{name}")).unwrap().map(Result::unwrap) {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
@@ -16,7 +16,7 @@ fn copy_of(name: &str) -> TempDir {
     folder
 }
 
-fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
+pub fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
     let mut json = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     change(&mut json);
     fs::write(path, serde_json::to_string_pretty(&json).unwrap()).unwrap();
@@ -42,6 +42,19 @@ fn a_config_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one() {
 }
 
 #[test]
+fn numbers_that_only_python_writes_are_refused_only_where_they_matter() {
+    let (folder, config) = (copy_of("llama"), fs::read_to_string(format!("{FIXTURES}/llama/config.json")).unwrap());
+    let end_with = |entries: &str| {
+        let text = format!("{}, {entries}}}", config.trim_end().strip_suffix('}').unwrap());
+        fs::write(folder.path().join("config.json"), text).unwrap();
+    };
+    end_with(r#""a": [Infinity, -Infinity, NaN, {"__float__": "NaN"}], "b": 1000000000000000019884624838656"#);
+    assert_same(&logits_from("llama", &folder), &expected("llama", "logits"), 2e-5);
+    end_with(r#""rms_norm_eps": NaN"#);
+    assert_refused("llama", &folder, "config.json", "rms_norm_eps is NaN");
+}
+
+#[test]
 fn rotary_settings_read_as_transformers_4_wrote_them() {
     let folder = copy_of("llama3");
     edit(&folder.path().join("config.json"), |config| {
@@ -57,9 +70,13 @@ fn an_unsupported_or_lying_config_is_an_error_that_names_the_value() {
     let cases = [
         ("gpt2", "model_type", json!("bert"), "config.json", "model_type is \"bert\""),
         ("gpt2", "model_type", json!(null), "config.json", "model_type is missing"),
-        ("gpt2", "activation_function", json!("relu"), "config.json", "activation_function is \"relu\""),
-        ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true), "config.json", "layer_idx is true"),
-        ("gpt2", "tie_word_embeddings", json!(false), "config.json", "tie_word_embeddings is false"),
+        ("gpt2", "activation_function", json!("prelu"), "config.json", "activation_function is \"prelu\""),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", json!("yes"), "config.json", "layer_idx is \"yes\""),
+        ("gpt2", "sliding_window", json!(8), "config.json", "sliding_window is 8"),
+        ("gpt2", "layer_norm_epsilon", json!({"__float__": "NaN"}), "config.json", "layer_norm_epsilon is {"),
+        ("gpt2", "eos_token_id", json!([2, "3"]), "config.json", "eos_token_id is [2,"),
+        ("gpt2", "transformers_weights", json!("../other"), "config.json", "must be a file in the folder"),
+        ("gpt2", "tie_word_embeddings", json!(false), WEIGHTS, "lm_head.weight is missing"),
         ("gpt2", "n_head", json!(3), "config.json", "3 heads do not divide a width of 16"),
         ("gpt2", "n_head", json!(0), "config.json", "n_head is 0"),
         ("gpt2", "n_embd", json!("16"), "config.json", "n_embd is \"16\""),
@@ -69,8 +86,12 @@ fn an_unsupported_or_lying_config_is_an_error_that_names_the_value() {
         ("gpt2", "n_layer", json!(1_000_000), WEIGHTS, "too few for 1000000 layers"),
         ("gpt2", "n_layer", json!(3), WEIGHTS, "h.2.attn.c_attn.bias is missing"),
         ("gpt2", "n_layer", json!(1), WEIGHTS, "no place for transformer.h.1."),
-        ("llama3", "hidden_act", json!("gelu"), "config.json", "hidden_act is \"gelu\""),
-        ("llama3", "rope_scaling", json!({"type": "yarn"}), "config.json", "rope_scaling.type is \"yarn\""),
+        ("llama3", "hidden_act", json!("xielu"), "config.json", "hidden_act is \"xielu\""),
+        ("llama3", "partial_rotary_factor", json!(0.5), "config.json", "partial_rotary_factor is 0.5"),
+        ("llama3", "layer_types", json!(["full_attention", "sliding_attention"]), "config.json", "layer_types is ["),
+        ("llama3", "per_layer_config", json!({"0": {"head_dim": 4}}), "config.json", "per_layer_config is {"),
+        ("llama3", "rope_scaling", json!({"type": "longrope", "short_factor": [1]}), "config.json", "has 1 numbers"),
+        ("llama3", "rope_scaling", json!({"type": "su"}), "config.json", "rope_scaling.type is \"su\""),
         ("llama3", "rope_parameters", json!({"rope_type": "linear"}), "config.json", "parameters.factor is missing"),
         ("llama3", "quantization_config", json!({"bits": 4}), "config.json", "quantization_config is {"),
         ("llama3", "head_dim", json!(1 << 22), "config.json", "more than a layer can be"),

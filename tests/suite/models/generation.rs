@@ -2,13 +2,14 @@
 
 use super::*;
 use crate::support::*;
+use std::f64::consts::E;
 
 /// As in the script.
 const PROMPT: [u32; 5] = [3, 14, 15, 9, 26];
 const STOPS: [u32; 2] = [6, 8];
 
 fn searches() -> [(&'static str, GenerateOptions); 6] {
-    let options = || GenerateOptions::new(12);
+    let options = || GenerateOptions::new(12).stop_tokens(&[]);
     [
         ("greedy", options()),
         ("penalty", options().repetition_penalty(1.5)),
@@ -81,7 +82,7 @@ fn cached_logits_are_the_uncached_ones_however_the_tokens_are_cut() {
 #[test]
 fn generation_stays_greedy_as_the_cache_grows() {
     let (model, prompt) = (small("llama"), PROMPT.repeat(50));
-    let tokens = one(&*model, &prompt, GenerateOptions::new(usize::MAX));
+    let tokens = one(&*model, &prompt, GenerateOptions::new(usize::MAX).stop_tokens(&[]));
     assert_eq!(prompt.len() + tokens.len(), model.context());
     let ids = vector(&[&prompt[..], &tokens].concat()).to_dtype(DType::I64).unsqueeze(0);
     let logits = model.forward(&ids).slice((0, prompt.len() as i64 - 1..-1));
@@ -101,7 +102,7 @@ fn in_steady_state_a_token_is_one_cached_plan_that_writes_in_place() {
         let (model, device) = (small("llama"), Device::best());
         let sampled = GenerateOptions::new(250).temperature(0.9).top_k(20).top_p(0.9).repetition_penalty(1.2);
         for options in [GenerateOptions::new(250), sampled] {
-            let mut stream = generate_stream(&*model, &[&PROMPT[..], &[7]], options);
+            let mut stream = generate_stream(&*model, &[&PROMPT[..], &[7]], options.stop_tokens(&[]));
             let mut stats_after = |steps: usize| {
                 assert_eq!(stream.by_ref().take(2 * steps).map(Result::unwrap).count(), 2 * steps);
                 device.stats()
@@ -125,19 +126,31 @@ fn samples_follow_the_filtered_distribution() {
         (options().temperature(0.5), [1.0, 16.0, 0.0, 9.0, 4.0]),
         (options().temperature(0.0).top_k(3), [0.0, 1.0, 0.0, 0.0, 0.0]),
         (options().temperature(1e-60), [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (options().temperature(1e300), [1.0, 1.0, 0.0, 1.0, 1.0]),
         (options().top_k(2), [0.0, 4.0, 0.0, 3.0, 0.0]),
         (options().top_k(99).top_p(0.75), [0.0, 4.0, 0.0, 3.0, 2.0]),
         (options().top_k(3).top_p(0.75), [0.0, 4.0, 0.0, 3.0, 0.0]),
         (options().top_p(1e-6), [0.0, 1.0, 0.0, 0.0, 0.0]),
     ];
-    for (options, weights) in cases {
-        let tokens = generate(&model, &[[0]; 500], options).unwrap().concat();
-        for (id, weight) in (0..).zip(weights) {
-            let (draws, chance) = (tokens.len() as f64, weight / weights.iter().sum::<f64>());
-            let count = tokens.iter().filter(|&&token| token == id).count() as f64;
-            let deviation = (draws * chance * (1.0 - chance)).sqrt();
-            assert!((count - draws * chance).abs() <= 6.0 * deviation, "{count} of token {id}, for {weights:?}");
-        }
+    cases.into_iter().for_each(|(options, weights)| check_shares(&model, options, weights));
+}
+
+#[test]
+fn ties_are_kept_and_cut_as_transformers_does() {
+    let (model, options) = (Constant::new(&[1.0, 2.0, 1.0, 0.0, 1.0].map(f32::exp)), || GenerateOptions::new(40));
+    check_shares(&model, options().top_k(2), [1.0, E, 1.0, 0.0, 1.0]);
+    check_shares(&model, options().top_p(0.6), [0.0, E, 0.0, 0.0, 1.0]);
+    check_shares(&model, options().top_k(2).top_p(0.7), [0.0, E, 1.0, 0.0, 1.0]);
+}
+
+#[track_caller]
+fn check_shares(model: &Constant, options: GenerateOptions, weights: [f64; 5]) {
+    let tokens = generate(model, &[[0]; 500], options).unwrap().concat();
+    for (id, weight) in (0..).zip(weights) {
+        let (draws, chance) = (tokens.len() as f64, weight / weights.iter().sum::<f64>());
+        let count = tokens.iter().filter(|&&token| token == id).count() as f64;
+        let deviation = (draws * chance * (1.0 - chance)).sqrt();
+        assert!((count - draws * chance).abs() <= 6.0 * deviation, "{count} of token {id}, for {weights:?}");
     }
 }
 
@@ -184,14 +197,80 @@ fn a_lack_of_memory_is_an_error_and_the_model_goes_on() {
 }
 
 #[test]
-fn mistakes_panic_at_the_callers_line() {
-    let (model, options) = (Constant::new(&[1.0]), || GenerateOptions::new(1));
-    assert!(panic_of(|| generate(&model, &[&[0][..], &[]], options())).contains("prompt 1 is empty"));
-    assert!(panic_of(|| generate(&model, &[[0; 100]], options())).contains("no room in a context of 100"));
-    assert!(panic_of(|| generate(&model, &[[0]], options().beams(2).top_k(5))).contains("does not sample"));
-    assert!(panic_of(|| generate_stream(&model, &[[0]], options().beams(2))).contains("Use `generate`"));
-    assert!(panic_of(|| options().top_p(0.0)).contains("top_p: 0"));
-    assert!(panic_of(|| options().temperature(f64::NAN)).contains("temperature: NaN"));
+fn a_cache_that_is_misused_panics_at_the_callers_line() {
     let x = Tensor::zeros([1, 1, 1, 2]);
     assert!(panic_of(|| KvCache::new().attend(0, &x, &x, &x)).contains("`advance`"));
+}
+
+#[test]
+fn a_bad_request_is_an_error_and_the_model_goes_on() {
+    let options = || GenerateOptions::new(3);
+    for name in ["gpt2", "llama"] {
+        let model = small(name);
+        let refused = |prompts: &[&[u32]], options: GenerateOptions, cause: &str| {
+            let message = generate(&*model, prompts, options.clone()).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+            assert!(matches!(generate_stream(&*model, prompts, options).collect::<Vec<_>>()[..], [Err(_)]), "{cause}");
+        };
+        for options in [options(), options().beams(2), options().top_k(3).repetition_penalty(2.0)] {
+            refused(&[&[0], &[]], options.clone(), "prompt 1 is empty");
+            refused(&[&vec![0; model.context()]], options.clone(), "leaves no room in a context");
+            refused(&[&[1, 29]], options.clone(), "index 29 is out of range");
+            refused(&[&[1, 2], &[u32::MAX]], options.clone(), "is out of range");
+            refused(&[&PROMPT], options.stop_tokens(&[29, 3]), "stop token 29");
+        }
+        let cases = [
+            (options().top_p(1.5), "top_p: 1.5"),
+            (options().top_p(0.0), "top_p: 0"),
+            (options().top_p(f64::NAN), "top_p: NaN"),
+            (options().top_k(0), "top_k"),
+            (options().temperature(-1.0), "temperature: -1"),
+            (options().temperature(f64::NAN), "temperature: NaN"),
+            (options().repetition_penalty(0.0), "repetition_penalty: 0"),
+            (options().repetition_penalty(1e300), "repetition_penalty: 1e300"),
+            (options().length_penalty(f64::INFINITY), "length_penalty: inf"),
+            (options().beams(0), "beams: 0"),
+            (options().beams(usize::MAX), "is not from 1 to 1024"),
+            (options().beams(2).top_k(5), "does not sample"),
+        ];
+        cases.into_iter().for_each(|(options, cause)| refused(&[&PROMPT], options, cause));
+        refused(&[&PROMPT[..]; 17], options().beams(1024), "candidates");
+        assert_eq!(one(&*model, &PROMPT, options()), expected(name, "greedy").to_data::<u32>()[..3]);
+    }
+}
+
+#[test]
+fn logits_with_no_best_token_are_an_error() {
+    let options = || GenerateOptions::new(4);
+    let broken = small("gpt2");
+    broken.parameters().iter().for_each(|parameter| parameter.set(parameter.tensor() * f64::NAN));
+    let constants = [[0.5, f32::NAN, 0.2], [0.5, f32::INFINITY, 0.2], [0.0; 3]].map(|chances| Constant::new(&chances));
+    for model in constants.iter().map(|model| model as &dyn LanguageModel).chain([&*broken as &dyn LanguageModel]) {
+        for options in [options(), options().top_p(0.9), options().top_k(1), options().beams(2)] {
+            let result = generate(model, &[[1, 2]], options.clone());
+            assert!(matches!(result, Err(Error::InvalidLogits { sequence: 0, .. })), "{options:?}: {result:?}");
+        }
+    }
+}
+
+#[test]
+fn a_stream_gives_its_tokens_up_to_the_first_nan() {
+    let (model, whole) = (small("gpt2"), expected("gpt2", "greedy").to_data::<u32>());
+    let positions = &model.parameters()[1];
+    positions.set(positions.tensor().detach().slice_assign(PROMPT.len() + 2, f64::NAN));
+    let items: Vec<_> = generate_stream(&*model, &[PROMPT], GenerateOptions::new(12)).collect();
+    assert!(matches!(items[..], [Ok(_), Ok(_), Ok(_), Err(Error::InvalidLogits { .. })]), "{items:?}");
+    // Steps that ran ahead of a stop token do not count.
+    assert_eq!(one(&*model, &PROMPT, GenerateOptions::new(12).stop_tokens(&whole[..1])), whole[..1]);
+}
+
+#[test]
+fn a_prompt_that_fills_the_context_does_not_cut_the_others_short() {
+    let (model, long) = (small("gpt2"), [7; 37]);
+    for options in [GenerateOptions::new(8), GenerateOptions::new(8).beams(2)] {
+        let (prompts, options) = ([&long[..], &PROMPT], options.stop_tokens(&[]));
+        let alone = prompts.map(|prompt| one(&*model, prompt, options.clone()));
+        assert_eq!(alone.each_ref().map(Vec::len), [3, 8]);
+        assert_eq!(generate(&*model, &prompts, options).unwrap(), alone);
+    }
 }

@@ -1,8 +1,13 @@
 //! Low-rank adapters.
 
-use super::*;
+use super::{
+    folders::{copy_of, edit},
+    variants::reference,
+    *,
+};
 use crate::support::*;
-use std::sync::Arc;
+use serde_json::json;
+use std::{fs, sync::Arc};
 
 fn logits(model: &dyn Network) -> Tensor {
     model.forward(&expected("llama3", "ids").to(Device::best()))
@@ -110,4 +115,78 @@ fn adapters_that_do_not_fit_change_nothing() {
     save(&Lora::attach(&model, options()), &path).unwrap();
     refused("has an adapter already");
     assert!(panic_of(|| Lora::attach(&model, options())).contains("has an adapter already"));
+}
+
+#[track_caller]
+fn assert_adapted(model: &dyn Network, base: &str) {
+    let logits = model.forward(&expected(base, "ids").to(Device::best()));
+    assert_same(&logits.mean_dim(1), &reference()[&format!("peft_{base}.logits")], 2e-5);
+}
+
+#[test]
+fn adapters_of_peft_give_its_logits() {
+    for (base, file) in [("llama3", "adapter_model.safetensors"), ("llama", ""), ("gpt2", "")] {
+        let model = small(base);
+        let lora = Lora::load(&model, format!("{FIXTURES}/peft_{base}/{file}")).unwrap();
+        assert_adapted(&*model, base);
+        lora.merge();
+        assert_adapted(&*model, base);
+    }
+}
+
+#[test]
+fn an_adapter_beside_the_weights_is_part_of_the_model_and_has_its_dropout() {
+    let folder = copy_of("peft_llama3");
+    for file in ["config.json", "model.safetensors"] {
+        fs::copy(format!("{FIXTURES}/llama3/{file}"), folder.path().join(file)).unwrap();
+    }
+    let model = open(false, &folder, on_best()).unwrap();
+    assert_adapted(&*model, "llama3");
+    // The dropout is one.
+    model.train();
+    assert_same(&logits(&*model), &expected("llama3", "logits"), 2e-5);
+}
+
+#[test]
+fn what_peft_would_compute_otherwise_is_refused_by_name() {
+    let model = small("llama3");
+    let refused = |folder: &tempfile::TempDir, cause: &str| {
+        let message = Lora::load(&model, folder).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    };
+    let cases = [
+        ("peft_type", json!("ADALORA")),
+        ("use_dora", json!(true)),
+        ("bias", json!("all")),
+        ("modules_to_save", json!(["lm_head"])),
+        ("init_lora_weights", json!("pissa_niter_4")),
+        ("alora_invocation_tokens", json!([3])),
+        ("alpha_pattern", json!({"(": 1})),
+        ("r", json!(3)),
+    ];
+    for (key, value) in cases {
+        let folder = copy_of("peft_llama3");
+        edit(&folder.path().join("adapter_config.json"), |config| config[key] = value);
+        refused(&folder, &format!("adapter_config.json: {key} "));
+    }
+    let folder = copy_of("peft_llama3");
+    let path = folder.path().join("adapter_model.safetensors");
+    let mut state = load_tensors(&path).unwrap();
+    state.insert("base_model.model.lm_head.base_layer.weight".to_owned(), Tensor::zeros([29, 16]));
+    save_tensors(&state, &path).unwrap();
+    refused(&folder, "lm_head.base_layer.weight is neither");
+    fs::remove_file(folder.path().join("adapter_config.json")).unwrap();
+    refused(&folder, "adapter_config.json");
+    assert_same(&logits(&*model), &expected("llama3", "logits"), 2e-5);
+}
+
+#[test]
+fn a_file_with_its_own_scales_keeps_them_beside_a_config_of_peft() {
+    let (layer, folder) = (Linear::new(1, 1).bias(false).to(Device::best()), copy_of("peft_llama3"));
+    let state = [("lora_A.weight", &[1, 1][..], 2.0), ("lora_B.weight", &[1, 1], 3.0), ("lora_scale", &[], 7.0)];
+    let state = state.map(|(name, shape, value)| (name.to_owned(), Tensor::from_vec(vec![value], shape)));
+    save_tensors(&state.into(), folder.path().join("own.safetensors")).unwrap();
+    layer.weight.set(tensor(&[1.0], [1, 1]));
+    Lora::load(&layer, folder.path().join("own.safetensors")).unwrap();
+    assert_close(&layer.forward(&tensor(&[1.0], [1])), &[43.0], 0.0);
 }

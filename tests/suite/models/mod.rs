@@ -5,6 +5,7 @@ mod folders;
 mod generation;
 mod lora;
 mod support;
+mod variants;
 
 use oxyfuse::{
     models::{Gpt2, Llama},

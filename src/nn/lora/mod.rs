@@ -1,5 +1,11 @@
 //! Low-rank adaptation (Hu et al., 2021): a frozen [`Linear`] learns through two thin matrices beside it.
 
+mod peft;
+
+pub(crate) use peft::ADAPTER_CONFIG_FILE;
+#[cfg(feature = "hub")]
+pub(crate) use peft::ADAPTER_FILES;
+
 use super::module::{Leaf, walk};
 use crate::{
     origin::{enter, require},
@@ -127,9 +133,16 @@ impl Lora {
         Lora::install(model, sites, adapters)
     }
 
-    /// Freezes the model, and gives it the adapters that [`save`] wrote, with no dropout. An error changes nothing.
+    /// Freezes the model, and gives it the adapters that [`save`] or `peft` wrote. An error changes nothing.
+    ///
+    /// For `peft`'s, give the folder or the weights' file in it. Their dropout is off until the model's next `train`,
+    /// and the others have none.
     pub fn load(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<Lora> {
-        let (path, state) = (path.as_ref(), load_tensors(path.as_ref())?);
+        let path = &peft::weights_file(path.as_ref());
+        let (mut state, mut dropout) = (load_tensors(path)?, 0.0);
+        if peft::wrote(&state, path) {
+            (state, dropout) = peft::convert(&state, path, &model.state_dict())?;
+        }
         // On slots of their own until they are whole.
         let (mut sites, mut draft) = (Vec::new(), Vec::new());
         for site in sites_of(model) {
@@ -145,7 +158,7 @@ impl Lora {
                 let reason = format!("{} is {:?}, for a weight of {:?}", site.name(DOWN), down.shape(), weight.shape());
                 return Err(Error::file(path, reason));
             }
-            slot.set(Some(Adapter::new(&weight, &LoraOptions::new(rank))));
+            slot.set(Some(Adapter::new(&weight, &LoraOptions::new(rank).dropout(dropout))));
             draft.push(Site { path: site.path.clone(), weight: site.weight.clone(), slot, is_tied: site.is_tied });
             sites.push(site);
         }
@@ -157,6 +170,7 @@ impl Lora {
             Error::StateMismatch { .. } => Error::file(path, error),
             _ => error,
         })?;
+        draft.eval();
         Ok(Lora::install(model, sites, draft.sites.iter().filter_map(|site| site.slot.get()).collect()))
     }
 

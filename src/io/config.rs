@@ -1,0 +1,197 @@
+//! The values of a JSON file that Python wrote, each checked as it is asked for.
+
+use super::fallible::blame;
+use crate::{Error, Result};
+use jiter::{JsonObject, JsonValue, PartialMode};
+use std::{
+    fmt::Display,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+/// Parsed JSON can be a hundred times the size of its text. This is an index of some 40,000 tensors.
+const MOST_MEBIBYTES: usize = 4;
+
+pub(crate) type Json = JsonValue<'static>;
+
+/// A JSON object. A key whose value is null counts as absent.
+#[derive(Clone)]
+pub(crate) struct Config {
+    path: PathBuf,
+    /// What goes before a key in a message: the keys that lead to this object.
+    prefix: String,
+    entries: JsonObject<'static>,
+}
+
+impl Config {
+    /// Beyond any real model, and small enough that any weight is a shape that a tensor can have.
+    pub const LARGEST_SIZE: usize = 1 << 22;
+
+    /// Takes `NaN` and `Infinity` too, which Python writes though JSON has neither.
+    pub fn read(path: &Path) -> Result<Config> {
+        let (mut text, most) = (Vec::new(), MOST_MEBIBYTES << 20);
+        let read = File::open(path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut text));
+        if read.map_err(|error| Error::file(path, error))? > most {
+            return Err(Error::file(
+                path,
+                format_args!("it is larger than {MOST_MEBIBYTES} MiB, the most that is read"),
+            ));
+        }
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        match JsonValue::parse_owned(text, true, PartialMode::Off) {
+            Ok(Json::Object(entries)) => Ok(Config { path: path.to_owned(), prefix: String::new(), entries }),
+            Ok(other) => Err(blame(path, format_args!("not a JSON object: it is {}", shown(&other)))),
+            Err(error) => Err(blame(path, format_args!("not a JSON object: {}", error.description(text)))),
+        }
+    }
+
+    /// Where the file is.
+    pub fn folder(&self) -> &Path {
+        self.path.parent().expect("a file is in a folder")
+    }
+
+    pub fn error(&self, reason: impl Display) -> Error {
+        blame(&self.path, reason)
+    }
+
+    pub fn missing(&self, key: &str) -> Error {
+        self.error(format_args!("{}{key} is missing", self.prefix))
+    }
+
+    /// In the file's order.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(|(key, _)| &**key)
+    }
+
+    /// Each entry as an object of its own, in which a look-up takes no search.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, Config)> {
+        self.entries.iter().map(|entry| (&*entry.0, Config { entries: vec![entry.clone()].into(), ..self.clone() }))
+    }
+
+    /// The last of a repeated key, as in Python.
+    fn value(&self, key: &str) -> Option<&Json> {
+        self.entries.iter().rfind(|entry| entry.0 == key).map(|entry| &entry.1).filter(|value| **value != Json::Null)
+    }
+
+    /// `convert` gives `None` for a value that is not as `expected`.
+    pub fn get<'a, T>(
+        &'a self,
+        key: &str,
+        expected: impl Display,
+        convert: impl FnOnce(&'a Json) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.value(key) else { return Ok(None) };
+        let refusal =
+            || self.error(format_args!("{}{key} is {}, but it must be {expected}", self.prefix, shown(value)));
+        convert(value).map(Some).ok_or_else(refusal)
+    }
+
+    /// The items of a list, or a lone value as a list of one.
+    pub fn list<T>(&self, key: &str, expected: &str, convert: impl Fn(&Json) -> Option<T>) -> Result<Option<Vec<T>>> {
+        self.get(key, expected, |value| match value {
+            Json::Array(items) => items.iter().map(convert).collect(),
+            lone => convert(lone).map(|item| vec![item]),
+        })
+    }
+
+    pub fn size(&self, key: &str) -> Result<Option<usize>> {
+        self.get(key, format_args!("a whole number from 1 to {}", Config::LARGEST_SIZE), size)
+    }
+
+    pub fn sizes(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.list(key, "a list of sizes", size)
+    }
+
+    pub fn integer(&self, key: &str) -> Result<Option<i64>> {
+        self.get(key, "a whole number", integer)
+    }
+
+    pub fn integers(&self, key: &str) -> Result<Option<Vec<i64>>> {
+        self.list(key, "a whole number, or a list of them", integer)
+    }
+
+    pub fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.get(key, "a finite number", number)
+    }
+
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        self.get(key, "a positive number", positive)
+    }
+
+    pub fn positives(&self, key: &str) -> Result<Option<Vec<f64>>> {
+        self.list(key, "a list of positive numbers", positive)
+    }
+
+    pub fn not_negative(&self, key: &str) -> Result<Option<f64>> {
+        self.get(key, "zero or a positive number", |value| number(value).filter(|&number| number >= 0.0))
+    }
+
+    pub fn probability(&self, key: &str) -> Result<Option<f64>> {
+        self.get(key, "a number from 0 to 1", |value| number(value).filter(|number| (0.0..=1.0).contains(number)))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.get(key, "true or false", |value| if let Json::Bool(flag) = value { Some(*flag) } else { None })
+    }
+
+    /// `convert` gives `None` for a text that is not as `expected`.
+    pub fn text<'a, T>(
+        &'a self,
+        key: &str,
+        expected: impl Display,
+        convert: impl FnOnce(&'a str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.get(key, expected, |value| if let Json::Str(text) = value { convert(text) } else { None })
+    }
+
+    /// An empty one counts as absent.
+    pub fn section(&self, key: &str) -> Result<Option<Config>> {
+        let entries =
+            self.get(key, "an object", |value| if let Json::Object(x) = value { Some(x.clone()) } else { None })?;
+        let section = |entries| Config { path: self.path.clone(), prefix: format!("{}{key}.", self.prefix), entries };
+        Ok(entries.filter(|entries| !entries.is_empty()).map(section))
+    }
+
+    pub fn one_of<'a>(&self, key: &str, default: Option<&'a str>, supported: &[&'a str]) -> Result<&'a str> {
+        let known = |text: &str| supported.iter().copied().find(|&name| name == text);
+        let found = self.text(key, format_args!("one of the supported {supported:?}"), known)?;
+        found.or(default).ok_or_else(|| self.missing(key))
+    }
+
+    /// Fails if the key asks for anything: if it is neither false nor empty.
+    pub fn absent(&self, key: &str) -> Result<()> {
+        let asks_nothing = |value: &Json| match value {
+            Json::Object(entries) => entries.is_empty(),
+            Json::Array(items) => items.is_empty(),
+            other => *other == Json::Bool(false),
+        };
+        self.get(key, "left out, as it is not supported", |value| asks_nothing(value).then_some(())).map(drop)
+    }
+}
+
+fn shown(value: &Json) -> String {
+    match value {
+        Json::Float(number) => format!("{number:?}"),
+        _ => String::from_utf8_lossy(&value.to_json()).into_owned(),
+    }
+}
+
+fn integer(value: &Json) -> Option<i64> {
+    if let Json::Int(integer) = value { Some(*integer) } else { None }
+}
+
+fn size(value: &Json) -> Option<usize> {
+    usize::try_from(integer(value)?).ok().filter(|size| (1..=Config::LARGEST_SIZE).contains(size))
+}
+
+fn number(value: &Json) -> Option<f64> {
+    match value {
+        Json::Float(number) => number.is_finite().then_some(*number),
+        _ => integer(value).map(|integer| integer as f64),
+    }
+}
+
+fn positive(value: &Json) -> Option<f64> {
+    number(value).filter(|&number| number > 0.0)
+}
