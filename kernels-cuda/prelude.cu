@@ -196,7 +196,7 @@ template <class T> INLINE T power(T base, T exponent) {
 
 template <class I> INLINE I guard(I index, I size) { return index >= 0 && index < size ? index : 0; }
 
-// The table is in host memory. The ticket's high half chooses the entry, and its low half names the op.
+// The table is in host memory. The ticket's high half chooses the entry, and its low half is never zero.
 static __device__ __noinline__ void report_index(u64 table, u64 ticket, i64 index) {
     volatile u64* entry = (volatile u64*)table + 2 * (ticket >> 32);
     entry[1] = (u64)index;
@@ -204,7 +204,8 @@ static __device__ __noinline__ void report_index(u64 table, u64 ticket, i64 inde
     entry[0] = ticket & 0xffffffffu;
 }
 
-// Reports a thread's last bad index as the kernel ends. A branch at each check would keep its loads from overlapping.
+// Reports a thread's last bad index for one op as the kernel ends. A branch at each check would keep its loads from
+// overlapping.
 struct Checker {
     u64 table, bad_ticket = 0;
     i64 bad_index = 0;

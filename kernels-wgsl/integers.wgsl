@@ -91,7 +91,7 @@ fn pow_i64(base: vec2u, exponent: vec2u) -> vec2u {
 
 fn guard_index(index: i32, size: u32) -> i32 { return select(0, index, u32(index) < size); }
 
-// The ticket's high half chooses the entry, and its low half names the op.
+// The ticket's high half chooses the entry, and its low half is never zero.
 fn check_index(index: vec2u, size: u32, is_live: bool, ticket: vec2u) -> bool {
     let is_valid = index.y == 0u && index.x < size;
     if !is_valid && is_live { faults[ticket.y] = vec4u(ticket.x, 0u, index); }

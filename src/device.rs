@@ -62,4 +62,6 @@ pub struct Stats {
     pub bytes_in_use: usize,
     /// The most that `bytes_in_use` has been, the temporaries of running plans included.
     pub peak_bytes: usize,
+    /// About how much of the host's memory the cached plans hold now, their executables included.
+    pub plan_cache_bytes: usize,
 }

@@ -54,7 +54,7 @@ pub enum Error {
         /// The op that needed the most, and its line.
         needed_by: Option<String>,
     },
-    /// A kernel met an index or a label outside its dimension. It loaded zero and stored nothing.
+    /// A kernel met an index or a label outside its dimension. Its result stays this error, as does all that is made from it.
     #[error("{op} at {location}: index {index} is out of range for a dimension of size {size}")]
     #[non_exhaustive]
     IndexOutOfRange {

@@ -20,8 +20,8 @@ use std::{
     time::Duration,
 };
 
-/// Threads report bad indices to separate entries, so that each hears of its own.
-pub(crate) const FAULT_ENTRIES: usize = 1024;
+/// Each op that indexes has an entry of its own while its plan runs, so a kernel must report each op's bad index.
+pub(crate) const FAULT_ENTRIES: usize = 1 << 16;
 
 /// A kernel that meets a bad index writes it to `index`, and then the low half of its ticket to `site`. The high half
 /// chooses the entry.
@@ -37,6 +37,12 @@ pub(crate) trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
     fn allocator(&self) -> Box<dyn Allocator>;
     fn faults(&self) -> &[Fault];
+    /// From now on, kernels may report to this many of the first entries.
+    fn watch_faults(&self, _entries: usize) {}
+    /// Work is done by the thread that gives it, before the call returns. Several may do so at once, and nothing is captured.
+    fn is_synchronous(&self) -> bool {
+        false
+    }
 
     fn upload(&self, bytes: &[u8], to: Address) -> Result<()>;
     /// Returns once the bytes have arrived.
@@ -47,14 +53,14 @@ pub(crate) trait Backend: Send + Sync {
     }
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
 
-    /// Readies every step. After [`crate::Error::Backend`], a plan for one of the capabilities' fallbacks may still succeed.
+    /// Readies every step, while other plans run. After [`crate::Error::Backend`], a plan for one of the capabilities' fallbacks may still succeed.
     fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>>;
     fn kernels_compiled(&self) -> u64;
 
     /// Waits for all the work given so far.
     fn wait(&self) -> Result<()>;
-    /// Marks the end of a plan, and waits until at most two are unfinished.
-    fn pace(&self) -> Result<()>;
+    /// Marks the end of a plan, and waits until at most two are unfinished. Gives a mark that has been passed, or zero.
+    fn pace(&self, mark: u64) -> Result<u64>;
     /// The device's time for the work that `launch` gives it.
     fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
 
@@ -64,13 +70,14 @@ pub(crate) trait Backend: Send + Sync {
     }
 }
 
-pub(crate) trait Executable: Send {
+pub(crate) trait Executable: Send + Sync {
+    /// About how much of the host's memory it holds, beside the plan.
+    fn host_bytes(&self) -> usize;
     /// Memory that the back end needs beside the plan's own.
     fn scratch_bytes(&self) -> usize;
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()>;
-    fn can_capture(&self) -> bool;
     /// All the steps as one launch, fixed to these addresses. It may overwrite temporaries and fresh outputs.
-    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>>;
+    fn capture(&self, bindings: &Bindings) -> Result<Box<dyn Captured>>;
 }
 
 pub(crate) trait Captured: Send {

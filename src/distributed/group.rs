@@ -119,10 +119,12 @@ impl ProcessGroup {
         Ok(result.to_dtype(tensor.dtype()).with_linear_rule(tensor, move |g| group.all_gather(g).or_panic() / parts))
     }
 
-    /// Waits until every rank has called it, and has finished the work that it started before.
+    /// Waits until every rank has called it, and has finished the work that it started before. A rank whose work met
+    /// a bad index gets that error, and does not arrive.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         let _op = enter("barrier");
+        self.0.iter().try_for_each(|own| own.device.synchronize())?;
         self.agree([0.0], ReduceOp::Sum).map(drop)
     }
 

@@ -11,7 +11,7 @@ mod recipe;
 mod rows;
 mod window;
 
-pub(crate) use node::{Computed, Inputs, Node, Value};
+pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};
 pub(crate) use op::{
     Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, Formula, MapOp, Op, Permutation,
 };

@@ -2,7 +2,7 @@
 
 use super::Op;
 use crate::{
-    DType, Device, Result,
+    DType, Device, Error, Result,
     layout::{self, Sizes, Strides},
     memory::Storage,
     origin::Origin,
@@ -35,6 +35,8 @@ pub(crate) struct Node {
     pub mark: AtomicU64,
     /// A plan has used this value without storing it, though it was held.
     pub passed_over: AtomicBool,
+    /// A plan is writing or overwriting this value outside the device's lock.
+    pub is_claimed: AtomicBool,
     /// `None` for data that was never pending.
     op: Option<Op>,
     /// Emptied after the outcome is set, so whoever locks them and then finds no outcome has them all.
@@ -49,8 +51,31 @@ pub(crate) struct Computed {
     pub strides: Strides,
     /// The least and the greatest element, known for integers that came from the host.
     pub range: Option<(i64, i64)>,
-    /// The thread whose fault entry hears of any bad index in the plan that computed this.
-    pub checked_by: Option<u16>,
+    /// Unless no bad index can have had a part in it: the verdict on its run, and its number among the run's outputs.
+    pub check: Option<(Arc<Verdict>, u32)>,
+}
+
+/// Which of a run's outputs are made from a bad index. It is given once the device has finished the run.
+#[derive(Default)]
+pub(crate) struct Verdict(OnceLock<Vec<Option<Error>>>);
+
+impl Verdict {
+    /// By output. It may be empty if none has failed.
+    pub fn give(&self, errors: Vec<Option<Error>>) {
+        self.0.get_or_init(|| errors);
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.0.get().is_some_and(|errors| errors.iter().any(Option::is_some))
+    }
+
+    pub fn failure(&self, output: u32) -> Option<&Error> {
+        self.0.get()?.get(output as usize)?.as_ref()
+    }
 }
 
 static SEQUENCE: AtomicU64 = AtomicU64::new(0);
@@ -81,6 +106,7 @@ impl Value {
             sequence: SEQUENCE.fetch_add(1, Ordering::Relaxed),
             mark: AtomicU64::new(0),
             passed_over: AtomicBool::new(false),
+            is_claimed: AtomicBool::new(false),
             op,
             inputs: Mutex::new(inputs),
             outcome: OnceLock::new(),
@@ -99,10 +125,12 @@ impl Value {
         weak.upgrade().map(Value)
     }
 
-    /// Follows pending ops that `passes` accepts down their first inputs.
+    /// Follows pending ops that `passes` accepts down their first inputs, which a claimed value may be overwriting.
     pub fn peel(&self, passes: impl Fn(Op) -> bool) -> Value {
         let mut value = self.clone();
-        while let Some(source) = value.if_pending(|op, inputs| passes(op).then(|| inputs[0].clone())).flatten() {
+        while !value.is_claimed.load(Ordering::Relaxed)
+            && let Some(source) = value.if_pending(|op, inputs| passes(op).then(|| inputs[0].clone())).flatten()
+        {
             value = source;
         }
         value
@@ -159,6 +187,19 @@ impl Node {
 
     pub fn computed(&self) -> Option<&Computed> {
         self.outcome()?.as_ref().ok()
+    }
+
+    /// Its own error, as far as that is known yet. A pending value has none, whatever it is made from.
+    pub fn failure(&self) -> Option<&Error> {
+        match self.outcome()? {
+            Ok(computed) => computed.check.as_ref().and_then(|(verdict, output)| verdict.failure(*output)),
+            Err(error) => Some(error),
+        }
+    }
+
+    /// The same, as a result.
+    pub fn check(&self) -> Result<()> {
+        self.failure().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     /// Gives a pending value its outcome, and lets go of its inputs. One that has an outcome keeps it.

@@ -41,7 +41,7 @@ pub(crate) fn condition() -> Option<Tensor> {
     CONDITION.with_borrow(Option::clone)
 }
 
-/// A tensor that can be replaced. The next step computes the replacement or, short of memory, takes it back.
+/// A tensor that can be replaced. The next step computes the replacement or, if it fails, takes it back.
 pub(crate) struct Variable(Mutex<Current>);
 
 struct Current {
@@ -87,7 +87,7 @@ fn is_made_from(value: &Value, source: &Value, depth: usize) -> bool {
 }
 
 fn is_computed(value: &Value) -> bool {
-    value.computed().is_some()
+    value.computed().is_some() && value.failure().is_none()
 }
 
 impl Current {
@@ -112,16 +112,17 @@ impl Variable {
 
     #[track_caller]
     fn set(self: &Arc<Self>, value: &Tensor, can_be_undone: bool) {
-        let (_op, mut current) = (enter("set"), self.0.lock());
+        let _op = enter("set");
+        // Not under the lock, as recording may start work, which may look at the journal.
+        let chosen = condition().map(|holds| {
+            let old = self.tensor();
+            require_same_type(value, &old);
+            holds.to(value.device()).if_else(value, &old)
+        });
+        let mut current = self.0.lock();
         require_same_type(value, &current.tensor);
         let old = current.tensor.value.clone();
-        match condition() {
-            Some(holds) => {
-                let chosen = holds.to(value.device()).if_else(value, &current.tensor);
-                current.hold(&chosen);
-            }
-            None => current.hold(value),
-        }
+        current.hold(chosen.as_ref().unwrap_or(value));
         let Current { tensor, fallback, .. } = &mut *current;
         if can_be_undone && !is_computed(&tensor.value) {
             fallback.note(&old, &tensor.value);
@@ -150,8 +151,16 @@ impl Journaled for Variable {
     fn to_compute(&self) -> Option<Value> {
         let mut current = self.0.lock();
         // Something else may hold it after all. If that is the update, a second handle would stop the overwrite.
-        current.fallback.keeper.take_if(|old| old.handles() > 1);
-        Some(current.tensor.value.clone())
+        let Current { tensor, fallback, .. } = &mut *current;
+        fallback.keeper.take_if(|old| old.handles() > 1 && tensor.value.failure().is_none());
+        Some(tensor.value.clone())
+    }
+
+    fn hold_fallback(&self, is_doomed: &dyn Fn(&Value) -> bool) {
+        let Current { tensor, fallback, .. } = &mut *self.0.lock();
+        if is_doomed(&tensor.value) {
+            fallback.keeper = fallback.oldest();
+        }
     }
 
     fn settle(&self, holds: bool) {

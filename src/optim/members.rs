@@ -184,8 +184,10 @@ impl Members {
     pub fn state_dict(&self) -> StateDict {
         let mut state = StateDict::from([("lr".to_owned(), Tensor::from_data(vec![self.lr], []))]);
         for (index, (member, &step)) in self.members.iter().zip(&self.steps.0.lock().now).enumerate() {
-            let skipped = member.skipped.as_ref().map_or(0, |skipped| skipped.tensor().item() as i64);
-            state.insert(format!("{index}.step"), Tensor::from_data(vec![step - skipped], []));
+            // A count that has failed stays an error in the result, and does not keep another state from being loaded.
+            let skipped = member.skipped.iter().map(|skipped| skipped.tensor().to(Device::Cpu));
+            let taken = skipped.fold(Tensor::from_data(vec![step], []), |steps, skipped| steps - skipped);
+            state.insert(format!("{index}.step"), taken);
             for (at, name) in self.state_names.iter().enumerate() {
                 state.insert(
                     format!("{index}.{name}"),

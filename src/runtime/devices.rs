@@ -42,14 +42,14 @@ impl Device {
 
     /// The hardware's name, such as `NVIDIA H200`.
     pub fn name(self) -> Result<String> {
-        Engine::of(self).map(|engine| engine.backend.name())
+        Engine::of(self).map(|engine| engine.machine.backend.name())
     }
 
     /// Waits for the work that reads, steps and [`realize`](crate::realize) have started, and gives any error that
-    /// this thread's share of it met.
+    /// this thread's share of it met, unless a read or a step has given it already.
     pub fn synchronize(self) -> Result<()> {
         let engine = Engine::of(self)?;
-        engine.backend.wait().and_then(|()| engine.take_fault())
+        engine.wait().and_then(|()| engine.faults.take_unheard().map_or(Ok(()), Err))
     }
 
     /// Totals since the process began: all zero for a device that cannot be used.
@@ -60,7 +60,7 @@ impl Device {
     /// Past this many bytes in use, an allocation is [`Error::OutOfMemory`](crate::Error::OutOfMemory).
     pub fn set_memory_limit(self, bytes: Option<usize>) {
         if let Ok(engine) = Engine::of(self) {
-            engine.pool.set_limit(bytes);
+            engine.machine.pool.set_limit(bytes);
         }
     }
 

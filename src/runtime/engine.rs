@@ -1,58 +1,74 @@
-//! One device's back end, memory and plan cache, behind the lock that orders its work.
+//! One device's plans and their runs, behind the lock that orders its work.
+//!
+//! The lock is left while a plan compiles, and while a synchronous device runs one. Such a run claims the values that it
+//! writes, all at once, and a trace that meets one waits. Whoever has a claim waits for nothing, so no two wait for ever.
 
 use super::{
-    faults,
+    build::build,
+    cache::Cache,
+    compiled::{Bound, Compiled, Draft},
+    faults::{Checks, Faults},
+    key::Key,
+    machine::Machine,
     mode::Mode,
-    pending, profile,
-    replay::{self, Replays},
-    trace::{Key, Trace},
+    profile, replay,
+    trace::Trace,
 };
 use crate::{
-    Device, Error, Result, Stats,
-    backend::{self, Backend, Bindings, Executable, Post},
-    graph::{Computed, Node, Op, Value},
+    backend::Post,
+    device::{Device, Stats},
+    error::{Error, Result},
+    graph::{Node, Op, Value},
     layout,
-    memory::{ALIGNMENT, Address, Block, Pool, Storage, start_in_one_buffer},
-    plan::{Capabilities, Families, Output, Plan, Site},
+    memory::{Block, Storage},
+    plan::{Capabilities, Families},
 };
-use lru::LruCache;
-use parking_lot::Mutex;
-use rustc_hash::FxBuildHasher;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::{
-    num::NonZero,
-    sync::{Arc, LazyLock, Weak},
+    cell::Cell,
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, LazyLock, Weak, atomic::Ordering},
 };
 
-const CACHED_PLANS: NonZero<usize> = NonZero::new(512).unwrap();
-
-pub(super) struct Engine {
-    pub backend: Box<dyn Backend>,
-    pub pool: Pool,
-    state: Mutex<Cache>,
+thread_local! {
+    /// The bytes that this thread's uploads and outputs have taken since it last set this.
+    pub(super) static FRESH_BYTES: Cell<usize> = const { Cell::new(0) };
 }
 
-pub(super) struct Cache {
-    pub plans: LruCache<Key, Entry, FxBuildHasher>,
+pub(super) struct Engine {
+    pub device: Device,
+    pub machine: &'static Machine,
+    pub faults: Faults,
+    families: Mutex<Families>,
+    state: Mutex<State>,
+    /// Told when a compile or a claim ends.
+    released: Condvar,
+}
+
+struct State {
+    cache: Cache,
     /// The block that captured graphs share for their temporaries, and lend to other plans.
-    pub arena: Weak<Block>,
+    arena: Weak<Block>,
     /// The sequence of the value that the latest replay sends ahead.
-    pub posted: Option<(u64, Post)>,
-    families: Families,
+    posted: Option<(u64, Post)>,
+    /// The hashes of the keys that are being compiled.
+    compiling: Vec<u64>,
+    /// How many runs have claims.
+    running: usize,
     stats: Stats,
 }
 
-pub(super) struct Entry {
-    pub plan: Arc<Plan>,
-    pub executable: Box<dyn Executable>,
-    pub replays: Replays,
-    /// The place in the trace of each of the program's nodes.
-    order: Vec<usize>,
-    /// The start of each slice, until it is seen to vary.
-    starts: Vec<Option<u64>>,
-    slots: usize,
-    /// Where the slots and the back end's scratch are in the arena, which starts with the temporaries.
-    slots_at: usize,
-    scratch_at: usize,
+type Locked<'a> = MutexGuard<'a, State>;
+
+/// Each of these once, in order.
+pub(super) fn devices_of(all: impl Iterator<Item = Device>) -> Vec<Device> {
+    let mut devices = Vec::new();
+    for device in all {
+        if !devices.contains(&device) {
+            devices.push(device);
+        }
+    }
+    devices
 }
 
 impl Engine {
@@ -73,38 +89,42 @@ impl Engine {
     }
 
     fn open(device: Device) -> Result<Engine> {
-        let backend = backend::open(device)?;
-        let plans = LruCache::with_hasher(CACHED_PLANS, FxBuildHasher);
-        let state = Mutex::new(Cache {
-            plans,
+        let machine = Machine::open(device)?;
+        let state = Mutex::new(State {
+            cache: Cache::new(),
             arena: Weak::new(),
             posted: None,
-            families: Families::new(),
+            compiling: Vec::new(),
+            running: 0,
             stats: Stats::default(),
         });
-        Ok(Engine { pool: Pool::new(device, backend.allocator()), backend, state })
+        let (faults, families) = (Faults::new(machine.backend.faults()), Mutex::new(Families::new()));
+        Ok(Engine { device, machine, faults, families, state, released: Condvar::new() })
     }
 
     pub fn stats(&self) -> Stats {
-        self.pool.add_to(Stats { kernels_compiled: self.backend.kernels_compiled(), ..self.state.lock().stats })
+        let (kernels_compiled, state) = (self.machine.backend.kernels_compiled(), self.state.lock());
+        self.machine.pool.add_to(Stats { kernels_compiled, plan_cache_bytes: state.cache.bytes(), ..state.stats })
     }
 
     pub fn capabilities(&self) -> Capabilities {
-        Mode::current().apply(self.backend.capabilities())
+        Mode::current().apply(self.machine.backend.capabilities())
     }
 
-    pub fn upload(&'static self, bytes: &[u8]) -> Result<Arc<Storage>> {
-        let block = self.pool.allocate(bytes.len()).or_else(|_| {
-            self.state.lock().drop_captures();
-            self.pool.allocate(bytes.len())
+    pub fn upload(&self, bytes: &[u8]) -> Result<Arc<Storage>> {
+        let Machine { backend, pool, .. } = self.machine;
+        let block = pool.allocate(bytes.len()).or_else(|_| {
+            self.state.lock().cache.drop_captures();
+            pool.allocate(bytes.len())
         })?;
-        self.backend.upload(bytes, block.address)?;
+        backend.upload(bytes, block.address)?;
+        FRESH_BYTES.set(FRESH_BYTES.get() + bytes.len());
         Ok(Storage::new(block))
     }
 
     /// Looks at what computing these would involve.
-    pub fn inspect<R>(&self, roots: &[Value], candidates: &[Weak<Node>], look: impl FnOnce(&Trace) -> R) -> Result<R> {
-        self.exclusively(|| Trace::new(roots.iter(), candidates).map(|trace| look(&trace)))
+    pub fn inspect<R>(&self, roots: &[Value], candidates: &[Weak<Node>], look: impl FnOnce(&Trace) -> R) -> R {
+        look(&self.trace(&mut self.state.lock(), roots, candidates))
     }
 
     /// No storage moves, and no plan starts, while `body` runs.
@@ -113,40 +133,48 @@ impl Engine {
         body()
     }
 
-    /// Starts one plan, and returns when the device is at most two plans behind.
-    pub fn start<'a>(&'static self, roots: impl Iterator<Item = &'a Value>, candidates: &[Weak<Node>]) -> Result<()> {
+    /// Starts those of the roots that are on this device, and returns when it is at most two plans behind.
+    /// If any value that they or the candidates need has failed, nothing is started.
+    pub fn start(&self, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
         self.run(&mut self.state.lock(), roots, candidates)?;
-        self.backend.pace()
+        let finished = self.machine.backend.pace(self.faults.latest())?;
+        // A loop's latest run is always open, so it would never be seen to inherit a failure.
+        if self.faults.close(finished) { self.wait() } else { Ok(()) }
     }
 
-    /// The error that this thread's finished kernels have met, if any.
-    pub fn take_fault(&self) -> Result<()> {
-        faults::take(self.backend.faults(), faults::own_entry())
+    /// Waits for all that has started, and so learns what has failed.
+    pub fn wait(&self) -> Result<()> {
+        let latest = self.faults.latest();
+        self.machine.backend.wait()?;
+        self.faults.close(latest);
+        Ok(())
     }
 
-    pub fn read(&'static self, value: &Value, into: &mut [u8]) -> Result<()> {
-        let holder = self.compute_row_major(value)?;
-        let computed = holder.computed().expect("it was just computed");
-        let post = self.state.lock().posted.filter(|(sequence, _)| *sequence == holder.sequence);
-        if let Some(bits) = post.and_then(|(_, post)| self.backend.receive(post)) {
+    pub fn read(&self, value: &Value, into: &mut [u8]) -> Result<()> {
+        let (backend, mut state) = (&self.machine.backend, self.state.lock());
+        let holder = self.compute_row_major(&mut state, value)?;
+        let post = state.posted.filter(|(sequence, _)| *sequence == holder.sequence);
+        drop(state);
+        // Every check that a posted value rests on has run by the time that it arrives.
+        if let Some(bits) = post.and_then(|(_, post)| backend.receive(post)).filter(|_| self.faults.is_quiet()) {
             into.copy_from_slice(&bits.to_le_bytes());
         } else {
-            self.backend.wait()?;
-            self.exclusively(|| self.backend.download(computed.storage.address(), into))?;
+            self.wait()?;
+            // Only replay moves a storage.
+            let _lock = (!backend.is_synchronous()).then(|| self.state.lock());
+            backend.download(holder.computed().expect("it was just computed").storage.address(), into)?;
         }
-        self.take_fault()?;
-        computed.checked_by.map_or(Ok(()), |entry| faults::take(self.backend.faults(), entry))
+        holder.check()
     }
 
     /// A value with the same elements, row-major in memory. They stay there while the value is held.
-    fn compute_row_major(&'static self, value: &Value) -> Result<Value> {
-        let mut cache = self.state.lock();
+    fn compute_row_major(&self, state: &mut Locked<'_>, value: &Value) -> Result<Value> {
         let mut value = value.peel(|op| op == Op::Reshape);
         loop {
             if value.pending_op().is_some_and(Op::is_view) {
                 value = value.contiguous();
             }
-            self.run(&mut cache, [&value].into_iter(), &[])?;
+            self.run(state, std::slice::from_ref(&value), &[])?;
             let computed = value.computed().expect("a root that is no view is stored");
             if value.numel() == 0
                 || layout::same_strides(&value.shape, &computed.strides, &layout::row_major(&value.shape))
@@ -157,171 +185,174 @@ impl Engine {
         }
     }
 
-    fn run<'a>(
-        &'static self,
-        cache: &mut Cache,
-        roots: impl Iterator<Item = &'a Value>,
-        candidates: &[Weak<Node>],
-    ) -> Result<()> {
-        let trace = Trace::new(roots, candidates)?;
-        if !trace.has_roots() {
-            return Ok(());
-        }
-        let key = trace.key(Mode::current() as u64);
-        // Out of the cache while it runs, so that making room can drop every other entry's captures.
-        let (key, mut entry) = match cache.plans.pop_entry(&key) {
-            Some((key, entry)) if entry.fits(&trace) && !cache.has_settled(&entry.plan) => (key, entry),
-            stale => {
-                cache.stats.plans_built += 1;
-                self.pool.make_room();
-                (key, self.build(&mut cache.families, &trace, stale.map(|(_, entry)| entry.starts))?)
+    /// Waits until no other thread's run has a claim on it.
+    fn trace(&self, state: &mut Locked<'_>, roots: &[Value], candidates: &[Weak<Node>]) -> Trace {
+        loop {
+            let trace = Trace::new(roots.iter().filter(|root| root.device == self.device), candidates);
+            if state.running == 0 || !trace.meets_claim() {
+                return trace;
             }
-        };
-        let result = self.launch(cache, &mut entry, &trace, true).or_else(|error| {
+            drop(trace);
+            self.released.wait(state);
+        }
+    }
+
+    /// Does `work` without the lock, and `finish` with it again, even after a panic.
+    fn unlocked<R>(&self, state: &mut Locked<'_>, work: impl FnOnce() -> R, finish: impl FnOnce(&mut State)) -> R {
+        let result = MutexGuard::unlocked(state, || panic::catch_unwind(AssertUnwindSafe(work)));
+        finish(state);
+        self.released.notify_all();
+        result.unwrap_or_else(|payload| panic::resume_unwind(payload))
+    }
+
+    fn run(&self, state: &mut Locked<'_>, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
+        let mut has_compiled = false;
+        loop {
+            let mut trace = self.trace(state, roots, candidates);
+            trace.check()?;
+            if !trace.has_roots() {
+                return Ok(());
+            }
+            let key = trace.key(Mode::current() as u64);
+            let stale = match state.cache.get(&key) {
+                Some(found) if found.fits(&trace) && (has_compiled || !self.has_settled(&found)) => {
+                    return self.execute(state, &found, &mut trace);
+                }
+                stale => stale,
+            };
+            if has_compiled {
+                // Other threads have changed the graph meanwhile, and might again.
+                let compiled = self.compile(Draft::new(&trace, stale.as_deref()))?;
+                state.keep(key, compiled.clone());
+                return self.execute(state, &compiled, &mut trace);
+            }
+            let hash = key.hash();
+            if state.compiling.contains(&hash) {
+                drop(trace);
+                self.released.wait(state);
+                continue;
+            }
+            let draft = Draft::new(&trace, stale.as_deref());
+            drop(trace);
+            state.compiling.push(hash);
+            let finish = |state: &mut State| state.compiling.retain(|&other| other != hash);
+            let compiled = self.unlocked(state, || self.compile(draft), finish)?;
+            state.keep(key, compiled);
+            has_compiled = true;
+        }
+    }
+
+    fn compile(&self, draft: Draft) -> Result<Arc<Compiled>> {
+        self.machine.pool.make_room();
+        let (plan, executable) = build(self.machine, &self.families, &draft.program)?;
+        Ok(Arc::new(Compiled::new(self.machine, draft, plan, executable)))
+    }
+
+    /// A run goes uncounted while another thread plans, and does not wait for it.
+    fn has_settled(&self, compiled: &Compiled) -> bool {
+        let settled = |variant| self.families.try_lock().is_some_and(|mut families| families.has_settled(variant));
+        compiled.plan.ragged.is_some_and(settled)
+    }
+
+    /// Runs the cache's latest plan.
+    fn execute(&self, state: &mut Locked<'_>, compiled: &Compiled, trace: &mut Trace) -> Result<()> {
+        let checks = self.reserve_checks(trace)?;
+        let replay = Mode::current() != Mode::Eager && !profile::is_on();
+        let launched = self.launch(state, compiled, trace, &checks, replay).or_else(|error| {
             let Error::OutOfMemory { .. } = error else { return Err(error) };
-            cache.drop_captures();
-            entry.replays.clear();
-            self.launch(cache, &mut entry, &trace, false)
+            state.cache.drop_captures();
+            self.launch(state, compiled, trace, &checks, false)
         });
-        let result = result.map(|storages| entry.publish(&trace, storages)).map_err(|error| blame(error, &trace));
-        cache.plans.put(key, entry);
-        result
+        let mut verdict = self.faults.open(checks, trace, &compiled.lineage);
+        if self.machine.backend.is_synchronous() {
+            self.faults.close(self.faults.latest());
+            verdict.take_if(|verdict| !verdict.has_failures());
+        }
+        compiled.publish(trace, launched.map_err(|error| blame(error, trace))?, verdict.as_ref());
+        state.stats.launches += compiled.plan.steps.len() as u64;
+        FRESH_BYTES.set(FRESH_BYTES.get() + compiled.fresh_bytes());
+        Ok(())
     }
 
-    fn build(
-        &'static self,
-        families: &mut Families,
-        trace: &Trace,
-        earlier_starts: Option<Vec<Option<u64>>>,
-    ) -> Result<Entry> {
-        let now = trace.starts.iter().map(|&slot| Some(trace.slots[slot]));
-        let starts: Vec<Option<u64>> = match earlier_starts {
-            Some(earlier) => now.zip(earlier).map(|(now, earlier)| now.filter(|_| now == earlier)).collect(),
-            None => now.collect(),
+    fn reserve_checks(&self, trace: &mut Trace) -> Result<Checks> {
+        if trace.indexing.is_empty() {
+            return Ok(Checks::default());
+        }
+        let (checks, used) = match self.faults.reserve(trace) {
+            Some(reserved) => reserved,
+            None => self.wait().and_then(|()| {
+                let reason = "too many ops that index are running at once".to_owned();
+                self.faults.reserve(trace).ok_or(Error::Backend { device: self.device, reason })
+            })?,
         };
-        let (program, order) =
-            trace.program(|slot| trace.starts.binary_search(&slot).is_ok_and(|at| starts[at].is_none()));
-        let mut compile = |capabilities| {
-            let plan = Arc::new(match Mode::current() {
-                Mode::Fitted => Plan::new(&program, capabilities),
-                _ => families.plan(&program, capabilities),
-            });
-            self.backend.compile(&plan).map(|executable| (plan, executable))
-        };
-        let (best, fallbacks) = (compile(self.capabilities()), self.capabilities().fallbacks());
-        let (plan, executable) = fallbacks.into_iter().fold(best, |tried, next| tried.or_else(|_| compile(next)))?;
-        let slots = if plan.sites.iter().any(|site| matches!(site, Site::Slot(_))) { trace.slots.len() } else { 0 };
-        let (slot_bytes, buffer_bytes) = ((8 * slots).next_multiple_of(ALIGNMENT), self.capabilities().buffer_bytes);
-        let slots_at = start_in_one_buffer(plan.arena_bytes, slot_bytes, buffer_bytes);
-        let scratch_at = start_in_one_buffer(slots_at + slot_bytes, executable.scratch_bytes(), buffer_bytes);
-        Ok(Entry { plan, executable, replays: Replays::default(), order, starts, slots, slots_at, scratch_at })
+        self.machine.backend.watch_faults(used);
+        Ok(checks)
     }
 
-    /// Gives each output's storage. All memory is had before the first launch, so a lack of it changes nothing.
+    /// Gives each output's storage.
     fn launch(
-        &'static self,
-        cache: &mut Cache,
-        entry: &mut Entry,
+        &self,
+        state: &mut Locked<'_>,
+        compiled: &Compiled,
         trace: &Trace,
+        checks: &Checks,
         replay: bool,
     ) -> Result<Vec<Arc<Storage>>> {
-        let steps = entry.plan.steps.len();
-        let replay = replay && Mode::current() != Mode::Eager && !profile::is_on();
-        let replayed = if replay { replay::try_replay(self, cache, entry, trace)? } else { None };
-        cache.stats.graph_replays += u64::from(replayed.is_some());
-        let storages = match replayed {
-            Some(storages) => storages,
-            None => self.launch_steps(cache, entry, trace)?,
-        };
-        cache.stats.launches += steps as u64;
-        Ok(storages)
-    }
-
-    fn launch_steps(&'static self, cache: &Cache, entry: &Entry, trace: &Trace) -> Result<Vec<Arc<Storage>>> {
-        let arena = self.arena_for(cache, entry)?;
-        let fresh = self.fresh_outputs(&entry.plan)?.into_iter().map(|block| block.map(Storage::new));
-        let donated = entry.plan.outputs.iter().map(|output| Some(trace.input(output.donor?).storage.clone()));
-        let outputs: Vec<Arc<Storage>> = fresh.zip(donated).filter_map(|(fresh, donated)| fresh.or(donated)).collect();
-        let bindings =
-            entry.bind(&arena, |input| trace.input(input).storage.address(), |output| outputs[output].address());
-        self.upload_slots(entry, trace, &arena)?;
-        for (index, step) in entry.plan.steps.iter().enumerate() {
-            let mut launch = || entry.executable.launch(index, &bindings);
-            if profile::is_on() { profile::add(step, self.backend.time(&mut launch)?) } else { launch()? }
+        if !self.machine.backend.is_synchronous() {
+            let State { cache, arena, posted, stats, .. } = &mut **state;
+            if replay
+                && let Some((storages, post)) =
+                    replay::try_replay(self.machine, compiled, trace, cache.replays(), arena)?
+            {
+                *posted = compiled.plan.early_output.map(|early| compiled.value(trace, early.node).sequence).zip(post);
+                stats.graph_replays += 1;
+                return Ok(storages);
+            }
+            let bound = compiled.bind(self.machine, trace, arena.upgrade())?;
+            return compiled.launch(self.machine, &bound, 0..compiled.plan.steps.len()).map(|()| bound.outputs);
         }
-        Ok(outputs)
-    }
-
-    /// A block for each output that has no donor.
-    pub fn fresh_outputs(&'static self, plan: &Plan) -> Result<Vec<Option<Arc<Block>>>> {
-        let slab_bytes = plan.outputs.iter().filter_map(|output| Some(output.slab_offset? + output.bytes)).max();
-        let slab = slab_bytes.map(|bytes| self.pool.allocate(bytes)).transpose()?;
-        let block = |output: &Output| match slab.as_ref().zip(output.slab_offset) {
-            Some((slab, offset)) => Ok(slab.part(offset, output.bytes)),
-            None => self.pool.allocate(output.bytes),
+        let bound = compiled.bind(self.machine, trace, None)?;
+        let claim = |is_on| compiled.written(trace).for_each(|value| value.is_claimed.store(is_on, Ordering::Relaxed));
+        claim(true);
+        state.running += 1;
+        let finish = |state: &mut State| {
+            claim(false);
+            state.running -= 1;
         };
-        plan.outputs.iter().map(|output| output.donor.is_none().then(|| block(output)).transpose()).collect()
+        if self.unlocked(state, || self.launch_unless_faulty(compiled, &bound, trace, checks), finish)? {
+            return Ok(bound.outputs);
+        }
+        let mut errors: Vec<_> = self.faults.reported(checks).into_iter().collect();
+        errors.sort_by_key(|&(place, _)| trace.value(place).sequence);
+        errors.iter().for_each(|(place, error)| trace.value(*place).settle(Err(error.clone())));
+        Err(errors.swap_remove(0).1)
     }
 
-    /// A block for a run's temporaries, then its slots, then the back end's scratch.
-    pub fn arena_for(&'static self, cache: &Cache, entry: &Entry) -> Result<Arc<Block>> {
-        let bytes = entry.scratch_at + entry.executable.scratch_bytes();
-        cache.arena.upgrade().filter(|arena| arena.bytes >= bytes).map_or_else(|| self.pool.allocate(bytes), Ok)
+    /// Says whether the plan ran. If a bad index shows while it can be called off, all is left as it was.
+    fn launch_unless_faulty(&self, compiled: &Compiled, bound: &Bound, trace: &Trace, checks: &Checks) -> Result<bool> {
+        let (backend, mut next) = (&*self.machine.backend, 0);
+        if let Some(savepoint) = &compiled.savepoint {
+            let saved = savepoint.save(backend, trace)?;
+            compiled.launch(self.machine, bound, 0..savepoint.steps)?;
+            if !self.faults.reported(checks).is_empty() {
+                return savepoint.restore(backend, trace, &saved).map(|()| false);
+            }
+            next = savepoint.steps;
+        }
+        compiled.launch(self.machine, bound, next..compiled.plan.steps.len()).map(|()| true)
     }
+}
 
-    pub fn upload_slots(&self, entry: &Entry, trace: &Trace, arena: &Block) -> Result<()> {
-        self.backend
-            .upload(bytemuck::cast_slice(&trace.slots[..entry.slots]), arena.address + entry.slots_at as Address)
+impl State {
+    fn keep(&mut self, key: Key, compiled: Arc<Compiled>) {
+        self.stats.plans_built += 1;
+        self.cache.put(key, compiled);
     }
 }
 
 fn blame(mut error: Error, trace: &Trace) -> Error {
-    if let Error::OutOfMemory { needed_by, .. } = &mut error {
+    if let Error::OutOfMemory { needed_by: needed_by @ None, .. } = &mut error {
         *needed_by = trace.largest_pending().map(|value| format!("{} ({:?})", value.origin, value.shape));
     }
     error
-}
-
-impl Cache {
-    fn has_settled(&mut self, plan: &Plan) -> bool {
-        plan.ragged.is_some_and(|variant| self.families.has_settled(variant))
-    }
-
-    fn drop_captures(&mut self) {
-        self.plans.iter_mut().for_each(|(_, entry)| entry.replays.clear());
-    }
-}
-
-impl Entry {
-    fn fits(&self, trace: &Trace) -> bool {
-        self.starts.iter().zip(&trace.starts).all(|(start, &slot)| start.is_none_or(|start| start == trace.slots[slot]))
-    }
-
-    pub fn bind(&self, arena: &Block, input: impl Fn(usize) -> Address, output: impl Fn(usize) -> Address) -> Bindings {
-        let storages = self.plan.sites.iter().map(|site| match *site {
-            Site::Input(index) => input(index),
-            Site::Output(index) => output(index),
-            Site::Lodged { output: index, offset } => output(index) + offset as Address,
-            Site::Slot(index) => arena.address + (self.slots_at + 8 * index) as Address,
-            Site::Arena(offset) => arena.address + offset as Address,
-        });
-        Bindings { storages: storages.collect(), scratch: arena.address + self.scratch_at as Address }
-    }
-
-    pub fn value<'a>(&self, trace: &'a Trace, node: usize) -> &'a Value {
-        trace.value(self.order[node])
-    }
-
-    fn publish(&self, trace: &Trace, storages: Vec<Arc<Storage>>) {
-        let checked_by = trace.checks_indices.then(faults::own_entry);
-        for (output, storage) in self.plan.outputs.iter().zip(storages) {
-            let computed = Computed { storage, strides: output.strides.clone(), range: None, checked_by };
-            let value = self.value(trace, output.node);
-            debug_assert!(value.pending_op().is_some(), "a plan stores each value once");
-            value.settle(Ok(computed));
-        }
-        trace.note_passed_over();
-        let fresh = self.plan.outputs.iter().filter(|output| output.donor.is_none());
-        pending::note_bytes(fresh.map(|output| output.bytes).sum());
-    }
 }

@@ -32,8 +32,8 @@ struct Joined {
 pub(crate) fn join(rendezvous: &Rendezvous) -> Result<(Device, Box<dyn Peers>)> {
     let device = backend::device_for(rendezvous);
     let engine = Engine::of(device)?;
-    engine.pool.make_room();
-    let communicator = engine.backend.join(rendezvous)?;
+    engine.machine.pool.make_room();
+    let communicator = engine.machine.backend.join(rendezvous)?;
     Ok((device, Box::new(Joined { engine, communicator, world_size: rendezvous.world_size })))
 }
 
@@ -46,11 +46,11 @@ impl Peers for Joined {
                 let length = collective.result_length(source.numel(), self.world_size);
                 let storage = match length == source.numel() {
                     true => computed.storage.clone(),
-                    false => Storage::new(self.engine.pool.allocate(length * dtype.size())?),
+                    false => Storage::new(self.engine.machine.pool.allocate(length * dtype.size())?),
                 };
                 let (from, to) = (computed.storage.address(), storage.address());
                 transfers.push(Transfer { source: from, result: to, length: source.numel(), dtype });
-                let result = Computed { storage, strides: smallvec![1], range: None, checked_by: computed.checked_by };
+                let result = Computed { storage, strides: smallvec![1], range: None, check: computed.check.clone() };
                 results.push(Value::settled(Ok(result), smallvec![length], dtype, source.device));
             }
             self.communicator.start(collective, &transfers).map(|()| results)

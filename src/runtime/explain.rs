@@ -1,11 +1,14 @@
 //! A plan in words and as a Graphviz picture.
 
-use super::{devices_of, engine::Engine};
+use super::{
+    describe::describe,
+    engine::{Engine, devices_of},
+};
 use crate::{
     Result,
     graph::Value,
     origin::Origin,
-    plan::{Domain, Plan, Program, Routine, Step, Work},
+    plan::{Plan, Program, Step},
 };
 use std::fmt::{self, Write};
 
@@ -19,8 +22,7 @@ impl Explanation {
     pub(crate) fn of(values: &[Value]) -> Result<Explanation> {
         let plan = |device| {
             let engine = Engine::of(device)?;
-            let roots: Vec<Value> = values.iter().filter(|value| value.device == device).cloned().collect();
-            let program = engine.inspect(&roots, &[], |trace| trace.program(|_| false).0)?;
+            let program = engine.inspect(values, &[], |trace| trace.check().map(|()| trace.program(|_| false).0))?;
             let plan = Plan::new(&program, engine.capabilities());
             Ok((program, plan))
         };
@@ -106,38 +108,6 @@ fn dot<'a>(graphs: impl Iterator<Item = Vec<(Vec<String>, &'a [usize])>>) -> Str
         }
     }
     text + "}\n"
-}
-
-/// The kind of work and its sizes.
-pub(super) fn describe(step: &Step) -> String {
-    match &step.work {
-        Work::Kernel(kernel, members) => {
-            let extent: usize = members.iter().map(|member| member.extent).sum();
-            let packed = if members.len() > 1 { format!(" in {} tensors", members.len()) } else { String::new() };
-            match kernel.domain {
-                Domain::Flat => format!("map [{extent}]{packed}"),
-                Domain::Grid { columns, chunks: None } => format!("rows [{extent}, {columns}]{packed}"),
-                Domain::Grid { columns, .. } if kernel.reduces_rows() => {
-                    format!("rows and columns [{extent}, {columns}]")
-                }
-                Domain::Grid { columns, .. } => format!("columns [{extent}, {columns}]"),
-            }
-        }
-        Work::Call(call) => {
-            let (a, b) = (&call.inputs[0], call.inputs.get(1).unwrap_or(&call.inputs[0]));
-            match call.routine {
-                Routine::Matmul { .. } => format!("matmul {}{:?} × {:?}", a.dtype, a.shape, b.shape),
-                Routine::Attention(_) => format!("attention {}{:?}", a.dtype, a.shape),
-                Routine::AttentionGrad(_) => format!("attention gradient {}{:?}", a.dtype, a.shape),
-                Routine::Convolution(_, part) => {
-                    format!("convolution {part:?} {}{:?}, {:?}", a.dtype, a.shape, b.shape)
-                }
-                Routine::Custom(_) => format!("custom {}{:?}", a.dtype, call.outputs[0].shape),
-                Routine::Scan(_) => format!("scan {}{:?}", a.dtype, a.shape),
-                Routine::Argsort { .. } => format!("sort {}{:?}", a.dtype, a.shape),
-            }
-        }
-    }
 }
 
 /// `file:line: op, op`, for each line.

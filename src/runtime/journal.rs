@@ -1,16 +1,20 @@
 //! The parameters, buffers and counters that this thread has changed since its last step.
 
-use super::{devices_of, engine::Engine, faults, pending, start};
-use crate::{Error, Result, graph::Value};
+use crate::graph::Value;
 use std::{
     cell::{Cell, RefCell},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 /// State that a step computes, and that a failed step puts back.
 pub(crate) trait Journaled: Send + Sync {
     /// The latest value, for a step that is about to compute it.
     fn to_compute(&self) -> Option<Value>;
+    /// If the latest value `is_doomed`, holds on to the one to go back to, which a failed value no longer would.
+    fn hold_fallback(&self, _is_doomed: &dyn Fn(&Value) -> bool) {}
     /// Ends the change, undoing it unless it `holds`. The state then is in no journal.
     fn settle(&self, holds: bool);
 }
@@ -18,6 +22,13 @@ pub(crate) trait Journaled: Send + Sync {
 thread_local! {
     static CHANGED: RefCell<Vec<Weak<dyn Journaled>>> = const { RefCell::new(Vec::new()) };
     static HAS_BEGUN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A number that no other thread has, or ever will.
+pub(super) fn thread_number() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Ordering::Relaxed));
+    NUMBER.with(|number| *number)
 }
 
 /// Notes that this thread has recorded gradients or an update.
@@ -31,7 +42,7 @@ pub(crate) fn step_has_begun() -> bool {
 
 /// Enters state in this thread's journal. `journal` is the state's own note of the thread that has it.
 pub(crate) fn note_change<S: Journaled + 'static>(state: &Arc<S>, journal: &mut Option<usize>) {
-    let thread = faults::thread_number();
+    let thread = thread_number();
     if journal.replace(thread) != Some(thread) {
         CHANGED.with_borrow_mut(|changed| {
             if changed.len() == changed.capacity() {
@@ -42,43 +53,21 @@ pub(crate) fn note_change<S: Journaled + 'static>(state: &Arc<S>, journal: &mut 
     }
 }
 
-/// Starts all that was changed, and the small values that are held, as one plan for each device.
-pub(crate) fn step() -> Result<()> {
-    step_with(&[])
-}
-
-/// A step that also computes these.
-pub(crate) fn step_with(more: &[Value]) -> Result<()> {
-    let (changed, mut roots) = changes();
-    roots.extend_from_slice(more);
-    let devices = devices_of(roots.iter().map(|root| root.device));
-    let started = start(&roots, u64::MAX).or_else(|error| {
-        let Error::OutOfMemory { .. } = error else { return Err(error) };
-        // The cause may be a small value, such as a running loss that took in a batch whose own step failed.
-        start(&roots, 0)?;
-        devices.iter().try_for_each(|&device| pending::start_small_values_apart(device))
+/// The state that is in the journal, and its values.
+pub(super) fn changes() -> (Vec<Arc<dyn Journaled>>, Vec<Value>) {
+    let changed = CHANGED.with_borrow(|changed| {
+        let mut alive = Vec::with_capacity(changed.len());
+        alive.extend(changed.iter().filter_map(Weak::upgrade));
+        alive
     });
-    end_step(&changed, started.is_ok());
-    started.and_then(|()| devices.into_iter().try_for_each(|device| Engine::of(device)?.take_fault()))
-}
-
-/// After a read that found no memory. What the forward pass set, such as running statistics, would need as much again.
-pub(crate) fn abandon_step(error: &Error) {
-    if let Error::OutOfMemory { .. } = error {
-        let (changed, values) = changes();
-        end_step(&changed, values.iter().all(|value| value.computed().is_some()));
-    }
-}
-
-/// Empties the journal, and gives the state that was in it and its values.
-fn changes() -> (Vec<Arc<dyn Journaled>>, Vec<Value>) {
-    let changed: Vec<Arc<dyn Journaled>> = CHANGED.take().iter().filter_map(Weak::upgrade).collect();
-    let values = changed.iter().filter_map(|state| state.to_compute()).collect();
+    let mut values = Vec::with_capacity(changed.len());
+    values.extend(changed.iter().filter_map(|state| state.to_compute()));
     (changed, values)
 }
 
-fn end_step(changed: &[Arc<dyn Journaled>], holds: bool) {
+/// Empties the journal, whose [`changes`] these are.
+pub(super) fn end_step(changed: &[Arc<dyn Journaled>], holds: bool) {
+    CHANGED.with_borrow_mut(Vec::clear);
     changed.iter().for_each(|state| state.settle(holds));
-    pending::after_step(holds);
     HAS_BEGUN.set(false);
 }

@@ -1,6 +1,6 @@
 //! Device time by kernel.
 
-use super::explain::describe;
+use super::describe::describe;
 use crate::plan::Step;
 use std::{cell::RefCell, cmp::Reverse, fmt, time::Duration};
 

@@ -4,13 +4,10 @@
 //! as a batch, are copied to a home that the capture owns. Outputs are written to homes too: if the value from the last
 //! run is still held, it is first copied away and its storage re-pointed.
 
-use super::{
-    engine::{Cache, Engine, Entry},
-    trace::Trace,
-};
+use super::{compiled::Compiled, machine::Machine, trace::Trace};
 use crate::{
-    Result,
     backend::{Captured, Post},
+    error::Result,
     memory::{Address, Block, Storage},
 };
 use std::{
@@ -56,37 +53,39 @@ struct Home {
     tenant: Weak<Storage>,
 }
 
-/// Runs the plan as a graph and gives its outputs' storages, unless it has not been seen to repeat.
-pub(super) fn try_replay(
-    engine: &'static Engine,
-    cache: &mut Cache,
-    entry: &mut Entry,
+/// Each output's storage, and the promise of the early one.
+type Replayed = (Vec<Arc<Storage>>, Option<Post>);
+
+/// Runs the plan as a graph, unless it has not been seen to repeat. `all` has this plan's captures and then the other
+/// plans', which share the `arena`.
+pub(super) fn try_replay<'a>(
+    machine: &'static Machine,
+    compiled: &Compiled,
     trace: &Trace,
-) -> Result<Option<Vec<Arc<Storage>>>> {
-    if entry.plan.steps.len() < FEWEST_STEPS || !entry.executable.can_capture() {
-        return Ok(None);
-    }
+    mut all: impl Iterator<Item = &'a mut Replays>,
+    arena: &mut Weak<Block>,
+) -> Result<Option<Replayed>> {
+    let Some(replays) = all.next().filter(|_| compiled.plan.steps.len() >= FEWEST_STEPS) else { return Ok(None) };
     let addresses: Vec<Address> = (0..trace.input_count()).map(|input| trace.input(input).storage.address()).collect();
     let matches =
         |capture: &Capture| capture.pattern.iter().zip(&addresses).all(|(at, now)| at.is_none_or(|at| at == *now));
-    let found = entry.replays.captures.iter().position(matches);
-    let capture = match found.and_then(|at| entry.replays.captures.remove(at)) {
+    let found = replays.captures.iter().position(matches);
+    let capture = match found.and_then(|at| replays.captures.remove(at)) {
         Some(capture) => capture,
         None => {
-            let moved: usize = entry.plan.steps.iter().map(|step| step.bytes).sum();
-            let Some(pattern) = entry.replays.observe(&addresses, trace, STAGED_BYTES.max(moved / 16)) else {
-                return Ok(None);
-            };
-            Capture::new(engine, cache, entry, trace, pattern)?
+            let moved: usize = compiled.plan.steps.iter().map(|step| step.bytes).sum();
+            let pattern = replays.observe(&addresses, trace, STAGED_BYTES.max(moved / 16));
+            let Some((pattern, _alone)) = pattern.zip(machine.compiling.try_write()) else { return Ok(None) };
+            let capture = Capture::new(machine, compiled, trace, pattern, arena.upgrade())?;
+            *arena = Arc::downgrade(&capture.arena);
+            capture.make_room(all);
+            capture
         }
     };
-    entry.replays.captures.push_front(capture);
-    entry.replays.captures.truncate(CAPTURES_PER_PLAN);
-    engine.upload_slots(entry, trace, &entry.replays.captures[0].arena)?;
-    let donors = entry.plan.outputs.iter().map(|output| output.donor);
-    let (storages, post) = entry.replays.captures[0].launch(engine, trace, donors)?;
-    cache.posted = entry.plan.early_output.map(|early| entry.value(trace, early.node).sequence).zip(post);
-    Ok(Some(storages))
+    replays.captures.push_front(capture);
+    replays.captures.truncate(CAPTURES_PER_PLAN);
+    compiled.upload_slots(machine, trace, &replays.captures[0].arena)?;
+    replays.captures[0].launch(machine, trace, compiled.plan.outputs.iter().map(|output| output.donor)).map(Some)
 }
 
 impl Replays {
@@ -112,28 +111,26 @@ impl Replays {
 
 impl Capture {
     fn new(
-        engine: &'static Engine,
-        cache: &mut Cache,
-        entry: &mut Entry,
+        machine: &'static Machine,
+        compiled: &Compiled,
         trace: &Trace,
         pattern: Pattern,
+        shared: Option<Arc<Block>>,
     ) -> Result<Capture> {
-        let arena = engine.arena_for(cache, entry)?;
+        let arena = compiled.arena(machine, shared)?;
         let staged =
             pattern.iter().enumerate().map(|(input, at)| at.is_none().then(|| trace.input_value(input).bytes()));
         let home = |block, bytes| Home { block, bytes, tenant: Weak::new() };
-        let staged = staged.map(|bytes| bytes.map(|bytes| Ok(home(engine.pool.allocate(bytes)?, bytes))).transpose());
-        let fresh = engine.fresh_outputs(&entry.plan)?.into_iter().zip(&entry.plan.outputs);
+        let staged = staged.map(|bytes| bytes.map(|bytes| Ok(home(machine.pool.allocate(bytes)?, bytes))).transpose());
+        let fresh = compiled.fresh_outputs(machine)?.into_iter().zip(&compiled.plan.outputs);
         let fresh = fresh.map(|(block, output)| Ok(block.map(|block| home(block, output.bytes))));
         let homes: Vec<Option<Home>> = staged.chain(fresh).collect::<Result<_>>()?;
 
         let at_home = |place: usize| homes[place].as_ref().map_or(0, |home| home.block.address);
         let input = |input: usize| pattern[input].unwrap_or_else(|| at_home(input));
-        let bindings = entry.bind(&arena, input, |output| at_home(pattern.len() + output));
-        engine.pool.make_room();
-        let capture = Capture { graph: entry.executable.capture(&bindings)?, pattern, homes, arena };
-        capture.make_room(cache);
-        Ok(capture)
+        let bindings = compiled.bindings(&arena, input, |output| at_home(pattern.len() + output));
+        machine.pool.make_room();
+        Ok(Capture { graph: compiled.executable.capture(&bindings)?, pattern, homes, arena })
     }
 
     fn home_bytes(&self) -> usize {
@@ -141,10 +138,9 @@ impl Capture {
     }
 
     /// Drops the captures that keep a smaller arena alive, and the least recently used ones past the limits.
-    fn make_room(&self, cache: &mut Cache) {
-        cache.arena = Arc::downgrade(&self.arena);
+    fn make_room<'a>(&self, others: impl Iterator<Item = &'a mut Replays>) {
         let (mut count, mut bytes, mut largest) = (1, self.home_bytes(), self.home_bytes());
-        for (_, Entry { replays, .. }) in cache.plans.iter_mut() {
+        for replays in others {
             replays.captures.retain(|capture| Arc::ptr_eq(&capture.arena, &self.arena));
             for capture in &replays.captures {
                 (count, bytes, largest) = (count + 1, bytes + capture.home_bytes(), largest.max(capture.home_bytes()));
@@ -159,10 +155,10 @@ impl Capture {
 
     fn launch(
         &mut self,
-        engine: &'static Engine,
+        machine: &'static Machine,
         trace: &Trace,
         donors: impl Iterator<Item = Option<usize>>,
-    ) -> Result<(Vec<Arc<Storage>>, Option<Post>)> {
+    ) -> Result<Replayed> {
         for (place, home) in self.homes.iter_mut().enumerate().filter_map(|(place, home)| Some((place, home.as_mut()?)))
         {
             let is_own_input =
@@ -170,8 +166,8 @@ impl Capture {
             if let Some(tenant) =
                 home.tenant.upgrade().filter(|tenant| tenant.address() == home.block.address && !is_own_input(tenant))
             {
-                let elsewhere = engine.pool.allocate(home.bytes)?;
-                engine.backend.copy(home.block.address, elsewhere.address, home.bytes)?;
+                let elsewhere = machine.pool.allocate(home.bytes)?;
+                machine.backend.copy(home.block.address, elsewhere.address, home.bytes)?;
                 tenant.move_to(elsewhere);
             }
         }
@@ -179,7 +175,7 @@ impl Capture {
             let Some(home) = home else { continue };
             let address = trace.input(input).storage.address();
             if address != home.block.address {
-                engine.backend.copy(address, home.block.address, home.bytes)?;
+                machine.backend.copy(address, home.block.address, home.bytes)?;
             }
         }
         let post = self.graph.launch()?;

@@ -1,19 +1,24 @@
 //! A snapshot of all that some values depend on, split into structure, which finds a plan, and run-time numbers.
 //!
 //! This is paid on every step. It must be made and dropped under the device's lock: what it learns from the counts of
-//! handles holds only while no other thread can reach a node that it has no handle on.
+//! handles holds only while no other thread can reach a node that it has no handle on. While it lives, all its nodes look
+//! held to other traces, so no other run overwrites one.
 
-use super::faults;
+use super::{
+    key::{Key, Words},
+    lineage::Lineage,
+};
 use crate::{
-    Result,
+    error::{Error, Result},
     graph::{Computed, Node, Op, Value},
+    origin::Origin,
     plan::{Program, Recorded, Source},
 };
-use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
 use std::{
     cell::Cell,
     collections::VecDeque,
-    hash::{BuildHasher, Hash, Hasher},
+    hash::{Hash, Hasher},
     ops::Range,
     sync::{
         Weak,
@@ -45,9 +50,24 @@ pub(super) struct Trace {
     pub slots: Vec<u64>,
     /// The slots that hold the starts of slices.
     pub starts: Vec<usize>,
-    pub checks_indices: bool,
+    pub indexing: SmallVec<[Indexing; 2]>,
+    /// The places of the inputs whose runs are still open, and may yet turn out to have met a bad index.
+    pub unsure: Vec<u32>,
+    /// The places of the values that have failed. With any, there is no key and no program.
+    failed: Vec<usize>,
     /// How many of the first nodes were asked for.
     asked: usize,
+}
+
+/// An op whose kernel checks indices.
+#[derive(Clone, Copy)]
+pub(super) struct Indexing {
+    pub place: usize,
+    /// Where its ticket goes.
+    pub slot: usize,
+    pub origin: Origin,
+    /// Of the indexed dimension.
+    pub size: usize,
 }
 
 struct Traced {
@@ -62,6 +82,7 @@ struct Traced {
 enum Found {
     Input(usize),
     Op(Op, Option<usize>),
+    Failed,
 }
 
 impl Traced {
@@ -76,7 +97,7 @@ impl Traced {
 
 impl Trace {
     /// Of the `candidates`, those still pending that are held and that nothing traced consumes become roots too.
-    pub fn new<'a>(roots: impl Iterator<Item = &'a Value>, candidates: &[Weak<Node>]) -> Result<Trace> {
+    pub fn new<'a>(roots: impl Iterator<Item = &'a Value>, candidates: &[Weak<Node>]) -> Trace {
         static EPOCHS: AtomicU64 = AtomicU64::new(1);
         let epoch = EPOCHS.fetch_add(1, Ordering::Relaxed) << PLACE_BITS;
         let room = LAST_LENGTH.get();
@@ -89,27 +110,29 @@ impl Trace {
             inputs: Vec::with_capacity(room / 2),
             slots: Vec::with_capacity(room / 4),
             starts: Vec::new(),
-            checks_indices: false,
+            indexing: SmallVec::new(),
+            unsure: Vec::new(),
+            failed: Vec::new(),
             asked: 0,
         };
-        for root in roots.filter(|root| root.computed().is_none()) {
+        for root in roots.filter(|root| root.computed().is_none() || root.failure().is_some()) {
             trace.visit(root);
         }
         let roots = trace.queue.len();
         trace.asked = roots;
-        trace.explore()?;
+        trace.explore();
         let ancestors = trace.nodes.len();
         for candidate in candidates.iter().filter_map(Value::upgrade).filter(|value| value.pending_op().is_some()) {
             trace.visit(&candidate);
         }
         let candidates = ancestors..trace.uses.len();
-        trace.explore()?;
+        trace.explore();
         for (place, (node, &uses)) in trace.nodes.iter_mut().zip(&trace.uses).enumerate() {
             node.held = place < roots || node.value.handles() > uses as usize + 1;
             node.root = place < roots || (candidates.contains(&place) && node.held && uses == 0);
         }
         LAST_LENGTH.set(trace.nodes.len());
-        Ok(trace)
+        trace
     }
 
     fn visit(&mut self, value: &Value) -> usize {
@@ -123,15 +146,11 @@ impl Trace {
         self.uses.len() - 1
     }
 
-    fn explore(&mut self) -> Result<()> {
+    fn explore(&mut self) {
         while let Some(value) = self.queue.pop_front() {
             let first_edge = self.edges.len() as u32;
             let found = match value.outcome() {
-                Some(Err(error)) => return Err(error.clone()),
-                Some(Ok(_)) => {
-                    self.inputs.push(self.nodes.len() as u32);
-                    Found::Input(self.inputs.len() - 1)
-                }
+                Some(outcome) => self.take_in(outcome),
                 None => {
                     let found = value.if_pending(|op, inputs| self.follow(op, &value, inputs));
                     found.expect("a value is settled only under the device's lock")
@@ -145,7 +164,29 @@ impl Trace {
                 root: false,
             });
         }
-        Ok(())
+    }
+
+    #[inline]
+    fn take_in(&mut self, outcome: &Result<Computed>) -> Found {
+        let place = self.nodes.len();
+        let has_failed = match outcome.as_ref().map(|computed| &computed.check) {
+            Ok(None) => false,
+            Ok(Some((verdict, output))) if verdict.is_given() => verdict.failure(*output).is_some(),
+            Ok(Some(_)) => {
+                if self.unsure.is_empty() {
+                    self.unsure.reserve(self.inputs.capacity());
+                }
+                self.unsure.push(place as u32);
+                false
+            }
+            Err(_) => true,
+        };
+        if has_failed {
+            self.failed.push(place);
+            return Found::Failed;
+        }
+        self.inputs.push(place as u32);
+        Found::Input(self.inputs.len() - 1)
     }
 
     fn follow(&mut self, op: Op, value: &Value, inputs: &[Value]) -> Found {
@@ -165,8 +206,9 @@ impl Trace {
                 start as u64
             }
             Op::Gather { dim } | Op::Scatter { dim, .. } => {
-                self.checks_indices = true;
-                faults::ticket(value.origin, inputs[0].shape[dim as usize])
+                let (place, slot, size) = (self.nodes.len(), self.slots.len(), inputs[0].shape[dim as usize]);
+                self.indexing.push(Indexing { place, slot, origin: value.origin, size });
+                0
             }
             _ => return None,
         };
@@ -178,6 +220,25 @@ impl Trace {
     pub fn note_passed_over(&self) {
         let held = self.nodes.iter().filter(|node| node.is_held_map());
         held.for_each(|node| node.value.passed_over.store(true, Ordering::Relaxed));
+    }
+
+    /// The error of a failed value in it.
+    pub fn check(&self) -> Result<()> {
+        self.failed.first().map_or(Ok(()), |&place| self.value(place).check())
+    }
+
+    /// The pending values that are made from failed ones, each with its error.
+    pub fn doomed(&self) -> Vec<(Value, Error)> {
+        let failed = self.failed.iter().filter_map(|&place| Some((place, self.value(place).failure()?.clone())));
+        let lineage = Lineage { edges: self.edges_in(&self.order()), outputs: Box::default() };
+        let errors = lineage.spread(failed.collect()).into_iter();
+        let pending = errors.filter(|&(place, _)| matches!(self.nodes[place].found, Found::Op(..)));
+        pending.map(|(place, error)| (self.value(place).clone(), error)).collect()
+    }
+
+    /// Whether another thread's run is writing any of it.
+    pub fn meets_claim(&self) -> bool {
+        self.nodes.iter().any(|node| node.value.is_claimed.load(Ordering::Relaxed))
     }
 
     pub fn has_roots(&self) -> bool {
@@ -230,27 +291,46 @@ impl Trace {
                 Found::Op(Op::Scalar(_), _) => Op::Scalar(0).hash(&mut key),
                 Found::Op(Op::Slice { dim, step, .. }, _) => Op::Slice { dim, start: 0, step }.hash(&mut key),
                 Found::Op(op, _) => op.hash(&mut key),
+                Found::Failed => unreachable!("a trace is checked before it is looked up"),
             }
         }
-        Key { hash: FxBuildHasher.hash_one(bytemuck::cast_slice::<u64, u8>(&key.0)), words: key.0 }
+        Key::new(key)
+    }
+
+    /// The places: the inputs in their order, and then the ops as they were recorded.
+    fn order(&self) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..self.nodes.len()).collect();
+        order.sort_unstable_by_key(|&place| match self.nodes[place].found {
+            Found::Input(index) => (false, index as u64),
+            Found::Op(..) | Found::Failed => (true, self.nodes[place].value.sequence),
+        });
+        order
+    }
+
+    fn operands(&self, place: usize) -> &[u32] {
+        let Range { start, end } = self.nodes[place].edges;
+        &self.edges[start as usize..end as usize]
+    }
+
+    /// Each operand and its user, with the users in this order.
+    pub fn edges_in(&self, order: &[usize]) -> Box<[(u32, u32)]> {
+        let into = |&user: &usize| self.operands(user).iter().map(move |&operand| (operand, user as u32));
+        order.iter().flat_map(into).collect()
     }
 
     /// The planner's input, and the place in the trace of each of its nodes. `varies` is by slot.
     pub fn program(&self, varies: impl Fn(usize) -> bool) -> (Program, Vec<usize>) {
-        let mut order: Vec<usize> = (0..self.nodes.len()).collect();
-        order.sort_by_key(|&place| match self.nodes[place].found {
-            Found::Input(index) => (false, index as u64),
-            Found::Op(..) => (true, self.nodes[place].value.sequence),
-        });
+        let order = self.order();
         let numbers = crate::layout::inverse(&order);
         let nodes = order.iter().map(|&place| {
-            let Traced { ref value, found, ref edges, held, root } = self.nodes[place];
+            let Traced { ref value, found, held, root, .. } = self.nodes[place];
             let source = match found {
                 Found::Input(index) => Source::Input { index, strides: self.input(index).strides.clone() },
                 Found::Op(op @ Op::Slice { .. }, slot) => Source::Op { op, slot: slot.filter(|&slot| varies(slot)) },
                 Found::Op(op, slot) => Source::Op { op, slot },
+                Found::Failed => unreachable!("a trace is checked before it is planned"),
             };
-            let inputs = edges.clone().map(|edge| numbers[self.edges[edge as usize] as usize]).collect();
+            let inputs = self.operands(place).iter().map(|&operand| numbers[operand as usize]).collect();
             Recorded {
                 source,
                 inputs,
@@ -264,56 +344,5 @@ impl Trace {
             }
         });
         (Program { nodes: nodes.collect() }, order)
-    }
-}
-
-/// It is long, so it is hashed once.
-#[derive(PartialEq, Eq)]
-pub(super) struct Key {
-    hash: u64,
-    words: Vec<u64>,
-}
-
-impl Hash for Key {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.hash);
-    }
-}
-
-/// Keeps all that is hashed, so that equal keys mean equal graphs.
-struct Words(Vec<u64>);
-
-impl Hasher for Words {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        for chunk in bytes.chunks(8) {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            self.0.push(u64::from_le_bytes(word));
-        }
-    }
-
-    #[inline]
-    fn write_u8(&mut self, word: u8) {
-        self.0.push(word.into());
-    }
-
-    #[inline]
-    fn write_u32(&mut self, word: u32) {
-        self.0.push(word.into());
-    }
-
-    #[inline]
-    fn write_u64(&mut self, word: u64) {
-        self.0.push(word);
-    }
-
-    #[inline]
-    fn write_usize(&mut self, word: usize) {
-        self.0.push(word as u64);
-    }
-
-    fn finish(&self) -> u64 {
-        self.0.len() as u64
     }
 }

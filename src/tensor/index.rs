@@ -76,6 +76,22 @@ impl Tensor {
         self.to_dtype(DType::I64).eq(padding.rem_euclid(entries))
     }
 
+    /// Whether the host has seen that these integers are all in `0..size`.
+    pub(super) fn is_known_below(&self, size: usize) -> bool {
+        self.value.known_range().is_some_and(|(least, most)| least >= 0 && most < size as i64)
+    }
+
+    /// These indices into `dim` of `shape` as `i64`, and an error if one is out of range. A gradient that only compares
+    /// them with positions needs this, as the value that gathers with them may never be computed.
+    #[track_caller]
+    pub(super) fn checked_for(&self, shape: &[usize], dim: usize) -> Tensor {
+        if self.is_known_below(shape[dim]) {
+            return self.to_dtype(DType::I64);
+        }
+        let positions = Value::positions(shape[dim], dim, shape.len(), self.device());
+        Tensor::new(positions.expand(shape).gather(dim, &self.value))
+    }
+
     /// The index has this tensor's sizes, except along `dim`.
     #[track_caller]
     pub(super) fn gathered(&self, dim: usize, index: &Tensor) -> Tensor {
@@ -86,7 +102,7 @@ impl Tensor {
             }
             // With one pick along `dim` the gradient is a mask, which fuses with what reads it.
             let positions = Tensor::new(Value::positions(shape[dim], dim, shape.len(), g.device()));
-            g.only_where(&positions.eq(index.to_dtype(DType::I64)))
+            g.only_where(&positions.eq(index.checked_for(&shape, dim)))
         };
         Tensor::record(self.value.gather(dim, &index.value)).wrt(self, [index], spread).done()
     }

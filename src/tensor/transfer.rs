@@ -21,7 +21,7 @@ impl Tensor {
         Tensor::new(runtime::upload(bytemuck::cast_slice(data), shape, T::DTYPE, range, device))
     }
 
-    /// The same value on another device. This computes it, and waits for it.
+    /// The same value on another device. This computes it, and waits for it. One with a bad index is an error there too.
     ///
     /// # Panics
     /// If the device cannot be used: see [`Device::check`].
@@ -34,7 +34,12 @@ impl Tensor {
         device.check().or_panic();
         let moved = match self.value.pending_op().filter(|op| op.is_fill()) {
             Some(fill) => Tensor::new(Value::leaf(fill, self.shape(), self.dtype(), device)),
-            None => with_element!(self.dtype(), T => Tensor::upload(&self.to_data::<T>(), self.shape(), device)),
+            None => with_element!(self.dtype(), T => match self.try_to_data::<T>() {
+                Err(error @ Error::IndexOutOfRange { .. }) => {
+                    Tensor::new(Value::settled(Err(error), self.value.shape.clone(), self.dtype(), device))
+                }
+                data => Tensor::upload(&data.or_panic(), self.shape(), device),
+            }),
         };
         moved.recorder().linear(self, move |g| g.to(home)).done()
     }
@@ -115,7 +120,7 @@ fn values(tensors: &[&Tensor]) -> Vec<Value> {
 /// If there is no memory for them.
 #[track_caller]
 pub fn realize(tensors: &[&Tensor]) {
-    runtime::start(&values(tensors), 0).inspect_err(runtime::abandon_step).or_panic();
+    runtime::realize(&values(tensors)).inspect_err(runtime::abandon_step).or_panic();
 }
 
 /// The kernels that computing these now would run, with the ops and source lines in each. Nothing is run.

@@ -62,6 +62,11 @@ impl Backend for Cpu {
         &self.faults
     }
 
+    /// Replay gains a CPU nothing. The unit tests have it behave as a GPU does, to find faults without one.
+    fn is_synchronous(&self) -> bool {
+        !cfg!(test)
+    }
+
     fn upload(&self, bytes: &[u8], to: Address) -> Result<()> {
         self.copy(bytes.as_ptr().expose_provenance() as Address, to, bytes.len())
     }
@@ -92,8 +97,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn pace(&self) -> Result<()> {
-        Ok(())
+    fn pace(&self, mark: u64) -> Result<u64> {
+        Ok(mark)
     }
 
     fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
@@ -110,6 +115,10 @@ struct Compiled {
 }
 
 impl Executable for Compiled {
+    fn host_bytes(&self) -> usize {
+        size_of_val(&*self.programs) + self.programs.iter().flatten().map(Program::host_bytes).sum::<usize>()
+    }
+
     fn scratch_bytes(&self) -> usize {
         0
     }
@@ -131,18 +140,13 @@ impl Executable for Compiled {
         Ok(())
     }
 
-    /// Replay gains a CPU nothing. The unit tests use it, to find its faults without a GPU.
-    fn can_capture(&self) -> bool {
-        cfg!(test)
-    }
-
     #[cfg(test)]
-    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
+    fn capture(&self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
         Ok(Box::new(replay::Shuffled { compiled: self.clone(), bindings: bindings.clone() }))
     }
 
     #[cfg(not(test))]
-    fn capture(&mut self, _: &Bindings) -> Result<Box<dyn Captured>> {
-        unreachable!("the CPU says that it cannot capture")
+    fn capture(&self, _: &Bindings) -> Result<Box<dyn Captured>> {
+        unreachable!("a synchronous device captures nothing")
     }
 }

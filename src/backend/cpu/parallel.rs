@@ -1,9 +1,10 @@
 //! A parallel loop on rayon's threads whose caller never runs anyone else's work.
 //!
-//! A plan runs under the device's lock. A caller that stole jobs while it waited, as `par_iter` does, could pick up one
-//! that reads a tensor, and deadlock. Here the caller takes tasks itself and waits only for those already begun.
+//! A running plan has a claim on its outputs. A caller that stole jobs while it waited, as `par_iter` does, could pick up
+//! one that reads them, and deadlock. Here the caller takes tasks itself and waits only for those already begun.
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use std::{
     hint,
     ops::Range,
@@ -23,13 +24,13 @@ const SHIFT: Duration = Duration::from_millis(10);
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
-static CREW: Mutex<Crew> = Mutex::new(Crew { job: None, seated: Vec::new() });
+static CREW: Mutex<Crew> = Mutex::new(Crew { jobs: Vec::new(), seated: Vec::new() });
 /// How many have begun. It changes under the crew's lock.
 static JOBS: AtomicUsize = AtomicUsize::new(0);
 
 struct Crew {
-    /// The latest.
-    job: Option<Arc<Job>>,
+    /// One for each thread that is in a loop, the latest last.
+    jobs: Vec<Arc<Job>>,
     /// Whether each seat has a helper that is queued, working or lingering. The first seat is the caller's.
     seated: Vec<bool>,
 }
@@ -76,9 +77,9 @@ fn help(seat: usize) {
     let mut start = Instant::now();
     loop {
         let crew = CREW.lock();
-        let (job, seen) = (crew.job.clone(), JOBS.load(Ordering::Relaxed));
+        let (jobs, seen) = (SmallVec::<[_; 4]>::from(&*crew.jobs), JOBS.load(Ordering::Relaxed));
         drop(crew);
-        job.filter(|job| seat < job.shares.len()).into_iter().for_each(|job| job.work(seat));
+        jobs.into_iter().rev().filter(|job| seat < job.shares.len()).for_each(|job| job.work(seat));
         if start.elapsed() > SHIFT {
             while rayon::yield_now() == Some(rayon::Yield::Executed) {}
             start = Instant::now();
@@ -124,7 +125,7 @@ pub(super) fn for_each(count: usize, threads: usize, task: &Task<'_>) {
     let shares = (0..threads).map(|seat| Mutex::new(share(count, seat, threads))).collect();
     let job = Arc::new(Job { task, shares, finished: AtomicUsize::new(0) });
     let mut crew = CREW.lock();
-    crew.job = Some(job.clone());
+    crew.jobs.push(job.clone());
     JOBS.fetch_add(1, Ordering::Relaxed);
     let seats = crew.seated.len().max(threads);
     crew.seated.resize(seats, false);
@@ -133,6 +134,7 @@ pub(super) fn for_each(count: usize, threads: usize, task: &Task<'_>) {
     }
     drop(crew);
     job.work(0);
+    CREW.lock().jobs.retain(|other| !Arc::ptr_eq(other, &job));
     wait_until(|| job.finished.load(Ordering::Acquire) == count);
 }
 

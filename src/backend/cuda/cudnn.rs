@@ -11,6 +11,7 @@ use cudarc::cudnn::sys::{
     cudnnBackendAttributeType_t::*, cudnnBackendDescriptorType_t as Kind, cudnnBackendDescriptorType_t::*,
     cudnnDataType_t as Data,
 };
+use parking_lot::{Mutex, MutexGuard};
 use std::{
     ffi::{CStr, c_void},
     ptr::null_mut,
@@ -23,7 +24,8 @@ const ENGINES: usize = 16;
 pub(super) struct Cudnn {
     /// 91400 for 9.14.0.
     pub version: usize,
-    handle: OnceLock<Result<Handle<sys::cudnnHandle_t>, String>>,
+    /// One thread may build a plan while another runs one, and a handle is not safe to share.
+    handle: OnceLock<Result<Mutex<Handle<sys::cudnnHandle_t>>, String>>,
 }
 
 fn api() -> &'static api::Cudnn {
@@ -46,14 +48,16 @@ impl Cudnn {
         CUDNN.as_ref().map(|(api, _)| Cudnn { version: unsafe { (api.cudnnGetVersion)() }, handle: OnceLock::new() })
     }
 
-    fn handle(&self) -> Outcome<sys::cudnnHandle_t> {
+    fn handle(&self) -> Outcome<MutexGuard<'_, Handle<sys::cudnnHandle_t>>> {
         let handle = self.handle.get_or_init(|| {
             libraries::open_cudnn_needs();
             let mut handle = null_mut();
             // SAFETY: the library was found, and the pointer is to a live handle.
-            check(unsafe { (api().cudnnCreate)(&mut handle) }).map(|()| Handle(handle)).map_err(|failure| failure.0)
+            check(unsafe { (api().cudnnCreate)(&mut handle) })
+                .map(|()| Mutex::new(Handle(handle)))
+                .map_err(|failure| failure.0)
         });
-        handle.clone().map(|handle| handle.0).map_err(Failure)
+        handle.as_ref().map(Mutex::lock).map_err(|reason| Failure(reason.clone()))
     }
 }
 
@@ -207,9 +211,10 @@ impl Graph {
     }
 
     pub fn engines_by(&self, cudnn: &Cudnn, mode: sys::cudnnBackendHeurMode_t, most: usize) -> Outcome<Vec<Finished>> {
+        let handle = cudnn.handle()?;
         let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
             .children(CUDNN_ATTR_OPERATIONGRAPH_OPS, &self.operations)
-            .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, &[cudnn.handle()?]);
+            .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, &[handle.0]);
         let heuristic = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
             .child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, &graph.finish()?)
             .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, &[mode])
@@ -225,7 +230,7 @@ impl Graph {
         let handle = cudnn.handle()?;
         let built = engines.iter().find_map(|engine| {
             let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
-                .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &[handle])
+                .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &[handle.0])
                 .child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine);
             plan.finish().ok()
         });
@@ -251,8 +256,8 @@ impl Plan {
         let handle = self.cudnn.handle()?;
         // SAFETY: the handles are live, and the planner made the operands as the graph describes them.
         unsafe {
-            check((api().cudnnSetStream)(handle, stream.raw().cast()))?;
-            check((api().cudnnBackendExecute)(handle, self.descriptor.raw.0, pack.raw.0))
+            check((api().cudnnSetStream)(handle.0, stream.raw().cast()))?;
+            check((api().cudnnBackendExecute)(handle.0, self.descriptor.raw.0, pack.raw.0))
         }
     }
 }

@@ -179,6 +179,14 @@ impl Compiled {
 }
 
 impl Executable for Compiled {
+    fn host_bytes(&self) -> usize {
+        let words = self.launchers.iter().map(|launcher| match launcher {
+            Launcher::Kernel(_, kernel) => kernel.words.capacity() * size_of::<Word>(),
+            Launcher::Call(..) => 0,
+        });
+        words.sum::<usize>() + self.launchers.capacity() * size_of::<Launcher>()
+    }
+
     fn scratch_bytes(&self) -> usize {
         self.workspace_bytes.iter().sum()
     }
@@ -187,11 +195,7 @@ impl Executable for Compiled {
         self.cuda.call(|| self.launch_on(self.cuda.context.stream, step, bindings, false))
     }
 
-    fn can_capture(&self) -> bool {
-        true
-    }
-
-    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
+    fn capture(&self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
         self.cuda.call(|| {
             for (step, launcher) in self.launchers.iter().enumerate() {
                 if let Launcher::Call(call, workspace) = launcher {

@@ -55,8 +55,8 @@ pub(super) struct Cuda {
     staging: Mutex<transfer::Staging>,
     faults: &'static [Fault],
     mailbox: mailbox::Mailbox,
-    /// The ends of the latest plans, the oldest first.
-    in_flight: Mutex<VecDeque<Event>>,
+    /// The ends of the latest plans and their marks, the oldest first.
+    in_flight: Mutex<VecDeque<(Event, u64)>>,
     /// Set when a collective is given up. Whatever was computed since then is wrong, so every call fails.
     failure: OnceLock<Error>,
 }
@@ -162,14 +162,14 @@ impl Backend for Cuda {
         self.call(|| self.context.stream.wait())
     }
 
-    fn pace(&self) -> Result<()> {
+    fn pace(&self, mark: u64) -> Result<u64> {
         self.call(|| {
             let oldest = {
                 let mut in_flight = self.in_flight.lock();
-                in_flight.push_back(Event::after(self.context, false)?);
+                in_flight.push_back((Event::after(self.context, false)?, mark));
                 if in_flight.len() > PLANS_IN_FLIGHT { in_flight.pop_front() } else { None }
             };
-            oldest.map_or(Ok(()), |event| event.wait())
+            oldest.map_or(Ok(0), |(event, mark)| event.wait().map(|()| mark))
         })
     }
 

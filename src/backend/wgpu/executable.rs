@@ -97,6 +97,13 @@ impl Compiled {
 }
 
 impl Executable for Compiled {
+    fn host_bytes(&self) -> usize {
+        /// For what wgpu and the driver keep of a bind group.
+        const BIND_GROUP_BYTES: usize = 2 << 10;
+        let dispatches = self.steps.iter().flatten().count();
+        dispatches * (size_of::<Prepared>() + BIND_GROUP_BYTES) + self.parameters.size() as usize
+    }
+
     fn scratch_bytes(&self) -> usize {
         let buffers = self.steps.iter().flatten().flat_map(|prepared| &prepared.buffers);
         let bytes = buffers.map(|buffer| if let Buffer::Scratch(bytes) = buffer { *bytes } else { 0 });
@@ -108,12 +115,8 @@ impl Executable for Compiled {
         self.wgpu.named(self.wgpu.stream.launch(launches.collect::<Result<Vec<_>>>()?))
     }
 
-    fn can_capture(&self) -> bool {
-        true
-    }
-
     /// A command buffer cannot be submitted twice, so what is kept is the bind groups.
-    fn capture(&mut self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
+    fn capture(&self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
         let launches = self.steps.iter().flatten().map(|prepared| self.bind(prepared, bindings));
         Ok(Box::new(Replay { wgpu: self.wgpu, launches: launches.collect::<Result<_>>()? }))
     }

@@ -28,7 +28,10 @@ use crate::{
 use adapter::Gpu;
 use buffers::Buffers;
 use pipelines::Pipelines;
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 use stream::Stream;
 
 pub(super) struct Wgpu {
@@ -89,6 +92,10 @@ impl Backend for Wgpu {
         &self.stream.faults
     }
 
+    fn watch_faults(&self, entries: usize) {
+        self.stream.watched_faults.fetch_max(entries, Ordering::Relaxed);
+    }
+
     fn upload(&self, bytes: &[u8], to: Address) -> Result<()> {
         self.named(steps::require_room(bytes.len(), self.stream.gpu.hardware))?;
         if bytes.is_empty() { Ok(()) } else { self.named(self.stream.upload(bytes, self.buffers.find(to))) }
@@ -117,8 +124,8 @@ impl Backend for Wgpu {
         self.named(self.stream.wait())
     }
 
-    fn pace(&self) -> Result<()> {
-        self.named(self.stream.pace())
+    fn pace(&self, mark: u64) -> Result<u64> {
+        self.named(self.stream.pace(mark))
     }
 
     fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
@@ -143,7 +150,8 @@ mod tests {
         let address = wgpu.allocator().allocate(256).unwrap();
         wgpu.upload(&[7; 5], address).unwrap();
         wgpu.stream.gpu.device.destroy();
-        let errors = [wgpu.wait(), wgpu.download(address, &mut [0; 5]), wgpu.upload(&[7], address), wgpu.pace()];
+        let errors =
+            [wgpu.wait(), wgpu.download(address, &mut [0; 5]), wgpu.upload(&[7], address), wgpu.pace(0).map(drop)];
         assert!(errors.iter().all(|error| matches!(error, Err(Error::Backend { .. }))), "{errors:?}");
     }
 

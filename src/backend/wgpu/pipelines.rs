@@ -61,7 +61,7 @@ impl Pipelines {
         Ok(dispatches.iter().filter_map(|dispatch| found[&key(dispatch)].clone()).collect())
     }
 
-    /// On threads of its own: the device's lock is held, which a task stolen by rayon might want.
+    /// On threads of its own: the device's lock may be held, which a task stolen by rayon might want.
     fn compile_all<'a>(&self, dispatches: &[&'a Dispatch]) -> Result<Vec<(&'a Dispatch, Pipeline)>, String> {
         if dispatches.is_empty() {
             return Ok(Vec::new());

@@ -9,7 +9,11 @@ use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, atomic::Ordering, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
+        mpsc,
+    },
     time::{Duration, Instant},
 };
 use wgpu::BufferUsages;
@@ -54,7 +58,9 @@ struct Recording {
 
 struct Flight {
     index: wgpu::SubmissionIndex,
-    /// A copy of the table of faults, if it checked any index.
+    /// The greatest that was set before any later flight.
+    mark: u64,
+    /// A copy of the watched faults, if it checked any index.
     report: Option<Mapping>,
 }
 
@@ -69,6 +75,10 @@ pub(super) struct Stream {
     /// Where kernels report bad indices. Each submission's are moved to `faults` when it is seen to finish.
     pub fault_table: wgpu::Buffer,
     pub faults: Vec<Fault>,
+    /// How many of the first entries are copied back.
+    pub watched_faults: AtomicUsize,
+    /// The greatest mark that has been passed.
+    passed: AtomicU64,
     recording: Mutex<Recording>,
     /// Held while flights are awaited, so that no thread returns before another has passed on its faults.
     landing: Mutex<()>,
@@ -88,7 +98,8 @@ impl Stream {
             flights: VecDeque::new(),
             spare_reports: Vec::new(),
         });
-        Ok(Stream { gpu, fault_table, faults, recording, landing: Mutex::default() })
+        let (watched_faults, passed) = (AtomicUsize::new(1), AtomicU64::new(0));
+        Ok(Stream { gpu, fault_table, faults, watched_faults, passed, recording, landing: Mutex::default() })
     }
 
     pub fn launch(&self, launches: impl IntoIterator<Item = Arc<Launch>>) -> Outcome {
@@ -119,7 +130,7 @@ impl Stream {
             recording.staged_bytes += piece.len().max(LEAST_STAGED_BYTES);
             if recording.staged_bytes >= STAGED_BYTES {
                 drop(recording);
-                self.pace()?;
+                self.pace(0)?;
             }
         }
         self.gpu.health()
@@ -158,8 +169,14 @@ impl Stream {
         self.submit().and_then(|()| self.land_all_but(0))
     }
 
-    pub fn pace(&self) -> Outcome {
-        self.submit().and_then(|()| self.land_all_but(IN_FLIGHT))
+    /// Marks the end of the work so far, and gives the greatest mark that has been passed.
+    pub fn pace(&self, mark: u64) -> Outcome<u64> {
+        let mut recording = self.recording.lock();
+        self.flush(&mut recording, None)?;
+        let is_flying = recording.flights.back_mut().map(|flight| flight.mark = flight.mark.max(mark)).is_some();
+        drop(recording);
+        self.land_all_but(IN_FLIGHT)?;
+        Ok(if is_flying { self.passed.load(Ordering::Acquire) } else { mark })
     }
 
     /// By the device's timestamps if it has them, and else by the host's clock, which counts the submission too.
@@ -201,8 +218,10 @@ impl Stream {
             return self.gpu.health();
         }
         let checks = |command: &Command| matches!(command, Command::Launch(launch) if launch.checks_indices);
+        let fault_bytes = self.watched_faults.load(Ordering::Relaxed).next_power_of_two() * size_of::<Fault>();
+        recording.spare_reports.retain(|spare| spare.size() == fault_bytes as u64);
         let report = (recording.commands.iter().any(checks))
-            .then(|| recording.spare_reports.pop().map_or_else(|| self.readable_buffer(FAULT_BYTES), Ok))
+            .then(|| recording.spare_reports.pop().map_or_else(|| self.readable_buffer(fault_bytes), Ok))
             .transpose()?;
         let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
         let tally = &mut recording.tally;
@@ -211,8 +230,8 @@ impl Stream {
         }
         encode(&mut encoder, &recording.commands, timer, tally);
         if let Some(report) = &report {
-            encoder.copy_buffer_to_buffer(&self.fault_table, 0, report, 0, None);
-            encoder.clear_buffer(&self.fault_table, 0, None);
+            encoder.copy_buffer_to_buffer(&self.fault_table, 0, report, 0, report.size());
+            encoder.clear_buffer(&self.fault_table, 0, Some(report.size()));
             tally.note_copies();
         }
         tally.close(&mut encoder, recording.receipt.take());
@@ -221,7 +240,7 @@ impl Stream {
         let index = self.gpu.queue.submit([encoder.finish()]);
         self.gpu.health()?;
         let index = index.ok_or_else(|| self.gpu.fail("the device was lost"))?;
-        recording.flights.push_back(Flight { index, report: report.map(Mapping::start) });
+        recording.flights.push_back(Flight { index, mark: 0, report: report.map(Mapping::start) });
         Ok(())
     }
 
@@ -231,12 +250,13 @@ impl Stream {
             let flights = &mut self.recording.lock().flights;
             flights.drain(..flights.len().saturating_sub(kept)).collect()
         };
-        for Flight { index, report } in flights {
+        for Flight { index, mark, report } in flights {
             self.poll(wgpu::PollType::Wait { submission_index: Some(index), timeout: None })?;
             if let Some(report) = report {
                 self.read(&report, |bytes| self.pass_on_faults(bytes))?;
                 self.recording.lock().spare_reports.push(report.buffer);
             }
+            self.passed.fetch_max(mark, Ordering::Release);
         }
         Ok(())
     }

@@ -69,12 +69,14 @@ impl NllLoss {
 fn mean_cross_entropy(logits: &Tensor, targets: &Tensor, ignored: i64) -> Tensor {
     let scores = Scores::new(&logits.detach(), targets, None);
     scores.check_classes(targets, ignored);
+    let is_checked = targets.is_known_below(logits.size(scores.dim));
     let (wide, targets) = (&scores.log_probabilities, targets.to_dtype(DType::I64).unsqueeze(scores.dim));
     let counted = targets.ne(ignored);
     let classes = targets.only_where(&counted);
     let picked = LOG_SOFTMAX.apply(&[wide], wide.shape(), wide.dtype()).gather(scores.dim, &classes);
-    let rule = |g: &Tensor, [logits, classes, counted]: &[Tensor; 3]| {
-        MEAN_GRAD.apply(&[logits, classes, counted, g], logits.shape(), g.dtype())
+    let rule = move |g: &Tensor, [logits, classes, counted]: &[Tensor; 3]| {
+        let checked = (!is_checked).then(|| classes.checked_for(logits.shape(), class_dim(logits)));
+        MEAN_GRAD.apply(&[logits, checked.as_ref().unwrap_or(classes), counted, g], logits.shape(), g.dtype())
     };
     let mean = NEGATIVE_MEAN.apply(&[&picked, &counted], &[], wide.dtype());
     mean.recorder().wrt(logits, [logits, &classes, &counted], rule).done().to_dtype(scores.dtype)

@@ -119,3 +119,33 @@ fn a_forward_loop_whose_results_are_dropped_is_flat() {
         assert_flat(SEVERAL_BUDGETS, |step| drop(model.forward(&batch(16, step, Device::best()).0)));
     });
 }
+
+fn assert_peak_is_within(mebibytes: usize) {
+    let peak = Device::best().stats().peak_bytes >> 20;
+    assert!(peak <= mebibytes, "the peak is {peak} MiB");
+}
+
+/// Each step makes 4 MiB of new weights, and `keep` makes 64 KiB of them.
+fn assert_old_weights_are_not_kept(mebibytes: usize, keep: impl Fn(&Tensor) -> Tensor) {
+    let weight = Param::new(Tensor::zeros([1024, 1024]).to(Device::best()));
+    let (mut optimizer, mut kept) = (Sgd::new(vec![weight.clone()], 1.0), Vec::new());
+    // From before the loop, and pending throughout.
+    let _scale = Tensor::ones([1 << 13]).to(Device::best()).exp();
+    for _ in 0..120 {
+        kept.push(keep(&weight.tensor().detach()));
+        weight.set_grad(Some(Tensor::full([1024, 1024], -1.0).to(Device::best())));
+        optimizer.step();
+    }
+    assert_peak_is_within(mebibytes);
+    [0, 50, 119].into_iter().for_each(|step| assert_close(&kept[step], &[step as f64; 16 << 10], 0.0));
+}
+
+#[test]
+fn outputs_that_are_kept_unread_do_not_keep_each_steps_weights() {
+    alone(FUSED, || assert_old_weights_are_not_kept(256 + 64 + 32, |weight| weight.reshape((64, -1)).mean_dim(0)));
+}
+
+#[test]
+fn slices_that_are_kept_unread_do_not_keep_each_steps_weights() {
+    alone(FUSED, || assert_old_weights_are_not_kept(32, |weight| weight.slice(..16)));
+}

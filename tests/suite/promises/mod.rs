@@ -1,5 +1,6 @@
 //! What a run of days relies on: flat memory, a model that outlives an error, and threads that do not mix.
 
+mod failures;
 mod memory;
 mod recovery;
 mod threads;

@@ -1,4 +1,4 @@
-//! After a lack of memory or a bad label, a run goes on as if that batch had never come.
+//! After a lack of memory or a bad index, a run goes on as if that batch had never come.
 
 use super::*;
 
@@ -217,26 +217,84 @@ fn a_bad_label_from_the_host_names_its_line_and_training_goes_on() {
     assert!(run.losses(0..1)[0] < first);
 }
 
+/// A batch with one bad label, which only the device sees.
+fn mislabelled(label: i64) -> (Tensor, Tensor) {
+    let (x, labels) = batch(ROWS, 0, Device::best());
+    (x, labels.slice_assign(3, vector(&[label]).sum()))
+}
+
+/// A batch whose inputs are gathered with a bad index, so that its statistics fail too.
+fn misgathered() -> (Tensor, Tensor) {
+    let (x, labels) = batch(ROWS, 0, Device::best());
+    (x.index_select(0, &(Tensor::arange(0, ROWS, 1).to(x.device()) + 1)), labels)
+}
+
 #[test]
-fn a_bad_label_from_the_device_names_its_line_in_a_replayed_step_and_training_goes_on() {
+fn a_step_on_a_loss_that_was_read_as_a_bad_index_leaves_no_trace() {
     alone(FUSED, || {
-        let (mut run, device, mut losses) = (Run::new(adam), Device::best(), Vec::new());
-        for label in [0, 0, 0, 0, 0, 0, CLASSES as i64, 0, -1, 0, 1 << 40, 0, 0] {
-            let (x, labels) = batch(ROWS, 0, device);
-            let labels = labels.slice_assign(3, vector(&[label]).sum());
+        let mishap = |run: &mut Run, batch| {
+            let loss = run.forward(batch);
+            assert!(matches!(loss.try_to_data::<f32>(), Err(Error::IndexOutOfRange { .. })));
+            assert!(matches!(run.learn(&loss), Err(Error::IndexOutOfRange { .. })));
+        };
+        assert_recovers(|| Run::new(adam), |run| mishap(run, misgathered()));
+        let skip = |run: &mut Run| assert!(run.forward(misgathered()).try_to_data::<f32>().is_err());
+        assert_recovers(|| Run::new(adam), skip);
+    });
+}
+
+#[test]
+fn on_the_cpu_a_step_with_a_bad_index_leaves_no_trace() {
+    alone(&[FUSED, &[("OXYFUSE_DEVICE", "cpu")]].concat(), || {
+        let scaled = || Run { scaler: Some(GradScaler::new()), ..Run::new(adam) };
+        for batch in [|| mislabelled(CLASSES as i64), misgathered] {
+            let mishap = |run: &mut Run| assert!(matches!(run.step(batch()), Err(Error::IndexOutOfRange { .. })));
+            assert_recovers(|| Run::new(adam), mishap);
+            assert_recovers(scaled, mishap);
+        }
+    });
+}
+
+/// On a GPU the weights are overwritten before the host hears of the label.
+#[test]
+fn a_bad_label_in_a_replayed_step_names_its_line_saves_nothing_and_a_load_recovers() {
+    alone(FUSED, || {
+        let start = || Run { scaler: Some(GradScaler::new()), ..Run::new(adam) };
+        let (mut run, mut twin, folder) = (start(), start(), tempfile::tempdir().unwrap());
+        let path = folder.path().join("run.safetensors");
+        let save = |run: &Run| {
+            let checkpoint = Checkpoint::new(&run.model, &run.optimizer, 0);
+            checkpoint.with("scaler", run.scaler.as_ref().unwrap().state_dict()).save(&path)
+        };
+        for (round, label) in [CLASSES as i64, -1, 1 << 40].into_iter().enumerate() {
+            let steps = 6 * round..6 * round + 6;
+            assert_close(&Tensor::from_data(run.losses(steps.clone()), [6]), &twin.losses(steps), 1e-4);
+            save(&run).unwrap();
+            let good = std::fs::read(&path).unwrap();
+
+            let (x, labels) = mislabelled(label);
             let (loss, line) = (cross_entropy(&run.model.forward(&x), &labels), line!());
-            // Whichever comes after the kernel hears of it.
-            let outcome = run.learn(&loss).and(device.synchronize());
-            if label == 0 {
-                outcome.unwrap();
-                losses.push(loss.item());
-                continue;
+            let mut outcome = run.learn(&loss);
+            for step in 0..2 {
+                outcome = outcome.and_then(|()| run.step(batch(ROWS, step, Device::best())).map(drop));
             }
             let message = outcome.unwrap_err().to_string();
             assert!(message.starts_with(&format!("cross_entropy at {}:{line}:", file!())), "{message}");
             assert!(message.ends_with("is out of range for a dimension of size 4"), "{message}");
             assert!(label == 1 << 40 || message.contains(&format!("index {label} ")), "{message}");
+
+            if Device::best() != Device::Cpu {
+                assert!(matches!(save(&run), Err(Error::IndexOutOfRange { .. })));
+                assert!(matches!(run.step(batch(ROWS, 0, Device::best())), Err(Error::IndexOutOfRange { .. })));
+                assert_eq!(std::fs::read(&path).unwrap(), good);
+            }
+            let checkpoint = Checkpoint::load(&path).unwrap();
+            checkpoint.restore(&run.model, &mut run.optimizer).unwrap();
+            run.scaler.as_mut().unwrap().load_state_dict(&checkpoint.get("scaler").unwrap()).unwrap();
         }
-        assert!(losses[9] < losses[5] && losses[5] < losses[0], "{losses:?}");
+        run.losses(0..1);
+        twin.losses(0..1);
+        run.assert_same_state(&twin);
+        Device::best().synchronize().unwrap();
     });
 }

@@ -197,7 +197,14 @@ impl Printer<'_> {
             emit!(self, "{dtype}* const a{argument} = global<{dtype}>(p.words[{word}]);");
         }
         emit!(self, "bool live = true;");
-        emit!(self, "Checker checker{{p.words[0]}};");
+        // One for each op that indexes, or a thread would report only the last of those that it finds bad.
+        let tickets = self.kernel.values.iter().filter_map(|value| match value.instr {
+            Instr::Check { ticket, .. } => Some(ticket),
+            _ => None,
+        });
+        for ticket in tickets.collect::<std::collections::BTreeSet<_>>() {
+            emit!(self, "Checker checker{ticket}{{p.words[0]}};");
+        }
         (words, blocks)
     }
 
@@ -354,7 +361,7 @@ impl Printer<'_> {
             }
             Instr::Check { index, size, ticket } => {
                 let size = self.number("i64", *size, || Use::Checked(reg));
-                format!("checker.check({}, {size}, live, v{ticket})", self.name(*index, "l"))
+                format!("checker{ticket}.check({}, {size}, live, v{ticket})", self.name(*index, "l"))
             }
             Instr::Map(op, operands) => {
                 let names: Vec<String> = operands.iter().map(|&operand| self.name(operand, "l")).collect();

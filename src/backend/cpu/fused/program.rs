@@ -111,6 +111,11 @@ impl Program {
         }
     }
 
+    /// Of its instructions, and the lists that name each.
+    pub fn host_bytes(&self) -> usize {
+        self.instructions.capacity() * (size_of::<Instruction>() + 2 * size_of::<Array>())
+    }
+
     fn tiled(kernel: &Kernel, members: &[Member], geometry: Geometry) -> Program {
         let (instructions, collides_across_columns) = compile::instructions(kernel, &geometry);
         let [mut prologue, mut opening, mut closing] = [const { Vec::new() }; 3];

@@ -1,0 +1,191 @@
+//! A plan that is ready to run on any trace with its key: where its memory is, and how its steps are launched.
+
+use super::{lineage::Lineage, machine::Machine, profile, savepoint::Savepoint, trace::Trace};
+use crate::{
+    backend::{Bindings, Executable},
+    error::Result,
+    graph::{Computed, Value, Verdict},
+    memory::{ALIGNMENT, Address, Block, Storage, start_in_one_buffer},
+    plan::{Output, Plan, Program, Site, Source, Work},
+};
+use std::{ops::Range, sync::Arc};
+
+/// All that compiling needs of a trace, which it outlives.
+pub(super) struct Draft {
+    pub program: Program,
+    order: Vec<usize>,
+    starts: Vec<Option<u64>>,
+    slots: usize,
+    edges: Box<[(u32, u32)]>,
+    indexes: bool,
+}
+
+pub(super) struct Compiled {
+    pub plan: Arc<Plan>,
+    pub executable: Box<dyn Executable>,
+    pub lineage: Arc<Lineage>,
+    /// If it checks indices, on a device that is synchronous.
+    pub savepoint: Option<Savepoint>,
+    /// The place in the trace of each of the program's nodes.
+    order: Vec<usize>,
+    /// The start of each slice, until it is seen to vary.
+    starts: Vec<Option<u64>>,
+    slots: usize,
+    /// Where the slots and the back end's scratch are in the arena, which starts with the temporaries.
+    slots_at: usize,
+    scratch_at: usize,
+}
+
+/// The memory of one run that is not replayed.
+pub(super) struct Bound {
+    pub outputs: Vec<Arc<Storage>>,
+    bindings: Bindings,
+    _arena: Arc<Block>,
+}
+
+impl Draft {
+    /// `earlier` is a plan for the same key that no longer fits.
+    pub fn new(trace: &Trace, earlier: Option<&Compiled>) -> Draft {
+        let now = trace.starts.iter().map(|&slot| Some(trace.slots[slot]));
+        let starts: Vec<Option<u64>> = match earlier {
+            Some(earlier) => now.zip(&earlier.starts).map(|(now, &earlier)| now.filter(|_| now == earlier)).collect(),
+            None => now.collect(),
+        };
+        let (program, order) =
+            trace.program(|slot| trace.starts.binary_search(&slot).is_ok_and(|at| starts[at].is_none()));
+        let (edges, indexes) = (trace.edges_in(&order), !trace.indexing.is_empty());
+        Draft { program, order, starts, slots: trace.slots.len(), edges, indexes }
+    }
+}
+
+impl Compiled {
+    pub fn new(machine: &Machine, draft: Draft, plan: Arc<Plan>, executable: Box<dyn Executable>) -> Compiled {
+        let Draft { program, order, starts, slots, edges, indexes } = draft;
+        let slots = if plan.sites.iter().any(|site| matches!(site, Site::Slot(_))) { slots } else { 0 };
+        let slot_bytes = (8 * slots).next_multiple_of(ALIGNMENT);
+        let buffer_bytes = machine.backend.capabilities().buffer_bytes;
+        let slots_at = start_in_one_buffer(plan.arena_bytes, slot_bytes, buffer_bytes);
+        let scratch_at = start_in_one_buffer(slots_at + slot_bytes, executable.scratch_bytes(), buffer_bytes);
+        let outputs = plan.outputs.iter().map(|output| order[output.node]).collect();
+        let savepoint = (indexes && machine.backend.is_synchronous()).then(|| {
+            let inputs: Vec<_> =
+                program.nodes.iter().filter(|node| matches!(node.source, Source::Input { .. })).collect();
+            Savepoint::new(&plan, |input| inputs[input].bytes())
+        });
+        let lineage = Arc::new(Lineage { edges, outputs });
+        Compiled { plan, executable, lineage, savepoint, order, starts, slots, slots_at, scratch_at }
+    }
+
+    /// About how much of the host's memory it holds.
+    pub fn host_bytes(&self) -> usize {
+        /// For a step's several small blocks, and the allocator's share of each.
+        const STEP_BYTES: usize = 256;
+        fn bytes<T>(items: &Vec<T>) -> usize {
+            items.capacity() * size_of::<T>()
+        }
+        let Plan { steps, sites, storage_bytes, outputs, .. } = &*self.plan;
+        let each = steps.iter().map(|step| {
+            let work = match &step.work {
+                Work::Kernel(kernel, members) => {
+                    let arguments: usize = members.iter().map(|member| bytes(&member.arguments)).sum();
+                    bytes(&kernel.values) + bytes(&kernel.stores) + bytes(members) + arguments
+                }
+                Work::Call(call) => bytes(&call.inputs) + bytes(&call.outputs),
+            };
+            STEP_BYTES + work + bytes(&step.after) + bytes(&step.origins)
+        });
+        let plan = each.sum::<usize>() + bytes(steps) + bytes(sites) + bytes(storage_bytes) + bytes(outputs);
+        let own = size_of::<Compiled>() + bytes(&self.order) + bytes(&self.starts) + size_of_val(&*self.lineage.edges);
+        own + plan + self.executable.host_bytes()
+    }
+
+    pub fn fits(&self, trace: &Trace) -> bool {
+        self.starts.iter().zip(&trace.starts).all(|(start, &slot)| start.is_none_or(|start| start == trace.slots[slot]))
+    }
+
+    pub fn value<'a>(&self, trace: &'a Trace, node: usize) -> &'a Value {
+        trace.value(self.order[node])
+    }
+
+    /// The values that a run writes, and those that it overwrites.
+    pub fn written<'a>(&self, trace: &'a Trace) -> impl Iterator<Item = &'a Value> {
+        let donors = self.plan.outputs.iter().filter_map(|output| Some(trace.input_value(output.donor?)));
+        self.lineage.outputs.iter().map(|&place| trace.value(place)).chain(donors)
+    }
+
+    /// A block for each output that has no donor.
+    pub fn fresh_outputs(&self, machine: &'static Machine) -> Result<Vec<Option<Arc<Block>>>> {
+        let outputs = &self.plan.outputs;
+        let slab_bytes = outputs.iter().filter_map(|output| Some(output.slab_offset? + output.bytes)).max();
+        let slab = slab_bytes.map(|bytes| machine.pool.allocate(bytes)).transpose()?;
+        let block = |output: &Output| match slab.as_ref().zip(output.slab_offset) {
+            Some((slab, offset)) => Ok(slab.part(offset, output.bytes)),
+            None => machine.pool.allocate(output.bytes),
+        };
+        outputs.iter().map(|output| output.donor.is_none().then(|| block(output)).transpose()).collect()
+    }
+
+    /// A block for a run's temporaries, then its slots, then the back end's scratch: the `shared` one, if that will do.
+    pub fn arena(&self, machine: &'static Machine, shared: Option<Arc<Block>>) -> Result<Arc<Block>> {
+        let bytes = self.scratch_at + self.executable.scratch_bytes();
+        shared.filter(|arena| arena.bytes >= bytes).map_or_else(|| machine.pool.allocate(bytes), Ok)
+    }
+
+    pub fn upload_slots(&self, machine: &Machine, trace: &Trace, arena: &Block) -> Result<()> {
+        let slots = bytemuck::cast_slice(&trace.slots[..self.slots]);
+        machine.backend.upload(slots, arena.address + self.slots_at as Address)
+    }
+
+    pub fn bindings(
+        &self,
+        arena: &Block,
+        input: impl Fn(usize) -> Address,
+        output: impl Fn(usize) -> Address,
+    ) -> Bindings {
+        let storages = self.plan.sites.iter().map(|site| match *site {
+            Site::Input(index) => input(index),
+            Site::Output(index) => output(index),
+            Site::Lodged { output: index, offset } => output(index) + offset as Address,
+            Site::Slot(index) => arena.address + (self.slots_at + 8 * index) as Address,
+            Site::Arena(offset) => arena.address + offset as Address,
+        });
+        Bindings { storages: storages.collect(), scratch: arena.address + self.scratch_at as Address }
+    }
+
+    /// Gets all the memory before the first launch, so that a lack of it changes nothing.
+    pub fn bind(&self, machine: &'static Machine, trace: &Trace, shared: Option<Arc<Block>>) -> Result<Bound> {
+        let arena = self.arena(machine, shared)?;
+        let fresh = self.fresh_outputs(machine)?.into_iter().map(|block| block.map(Storage::new));
+        let donated = self.plan.outputs.iter().map(|output| Some(trace.input(output.donor?).storage.clone()));
+        let outputs: Vec<Arc<Storage>> = fresh.zip(donated).filter_map(|(fresh, donated)| fresh.or(donated)).collect();
+        let bindings =
+            self.bindings(&arena, |input| trace.input(input).storage.address(), |output| outputs[output].address());
+        self.upload_slots(machine, trace, &arena)?;
+        Ok(Bound { outputs, bindings, _arena: arena })
+    }
+
+    pub fn launch(&self, machine: &Machine, bound: &Bound, steps: Range<usize>) -> Result<()> {
+        for index in steps {
+            let mut launch = || self.executable.launch(index, &bound.bindings);
+            match profile::is_on() {
+                true => profile::add(&self.plan.steps[index], machine.backend.time(&mut launch)?),
+                false => launch()?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the outputs their storages.
+    pub fn publish(&self, trace: &Trace, storages: Vec<Arc<Storage>>, verdict: Option<&Arc<Verdict>>) {
+        for ((output, storage), number) in self.plan.outputs.iter().zip(storages).zip(0..) {
+            let check = verdict.map(|verdict| (verdict.clone(), number));
+            let computed = Computed { storage, strides: output.strides.clone(), range: None, check };
+            self.value(trace, output.node).settle(Ok(computed));
+        }
+        trace.note_passed_over();
+    }
+
+    pub fn fresh_bytes(&self) -> usize {
+        self.plan.outputs.iter().filter(|output| output.donor.is_none()).map(|output| output.bytes).sum()
+    }
+}

@@ -1,0 +1,82 @@
+//! Uploads, starts and reads, and how they go on around values that have failed.
+
+use super::{
+    engine::{Engine, devices_of},
+    journal,
+    trace::Trace,
+};
+use crate::{
+    device::Device,
+    dtype::DType,
+    error::{Error, Result},
+    graph::{Computed, Node, Value},
+    layout::{self, Sizes},
+};
+use rustc_hash::FxHashSet;
+use std::sync::Weak;
+
+/// Copies row-major bytes to a device. If there is no room, the error comes out of whatever needs the value.
+pub(crate) fn upload(bytes: &[u8], shape: &[usize], dtype: DType, range: Option<(i64, i64)>, device: Device) -> Value {
+    let storage = Engine::of(device).and_then(|engine| engine.upload(bytes));
+    let outcome = storage.map(|storage| Computed { storage, strides: layout::row_major(shape), range, check: None });
+    Value::settled(outcome, Sizes::from_slice(shape), dtype, device)
+}
+
+/// Computes a value, waits for it, and copies its elements out in row-major order.
+pub(crate) fn read(value: &Value, into: &mut [u8]) -> Result<()> {
+    let engine = Engine::of(value.device)?;
+    engine.read(value, into).inspect_err(|error| {
+        spread_failures(engine, std::slice::from_ref(value), &[]);
+        note_heard(value.device, error);
+    })
+}
+
+/// Starts these. One with a bad index holds up no other, and its error waits for a read.
+pub(crate) fn realize(values: &[Value]) -> Result<()> {
+    devices_of(values.iter().map(|value| value.device)).into_iter().try_for_each(|device| {
+        let engine = Engine::of(device)?;
+        let (mut started, mut sound) = (start_on(engine, values, &[]), None);
+        while let Err(Error::IndexOutOfRange { .. }) = started {
+            let sound = sound.get_or_insert_with(|| values.to_vec());
+            sound.retain(|value| !matches!(value.check(), Err(Error::IndexOutOfRange { .. })));
+            started = start_on(engine, sound, &[]);
+        }
+        started
+    })
+}
+
+/// Starts the roots on this device, unless one has failed, and those of the candidates that have not.
+pub(super) fn start_on(engine: &Engine, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
+    loop {
+        let Err(error) = engine.start(roots, candidates) else { return Ok(()) };
+        // A bad index may be the last op of a candidate, and then leaves nothing to spread.
+        let may_go_on = spread_failures(engine, roots, candidates) || matches!(error, Error::IndexOutOfRange { .. });
+        roots.iter().filter(|root| root.device == engine.device).try_for_each(|root| root.check())?;
+        if !may_go_on {
+            return Err(error);
+        }
+    }
+}
+
+/// Gives each of these that is made from a failed value its error, in place of a graph that could never run and would
+/// only grow. Likewise the state in this thread's journal. Says whether there was any.
+fn spread_failures(engine: &Engine, roots: &[Value], candidates: &[Weak<Node>]) -> bool {
+    if engine.inspect(roots, candidates, Trace::check).is_ok() {
+        return false;
+    }
+    let (changed, mut values) = journal::changes();
+    values.extend_from_slice(roots);
+    let doomed = engine.inspect(&values, candidates, Trace::doomed);
+    let sequences: FxHashSet<u64> = doomed.iter().map(|(value, _)| value.sequence).collect();
+    changed.iter().for_each(|state| state.hold_fallback(&|value| sequences.contains(&value.sequence)));
+    // Under the device's lock, as a trace relies on the counts of the handles that this drops.
+    engine.exclusively(|| doomed.into_iter().for_each(|(value, error)| value.settle(Err(error))));
+    !sequences.is_empty()
+}
+
+/// This thread is given the error, so `synchronize` need not give it again.
+pub(super) fn note_heard(device: Device, error: &Error) {
+    if let (Ok(engine), Error::IndexOutOfRange { .. }) = (Engine::of(device), error) {
+        engine.faults.take_unheard();
+    }
+}
