@@ -8,7 +8,7 @@ use crate::backend::{
 use rayon::prelude::*;
 use std::collections::BTreeSet;
 
-const H200: Target = Target { multiprocessors: 132, shared_bytes: 223 << 10 };
+pub(super) const H200: Target = Target { multiprocessors: 132, shared_bytes: 223 << 10 };
 
 pub(super) fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
     let mut sources = BTreeSet::new();

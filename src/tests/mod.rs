@@ -3,6 +3,8 @@
 #[cfg(feature = "cuda")]
 mod kernels;
 mod plans;
+#[cfg(feature = "cuda")]
+mod printed;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod ragged;
 mod random_programs;
