@@ -54,6 +54,8 @@ pub struct Stats {
     pub kernels_compiled: u64,
     /// Misses of the plan cache.
     pub plans_built: u64,
+    /// Calls that cuBLASLt or cuDNN turned down as a plan was built. Each runs as slower, simpler ops.
+    pub calls_refused: u64,
     /// Plans started as one captured graph.
     pub graph_replays: u64,
     /// Blocks of memory asked of the driver or the system, as opposed to reused.

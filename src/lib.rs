@@ -139,6 +139,7 @@ extern crate self as oxyfuse;
 
 #[allow(unsafe_code)]
 mod backend;
+mod compiler;
 mod data;
 mod device;
 pub mod distributed;
@@ -149,14 +150,15 @@ mod graph;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod io;
+mod ir;
 mod layout;
 mod memory;
 pub mod models;
 mod nn;
 mod optim;
 mod origin;
-mod plan;
 mod runtime;
+mod target;
 mod tensor;
 #[cfg(test)]
 mod tests;

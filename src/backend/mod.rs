@@ -3,16 +3,23 @@
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod codegen;
 pub(crate) mod collective;
-mod cpu;
+pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+#[cfg(all(test, not(feature = "cuda")))]
+#[path = "cuda/rules.rs"]
+pub(crate) mod cuda_rules;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
 
+#[cfg(all(test, feature = "cuda"))]
+pub(crate) use cuda::rules as cuda_rules;
+
 use crate::{
     Device, Result,
+    ir::plan::{Plan, Refusal, Slice},
     memory::{Address, Allocator},
-    plan::{Capabilities, Place, Plan},
+    target::Target,
 };
 use collective::{Communicator, Rendezvous};
 use std::{
@@ -34,7 +41,7 @@ pub(crate) struct Fault {
 
 pub(crate) trait Backend: Send + Sync {
     fn name(&self) -> String;
-    fn capabilities(&self) -> Capabilities;
+    fn target(&self) -> Target;
     fn allocator(&self) -> Box<dyn Allocator>;
     fn faults(&self) -> &[Fault];
     /// From now on, kernels may report to this many of the first entries.
@@ -53,8 +60,8 @@ pub(crate) trait Backend: Send + Sync {
     }
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
 
-    /// Readies every step, while other plans run. After [`crate::Error::Backend`], a plan for one of the capabilities' fallbacks may still succeed.
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>>;
+    /// Readies every step, while other plans run.
+    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied>;
     fn kernels_compiled(&self) -> u64;
 
     /// Waits for all the work given so far.
@@ -68,6 +75,13 @@ pub(crate) trait Backend: Send + Sync {
     fn join(&'static self, _: &Rendezvous) -> Result<Box<dyn Communicator>> {
         unreachable!("a rank's device is one that can communicate")
     }
+}
+
+pub(crate) enum Readied {
+    Executable(Box<dyn Executable>),
+    /// All the calls that a library turned down.
+    #[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "only NVIDIA's libraries refuse"))]
+    Refused(Vec<Refusal>),
 }
 
 pub(crate) trait Executable: Send + Sync {
@@ -84,22 +98,22 @@ pub(crate) trait Captured: Send {
     fn launch(&self) -> Result<Option<Post>>;
 }
 
-/// One launch's promise to send the plan's [`Plan::early_output`] to the host as soon as it is computed.
+/// One launch's promise to send the plan's [`Plan::signal`] to the host as soon as it is computed.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA posts"))]
 pub(crate) struct Post(u32);
 
-/// Where a plan's storages are in one run. Each is as large as the plan says, and lives until the run is over.
+/// Where a plan's buffers are in one run. Each is as large as the plan says, and lives until the run is over.
 #[derive(Clone)]
 pub(crate) struct Bindings {
-    pub storages: Vec<Address>,
+    pub buffers: Vec<Address>,
     #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "the CPU needs no scratch"))]
     pub scratch: Address,
 }
 
 impl Bindings {
-    pub fn address(&self, place: Place) -> Address {
-        self.storages[place.storage] + place.offset as Address
+    pub fn address(&self, slice: Slice) -> Address {
+        self.buffers[slice.buffer] + slice.offset as Address
     }
 }
 

@@ -113,14 +113,8 @@ impl Value {
         if (start, step, len) == (0, 1, self.shape[dim]) {
             return self.clone();
         }
-        let (least, most) = Value::slice_starts(self.shape[dim], step, len);
+        let (least, most) = crate::ir::op::slice_starts(self.shape[dim], step, len);
         self.derive(Op::Slice { dim: dim as u8, start: start.clamp(least, most), step }, resized(&self.shape, dim, len))
-    }
-
-    /// The range of a slice's start. From either end on, the slice misses the source altogether.
-    pub fn slice_starts(size: usize, step: i64, len: usize) -> (i64, i64) {
-        let span = step.abs() * len as i64;
-        (-span - 1, size as i64 + span)
     }
 
     /// Replaces `dim` by `[windows, len]`. Elements outside the source are zero.

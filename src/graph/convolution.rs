@@ -1,15 +1,9 @@
 //! Convolution as windows and a matmul, for where no library computes it whole. Results are channels-last.
 
-use super::{Convolution, ConvolutionPart, Op, Value, Window};
+use super::{Convolution, ConvolutionPart, Op, Value};
 use smallvec::smallvec;
 
 impl Convolution {
-    /// The windows along the height (0) or the width (1) for a weight of this shape.
-    pub fn window(self, axis: usize, weight: &[usize]) -> Window {
-        let [stride, padding, dilation] = [self.stride, self.padding, self.dilation].map(|pair| pair[axis] as usize);
-        Window { len: weight[2 + axis], stride, padding, dilation }
-    }
-
     pub fn record(self, part: ConvolutionPart, [a, b]: [&Value; 2], shape: &[usize]) -> Value {
         if a.numel() == 0 || b.numel() == 0 {
             return Value::constant(0, shape, a.dtype, a.device);
@@ -52,16 +46,5 @@ impl Convolution {
             }
         };
         channels_last.permute(&[0, 3, 1, 2])
-    }
-}
-
-impl ConvolutionPart {
-    /// This part's operands and result in the order input, weight, output.
-    pub fn in_roles<T>(self, [a, b]: [T; 2], result: T) -> [T; 3] {
-        match self {
-            ConvolutionPart::Output => [a, b, result],
-            ConvolutionPart::InputGrad => [result, b, a],
-            ConvolutionPart::WeightGrad => [a, result, b],
-        }
     }
 }

@@ -7,13 +7,15 @@ mod build;
 mod convolution;
 mod node;
 mod op;
+mod program;
 mod recipe;
 mod rows;
 mod window;
 
-pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};
-pub(crate) use op::{
-    Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, Formula, MapOp, Op, Permutation,
+pub(crate) use crate::ir::op::{
+    Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, MapOp, Permutation, Window,
 };
+pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};
+pub(crate) use op::{Formula, Op};
+pub(crate) use program::{Program, Recorded, Source};
 pub(crate) use recipe::Recipe;
-pub(crate) use window::Window;

@@ -1,31 +1,11 @@
 //! Sliding windows, and their transpose, which is written as a gather so that it needs no atomics.
 
 use super::{Axes, Fold, Value};
+use crate::ir::op::Window;
 use crate::layout::Sizes;
 
 /// Up to this many terms are added as maps, which fuse into whatever reads the sum, in any layout.
 const UNROLLED_TERMS: usize = 8;
-
-/// Element `j` of window `i` is at `i·stride + j·dilation - padding`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
-    pub len: usize,
-    pub stride: usize,
-    pub padding: usize,
-    pub dilation: usize,
-}
-
-impl Window {
-    /// From a window's first element to its last, both included.
-    pub fn span(self) -> usize {
-        (self.len - 1) * self.dilation + 1
-    }
-
-    /// How many whole windows fit in `size` elements with padding at both ends.
-    pub fn count(self, size: usize) -> usize {
-        (size + 2 * self.padding).checked_sub(self.span()).map_or(0, |room| room / self.stride + 1)
-    }
-}
 
 impl Value {
     /// Replaces `dim` by `[count, len]`. Elements outside the source are zero.

@@ -1,28 +1,60 @@
 //! From a program to a plan to an executable. This needs no lock on the device.
 
-use super::{machine::Machine, mode::Mode};
+use super::{
+    machine::Machine,
+    mode::Mode,
+    specialize::{Specializer, Variant},
+};
 use crate::{
-    backend::Executable,
-    error::Result,
-    plan::{Families, Plan, Program},
+    backend::{Executable, Readied},
+    compiler::{self, Choices},
+    error::{Error, Result},
+    graph::Program,
+    ir::plan::{Plan, Signature},
+    target::Target,
 };
 use parking_lot::Mutex;
 use std::sync::Arc;
 
-pub(super) fn build(
-    machine: &'static Machine,
-    families: &Mutex<Families>,
+pub(super) struct Built {
+    pub plan: Arc<Plan>,
+    pub executable: Box<dyn Executable>,
+    /// Set if the plan is dynamic.
+    pub variant: Option<Variant>,
+}
+
+/// What the program would be compiled with now, and its variant if its sizes could be found to vary.
+pub(super) fn choose(
+    machine: &Machine,
+    specializer: &Mutex<Specializer>,
     program: &Program,
-) -> Result<(Arc<Plan>, Box<dyn Executable>)> {
-    let capabilities = Mode::current().apply(machine.backend.capabilities());
-    let is_fitted = Mode::current() == Mode::Fitted || !capabilities.is_gpu();
-    let compile = |capabilities| {
-        let plan = match is_fitted {
-            true => Arc::new(Plan::new(program, capabilities)),
-            false => Arc::new(families.lock().plan(program, capabilities)),
-        };
+) -> (Target, Choices, Option<Variant>) {
+    let (mode, mut target, mut choices) = (Mode::current(), machine.backend.target(), Choices::default());
+    // Only compiled kernels are worth sharing among sizes.
+    let variant = (target.gpu.is_some() && mode != Mode::Fitted).then(|| Variant::of(program));
+    choices.baseline = variant.and_then(|variant| specializer.lock().baseline(variant));
+    mode.apply(&mut target, &mut choices);
+    (target, choices, variant)
+}
+
+/// A call that a library refuses is decomposed, and the rest of the plan stays as it was.
+pub(super) fn build(machine: &'static Machine, specializer: &Mutex<Specializer>, program: &Program) -> Result<Built> {
+    let (target, mut choices, variant) = choose(machine, specializer, program);
+    loop {
+        let plan = Arc::new(compiler::compile(program, &target, &choices));
         let _compiling = machine.compiling.read();
-        machine.backend.compile(&plan).map(|executable| (plan, executable))
-    };
-    capabilities.fallbacks().into_iter().fold(compile(capabilities), |tried, next| tried.or_else(|_| compile(next)))
+        let refusals = match machine.backend.compile(&plan)? {
+            Readied::Executable(executable) => {
+                variant.inspect(|&variant| specializer.lock().note(variant, &plan));
+                return Ok(Built { variant: variant.filter(|_| plan.is_dynamic), plan, executable });
+            }
+            Readied::Refused(refusals) => refusals,
+        };
+        // A call that is made in spite of its refusal has no decomposition.
+        let is_known = |call: &Signature| choices.refusals.iter().any(|known| known.call == *call);
+        if let Some(refusal) = refusals.iter().find(|refusal| is_known(&refusal.call)) {
+            return Err(Error::Backend { device: machine.device, reason: refusal.to_string() });
+        }
+        choices.refusals.extend(refusals);
+    }
 }

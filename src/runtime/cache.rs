@@ -32,6 +32,10 @@ impl Cache {
         self.bytes
     }
 
+    pub fn peek(&self, key: &Key) -> Option<Arc<Compiled>> {
+        self.plans.peek(key).map(|entry| entry.compiled.clone())
+    }
+
     /// It is then the latest.
     pub fn get(&mut self, key: &Key) -> Option<Arc<Compiled>> {
         self.plans.get(key).map(|entry| entry.compiled.clone())

@@ -1,12 +1,14 @@
 //! A plan that is ready to run on any trace with its key: where its memory is, and how its steps are launched.
 
-use super::{lineage::Lineage, machine::Machine, profile, savepoint::Savepoint, trace::Trace};
+use super::{
+    build::Built, lineage::Lineage, machine::Machine, profile, savepoint::Savepoint, specialize::Variant, trace::Trace,
+};
 use crate::{
     backend::{Bindings, Executable},
     error::Result,
-    graph::{Computed, Value, Verdict},
+    graph::{Computed, Program, Source, Value, Verdict},
+    ir::plan::{Allocation, Output, Plan, Work},
     memory::{ALIGNMENT, Address, Block, Storage, start_in_one_buffer},
-    plan::{Output, Plan, Program, Site, Source, Work},
 };
 use std::{ops::Range, sync::Arc};
 
@@ -23,6 +25,8 @@ pub(super) struct Draft {
 pub(super) struct Compiled {
     pub plan: Arc<Plan>,
     pub executable: Box<dyn Executable>,
+    /// Set if the plan is dynamic.
+    pub variant: Option<Variant>,
     pub lineage: Arc<Lineage>,
     /// If it checks indices, on a device that is synchronous.
     pub savepoint: Option<Savepoint>,
@@ -59,13 +63,17 @@ impl Draft {
 }
 
 impl Compiled {
-    pub fn new(machine: &Machine, draft: Draft, plan: Arc<Plan>, executable: Box<dyn Executable>) -> Compiled {
+    pub fn new(machine: &Machine, draft: Draft, Built { plan, executable, variant }: Built) -> Compiled {
         let Draft { program, order, starts, slots, edges, indexes } = draft;
-        let slots = if plan.sites.iter().any(|site| matches!(site, Site::Slot(_))) { slots } else { 0 };
+        let slots = if plan.allocations.iter().any(|allocation| matches!(allocation, Allocation::Scalar(_))) {
+            slots
+        } else {
+            0
+        };
         let slot_bytes = (8 * slots).next_multiple_of(ALIGNMENT);
-        let buffer_bytes = machine.backend.capabilities().buffer_bytes;
-        let slots_at = start_in_one_buffer(plan.arena_bytes, slot_bytes, buffer_bytes);
-        let scratch_at = start_in_one_buffer(slots_at + slot_bytes, executable.scratch_bytes(), buffer_bytes);
+        let binding_bytes = machine.backend.target().binding_bytes;
+        let slots_at = start_in_one_buffer(plan.arena_bytes, slot_bytes, binding_bytes);
+        let scratch_at = start_in_one_buffer(slots_at + slot_bytes, executable.scratch_bytes(), binding_bytes);
         let outputs = plan.outputs.iter().map(|output| order[output.node]).collect();
         let savepoint = (indexes && machine.backend.is_synchronous()).then(|| {
             let inputs: Vec<_> =
@@ -73,7 +81,7 @@ impl Compiled {
             Savepoint::new(&plan, |input| inputs[input].bytes())
         });
         let lineage = Arc::new(Lineage { edges, outputs });
-        Compiled { plan, executable, lineage, savepoint, order, starts, slots, slots_at, scratch_at }
+        Compiled { plan, executable, variant, lineage, savepoint, order, starts, slots, slots_at, scratch_at }
     }
 
     /// About how much of the host's memory it holds.
@@ -83,18 +91,18 @@ impl Compiled {
         fn bytes<T>(items: &Vec<T>) -> usize {
             items.capacity() * size_of::<T>()
         }
-        let Plan { steps, sites, storage_bytes, outputs, .. } = &*self.plan;
+        let Plan { steps, allocations, buffer_sizes, outputs, .. } = &*self.plan;
         let each = steps.iter().map(|step| {
             let work = match &step.work {
-                Work::Kernel(kernel, members) => {
-                    let arguments: usize = members.iter().map(|member| bytes(&member.arguments)).sum();
-                    bytes(&kernel.values) + bytes(&kernel.stores) + bytes(members) + arguments
+                Work::Kernel(kernel, items) => {
+                    let arguments: usize = items.iter().map(|item| bytes(&item.arguments)).sum();
+                    bytes(&kernel.values) + bytes(&kernel.stores) + bytes(items) + arguments
                 }
                 Work::Call(call) => bytes(&call.inputs) + bytes(&call.outputs),
             };
             STEP_BYTES + work + bytes(&step.after) + bytes(&step.origins)
         });
-        let plan = each.sum::<usize>() + bytes(steps) + bytes(sites) + bytes(storage_bytes) + bytes(outputs);
+        let plan = each.sum::<usize>() + bytes(steps) + bytes(allocations) + bytes(buffer_sizes) + bytes(outputs);
         let own = size_of::<Compiled>() + bytes(&self.order) + bytes(&self.starts) + size_of_val(&*self.lineage.edges);
         own + plan + self.executable.host_bytes()
     }
@@ -142,14 +150,14 @@ impl Compiled {
         input: impl Fn(usize) -> Address,
         output: impl Fn(usize) -> Address,
     ) -> Bindings {
-        let storages = self.plan.sites.iter().map(|site| match *site {
-            Site::Input(index) => input(index),
-            Site::Output(index) => output(index),
-            Site::Lodged { output: index, offset } => output(index) + offset as Address,
-            Site::Slot(index) => arena.address + (self.slots_at + 8 * index) as Address,
-            Site::Arena(offset) => arena.address + offset as Address,
+        let buffers = self.plan.allocations.iter().map(|allocation| match *allocation {
+            Allocation::Input(index) => input(index),
+            Allocation::Output(index) => output(index),
+            Allocation::Borrowed { output: index, offset } => output(index) + offset as Address,
+            Allocation::Scalar(index) => arena.address + (self.slots_at + 8 * index) as Address,
+            Allocation::Arena(offset) => arena.address + offset as Address,
         });
-        Bindings { storages: storages.collect(), scratch: arena.address + self.scratch_at as Address }
+        Bindings { buffers: buffers.collect(), scratch: arena.address + self.scratch_at as Address }
     }
 
     /// Gets all the memory before the first launch, so that a lack of it changes nothing.

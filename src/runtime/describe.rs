@@ -1,35 +1,30 @@
 //! A step in a few words, for `explain` and `profile`.
 
-use crate::plan::{Domain, Routine, Step, Work};
+use crate::ir::{
+    kernel::Domain,
+    op::Routine,
+    plan::{Step, Work},
+};
 
 /// The kind of work and its sizes.
 pub(super) fn describe(step: &Step) -> String {
     match &step.work {
-        Work::Kernel(kernel, members) => {
-            let extent: usize = members.iter().map(|member| member.extent).sum();
-            let packed = if members.len() > 1 { format!(" in {} tensors", members.len()) } else { String::new() };
-            match kernel.domain {
+        Work::Kernel(kernel, items) => {
+            let extent: usize = items.iter().map(|item| item.extent).sum();
+            let packed = if items.len() > 1 { format!(" in {} tensors", items.len()) } else { String::new() };
+            let work = match kernel.domain {
                 Domain::Flat => format!("map [{extent}]{packed}"),
-                Domain::Grid { columns, chunks: None } => format!("rows [{extent}, {columns}]{packed}"),
-                Domain::Grid { columns, .. } if kernel.reduces_rows() => {
+                Domain::Rows { columns, chunks: None } => format!("rows [{extent}, {columns}]{packed}"),
+                Domain::Rows { columns, .. } if kernel.reduces_rows() => {
                     format!("rows and columns [{extent}, {columns}]")
                 }
-                Domain::Grid { columns, .. } => format!("columns [{extent}, {columns}]"),
-            }
+                Domain::Rows { columns, .. } => format!("columns [{extent}, {columns}]"),
+            };
+            if kernel.is_dynamic() { work + ", dynamic" } else { work }
         }
-        Work::Call(call) => {
-            let (a, b) = (&call.inputs[0], call.inputs.get(1).unwrap_or(&call.inputs[0]));
-            match call.routine {
-                Routine::Matmul { .. } => format!("matmul {}{:?} × {:?}", a.dtype, a.shape, b.shape),
-                Routine::Attention(_) => format!("attention {}{:?}", a.dtype, a.shape),
-                Routine::AttentionGrad(_) => format!("attention gradient {}{:?}", a.dtype, a.shape),
-                Routine::Convolution(_, part) => {
-                    format!("convolution {part:?} {}{:?}, {:?}", a.dtype, a.shape, b.shape)
-                }
-                Routine::Custom(_) => format!("custom {}{:?}", a.dtype, call.outputs[0].shape),
-                Routine::Scan(_) => format!("scan {}{:?}", a.dtype, a.shape),
-                Routine::Argsort { .. } => format!("sort {}{:?}", a.dtype, a.shape),
-            }
-        }
+        Work::Call(call) => match (call.routine, &call.outputs[0]) {
+            (Routine::Custom(_), output) => format!("custom {}{:?}", output.dtype, output.shape),
+            _ => call.signature().to_string(),
+        },
     }
 }

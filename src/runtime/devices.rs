@@ -65,6 +65,6 @@ impl Device {
     }
 
     pub(crate) fn has_f64(self) -> bool {
-        Engine::of(self).is_ok_and(|engine| engine.capabilities().f64)
+        Engine::of(self).is_ok_and(|engine| engine.machine.backend.target().f64)
     }
 }

@@ -4,7 +4,7 @@
 //! writes, all at once, and a trace that meets one waits. Whoever has a claim waits for nothing, so no two wait for ever.
 
 use super::{
-    build::build,
+    build::{self, build},
     cache::Cache,
     compiled::{Bound, Compiled, Draft},
     faults::{Checks, Faults},
@@ -12,16 +12,18 @@ use super::{
     machine::Machine,
     mode::Mode,
     profile, replay,
+    specialize::Specializer,
     trace::Trace,
 };
 use crate::{
     backend::Post,
+    compiler,
     device::{Device, Stats},
     error::{Error, Result},
-    graph::{Node, Op, Value},
+    graph::{Node, Op, Program, Value},
+    ir::plan::Plan,
     layout,
     memory::{Block, Storage},
-    plan::{Capabilities, Families},
 };
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::{
@@ -39,7 +41,7 @@ pub(super) struct Engine {
     pub device: Device,
     pub machine: &'static Machine,
     pub faults: Faults,
-    families: Mutex<Families>,
+    specializer: Mutex<Specializer>,
     state: Mutex<State>,
     /// Told when a compile or a claim ends.
     released: Condvar,
@@ -98,8 +100,8 @@ impl Engine {
             running: 0,
             stats: Stats::default(),
         });
-        let (faults, families) = (Faults::new(machine.backend.faults()), Mutex::new(Families::new()));
-        Ok(Engine { device, machine, faults, families, state, released: Condvar::new() })
+        let (faults, specializer) = (Faults::new(machine.backend.faults()), Mutex::new(Specializer::new()));
+        Ok(Engine { device, machine, faults, specializer, state, released: Condvar::new() })
     }
 
     pub fn stats(&self) -> Stats {
@@ -107,8 +109,20 @@ impl Engine {
         self.machine.pool.add_to(Stats { kernels_compiled, plan_cache_bytes: state.cache.bytes(), ..state.stats })
     }
 
-    pub fn capabilities(&self) -> Capabilities {
-        Mode::current().apply(self.machine.backend.capabilities())
+    /// The plan that would compute these: the cached one if there is one.
+    pub fn explain(&self, roots: &[Value]) -> Result<(Program, Arc<Plan>)> {
+        let mut state = self.state.lock();
+        let trace = self.trace(&mut state, roots, &[]);
+        trace.check()?;
+        let cached = state.cache.peek(&trace.key(Mode::current().tag()));
+        let program = Draft::new(&trace, cached.as_deref()).program;
+        let cached = cached.filter(|cached| cached.fits(&trace));
+        drop((trace, state));
+        let plan = cached.map(|cached| cached.plan.clone()).unwrap_or_else(|| {
+            let (target, choices, _) = build::choose(self.machine, &self.specializer, &program);
+            Arc::new(compiler::compile(&program, &target, &choices))
+        });
+        Ok((program, plan))
     }
 
     pub fn upload(&self, bytes: &[u8]) -> Result<Arc<Storage>> {
@@ -213,7 +227,7 @@ impl Engine {
             if !trace.has_roots() {
                 return Ok(());
             }
-            let key = trace.key(Mode::current() as u64);
+            let key = trace.key(Mode::current().tag());
             let stale = match state.cache.get(&key) {
                 Some(found) if found.fits(&trace) && (has_compiled || !self.has_settled(&found)) => {
                     return self.execute(state, &found, &mut trace);
@@ -244,14 +258,13 @@ impl Engine {
 
     fn compile(&self, draft: Draft) -> Result<Arc<Compiled>> {
         self.machine.pool.make_room();
-        let (plan, executable) = build(self.machine, &self.families, &draft.program)?;
-        Ok(Arc::new(Compiled::new(self.machine, draft, plan, executable)))
+        let built = build(self.machine, &self.specializer, &draft.program)?;
+        Ok(Arc::new(Compiled::new(self.machine, draft, built)))
     }
 
-    /// A run goes uncounted while another thread plans, and does not wait for it.
     fn has_settled(&self, compiled: &Compiled) -> bool {
-        let settled = |variant| self.families.try_lock().is_some_and(|mut families| families.has_settled(variant));
-        compiled.plan.ragged.is_some_and(settled)
+        let settled = |variant| self.specializer.lock().has_settled(variant);
+        compiled.variant.is_some_and(settled)
     }
 
     /// Runs the cache's latest plan.
@@ -304,7 +317,7 @@ impl Engine {
                 && let Some((storages, post)) =
                     replay::try_replay(self.machine, compiled, trace, cache.replays(), arena)?
             {
-                *posted = compiled.plan.early_output.map(|early| compiled.value(trace, early.node).sequence).zip(post);
+                *posted = compiled.plan.signal.map(|signal| compiled.value(trace, signal.node).sequence).zip(post);
                 stats.graph_replays += 1;
                 return Ok(storages);
             }
@@ -346,6 +359,7 @@ impl Engine {
 impl State {
     fn keep(&mut self, key: Key, compiled: Arc<Compiled>) {
         self.stats.plans_built += 1;
+        self.stats.calls_refused += compiled.plan.refusals.len() as u64;
         self.cache.put(key, compiled);
     }
 }

@@ -6,26 +6,24 @@ use super::{
 };
 use crate::{
     Result,
-    graph::Value,
+    graph::{Program, Value},
+    ir::plan::{Plan, Step},
     origin::Origin,
-    plan::{Plan, Program, Step},
 };
-use std::fmt::{self, Write};
+use std::{
+    fmt::{self, Write},
+    sync::Arc,
+};
 
 /// What computing some tensors would run, from [`explain`](crate::explain). `Display` lists the kernels.
 pub struct Explanation {
     /// One for each device.
-    pub(crate) plans: Vec<(Program, Plan)>,
+    pub(crate) plans: Vec<(Program, Arc<Plan>)>,
 }
 
 impl Explanation {
     pub(crate) fn of(values: &[Value]) -> Result<Explanation> {
-        let plan = |device| {
-            let engine = Engine::of(device)?;
-            let program = engine.inspect(values, &[], |trace| trace.check().map(|()| trace.program(|_| false).0))?;
-            let plan = Plan::new(&program, engine.capabilities());
-            Ok((program, plan))
-        };
+        let plan = |device| Engine::of(device)?.explain(values);
         let plans = devices_of(values.iter().map(|value| value.device)).into_iter().map(plan);
         Ok(Explanation { plans: plans.collect::<Result<_>>()? })
     }
@@ -78,7 +76,7 @@ impl fmt::Display for Explanation {
             writeln!(f, "{:>4}. {}: {}", index + 1, describe(step), amount(step.bytes))?;
             by_line(&step.origins).iter().try_for_each(|line| writeln!(f, "        {line}"))?;
         }
-        Ok(())
+        self.plans.iter().flat_map(|(_, plan)| &plan.refusals).try_for_each(|refusal| writeln!(f, "{refusal}"))
     }
 }
 

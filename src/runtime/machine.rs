@@ -9,6 +9,7 @@ use crate::{
 use parking_lot::RwLock;
 
 pub(super) struct Machine {
+    pub device: Device,
     pub backend: Box<dyn Backend>,
     pub pool: Pool,
     /// Read while a plan is compiled, and written while one is captured: a library that is starting up may wait for the
@@ -21,6 +22,6 @@ impl Machine {
     pub fn open(device: Device) -> Result<&'static Machine> {
         let backend = backend::open(device)?;
         let pool = Pool::new(device, backend.allocator());
-        Ok(Box::leak(Box::new(Machine { backend, pool, compiling: RwLock::default() })))
+        Ok(Box::leak(Box::new(Machine { device, backend, pool, compiling: RwLock::default() })))
     }
 }

@@ -18,6 +18,7 @@ mod pending;
 mod profile;
 mod replay;
 mod savepoint;
+mod specialize;
 mod start;
 mod step;
 mod trace;
@@ -27,8 +28,11 @@ pub use profile::{Profile, profile};
 
 pub(crate) use exchange::{Peers, join};
 pub(crate) use journal::{Journaled, begin_step, note_change, step_has_begun};
-#[cfg(test)]
-pub(crate) use mode::{Mode, with_mode};
 pub(crate) use pending::track;
 pub(crate) use start::{read, realize, upload};
 pub(crate) use step::{abandon_step, start, step, step_with};
+#[cfg(test)]
+pub(crate) use {
+    mode::{Mode, with_mode},
+    specialize::{Specializer, Variant},
+};

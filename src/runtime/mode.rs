@@ -1,23 +1,17 @@
 //! Whether ops are fused, or run one by one.
 
-use crate::plan::Capabilities;
+use crate::{compiler::Choices, target::Target};
 use std::sync::LazyLock;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Mode {
     Fused,
     Eager,
     /// Fused, with kernels fitted to every size: for the suite, whose loops over sizes would test only general ones.
     Fitted,
-    /// Fused as for a GPU, on whichever device.
+    /// Fused, with whatever this changes.
     #[cfg(test)]
-    GpuShaped,
-    /// The same, as if every size were known to vary.
-    #[cfg(test)]
-    Ragged,
-    /// Fused, as if nothing fitted the device's cache.
-    #[cfg(test)]
-    Uncached,
+    Altered(fn(&mut Target, &mut Choices)),
 }
 
 static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
@@ -48,18 +42,29 @@ impl Mode {
         *FROM_ENVIRONMENT
     }
 
-    pub fn apply(self, capabilities: Capabilities) -> Capabilities {
+    /// Tells it from every other mode.
+    pub fn tag(self) -> u64 {
         match self {
-            Mode::Fused | Mode::Fitted => capabilities,
-            Mode::Eager => Capabilities { fuse: false, ..capabilities },
+            Mode::Fused => 0,
+            Mode::Eager => 1,
+            Mode::Fitted => 2,
             #[cfg(test)]
-            Mode::GpuShaped => {
-                Capabilities { multiprocessors: capabilities.multiprocessors.or(Some(132)), ..capabilities }
-            }
-            #[cfg(test)]
-            Mode::Ragged => Capabilities { ragged: true, unrolled: 1 << 2, ..Mode::GpuShaped.apply(capabilities) },
-            #[cfg(test)]
-            Mode::Uncached => Capabilities { cache_bytes: 1, ..capabilities },
+            Mode::Altered(alter) => alter as usize as u64,
         }
+    }
+
+    pub fn apply(self, #[cfg_attr(not(test), expect(unused_variables))] target: &mut Target, choices: &mut Choices) {
+        match self {
+            Mode::Fused | Mode::Fitted => {}
+            Mode::Eager => choices.eager = true,
+            #[cfg(test)]
+            Mode::Altered(alter) => alter(target, choices),
+        }
+    }
+}
+
+impl PartialEq for Mode {
+    fn eq(&self, other: &Mode) -> bool {
+        self.tag() == other.tag()
     }
 }

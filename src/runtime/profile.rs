@@ -1,7 +1,7 @@
 //! Device time by kernel.
 
 use super::describe::describe;
-use crate::plan::Step;
+use crate::ir::plan::Step;
 use std::{cell::RefCell, cmp::Reverse, fmt, time::Duration};
 
 /// The kernels that ran inside [`profile`]. `Display` is a table, the costliest first.

@@ -7,7 +7,7 @@ use super::trace::Trace;
 use crate::{
     backend::Backend,
     error::Result,
-    plan::{Plan, Site},
+    ir::plan::{Allocation, Plan},
 };
 
 /// Copies may take this many bytes, or a 256th of what the plan moves.
@@ -25,10 +25,10 @@ impl Savepoint {
         let mut inputs = Vec::new();
         for (id, step) in plan.steps.iter().enumerate() {
             let written = step.work.accesses().into_iter().filter(|access| access.1);
-            let overwritten = written.filter_map(|(place, _)| match plan.sites[place.storage] {
-                Site::Input(input) => Some(input),
-                Site::Output(output) | Site::Lodged { output, .. } => plan.outputs[output].donor,
-                Site::Slot(_) | Site::Arena(_) => None,
+            let overwritten = written.filter_map(|(slice, _)| match plan.allocations[slice.buffer] {
+                Allocation::Input(input) => Some(input),
+                Allocation::Output(output) | Allocation::Borrowed { output, .. } => plan.outputs[output].donor,
+                Allocation::Scalar(_) | Allocation::Arena(_) => None,
             });
             let more: Vec<usize> = overwritten.filter(|input| !inputs.contains(input)).collect();
             let Some(left) = room.checked_sub(more.iter().map(|&input| input_bytes(input)).sum()) else {

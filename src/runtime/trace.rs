@@ -11,8 +11,8 @@ use super::{
 use crate::{
     error::{Error, Result},
     graph::{Computed, Node, Op, Value},
+    graph::{Program, Recorded, Source},
     origin::Origin,
-    plan::{Program, Recorded, Source},
 };
 use smallvec::SmallVec;
 use std::{

@@ -2,20 +2,20 @@
 
 use super::*;
 use crate::backend::{
-    codegen::{Target, generate},
+    codegen::{Target as Card, generate},
     cuda::nvrtc,
 };
 use rayon::prelude::*;
 use std::collections::BTreeSet;
 
-pub(super) const H200: Target = Target { multiprocessors: 132, shared_bytes: 223 << 10 };
+pub(super) const CARD: Card = Card { multiprocessors: 132, shared_bytes: 223 << 10 };
 
 pub(super) fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
     let mut sources = BTreeSet::new();
     for plan in plans {
-        for (step, locality) in plan.steps.iter().zip(plan.localities()) {
-            if let Work::Kernel(kernel, members) = &step.work {
-                sources.insert(generate(kernel, members, locality, H200).source);
+        for (step, locality) in plan.steps.iter().zip(crate::compiler::schedule::localities(&plan, 30 << 20)) {
+            if let Work::Kernel(kernel, items) = &step.work {
+                sources.insert(generate(kernel, items, locality, CARD).source);
             }
         }
     }
@@ -70,7 +70,11 @@ fn large_kernels_start_where_the_last_one_ended_and_stream_what_is_not_needed_ne
     let result = centred.matmul(&weight);
     drop(centred);
     let plan = gpu_plan(&[&result]);
-    let large = plan.steps.iter().zip(plan.localities()).filter(|(step, _)| step.bytes >= GPU.cache_bytes);
+    let large = plan
+        .steps
+        .iter()
+        .zip(crate::compiler::schedule::localities(&plan, 30 << 20))
+        .filter(|(step, _)| step.bytes >= 30 << 20);
     let large: Vec<_> = large.map(|(_, locality)| (locality.reversed, locality.streamed.len())).collect();
     // The sums keep the product for the map, which is the last to read it.
     assert_eq!(large, [(false, 0), (true, 0), (false, 1), (false, 0)]);
@@ -130,9 +134,8 @@ fn nvrtc_compiles_each_kind_of_kernel_in_every_dtype() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_kernels_of_random_programs() {
     let plan = |seed: u64| {
-        let cache_bytes = if seed.is_multiple_of(4) { 1 } else { GPU.cache_bytes };
-        let capabilities = Capabilities { ragged: seed % 2 == 1, cache_bytes, ..GPU };
-        crate::plan::Families::new().plan(&super::random_programs::gradients_of(seed), capabilities)
+        let choices = Choices { baseline: (seed % 2 == 1).then(Default::default), ..Choices::default() };
+        compile(&super::random_programs::gradients_of(seed), &H200, &choices)
     };
     compile_all(&sources((0..20).map(plan)), &[90]);
 }

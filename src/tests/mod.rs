@@ -13,19 +13,21 @@ mod replay;
 mod wgsl;
 
 use crate::{
+    backend::cuda_rules::{self as rules, Rules},
+    compiler::{Baseline, Choices, compile},
+    graph::Program,
+    ir::plan::{Plan, Work},
     models::{Gpt2, Gpt2Config},
-    plan::{Capabilities, Plan, Program, Work},
     prelude::*,
+    target::Target,
 };
 
 /// An H200 with cuDNN.
-const GPU: Capabilities = Capabilities {
-    multiprocessors: Some(132),
-    resident_row: 8192,
-    cache_bytes: 30 << 20,
-    half_matmul: true,
-    ..Capabilities::CPU
-};
+const H200: Target = rules::target(132, 227 << 10, 60 << 20, &Rules { cudnn: 91900 });
+
+fn plan_for(program: &Program, target: &Target) -> Plan {
+    compile(program, target, &Choices::default())
+}
 
 /// A computed tensor of this shape, which a plan takes as an input.
 fn input(shape: &[usize]) -> Tensor {
@@ -44,7 +46,7 @@ fn program_of(tensors: &[&Tensor]) -> Program {
 
 /// What a GPU would run for these. Nothing runs, so the sizes can be real ones.
 fn gpu_plan(tensors: &[&Tensor]) -> Plan {
-    Plan::new(&program_of(tensors), GPU)
+    plan_for(&program_of(tensors), &H200)
 }
 
 fn kernels(plan: &Plan) -> usize {
@@ -52,7 +54,7 @@ fn kernels(plan: &Plan) -> usize {
 }
 
 fn training_plan(model: &impl Module, clip: bool, loss_of: impl Fn() -> Tensor) -> Plan {
-    Plan::new(&training_program(model, clip, loss_of), GPU)
+    plan_for(&training_program(model, clip, loss_of), &H200)
 }
 
 /// A training step once the optimizer has its state.

@@ -1,7 +1,7 @@
 //! Kernel counts and memory, with no device.
 
 use super::*;
-use crate::plan::{Domain, Site};
+use crate::ir::{kernel::Domain, plan::Allocation};
 
 fn gpt_mini(layers: usize) -> Plan {
     gpt_plan(Gpt2Config::new().layers(layers).width(384).heads(6).vocab(128), [64, 256], DType::BF16)
@@ -86,7 +86,7 @@ fn small_steps_overlap_and_large_ones_take_turns() {
 #[test]
 fn the_loss_is_ready_before_the_backward_pass() {
     let plan = gpt_mini(2);
-    let early = plan.early_output.expect("the loss is sent ahead");
+    let early = plan.signal.expect("the loss is sent ahead");
     let calls = plan.steps[..early.step].iter().filter(|step| matches!(step.work, Work::Call(_)));
     assert_eq!(calls.count(), 2 * 5 + 1);
 }
@@ -94,8 +94,8 @@ fn the_loss_is_ready_before_the_backward_pass() {
 #[test]
 fn all_updates_are_one_launch_that_overwrites_the_old_state() {
     let plan = gpt_mini(2);
-    let Work::Kernel(kernel, members) = &plan.steps.last().unwrap().work else { panic!("the last step is a call") };
-    assert_eq!((kernel.domain, kernel.stores.len(), members.len()), (Domain::Flat, 3, 28));
+    let Work::Kernel(kernel, items) = &plan.steps.last().unwrap().work else { panic!("the last step is a call") };
+    assert_eq!((kernel.domain, kernel.stores.len(), items.len()), (Domain::Flat, 3, 28));
     assert_eq!(plan.outputs.iter().filter(|output| output.donor.is_some()).count(), 3 * 28);
 }
 
@@ -181,13 +181,13 @@ fn plans_keep_to_a_devices_bindings_and_buffers() {
     let mixed = inputs.chunks(3).map(|x| x[0].lt(&x[1]).if_else(&x[1] * &x[2], &x[0] + &x[2]));
     let products: Vec<Tensor> = mixed.map(|x| x.matmul(&x)).collect();
     let total = inputs.iter().chain(&products).fold(input(&[96]), |total, x| total * x).softmax(-1);
-    let limits = Capabilities { kernel_tensors: 5, buffer_bytes: 100 << 10, ..GPU };
-    let plan = Plan::new(&explain(&[&total]).plans[0].0, limits);
+    let limits = Target { kernel_tensors: 5, binding_bytes: 100 << 10, ..H200 };
+    let plan = plan_for(&program_of(&[&total]), &limits);
 
-    assert!(plan.arena_bytes > 2 * limits.buffer_bytes);
-    for (site, bytes) in plan.sites.iter().zip(&plan.storage_bytes) {
-        if let crate::plan::Site::Arena(start) = site {
-            assert_eq!(start / limits.buffer_bytes, (start + bytes - 1) / limits.buffer_bytes);
+    assert!(plan.arena_bytes > 2 * limits.binding_bytes);
+    for (site, bytes) in plan.allocations.iter().zip(&plan.buffer_sizes) {
+        if let Allocation::Arena(start) = site {
+            assert_eq!(start / limits.binding_bytes, (start + bytes - 1) / limits.binding_bytes);
         }
     }
     for step in &plan.steps {
@@ -203,7 +203,8 @@ fn temporaries_use_the_memory_of_gradients_that_are_yet_to_be_written() {
     model.forward(&input(&[2048, 2048])).square().sum().backward();
     let gradients: Vec<Tensor> = model.parameters().iter().filter_map(Param::grad).collect();
     let plan = gpu_plan(&gradients.iter().collect::<Vec<_>>());
-    let lodged = plan.sites.iter().zip(&plan.storage_bytes).filter(|(site, _)| matches!(site, Site::Lodged { .. }));
+    let lodged =
+        plan.allocations.iter().zip(&plan.buffer_sizes).filter(|(site, _)| matches!(site, Allocation::Borrowed { .. }));
     assert!(lodged.map(|(_, bytes)| bytes).sum::<usize>() >= 16 << 20);
 }
 
@@ -212,7 +213,8 @@ fn an_activation_lies_across_several_smaller_gradients() {
     let model = (0..24).fold(Sequential::new(), |model, _| model.add(Linear::new(1024, 1024).bias(false)).add(Relu));
     let x = input(&[2560, 1024]);
     let plan = training_plan(&model, false, || model.forward(&x).square().sum());
-    let lodged = plan.sites.iter().zip(&plan.storage_bytes).filter(|(site, _)| matches!(site, Site::Lodged { .. }));
+    let lodged =
+        plan.allocations.iter().zip(&plan.buffer_sizes).filter(|(site, _)| matches!(site, Allocation::Borrowed { .. }));
     assert!(lodged.filter(|(_, bytes)| **bytes == 10 << 20).count() >= 6);
 }
 
@@ -223,7 +225,7 @@ fn a_convolution_stem_stores_nothing_wider_or_larger_than_its_activation() {
     let x = input(&[32, 112, 112, 8]);
     let loss = || autocast(DType::BF16, || model.forward(&x.permute((0, 3, 1, 2))).square().sum());
     let plan = training_plan(&model, false, loss);
-    assert_eq!(plan.storage_bytes.iter().max(), Some(&(2 * 32 * 112 * 112 * 64)));
+    assert_eq!(plan.buffer_sizes.iter().max(), Some(&(2 * 32 * 112 * 112 * 64)));
 }
 
 #[test]
@@ -244,7 +246,8 @@ fn a_first_step_on_the_cpu_needs_memory_in_proportion_to_its_batch() {
         let model = Sequential::new().add(stage(1, 32)).add(stage(32, 64));
         model.forward(&Tensor::randn([batch, 1, 28, 28])).square().sum().backward();
         let gradients: Vec<Tensor> = model.parameters().iter().filter_map(Param::grad).collect();
-        Plan::new(&program_of(&gradients.iter().collect::<Vec<_>>()), Capabilities::CPU).arena_bytes / batch
+        plan_for(&program_of(&gradients.iter().collect::<Vec<_>>()), &crate::backend::cpu::rules::TARGET).arena_bytes
+            / batch
     };
     for batch in [640, 1280, 1920] {
         assert!(10 * bytes_per_image(batch) <= 11 * bytes_per_image(128), "{batch}");
@@ -256,9 +259,9 @@ fn large_scatters_on_the_cpu_share_a_launch() {
     let (table, mode) = (input(&[768, 1024]).with_grad(), EmbeddingBagOptions::new().mode(EmbeddingBagMode::Sum));
     let sides = [(); 2].map(|()| embedding_bag(&labels(&[20000, 32]), &table, mode.clone()));
     Tensor::cat(&sides, 1).softmax(1).square().sum().backward();
-    let plan = Plan::new(&program_of(&[&table.grad().unwrap()]), Capabilities::CPU);
+    let plan = plan_for(&program_of(&[&table.grad().unwrap()]), &crate::backend::cpu::rules::TARGET);
     let scatters = plan.steps.iter().filter_map(|step| match &step.work {
-        Work::Kernel(kernel, members) if kernel.scatters() => Some(members.len()),
+        Work::Kernel(kernel, items) if kernel.scatters() => Some(items.len()),
         _ => None,
     });
     assert_eq!(scatters.collect::<Vec<_>>(), [2]);

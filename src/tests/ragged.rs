@@ -1,23 +1,30 @@
 //! How many kernels batches of many lengths compile, with no device.
 
 use super::*;
-use crate::plan::Families;
+use crate::runtime::{Specializer, Variant};
 use std::collections::BTreeSet;
 
 const BATCH: usize = 8;
 
 /// The sources that a back end would compile for a program.
-type Compiler = fn(&mut Families, &Program) -> Vec<String>;
+type Compiler = fn(&mut Specializer, &Program) -> Vec<String>;
+
+fn specialized(specializer: &mut Specializer, program: &Program, target: &Target) -> Plan {
+    let variant = Variant::of(program);
+    let plan = compile(program, target, &Choices { baseline: specializer.baseline(variant), ..Choices::default() });
+    specializer.note(variant, &plan);
+    plan
+}
 
 #[cfg(feature = "cuda")]
-fn cuda(families: &mut Families, program: &Program) -> Vec<String> {
-    super::kernels::sources([families.plan(program, GPU)]).into_iter().collect()
+fn cuda(specializer: &mut Specializer, program: &Program) -> Vec<String> {
+    super::kernels::sources([specialized(specializer, program, &H200)]).into_iter().collect()
 }
 
 #[cfg(feature = "wgpu")]
-fn wgpu(families: &mut Families, program: &Program) -> Vec<String> {
-    use crate::backend::wgpu::{capabilities, dispatches};
-    let plan = families.plan(program, capabilities(super::wgsl::METAL));
+fn wgpu(specializer: &mut Specializer, program: &Program) -> Vec<String> {
+    use crate::backend::wgpu::{dispatches, rules::target};
+    let plan = specialized(specializer, program, &target(super::wgsl::METAL));
     dispatches(&plan, super::wgsl::METAL).unwrap().into_iter().flatten().map(|dispatch| dispatch.source).collect()
 }
 
@@ -33,8 +40,8 @@ fn assert_few_kernels(lengths: impl IntoIterator<Item = usize>, program_of: impl
     fastrand::Rng::with_seed(0).shuffle(&mut programs);
     for (name, compile) in COMPILERS {
         let count = |programs: &[Program]| {
-            let mut families = Families::new();
-            programs.iter().flat_map(|program| compile(&mut families, program)).collect::<BTreeSet<_>>().len()
+            let mut specializer = Specializer::new();
+            programs.iter().flat_map(|program| compile(&mut specializer, program)).collect::<BTreeSet<_>>().len()
         };
         let (all, one) = (count(&programs), count(&[program_of(100)]));
         println!("{name}: {all} kernels, and {one} for one length");
@@ -98,19 +105,19 @@ fn so_does_an_mlp_on_200_sizes_of_batch() {
 }
 
 #[test]
-fn a_size_that_keeps_coming_is_fitted_after_all() {
-    let (mut families, softmax) = (Families::new(), |length| program_of(&[&input(&[BATCH, length]).softmax(1)]));
-    let plans = [40, 60].map(|length| families.plan(&softmax(length), GPU).ragged);
-    assert_eq!(plans.map(|ragged| ragged.is_some()), [false, true]);
-    assert_eq!((1..100).find(|_| families.has_settled(plans[1].unwrap())), Some(32));
-    assert!(families.plan(&softmax(60), GPU).ragged.is_none());
+fn a_size_that_keeps_coming_gets_static_kernels_after_all() {
+    let (mut specializer, softmax) = (Specializer::new(), |length| program_of(&[&input(&[BATCH, length]).softmax(1)]));
+    assert_eq!([40, 60].map(|length| specialized(&mut specializer, &softmax(length), &H200).is_dynamic), [false, true]);
+    assert_eq!((1..100).find(|_| specializer.has_settled(Variant::of(&softmax(60)))), Some(32));
+    assert!(!specialized(&mut specializer, &softmax(60), &H200).is_dynamic);
 }
 
 #[test]
-fn another_model_on_the_same_lines_is_fitted() {
-    let mut families = Families::new();
+fn another_model_on_the_same_lines_gets_static_kernels() {
+    let mut specializer = Specializer::new();
     for width in [16, 24, 32, 40] {
         let (model, x) = (Linear::new(8, width), input(&[BATCH, 8]));
-        assert!(families.plan(&training_program(&model, false, || model.forward(&x).sum()), GPU).ragged.is_none());
+        let program = training_program(&model, false, || model.forward(&x).sum());
+        assert!(!specialized(&mut specializer, &program, &H200).is_dynamic);
     }
 }

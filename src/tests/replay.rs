@@ -1,7 +1,7 @@
 //! What replay must not change. Each loop has matmuls enough to be captured.
 
 use crate::{
-    plan::Site,
+    ir::plan::Allocation,
     prelude::*,
     runtime::{Mode, with_mode},
 };
@@ -34,7 +34,7 @@ fn gradients_that_share_a_block_with_activations_are_right_and_can_be_held() {
     let (total, _gradients) = record(0);
     let plan = &explain(&[&total]).plans[0].1;
     assert!(plan.outputs.iter().any(|output| output.slab_offset.is_some()));
-    assert!(plan.sites.iter().any(|site| matches!(site, Site::Lodged { .. })));
+    assert!(plan.allocations.iter().any(|site| matches!(site, Allocation::Borrowed { .. })));
 
     let results: Vec<(f64, Tensor)> = (1..=4).map(run).collect();
     for step in [1, 3] {

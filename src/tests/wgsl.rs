@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     backend::{
         codegen::wgsl::Dialect,
-        wgpu::{Hardware, capabilities, dispatches, module_of},
+        wgpu::{Hardware, dispatches, module_of, rules::target},
     },
     graph::{Axes, Fold, MapOp, Op, Value},
 };
@@ -20,7 +20,7 @@ const BASELINE: Hardware = Hardware {
     f64: false,
     multiprocessors: 32,
     storage_bindings: 8,
-    buffer_bytes: 128 << 20,
+    binding_bytes: 128 << 20,
     workgroup_bytes: 16 << 10,
 };
 pub(super) const METAL: Hardware = Hardware {
@@ -32,7 +32,7 @@ pub(super) const METAL: Hardware = Hardware {
 const DIRECTX: Hardware = Hardware { dialect: Dialect { subgroup: 32, float_atomics: false }, ..METAL };
 
 fn modules(results: &[Tensor], hardware: Hardware) -> Result<BTreeSet<String>, String> {
-    let plan = Plan::new(&explain(&results.iter().collect::<Vec<_>>()).plans[0].0, capabilities(hardware));
+    let plan = plan_for(&program_of(&results.iter().collect::<Vec<_>>()), &target(hardware));
     Ok(dispatches(&plan, hardware)?.iter().flatten().map(module_of).collect())
 }
 

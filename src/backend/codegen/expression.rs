@@ -2,7 +2,7 @@
 
 use crate::{
     DType::{self, *},
-    graph::MapOp,
+    ir::op::MapOp,
 };
 
 /// The type of a register. That of memory is the dtype's own name.

@@ -11,7 +11,4 @@ mod schedule;
 pub(crate) mod wgsl;
 
 #[cfg(feature = "cuda")]
-pub(crate) use {
-    cuda::{Generated, Target, Word, generate},
-    schedule::RESIDENT_ROW,
-};
+pub(crate) use cuda::{Generated, Target, Word, generate};

@@ -1,6 +1,9 @@
 //! The sizes and strides in a kernel's text: written out, or in a general kernel read from its parameters.
 
-use crate::plan::{Index, Kernel, Reg};
+use crate::ir::{
+    index::{Index, Reg},
+    kernel::Kernel,
+};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 
@@ -24,20 +27,20 @@ pub(super) enum Use {
 }
 
 pub(super) struct Numbers {
-    is_general: bool,
+    is_dynamic: bool,
     places: RefCell<FxHashMap<Use, usize>>,
     list: RefCell<Vec<i64>>,
 }
 
 impl Numbers {
     pub fn new(kernel: &Kernel) -> Numbers {
-        Numbers { is_general: kernel.is_general, places: RefCell::default(), list: RefCell::default() }
+        Numbers { is_dynamic: kernel.is_dynamic(), places: RefCell::default(), list: RefCell::default() }
     }
 
     /// The number's place among the parameters, unless it is to be written out.
     pub fn place(&self, number: i64, what: impl FnOnce() -> Use) -> Option<usize> {
         let mut list = self.list.borrow_mut();
-        (self.is_general && list.len() < MOST).then(|| {
+        (self.is_dynamic && list.len() < MOST).then(|| {
             *self.places.borrow_mut().entry(what()).or_insert_with(|| {
                 list.push(number);
                 list.len() - 1

@@ -1,6 +1,10 @@
 //! How a kernel's domain is dealt out to threads.
 
-use crate::plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member, Var};
+use crate::ir::{
+    index::{Atom, Index, Var},
+    kernel::{Domain, Effect, Instr, Kernel, Uniformity},
+    plan::Item,
+};
 
 /// The longest row that a block keeps in registers.
 pub(crate) const RESIDENT_ROW: usize = 8192;
@@ -30,11 +34,11 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(kernel: &Kernel, members: &[Member]) -> Schedule {
-        let (lanes, wide) = (if kernel.is_general { 1 } else { lanes(kernel) }, needs_64_bits(kernel, members));
+    pub fn new(kernel: &Kernel, items: &[Item]) -> Schedule {
+        let (lanes, wide) = (if kernel.is_dynamic() { 1 } else { lanes(kernel) }, needs_64_bits(kernel, items));
         let flat = Schedule { lanes, unroll: 1, width: BLOCK, height: 1, loops: false, across: false, wide };
-        let Domain::Grid { columns, chunks } = kernel.domain else { return flat };
-        if kernel.is_general {
+        let Domain::Rows { columns, chunks } = kernel.domain else { return flat };
+        if kernel.is_dynamic() {
             let width = match chunks {
                 _ if !kernel.reduces_rows() => WARP,
                 None if columns <= SHORT_ROW => WARP,
@@ -51,11 +55,11 @@ impl Schedule {
             };
             return Schedule { unroll, width, height: (BLOCK / width).max(1), loops: chunks.is_none(), ..flat };
         }
-        let rows: usize = members.iter().map(|member| member.extent).sum();
+        let rows: usize = items.iter().map(|item| item.extent).sum();
         if kernel.reduces_rows() && columns > RESIDENT_ROW {
             let width = if rows * LARGEST_BLOCK < SPARE_THREADS { LARGEST_BLOCK } else { LOOPING_BLOCK };
             let loads = kernel.values.iter().filter(|value| matches!(value.instr, Instr::Load { .. }));
-            let loads = loads.filter(|value| value.class == Class::Element).count().max(1);
+            let loads = loads.filter(|value| value.uniformity == Uniformity::Element).count().max(1);
             return Schedule { unroll: (32 / (lanes * loads)).clamp(1, 8), width, loops: true, ..flat };
         }
         let lanes = lanes.min(1 << columns.trailing_zeros());
@@ -121,19 +125,20 @@ fn lanes(kernel: &Kernel) -> usize {
     if kernel.scatters() {
         return 1;
     }
-    let loads =
-        kernel.values.iter().filter(|value| value.class == Class::Element).filter_map(|value| match &value.instr {
+    let loads = kernel.values.iter().filter(|value| value.uniformity == Uniformity::Element).filter_map(|value| {
+        match &value.instr {
             Instr::Load { argument, address } => {
                 address.in_lanes(2).along_lanes(|_| false).is_some_and(|(_, step)| step == 1).then_some(*argument)
             }
             _ => None,
-        });
+        }
+    });
     let stores = kernel.stores.iter().filter(|store| store.effect == Effect::Element).map(|store| store.argument);
     let widest = loads.chain(stores).map(|argument| kernel.arguments[argument].size()).max();
     widest.map_or(1, |size| (16 / size).min(8))
 }
 
-pub(super) fn needs_64_bits(kernel: &Kernel, members: &[Member]) -> bool {
+pub(super) fn needs_64_bits(kernel: &Kernel, items: &[Item]) -> bool {
     /// Leaves room for the last block's overhang.
     const LIMIT: i64 = (1 << 31) - (1 << 20);
     fn is_large(index: &Index) -> bool {
@@ -146,9 +151,9 @@ pub(super) fn needs_64_bits(kernel: &Kernel, members: &[Member]) -> bool {
         index.constant.abs() + index.terms.iter().map(magnitude).sum::<i64>() > LIMIT
             || index.terms.iter().any(has_large_operand)
     }
-    let columns = if let Domain::Grid { columns, .. } = kernel.domain { columns } else { 1 };
+    let columns = if let Domain::Rows { columns, .. } = kernel.domain { columns } else { 1 };
     let mut indices = kernel.values.iter().filter_map(|value| value.instr.index());
-    members.iter().any(|member| (member.extent * columns) as i64 > LIMIT)
+    items.iter().any(|item| (item.extent * columns) as i64 > LIMIT)
         || indices.any(is_large)
         || kernel.stores.iter().any(|store| is_large(&store.address))
 }

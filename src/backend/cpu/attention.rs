@@ -10,7 +10,7 @@ use super::{
     scratch::{LINE, with_scratch},
     simd::{next_vector, widest},
 };
-use crate::{backend::Bindings, graph::Attention, plan::Call};
+use crate::{backend::Bindings, ir::op::Attention, ir::plan::Call};
 use std::ops::Range;
 
 const BLOCK: usize = 8 * ROWS;

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     backend::Bindings,
-    graph::{Convolution, ConvolutionPart, Window},
-    plan::{Call, Operand},
+    ir::op::{Convolution, ConvolutionPart, Window},
+    ir::plan::{Call, Operand},
 };
 use parking_lot::Mutex;
 use std::{ops::Range, slice};

@@ -4,7 +4,7 @@ use super::{
     element::{self, Runs},
     pointer,
 };
-use crate::{DType, backend::Bindings, layout, plan::Operand};
+use crate::{DType, backend::Bindings, ir::plan::Operand, layout};
 use std::ops::Range;
 
 /// It borrows nothing: whoever reads or writes it vouches for its memory.
@@ -23,7 +23,7 @@ impl Matrix {
     /// The last two dimensions, at this row-major position among the others.
     pub fn of(operand: &Operand, bindings: &Bindings, mut position: usize) -> Matrix {
         let (Operand { shape, strides, dtype, .. }, row) = (operand, operand.shape.len() - 2);
-        let mut start = pointer::<u8>(bindings.address(operand.place));
+        let mut start = pointer::<u8>(bindings.address(operand.slice));
         for dim in (0..row).rev() {
             start = start.wrapping_offset((position % shape[dim] * dtype.size()) as isize * strides[dim] as isize);
             position /= shape[dim];
@@ -34,7 +34,7 @@ impl Matrix {
 
     /// An operand that has no gaps, as rows of this length.
     pub fn flat(operand: &Operand, bindings: &Bindings, columns: usize) -> Matrix {
-        let (start, rows) = (pointer(bindings.address(operand.place)), layout::numel(&operand.shape) / columns);
+        let (start, rows) = (pointer(bindings.address(operand.slice)), layout::numel(&operand.shape) / columns);
         Matrix { start, dtype: operand.dtype, rows, columns, per_row: columns as isize, per_column: 1 }
     }
 

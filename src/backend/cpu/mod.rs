@@ -13,16 +13,21 @@ mod parallel;
 #[cfg(test)]
 mod replay;
 mod rows;
+pub(crate) mod rules;
 mod scratch;
 mod simd;
 #[cfg(test)]
 mod tests;
 
-use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault};
+use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault, Readied};
 use crate::{
     Result,
+    ir::{
+        op::Routine,
+        plan::{Plan, Work},
+    },
     memory::{Address, Allocator},
-    plan::{Capabilities, Plan, Routine, Work},
+    target::Target,
 };
 use fused::Program;
 use std::{
@@ -50,8 +55,8 @@ impl Backend for Cpu {
         format!("CPU with {} threads", rayon::current_num_threads())
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::CPU
+    fn target(&self) -> Target {
+        rules::TARGET
     }
 
     fn allocator(&self) -> Box<dyn Allocator> {
@@ -81,12 +86,16 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>> {
+    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied> {
         let programs = plan.steps.iter().map(|step| match &step.work {
-            Work::Kernel(kernel, members) => Some(Program::new(kernel, members)),
+            Work::Kernel(kernel, items) => Some(Program::new(kernel, items)),
             Work::Call(_) => None,
         });
-        Ok(Box::new(Compiled { plan: plan.clone(), programs: programs.collect(), faults: &self.faults }))
+        Ok(Readied::Executable(Box::new(Compiled {
+            plan: plan.clone(),
+            programs: programs.collect(),
+            faults: &self.faults,
+        })))
     }
 
     fn kernels_compiled(&self) -> u64 {
@@ -125,7 +134,7 @@ impl Executable for Compiled {
 
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
         match (&self.plan.steps[step].work, &self.programs[step]) {
-            (Work::Kernel(_, members), Some(program)) => fused::run(program, members, bindings, self.faults),
+            (Work::Kernel(_, items), Some(program)) => fused::run(program, items, bindings, self.faults),
             (Work::Kernel(..), None) => unreachable!("each kernel has a program"),
             (Work::Call(call), _) => match call.routine {
                 Routine::Matmul { .. } => matmul::run(call, bindings),

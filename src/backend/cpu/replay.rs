@@ -4,7 +4,7 @@ use super::{Compiled, pointer};
 use crate::{
     Result,
     backend::{Bindings, Captured, Executable, Post},
-    plan::Site,
+    ir::plan::Allocation,
 };
 
 pub(super) struct Shuffled {
@@ -15,10 +15,10 @@ pub(super) struct Shuffled {
 impl Shuffled {
     fn poison(&self) {
         let plan = &self.compiled.plan;
-        for (site, &address) in plan.sites.iter().zip(&self.bindings.storages) {
+        for (site, &address) in plan.allocations.iter().zip(&self.bindings.buffers) {
             let bytes = match *site {
-                Site::Arena(0) => plan.arena_bytes,
-                Site::Output(index) => plan.outputs[index].bytes,
+                Allocation::Arena(0) => plan.arena_bytes,
+                Allocation::Output(index) => plan.outputs[index].bytes,
                 _ => 0,
             };
             // SAFETY: the arena and the fresh outputs are this run's to write. The pattern is NaN in every float type.

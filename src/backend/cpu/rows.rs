@@ -1,7 +1,7 @@
 //! Scan and sort, a row at a time.
 
 use super::{parallel, pointer};
-use crate::{DType, backend::Bindings, graph::Fold, plan::Call};
+use crate::{DType, backend::Bindings, ir::op::Fold, ir::plan::Call};
 use std::{convert::identity, slice};
 
 /// A task takes rows until it has about this many elements.
@@ -74,8 +74,8 @@ fn for_each_row<T, R>(call: &Call, bindings: &Bindings, work: impl Fn(&[T], &mut
         for row in task * per_task..rows.min((task + 1) * per_task) {
             // SAFETY: the matrices are row-major and apart, their elements have these sizes, and the row is this task's.
             unsafe {
-                let source = pointer::<T>(bindings.address(input.place)).add(row * len);
-                let target = pointer::<R>(bindings.address(output.place)).add(row * len);
+                let source = pointer::<T>(bindings.address(input.slice)).add(row * len);
+                let target = pointer::<R>(bindings.address(output.slice)).add(row * len);
                 work(slice::from_raw_parts(source, len), slice::from_raw_parts_mut(target, len));
             }
         }

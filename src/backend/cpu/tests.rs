@@ -1,5 +1,5 @@
 use super::simd::{FORCED_WIDTH, Width};
-use crate::{plan::Plan, prelude::*};
+use crate::prelude::*;
 
 fn noise(shape: &[usize], dtype: DType) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(shape.iter().product::<usize>() as u64);
@@ -74,7 +74,7 @@ fn temporaries(shapes: &[&[usize]], dtype: DType, function: impl Fn(&[Tensor]) -
     let output = function(&inputs);
     output.backward_with(&computed(output.shape()));
     let results: Vec<Tensor> = inputs.iter().filter_map(Tensor::grad).chain([output]).collect();
-    let plan = Plan::new(&explain(&results.iter().collect::<Vec<_>>()).plans[0].0, super::Capabilities::CPU);
+    let plan = explain(&results.iter().collect::<Vec<_>>()).plans.swap_remove(0).1;
     plan.arena_bytes as f64 / results.iter().map(|result| result.numel() * dtype.size()).sum::<usize>() as f64
 }
 

@@ -7,9 +7,9 @@ use super::{
 };
 use crate::{
     DType::{self, F32},
-    graph::Attention,
+    ir::op::Attention,
+    ir::plan::{Call, Operand},
     memory::{ALIGNMENT, Address},
-    plan::{Call, Operand},
 };
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t::*, cudnnBackendDescriptorType_t::*,

@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     DType,
+    ir::plan::{Call, Operand},
     layout::gcd,
-    plan::{Call, Operand},
 };
 use cudarc::cublaslt::{
     result::CublasError,
@@ -67,12 +67,12 @@ struct Matrix {
 }
 
 impl Matrix {
-    fn new(Operand { place, shape, strides, dtype }: &Operand) -> Matrix {
+    fn new(Operand { slice, shape, strides, dtype }: &Operand) -> Matrix {
         let (line_stride, row_major) = Operand::leading_dimension(shape, strides).expect("the planner passes matrices");
         let (rows, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
         let (lines, line_length) = if row_major { (rows, columns) } else { (columns, rows) };
         let batch_stride = if shape.len() == 3 && shape[0] > 1 { strides[0] } else { 0 };
-        let alignment = gcd(gcd(256, place.offset as i64), batch_stride * dtype.size() as i64) as u32;
+        let alignment = gcd(gcd(256, slice.offset as i64), batch_stride * dtype.size() as i64) as u32;
         Matrix { dtype: *dtype, line_length, lines, line_stride, batch_stride, row_major, alignment }
     }
 }

@@ -7,9 +7,9 @@ use super::{
 };
 use crate::{
     DType,
-    graph::{Convolution, ConvolutionPart},
+    ir::op::{Convolution, ConvolutionPart},
+    ir::plan::{Call, Operand},
     memory::Address,
-    plan::{Call, Operand},
 };
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t as Name, cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t as Type,

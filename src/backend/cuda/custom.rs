@@ -6,7 +6,7 @@ use super::{
     executable::{CallSite, Prepared},
     rows::{THREADS, grid},
 };
-use crate::{DType, layout, plan::Call};
+use crate::{DType, ir::plan::Call, layout};
 use std::sync::Arc;
 
 struct Custom {

@@ -2,17 +2,20 @@
 
 use super::{
     Cuda,
-    driver::{Context, Function, Graph, Launch, Outcome, Stream},
+    driver::{Context, Failure, Function, Graph, Launch, Outcome, Stream},
     nvrtc,
 };
 use crate::{
     Result,
     backend::{
-        Bindings, Captured, Executable, Post,
+        Bindings, Captured, Executable, Post, Readied,
         codegen::{self, Generated, Target, Word},
     },
+    ir::{
+        op::Routine,
+        plan::{Call, Plan, Refusal, Step, Work},
+    },
     memory::{ALIGNMENT, Address},
-    plan::{Call, Plan, Routine, Work},
 };
 use std::sync::Arc;
 
@@ -42,11 +45,11 @@ pub(super) struct CallSite<'a> {
 
 impl CallSite<'_> {
     pub fn inputs(&self) -> impl Iterator<Item = Address> {
-        self.call.inputs.iter().map(|operand| self.bindings.address(operand.place))
+        self.call.inputs.iter().map(|operand| self.bindings.address(operand.slice))
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = Address> {
-        self.call.outputs.iter().map(|operand| self.bindings.address(operand.place))
+        self.call.outputs.iter().map(|operand| self.bindings.address(operand.slice))
     }
 }
 
@@ -78,42 +81,53 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
     }
 }
 
-impl Compiled {
-    pub fn new(cuda: &'static Cuda, plan: &Arc<Plan>) -> Outcome<Compiled> {
-        let Context { multiprocessors, shared_bytes, .. } = *cuda.context;
-        let target = Target { multiprocessors, shared_bytes: shared_bytes - RESERVED_SHARED_BYTES };
-        let (mut kernels, mut calls) = (Vec::new(), Vec::new());
-        for (step, locality) in plan.steps.iter().zip(plan.localities()) {
-            match &step.work {
-                Work::Kernel(kernel, members) => kernels.push(codegen::generate(kernel, members, locality, target)),
-                Work::Call(call) => calls.push(call),
-            }
+pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>) -> Outcome<Readied> {
+    let Context { multiprocessors, shared_bytes, cache_bytes, .. } = *cuda.context;
+    let target = Target { multiprocessors, shared_bytes: shared_bytes - RESERVED_SHARED_BYTES };
+    let (mut kernels, mut calls) = (Vec::new(), Vec::new());
+    for (step, locality) in plan.steps.iter().zip(crate::compiler::schedule::localities(plan, cache_bytes / 2)) {
+        match &step.work {
+            Work::Kernel(kernel, items) => kernels.push(codegen::generate(kernel, items, locality, target)),
+            Work::Call(call) => calls.push(call),
         }
-        let post = plan.early_output.map(|_| nvrtc::POST.text);
-        let sources: Vec<&str> = kernels.iter().map(|kernel| kernel.source.as_str()).chain(post).collect();
-        let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Outcome<Vec<_>>>();
-        let (mut functions, calls) = cuda.kernels.load(&sources, prepare_all)?;
-        let post = post.and_then(|_| functions.pop());
-        functions.iter().zip(&kernels).try_for_each(|(function, kernel)| function.allow_shared(kernel.shared_bytes))?;
-
-        let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
-        let mut kernels = functions
-            .into_iter()
-            .zip(kernels)
-            .map(|(function, kernel)| Launcher::Kernel(function, Generated { source: String::new(), ..kernel }));
-        let mut calls = calls?.into_iter().map(|call| {
-            let bytes = call.workspace_bytes().next_multiple_of(ALIGNMENT);
-            turn += 1;
-            let workspace = if bytes <= SMALL_WORKSPACE_BYTES { turn % SMALL_WORKSPACES } else { SMALL_WORKSPACES };
-            workspace_bytes[workspace] = workspace_bytes[workspace].max(bytes);
-            Launcher::Call(call, (bytes > 0).then_some(workspace))
-        });
-        let next =
-            |step: &crate::plan::Step| if let Work::Kernel(..) = step.work { kernels.next() } else { calls.next() };
-        let launchers = plan.steps.iter().filter_map(next).collect();
-        Ok(Compiled { cuda, plan: plan.clone(), launchers, post, workspace_bytes })
     }
+    let post = plan.signal.map(|_| nvrtc::POST.text);
+    let sources: Vec<&str> = kernels.iter().map(|kernel| kernel.source.as_str()).chain(post).collect();
+    let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Vec<_>>();
+    let (mut functions, prepared) = cuda.kernels.load(&sources, prepare_all)?;
+    let refusals: Vec<Refusal> =
+        calls.iter().zip(&prepared).filter_map(|(call, outcome)| refusal(call, outcome.as_ref().err()?)).collect();
+    if !refusals.is_empty() {
+        return Ok(Readied::Refused(refusals));
+    }
+    let calls = prepared.into_iter().collect::<Outcome<Vec<_>>>();
+    let post = post.and_then(|_| functions.pop());
+    functions.iter().zip(&kernels).try_for_each(|(function, kernel)| function.allow_shared(kernel.shared_bytes))?;
 
+    let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
+    let mut kernels = functions
+        .into_iter()
+        .zip(kernels)
+        .map(|(function, kernel)| Launcher::Kernel(function, Generated { source: String::new(), ..kernel }));
+    let mut calls = calls?.into_iter().map(|call| {
+        let bytes = call.workspace_bytes().next_multiple_of(ALIGNMENT);
+        turn += 1;
+        let workspace = if bytes <= SMALL_WORKSPACE_BYTES { turn % SMALL_WORKSPACES } else { SMALL_WORKSPACES };
+        workspace_bytes[workspace] = workspace_bytes[workspace].max(bytes);
+        Launcher::Call(call, (bytes > 0).then_some(workspace))
+    });
+    let next = |step: &Step| if let Work::Kernel(..) = step.work { kernels.next() } else { calls.next() };
+    let launchers = plan.steps.iter().filter_map(next).collect();
+    Ok(Readied::Executable(Box::new(Compiled { cuda, plan: plan.clone(), launchers, post, workspace_bytes })))
+}
+
+/// Unless it is one of the crate's own kernels that failed.
+fn refusal(call: &Call, Failure(reason): &Failure) -> Option<Refusal> {
+    let is_own = matches!(call.routine, Routine::Scan(_) | Routine::Argsort { .. } | Routine::Custom(_));
+    (!is_own).then(|| Refusal { call: call.signature(), reason: reason.clone() })
+}
+
+impl Compiled {
     fn site<'a>(&'a self, step: usize, workspace: Option<usize>, bindings: &'a Bindings) -> CallSite<'a> {
         let Work::Call(call) = &self.plan.steps[step].work else { unreachable!("each launcher is made from its step") };
         let offset: usize = self.workspace_bytes[..workspace.unwrap_or(0)].iter().sum();
@@ -141,10 +155,10 @@ impl Compiled {
     fn record_chain(&self, stream: Stream, bindings: &Bindings) -> Outcome {
         for index in 0..self.launchers.len() {
             self.launch_on(stream, index, bindings, stream.follows_kernels()?)?;
-            if let Some((early, post)) = self.plan.early_output.zip(self.post.as_ref())
+            if let Some((early, post)) = self.plan.signal.zip(self.post.as_ref())
                 && early.step == index
             {
-                post.launch(stream, [1, 1], 1, &mut [bindings.address(early.place), self.cuda.mailbox.address()])?;
+                post.launch(stream, [1, 1], 1, &mut [bindings.address(early.slice), self.cuda.mailbox.address()])?;
             }
         }
         Ok(())

@@ -15,6 +15,7 @@ mod nccl;
 pub(crate) mod nvrtc;
 mod rendezvous;
 mod rows;
+pub(crate) mod rules;
 mod search;
 mod transfer;
 mod watchdog;
@@ -22,14 +23,14 @@ mod watchdog;
 pub(super) use libraries::has_gpu;
 
 use super::{
-    Backend, Executable, FAULT_ENTRIES, Fault, Post,
-    codegen::RESIDENT_ROW,
+    Backend, FAULT_ENTRIES, Fault, Post, Readied,
     collective::{Communicator, Rendezvous},
 };
 use crate::{
     Device, Error, Result,
+    ir::plan::Plan,
     memory::{Address, Allocator},
-    plan::{Capabilities, Plan},
+    target::Target,
 };
 use driver::{Context, Event, Failure};
 use parking_lot::Mutex;
@@ -50,6 +51,7 @@ pub(super) struct Cuda {
     kernels: nvrtc::Kernels,
     blas: blas::Blas,
     cudnn: Option<cudnn::Cudnn>,
+    rules: &'static rules::Rules,
     attention: attention::Plans,
     convolution: convolution::Plans,
     staging: Mutex<transfer::Staging>,
@@ -75,12 +77,15 @@ impl Cuda {
             let context: &'static Context = Box::leak(Box::new(Context::new(ordinal)?));
             libraries::require_toolkit()?;
             let table = context.pinned(FAULT_ENTRIES * size_of::<Fault>())?;
+            let cudnn = cudnn::Cudnn::find();
+            let version = cudnn.as_ref().filter(|_| context.architecture >= 80).map_or(0, |cudnn| cudnn.version);
             Ok(Cuda {
                 device,
                 context,
                 kernels: nvrtc::Kernels::new(context)?,
                 blas: blas::Blas::new(),
-                cudnn: cudnn::Cudnn::find(),
+                cudnn,
+                rules: Box::leak(Box::new(rules::Rules { cudnn: version })),
                 attention: attention::Plans::default(),
                 convolution: convolution::Plans::default(),
                 staging: Mutex::new(transfer::Staging::new(context)),
@@ -109,21 +114,9 @@ impl Backend for Cuda {
         self.context.name.clone()
     }
 
-    fn capabilities(&self) -> Capabilities {
-        let Context { architecture, multiprocessors, cache_bytes, .. } = *self.context;
-        let cudnn = self.cudnn.as_ref().filter(|_| architecture >= 80).map_or(0, |cudnn| cudnn.version);
-        Capabilities {
-            multiprocessors: Some(multiprocessors),
-            resident_row: RESIDENT_ROW,
-            // A large GPU's cache has two halves, and what is read through both is kept in both.
-            cache_bytes: cache_bytes / 2,
-            half_matmul: true,
-            // The oldest that the graphs have run on. Earlier ones need other masks, and sums that start at zero.
-            attention: cudnn >= 91400,
-            ragged_attention_grad: cudnn > 91500,
-            convolution: cudnn > 0,
-            ..Capabilities::CPU
-        }
+    fn target(&self) -> Target {
+        let Context { multiprocessors, shared_bytes, cache_bytes, .. } = *self.context;
+        rules::target(multiprocessors, shared_bytes, cache_bytes, self.rules)
     }
 
     fn allocator(&self) -> Box<dyn Allocator> {
@@ -150,8 +143,8 @@ impl Backend for Cuda {
         self.call(|| transfer::copy(self.context, from, to, bytes))
     }
 
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>> {
-        self.call(|| Ok(Box::new(executable::Compiled::new(self, plan)?) as _))
+    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied> {
+        self.call(|| executable::ready(self, plan))
     }
 
     fn kernels_compiled(&self) -> u64 {

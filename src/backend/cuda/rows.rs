@@ -6,7 +6,7 @@ use super::{
     executable::{CallSite, Prepared},
     nvrtc::{MERGE, SCAN, SORT},
 };
-use crate::{DType, graph::Fold, plan::Call};
+use crate::{DType, ir::op::Fold, ir::plan::Call};
 use std::sync::Arc;
 
 pub(super) const THREADS: u32 = 256;

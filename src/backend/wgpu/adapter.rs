@@ -66,7 +66,7 @@ pub(crate) struct Hardware {
     pub multiprocessors: usize,
     pub storage_bindings: usize,
     /// The most that one binding can hold.
-    pub buffer_bytes: usize,
+    pub binding_bytes: usize,
     pub workgroup_bytes: usize,
 }
 
@@ -92,7 +92,7 @@ impl Gpu {
         } else {
             (offered & if offered.contains(F64) { OPTIONAL | F64 } else { OPTIONAL }, adapter.limits())
         };
-        let buffer_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LONGEST_BUFFER);
+        let binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LONGEST_BUFFER);
         let hardware = Hardware {
             dialect: Dialect {
                 subgroup: if features.contains(Features::SUBGROUP) { info.subgroup_min_size as usize } else { 1 },
@@ -104,7 +104,7 @@ impl Gpu {
             storage_bindings: (limits.max_storage_buffers_per_shader_stage)
                 .min(limits.max_buffers_and_acceleration_structures_per_shader_stage.saturating_sub(2))
                 as usize,
-            buffer_bytes: buffer_bytes as usize / ALIGNMENT * ALIGNMENT,
+            binding_bytes: binding_bytes as usize / ALIGNMENT * ALIGNMENT,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
         };
         let baseline = Limits::defaults();

@@ -33,7 +33,7 @@ impl Buffers {
 
 fn create(gpu: &Gpu, bytes: usize) -> Option<Vec<wgpu::Buffer>> {
     let (longest, usage) =
-        (gpu.hardware.buffer_bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST);
+        (gpu.hardware.binding_bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST);
     (0..bytes).step_by(longest).map(|start| gpu.buffer(longest.min(bytes - start), usage).ok()).collect()
 }
 
@@ -56,7 +56,7 @@ impl Allocator for &'static Buffers {
         // A buffer's memory goes back at once only if no work still uses it. A failure shows at the next call.
         let _ = self.stream.wait();
         let mut table = self.table.write();
-        for start in (address..address + bytes as Address).step_by(self.stream.gpu.hardware.buffer_bytes) {
+        for start in (address..address + bytes as Address).step_by(self.stream.gpu.hardware.binding_bytes) {
             // Dropping it would leave the memory to any bind group that is still cached.
             table.by_start.remove(&start).inspect(|buffer| buffer.destroy());
         }

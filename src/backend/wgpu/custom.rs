@@ -7,8 +7,8 @@ use crate::{
         expression::{cast, from_bits, register, to_bits},
         memory::{self, Access},
     },
+    ir::plan::{Call, Operand},
     layout::{self, MAX_RANK},
-    plan::{Call, Operand},
 };
 use std::fmt::Write;
 

@@ -4,8 +4,8 @@ use super::{Wgpu, pipelines::Pipeline, steps, stream::Launch};
 use crate::{
     Result,
     backend::{Bindings, Captured, Executable, Post, codegen::wgsl::Buffer},
+    ir::plan::{Allocation, Plan},
     memory::{ALIGNMENT, Address},
-    plan::{Plan, Site},
 };
 use parking_lot::Mutex;
 use std::{num::NonZero, ops::Range, sync::Arc};
@@ -56,10 +56,12 @@ impl Compiled {
     /// The address and the bytes of a buffer, unless it is the table of faults.
     fn span(&self, buffer: Buffer, bindings: &Bindings) -> Option<(Address, usize)> {
         match buffer {
-            Buffer::Storage(storage) => Some((bindings.storages[storage], self.plan.storage_bytes[storage])),
+            Buffer::Storage(storage) => Some((bindings.buffers[storage], self.plan.buffer_sizes[storage])),
             Buffer::SlotsUpTo(storage) => {
-                let Site::Slot(last) = self.plan.sites[storage] else { unreachable!("the storage is a slot") };
-                Some((bindings.storages[storage] - 8 * last as Address, 8 * (last + 1)))
+                let Allocation::Scalar(last) = self.plan.allocations[storage] else {
+                    unreachable!("the storage is a slot")
+                };
+                Some((bindings.buffers[storage] - 8 * last as Address, 8 * (last + 1)))
             }
             Buffer::Scratch(bytes) => Some((bindings.scratch, bytes)),
             Buffer::Faults => None,

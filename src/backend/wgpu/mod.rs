@@ -7,23 +7,22 @@ mod executable;
 mod pipelines;
 mod product;
 mod rows;
+pub(crate) mod rules;
 mod steps;
 mod stream;
 mod tally;
 mod tiling;
 
-pub(crate) use adapter::{Hardware, has_hardware};
+pub(crate) use adapter::has_hardware;
 #[cfg(test)]
-pub(crate) use {pipelines::module_of, steps::dispatches};
+pub(crate) use {adapter::Hardware, pipelines::module_of, steps::dispatches};
 
-use super::{
-    Backend, Executable, Fault,
-    codegen::wgsl::{OWN_BINDINGS, RESIDENT_ROW},
-};
+use super::{Backend, Fault, Readied};
 use crate::{
     Device, Error, Result,
+    ir::plan::Plan,
     memory::{Address, Allocator},
-    plan::{Capabilities, Plan},
+    target::Target,
 };
 use adapter::Gpu;
 use buffers::Buffers;
@@ -39,19 +38,6 @@ pub(super) struct Wgpu {
     stream: &'static Stream,
     buffers: &'static Buffers,
     pipelines: Pipelines,
-}
-
-pub(crate) fn capabilities(hardware: Hardware) -> Capabilities {
-    Capabilities {
-        multiprocessors: Some(hardware.multiprocessors),
-        resident_row: RESIDENT_ROW,
-        kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,
-        buffer_bytes: hardware.buffer_bytes,
-        f64: hardware.f64,
-        attention: false,
-        ragged_attention_grad: false,
-        ..Capabilities::CPU
-    }
 }
 
 impl Wgpu {
@@ -80,8 +66,8 @@ impl Backend for Wgpu {
         self.stream.gpu.name.clone()
     }
 
-    fn capabilities(&self) -> Capabilities {
-        capabilities(self.stream.gpu.hardware)
+    fn target(&self) -> Target {
+        rules::target(self.stream.gpu.hardware)
     }
 
     fn allocator(&self) -> Box<dyn Allocator> {
@@ -112,8 +98,8 @@ impl Backend for Wgpu {
         Ok(())
     }
 
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(self.named(executable::Compiled::new(self, plan))?))
+    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied> {
+        Ok(Readied::Executable(Box::new(self.named(executable::Compiled::new(self, plan))?)))
     }
 
     fn kernels_compiled(&self) -> u64 {
@@ -158,7 +144,7 @@ mod tests {
     #[test]
     fn a_block_can_be_longer_than_a_binding_but_a_tensor_cannot() {
         let Some(wgpu) = adapter() else { return };
-        let longest = wgpu.capabilities().buffer_bytes;
+        let longest = wgpu.target().binding_bytes;
         let (address, mut read) = (wgpu.allocator().allocate(longest + 256).unwrap(), [0; 3]);
         wgpu.upload(&[1, 2, 3], address + longest as Address).unwrap();
         wgpu.download(address + longest as Address, &mut read).unwrap();

@@ -7,8 +7,8 @@ use super::{
 };
 use crate::{
     backend::codegen::wgsl::{Buffer, Dispatch, THREADS},
-    graph::{Convolution, ConvolutionPart},
-    plan::{Call, Operand},
+    ir::op::{Convolution, ConvolutionPart},
+    ir::plan::{Call, Operand},
 };
 use bytemuck::{Pod, Zeroable};
 

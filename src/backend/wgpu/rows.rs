@@ -6,8 +6,8 @@ use crate::{
         Buffer, Dispatch, THREADS,
         expression::{bits_type, register},
     },
-    graph::Fold,
-    plan::{Call, Operand},
+    ir::op::Fold,
+    ir::plan::{Call, Operand},
 };
 use bytemuck::{Pod, Zeroable};
 

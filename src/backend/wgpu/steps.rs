@@ -4,7 +4,10 @@ use super::{adapter::Hardware, custom, product, rows};
 use crate::{
     DType,
     backend::codegen::wgsl::{self, Buffer, Dispatch},
-    plan::{Operand, Plan, Routine, Step, Work},
+    ir::{
+        op::Routine,
+        plan::{Operand, Plan, Step, Work},
+    },
 };
 
 /// The dispatches of each step.
@@ -19,7 +22,7 @@ pub(crate) fn dispatches(plan: &Plan, hardware: Hardware) -> Result<Vec<Vec<Disp
 }
 
 pub(super) fn require_room(bytes: usize, hardware: Hardware) -> Result<(), String> {
-    match hardware.buffer_bytes {
+    match hardware.binding_bytes {
         most if bytes > most => Err(format!(
             "a tensor of {bytes} bytes is larger than the {most} bytes that this adapter can bind. Split it"
         )),
@@ -35,10 +38,10 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
     if has_f64 && !hardware.f64 {
         return Err("this adapter has no f64. Cast to f32 with `to_dtype` before moving to it".to_owned());
     }
-    step.work.accesses().iter().try_for_each(|(place, _)| require_room(plan.storage_bytes[place.storage], hardware))?;
+    step.work.accesses().iter().try_for_each(|(slice, _)| require_room(plan.buffer_sizes[slice.buffer], hardware))?;
     let dispatches = match &step.work {
-        Work::Kernel(kernel, members) => {
-            let generated = members.iter().map(|member| wgsl::generate(kernel, member, &plan.sites, hardware.dialect));
+        Work::Kernel(kernel, items) => {
+            let generated = items.iter().map(|item| wgsl::generate(kernel, item, &plan.allocations, hardware.dialect));
             let generated: Option<Vec<_>> = generated.collect();
             generated
                 .ok_or("wgpu counts elements in 32 bits, and this op has about 2^31 or more")?
@@ -47,14 +50,14 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
                 .collect()
         }
         Work::Call(call) => match call.routine {
-            Routine::Matmul { .. } => product::matmul(call, hardware, plan.ragged.is_some()),
+            Routine::Matmul { .. } => product::matmul(call, hardware, plan.is_dynamic),
             Routine::Convolution(convolution, part) => {
-                product::convolution(call, convolution, part, hardware, plan.ragged.is_some())
+                product::convolution(call, convolution, part, hardware, plan.is_dynamic)
             }
             Routine::Scan(fold) => vec![rows::scan(call, fold)],
             Routine::Argsort { descending } => rows::argsort(call, descending),
             Routine::Custom(source) => vec![custom::dispatch(call, source)],
-            Routine::Attention(_) | Routine::AttentionGrad(_) => unreachable!("the capabilities offer no attention"),
+            Routine::Attention(_) | Routine::AttentionGrad(_) => unreachable!("the rules accept no attention"),
         },
     };
     let (most, needed) = (hardware.storage_bindings, dispatches.iter().map(|dispatch| dispatch.buffers.len()).max());
@@ -68,12 +71,12 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
 
 /// The buffer that holds an operand.
 pub(super) fn buffer(operand: &Operand) -> Buffer {
-    Buffer::Storage(operand.place.storage)
+    Buffer::Storage(operand.slice.buffer)
 }
 
 /// The operand's first element in that buffer.
 pub(super) fn start(operand: &Operand) -> u32 {
-    (operand.place.offset / operand.dtype.size()) as u32
+    (operand.slice.offset / operand.dtype.size()) as u32
 }
 
 /// A dispatch of a hand-written kernel, whose source is these pieces.

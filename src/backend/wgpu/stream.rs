@@ -139,7 +139,7 @@ impl Stream {
     pub fn download(&self, from: (wgpu::Buffer, u64), into: &mut [u8]) -> Outcome {
         let words = into.len().next_multiple_of(4);
         // At the limit of a buffer's size, the receipt has no room beside the data.
-        if words + tally::RECEIPT_BYTES > self.gpu.hardware.buffer_bytes {
+        if words + tally::RECEIPT_BYTES > self.gpu.hardware.binding_bytes {
             let (first, second) = into.split_at_mut(words / 8 * 4);
             self.download(from.clone(), first)?;
             return self.download((from.0, from.1 + first.len() as u64), second);

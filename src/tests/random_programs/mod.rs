@@ -79,7 +79,7 @@ fn difference(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Option<String> {
 }
 
 #[cfg(feature = "cuda")]
-pub(super) fn gradients_of(seed: u64) -> crate::plan::Program {
+pub(super) fn gradients_of(seed: u64) -> crate::graph::Program {
     let program::Run { parameters, loss, .. } = generate::Generator::forward(seed).run;
     loss.backward();
     let results: Vec<Tensor> = parameters.iter().filter_map(Param::grad).chain([loss]).collect();
@@ -94,18 +94,23 @@ fn fused_programs_agree_with_eager_ones() {
 
 #[test]
 fn plans_made_for_a_gpu_agree_with_eager_ones_on_the_cpu() {
-    Subject::new(Mode::GpuShaped, Device::Cpu).check(1000..1100);
+    Subject::new(Mode::Altered(|target, _| *target = super::H200), Device::Cpu).check(1000..1100);
 }
 
 #[test]
-fn general_kernels_agree_with_eager_ones() {
-    Subject::new(Mode::Ragged, Device::best()).check(3000..3012);
+fn dynamic_kernels_agree_with_eager_ones() {
+    let dynamic = Mode::Altered(|_, choices| {
+        choices.baseline = Some(super::Baseline { unrolled: 1 << 2, ..Default::default() }.into())
+    });
+    Subject::new(dynamic, Device::best()).check(3000..3012);
 }
 
 #[test]
 fn kernels_that_outgrow_the_cache_agree_with_eager_ones() {
     let device = Device::best();
-    Subject::new(Mode::Uncached, device).check(4000..if matches!(device, Device::Cuda(_)) { 4016 } else { 4001 });
+    let uncached =
+        Mode::Altered(|target, _| target.gpu.iter_mut().for_each(|gpu| gpu.cache_bytes = gpu.cache_bytes.and(Some(1))));
+    Subject::new(uncached, device).check(4000..if matches!(device, Device::Cuda(_)) { 4016 } else { 4001 });
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! The body of a kernel over rows and columns.
 
 use super::{Printer, Schedule, folder, identity, register};
-use crate::plan::{Class, Domain, Effect, Instr, Pass, Reg, Store, Var};
+use crate::ir::{
+    index::{Reg, Var},
+    kernel::{Domain, Effect, Instr, Phase, Store, Uniformity},
+};
 
 /// A block that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
 const PREFETCHED_ROUNDS: usize = 2;
@@ -20,12 +23,13 @@ pub(super) struct Kept {
 impl Printer<'_> {
     /// Chooses the loads to keep, and gives their bytes. The rows of all the running blocks would overflow L2.
     pub(super) fn keep_rows(&mut self, columns: usize, room: usize) -> usize {
-        let (passes, mut used) = (self.kernel.passes(false), 0);
+        let (passes, mut used) = (self.kernel.phases(false), 0);
         for (reg, value) in self.kernel.values.iter().enumerate() {
             let Instr::Load { argument, address } = &value.instr else { continue };
             let bytes = (columns * self.kernel.arguments[*argument].size()).next_multiple_of(16);
             let repeats = passes.iter().filter(|pass| pass.elements.contains(&reg)).count() > 1;
-            let is_vector = value.class == Class::Element && self.vector_address(*argument, address).is_some();
+            let is_vector =
+                value.uniformity == Uniformity::Element && self.vector_address(*argument, address).is_some();
             if repeats && is_vector && address.uses(Var::Row) && used + bytes <= room {
                 self.kept.push(Kept { reg, offset: used, is_filled: false });
                 used += bytes;
@@ -38,9 +42,9 @@ impl Printer<'_> {
     pub(super) fn wait_for_earlier_kernels(&mut self) {
         let Schedule { lanes, width, height, loops, across, .. } = self.schedule;
         emit!(self, "let_next_kernel_launch();");
-        if let Domain::Grid { columns, chunks: None } = self.kernel.domain
+        if let Domain::Rows { columns, chunks: None } = self.kernel.domain
             && !(loops || across)
-            && self.members.iter().map(|member| member.extent * columns).sum::<usize>() <= PREFETCHED_ELEMENTS
+            && self.items.iter().map(|item| item.extent * columns).sum::<usize>() <= PREFETCHED_ELEMENTS
         {
             let row = format!("block * {height} + threadIdx.x / {width}");
             self.prefetch(&row, &format!("(I)threadIdx.x % {width}"), Some(columns / lanes));
@@ -51,7 +55,7 @@ impl Printer<'_> {
     /// How many rows a thread loads at once as it walks down a tile. No load can pass a store, which may overwrite it.
     pub(super) fn rows_in_flight(&self) -> usize {
         let kernel = self.kernel;
-        if kernel.reduces_rows() || kernel.stores.iter().any(|store| !matches!(store.effect, Effect::Partial(_))) {
+        if kernel.reduces_rows() || kernel.stores.iter().any(|store| !matches!(store.effect, Effect::SplitReduce(_))) {
             return 1;
         }
         let loads = kernel.values.iter().filter_map(|value| match &value.instr {
@@ -63,14 +67,14 @@ impl Printer<'_> {
     }
 
     /// Takes the values that are the same in every row out of the pass, and computes them now.
-    fn hoist_columns(&mut self, pass: &mut Pass, limit: Option<usize>) {
+    fn hoist_columns(&mut self, pass: &mut Phase, limit: Option<usize>) {
         let mut by_row: Vec<bool> = Vec::new();
         for value in &self.kernel.values {
             let by_index = value.instr.index().is_some_and(|index| index.uses(Var::Row));
             by_row.push(by_index || value.instr.operands().into_iter().any(|operand| by_row[operand]));
         }
         let elements = pass.elements.extract_if(.., |reg| !by_row[*reg]).collect();
-        let hoisted = Pass { elements, ..Pass::default() };
+        let hoisted = Phase { elements, ..Phase::default() };
         self.declare(&hoisted.elements);
         self.sweep(&hoisted, false, "first", limit);
     }
@@ -78,14 +82,13 @@ impl Printer<'_> {
     pub(super) fn grid(&mut self, columns: usize, has_partials: bool) {
         let (kernel, Schedule { lanes, unroll, width, height, loops, across, .. }) = (self.kernel, self.schedule);
         let (vectors, is_tiled) = (columns / lanes, !kernel.reduces_rows());
-        let mut limit = (kernel.is_general || vectors % (width * unroll) != 0).then_some(vectors);
+        let mut limit = (kernel.is_dynamic() || vectors % (width * unroll) != 0).then_some(vectors);
         let (all_vectors, all_columns) = (self.columns(vectors), self.columns(columns));
-        let mut passes = kernel.passes(!loops);
+        let mut passes = kernel.phases(!loops);
         let partials = || {
-            kernel
-                .stores
-                .iter()
-                .filter_map(|store| if let Effect::Partial(fold) = store.effect { Some((store, fold)) } else { None })
+            kernel.stores.iter().filter_map(|store| {
+                if let Effect::SplitReduce(fold) = store.effect { Some((store, fold)) } else { None }
+            })
         };
         match across {
             true => emit!(self, "const I x = threadIdx.x / {height}, y = threadIdx.x % {height};"),
@@ -181,7 +184,7 @@ impl Printer<'_> {
     }
 
     /// The columns after the last whole vector, one to a thread.
-    fn sweep_remainder(&mut self, pass: &Pass, stores: bool, columns: usize) {
+    fn sweep_remainder(&mut self, pass: &Phase, stores: bool, columns: usize) {
         let whole = self.schedule;
         let remainder = columns % whole.lanes;
         if remainder > 0 {
@@ -200,7 +203,7 @@ impl Printer<'_> {
     fn prefetch(&mut self, row: &str, first: &str, limit: Option<usize>) {
         emit!(self, "if (const I row = {row}; (U)row < (U)extent) {{");
         self.open_vectors(first, limit);
-        for value in self.kernel.values.iter().filter(|value| value.class == Class::Element) {
+        for value in self.kernel.values.iter().filter(|value| value.uniformity == Uniformity::Element) {
             if let Instr::Load { argument, address } = &value.instr
                 && address.uses(Var::Row)
                 && address.regs().is_empty()

@@ -1,7 +1,7 @@
 //! Prints a kernel as CUDA C.
 //!
 //! Sizes that the body does not need, and all addresses, are parameters. So one cubin serves many tensors, and a launch
-//! serves several: each block finds its member in a table.
+//! serves several: each block finds its item in a table.
 
 use super::{
     expression::{self, register},
@@ -10,8 +10,13 @@ use super::{
 };
 use crate::{
     DType,
-    graph::{Fold, MapOp},
-    plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Locality, Member, Pass, Place, Reg, Store, Var},
+    compiler::schedule::Locality,
+    ir::op::{Fold, MapOp},
+    ir::{
+        index::{Atom, Index, Reg, Var},
+        kernel::{Domain, Effect, Instr, Kernel, Phase, Store, Uniformity},
+        plan::{Item, Slice},
+    },
 };
 use grid::Kept;
 use std::fmt::Write;
@@ -37,7 +42,7 @@ pub(crate) struct Generated {
 #[derive(Clone, Copy)]
 pub(crate) enum Word {
     Number(usize),
-    Address(Place),
+    Address(Slice),
     /// The address of the device's table of faults.
     Faults,
 }
@@ -55,7 +60,7 @@ mod tables;
 
 struct Printer<'a> {
     kernel: &'a Kernel,
-    members: &'a [Member],
+    items: &'a [Item],
     schedule: Schedule,
     tiling: Option<Tiling>,
     locality: Locality,
@@ -67,8 +72,8 @@ struct Printer<'a> {
     depth: usize,
 }
 
-pub(crate) fn generate(kernel: &Kernel, members: &[Member], mut locality: Locality, target: Target) -> Generated {
-    let (mut schedule, tiling) = (Schedule::new(kernel, members), Tiling::choose(kernel, members, target));
+pub(crate) fn generate(kernel: &Kernel, items: &[Item], mut locality: Locality, target: Target) -> Generated {
+    let (mut schedule, tiling) = (Schedule::new(kernel, items), Tiling::choose(kernel, items, target));
     if let Some(Tiling::Add { lanes, table, .. }) = tiling {
         let (unroll, width) = (ADDED_COLUMNS, table.tile / ADDED_COLUMNS);
         schedule = Schedule { lanes, unroll, width, height: ADDING_THREADS / width, ..schedule };
@@ -78,11 +83,11 @@ pub(crate) fn generate(kernel: &Kernel, members: &[Member], mut locality: Locali
     locality.streamed.retain(|_| tiling.is_none() && !schedule.loops);
     let (kept, differs, text) = (Vec::new(), Vec::new(), String::new());
     let numbers = Numbers::new(kernel);
-    let mut printer = Printer { kernel, members, schedule, tiling, locality, kept, differs, numbers, text, depth: 1 };
+    let mut printer = Printer { kernel, items, schedule, tiling, locality, kept, differs, numbers, text, depth: 1 };
     printer.set_lanes(schedule.lanes);
     let shared_bytes = match (kernel.domain, tiling) {
         (_, Some(Tiling::Add { table, .. })) => 4 * table.rows * table.tile,
-        (Domain::Grid { columns, .. }, _) if schedule.loops => printer.keep_rows(columns, target.shared_bytes / 2),
+        (Domain::Rows { columns, .. }, _) if schedule.loops => printer.keep_rows(columns, target.shared_bytes / 2),
         _ => 0,
     };
     let (mut words, blocks) = printer.parameters();
@@ -92,7 +97,7 @@ pub(crate) fn generate(kernel: &Kernel, members: &[Member], mut locality: Locali
         (_, Some(Tiling::Gather(table))) => printer.gather_by_tiles(table),
         (_, Some(Tiling::Add { table, chunks, .. })) => printer.add_by_tiles(table, chunks),
         (Domain::Flat, None) => printer.flat(),
-        (Domain::Grid { columns, chunks }, None) => printer.grid(columns, chunks.is_some()),
+        (Domain::Rows { columns, chunks }, None) => printer.grid(columns, chunks.is_some()),
     }
     printer.line("}");
     words.extend(printer.numbers.list().into_iter().map(|number| Word::Number(number as usize)));
@@ -129,18 +134,17 @@ impl Printer<'_> {
         for value in &self.kernel.values {
             let by_index = value.instr.index().is_some_and(|index| self.split(index).uses(Var::Lane));
             let by_operand = value.instr.operands().into_iter().any(|operand| self.differs[operand]);
-            self.differs.push(value.class == Class::Element && (by_index || by_operand));
+            self.differs.push(value.uniformity == Uniformity::Element && (by_index || by_operand));
         }
     }
 
-    /// Names the kernel's arguments. The words are the fault table, the number of members, the arguments that they all
-    /// share, and for each member the end of its blocks, its extent and its other arguments. A general kernel's numbers follow.
+    /// Names the kernel's arguments. The words are the fault table, the number of items, the arguments that they all
+    /// share, and for each item the end of its blocks, its extent and its other arguments. A general kernel's numbers follow.
     fn parameters(&mut self) -> (Vec<Word>, [usize; 2]) {
-        let (kernel, members, Schedule { lanes, width, height, .. }) = (self.kernel, self.members, self.schedule);
-        let shared = Member::shared(members);
-        let addresses = |member: &Member, wanted: bool| -> Vec<Word> {
-            member
-                .arguments
+        let (kernel, items, Schedule { lanes, width, height, .. }) = (self.kernel, self.items, self.schedule);
+        let shared = Item::shared(items);
+        let addresses = |item: &Item, wanted: bool| -> Vec<Word> {
+            item.arguments
                 .iter()
                 .zip(&shared)
                 .filter(|pair| *pair.1 == wanted)
@@ -148,51 +152,47 @@ impl Printer<'_> {
                 .collect()
         };
         let per_block = if kernel.domain == Domain::Flat { lanes * width } else { height };
-        let mut words = [vec![Word::Faults, Word::Number(members.len())], addresses(&members[0], true)].concat();
+        let mut words = [vec![Word::Faults, Word::Number(items.len())], addresses(&items[0], true)].concat();
         let (table, mut blocks) = (words.len(), [0, 1]);
-        for member in members {
+        for item in items {
             blocks[0] += match self.tiling {
-                Some(Tiling::Gather(table)) => (member.extent / table.tiles()).div_ceil(per_block) * table.tiles(),
+                Some(Tiling::Gather(table)) => (item.extent / table.tiles()).div_ceil(per_block) * table.tiles(),
                 Some(Tiling::Add { table, chunks, .. }) => table.tiles() * chunks,
-                None => member.extent.div_ceil(per_block),
+                None => item.extent.div_ceil(per_block),
             };
-            words.extend(
-                [Word::Number(blocks[0]), Word::Number(member.extent)].into_iter().chain(addresses(member, false)),
-            );
+            words
+                .extend([Word::Number(blocks[0]), Word::Number(item.extent)].into_iter().chain(addresses(item, false)));
         }
-        let stride = (words.len() - table) / members.len();
-        if let Domain::Grid { columns, chunks: Some(chunks) } = kernel.domain {
+        let stride = (words.len() - table) / items.len();
+        if let Domain::Rows { columns, chunks: Some(chunks) } = kernel.domain {
             blocks = [if kernel.reduces_rows() { 1 } else { columns.div_ceil(lanes * width) }, chunks];
         }
-        if members.len() > 1 {
+        if items.len() > 1 {
             words.resize(words.len().next_power_of_two().clamp(128, 512), Word::Number(0));
         }
 
-        if kernel.is_general {
+        if kernel.is_dynamic() {
             emit!(self, "constexpr int numbers = {};", words.len());
         }
-        let has_partials = matches!(kernel.domain, Domain::Grid { chunks: Some(_), .. });
+        let has_partials = matches!(kernel.domain, Domain::Rows { chunks: Some(_), .. });
         match self.locality.reversed && !has_partials {
             true => emit!(self, "I block = gridDim.x - 1 - blockIdx.x;"),
             false => emit!(self, "I block = blockIdx.x;"),
         }
-        emit!(self, "int member = 0;");
-        if members.len() > 1 {
-            emit!(self, "for (int last = (int)p.words[1] - 1; member < last;) {{");
-            emit!(self, "const int middle = (member + last) / 2;");
-            emit!(
-                self,
-                "if (block < (I)p.words[{table} + middle * {stride}]) last = middle; else member = middle + 1;"
-            );
+        emit!(self, "int item = 0;");
+        if items.len() > 1 {
+            emit!(self, "for (int last = (int)p.words[1] - 1; item < last;) {{");
+            emit!(self, "const int middle = (item + last) / 2;");
+            emit!(self, "if (block < (I)p.words[{table} + middle * {stride}]) last = middle; else item = middle + 1;");
             emit!(self, "}}");
-            emit!(self, "if (member > 0) block -= (I)p.words[{table} + (member - 1) * {stride}];");
+            emit!(self, "if (item > 0) block -= (I)p.words[{table} + (item - 1) * {stride}];");
         }
-        emit!(self, "const I extent = (I)p.words[{} + member * {stride}];", table + 1);
+        emit!(self, "const I extent = (I)p.words[{} + item * {stride}];", table + 1);
         let (mut next_shared, mut next_own) = (2.., table + 2..);
         for (argument, (dtype, &is_shared)) in kernel.arguments.iter().zip(&shared).enumerate() {
             let word = match is_shared {
                 true => next_shared.next().unwrap_or(0).to_string(),
-                false => format!("{} + member * {stride}", next_own.next().unwrap_or(0)),
+                false => format!("{} + item * {stride}", next_own.next().unwrap_or(0)),
             };
             emit!(self, "{dtype}* const a{argument} = global<{dtype}>(p.words[{word}]);");
         }
@@ -238,12 +238,12 @@ impl Printer<'_> {
     }
 
     fn flat(&mut self) {
-        let (lanes, pass) = (self.schedule.lanes, &self.kernel.passes(true)[0]);
+        let (lanes, pass) = (self.schedule.lanes, &self.kernel.phases(true)[0]);
         emit!(self, "const I first = block * {} + threadIdx.x;", self.schedule.width);
         emit!(self, "if (first < extent / {lanes}) {{");
         self.declare(&pass.elements);
         self.sweep(pass, true, "first", None);
-        if self.members.iter().any(|member| member.extent % lanes != 0) {
+        if self.items.iter().any(|item| item.extent % lanes != 0) {
             emit!(self, "}} else if (first == extent / {lanes}) {{");
             emit!(self, "#pragma unroll 1");
             emit!(self, "for (I column = first * {lanes}; column < extent; ++column) {{");
@@ -255,7 +255,7 @@ impl Printer<'_> {
         emit!(self, "}}");
     }
 
-    fn reductions(&self, pass: &Pass) -> Vec<(Reg, Fold, Reg)> {
+    fn reductions(&self, pass: &Phase) -> Vec<(Reg, Fold, Reg)> {
         let parts = |&reg: &Reg| match self.kernel.values[reg].instr {
             Instr::Reduce(fold, source) => Some((reg, fold, source)),
             _ => None,
@@ -297,12 +297,12 @@ impl Printer<'_> {
     }
 
     /// One pass over a thread's vectors. All its independent loads come first, so that they are in flight together.
-    fn sweep(&mut self, pass: &Pass, stores: bool, first: &str, limit: Option<usize>) {
+    fn sweep(&mut self, pass: &Phase, stores: bool, first: &str, limit: Option<usize>) {
         let (kernel, values) = (self.kernel, &self.kernel.values);
         let (loads, others): (Vec<Reg>, Vec<Reg>) = pass.elements.iter().partition(|&&reg| {
             let instr = &values[reg].instr;
             matches!(instr, Instr::Load { .. })
-                && instr.operands().iter().all(|&reg| values[reg].class < Class::Element)
+                && instr.operands().iter().all(|&reg| values[reg].uniformity < Uniformity::Element)
         });
         if !loads.is_empty() {
             self.open_vectors(first, limit);
@@ -329,7 +329,11 @@ impl Printer<'_> {
     }
 
     fn name(&self, reg: Reg, lane: &str) -> String {
-        if self.kernel.values[reg].class == Class::Element { format!("v{reg}[u][{lane}]") } else { format!("v{reg}") }
+        if self.kernel.values[reg].uniformity == Uniformity::Element {
+            format!("v{reg}[u][{lane}]")
+        } else {
+            format!("v{reg}")
+        }
     }
 
     fn define(&mut self, reg: Reg) {
@@ -345,7 +349,7 @@ impl Printer<'_> {
                 None => format!("widen(a{argument}[{}])", at(address)),
             },
             Instr::Position(index) => at(index),
-            Instr::Random { key, position } if self.kernel.is_general => {
+            Instr::Random { key, position } if self.kernel.is_dynamic() => {
                 format!("random_word(v{key}, (U){0} / 4, (U){0} % 4)", at(position))
             }
             Instr::Random { key, position } => {
@@ -372,9 +376,11 @@ impl Printer<'_> {
             }
             Instr::Reduce(..) => unreachable!("a sweep accumulates each reduction"),
         };
-        match value.class {
-            Class::Element => self.each_lane(&format!("v{reg}[u][l] = {expression};")),
-            Class::Scalar | Class::Row => emit!(self, "const {} v{reg} = {expression};", register(value.dtype)),
+        match value.uniformity {
+            Uniformity::Element => self.each_lane(&format!("v{reg}[u][l] = {expression};")),
+            Uniformity::Scalar | Uniformity::Row => {
+                emit!(self, "const {} v{reg} = {expression};", register(value.dtype))
+            }
         }
     }
 
@@ -409,7 +415,8 @@ impl Printer<'_> {
         let (position, other) = (&self.kernel.values[operands[0]], &self.kernel.values[operands[1]]);
         let Instr::Position(index) = &position.instr else { return None };
         let (first, step) = self.split(index).along_lanes(|reg| self.differs[reg])?;
-        let applies = !self.schedule.wide && position.class == Class::Element && other.class < Class::Element;
+        let applies =
+            !self.schedule.wide && position.uniformity == Uniformity::Element && other.uniformity < Uniformity::Element;
         (applies && position.dtype == DType::I64 && index.range().0 >= 0).then(|| {
             let (wanted, first) = (operands[1], self.index(&first, "0"));
             format!("((u64)v{wanted} >> 31 ? ~0u : (u32)v{wanted}) - (u32){first} == (u32)(l * {step})")
@@ -421,7 +428,7 @@ impl Printer<'_> {
         let target = format!("a{argument}[{}]", self.index(&self.split(address), "l"));
         match (effect, self.vector_address(argument, address)) {
             (Effect::Row, _) => {}
-            (Effect::Partial(fold), _) => self.accumulate(&format!("s{argument}[u][l]"), fold, value),
+            (Effect::SplitReduce(fold), _) => self.accumulate(&format!("s{argument}[u][l]"), fold, value),
             (Effect::Element, Some(first)) => {
                 emit!(self, "{} o{argument}[{lanes}];", register(self.kernel.values[value].dtype));
                 self.each_lane(&format!("o{argument}[l] = {element};"));
@@ -447,12 +454,11 @@ impl Printer<'_> {
         }
     }
 
-    /// The address of the first lane, if the lanes are next to each other and aligned for every member.
+    /// The address of the first lane, if the lanes are next to each other and aligned for every item.
     fn vector_address(&self, argument: usize, address: &Index) -> Option<String> {
         let (lanes, size) = (self.schedule.lanes, self.kernel.arguments[argument].size());
         let (first, step) = self.split(address).along_lanes(|reg| self.differs[reg])?;
-        let starts =
-            self.members.iter().map(|member| (member.arguments[argument].offset / size) as i64 + first.constant);
+        let starts = self.items.iter().map(|item| (item.arguments[argument].offset / size) as i64 + first.constant);
         let aligned = first.terms.iter().map(|term| term.1).chain(starts).all(|number| number % lanes as i64 == 0);
         (step == 1 && aligned && (lanes * size <= 16 || !self.kernel.writes(argument))).then(|| self.index(&first, "0"))
     }

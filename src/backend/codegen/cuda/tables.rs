@@ -6,8 +6,12 @@
 use super::{Printer, Schedule, Target};
 use crate::{
     DType,
+    ir::{
+        index::{Atom, Index, Reg, Var},
+        kernel::{Domain, Effect, Instr, Kernel},
+        plan::Item,
+    },
     layout::gcd,
-    plan::{Atom, Domain, Effect, Index, Instr, Kernel, Member, Reg, Var},
 };
 
 /// A cache line of `f32`, and all the banks of shared memory.
@@ -51,14 +55,13 @@ fn table_at(address: &Index) -> Option<Table> {
 }
 
 impl Tiling {
-    pub fn choose(kernel: &Kernel, members: &[Member], target: Target) -> Option<Tiling> {
-        if kernel.is_general {
+    pub fn choose(kernel: &Kernel, items: &[Item], target: Target) -> Option<Tiling> {
+        if kernel.is_dynamic() {
             return None;
         }
         let source_rows = |table: &Table| {
-            let whole =
-                kernel.domain == Domain::Flat && members.iter().all(|member| member.extent % table.columns == 0);
-            members.iter().map(|member| member.extent / table.columns).min().filter(|_| whole)
+            let whole = kernel.domain == Domain::Flat && items.iter().all(|item| item.extent % table.columns == 0);
+            items.iter().map(|item| item.extent / table.columns).min().filter(|_| whole)
         };
         if let [store] = &kernel.stores[..]
             && let Effect::Scatter { add, .. } = store.effect
@@ -67,9 +70,9 @@ impl Tiling {
             let tile = [TILE, TILE / 2, NARROWEST_TILE]
                 .into_iter()
                 .find(|tile| 4 * tile * table.rows <= target.shared_bytes)?;
-            let blocks = members.len() * table.columns.div_ceil(tile);
+            let blocks = items.len() * table.columns.div_ceil(tile);
             let chunks = (target.multiprocessors / blocks).min(source_rows(&table)? / (VISITS * table.rows));
-            let lanes = members.iter().fold(8, |lanes, member| gcd(lanes, (member.extent / table.columns) as i64));
+            let lanes = items.iter().fold(8, |lanes, item| gcd(lanes, (item.extent / table.columns) as i64));
             // With few blocks, plain atomics from the whole GPU are quicker.
             let is_busy = 2 * chunks * blocks >= target.multiprocessors;
             return is_busy.then_some(Tiling::Add { table: Table { tile, ..table }, chunks, lanes: lanes as usize });
@@ -94,7 +97,7 @@ impl Table {
 impl Printer<'_> {
     /// Blocks start in order, so all the multiprocessors are on one tile at a time.
     pub(super) fn gather_by_tiles(&mut self, Table { columns, tile, .. }: Table) {
-        let (lanes, pass) = (self.schedule.lanes, &self.kernel.passes(true)[0]);
+        let (lanes, pass) = (self.schedule.lanes, &self.kernel.phases(true)[0]);
         let (across, down) = (tile / lanes, self.schedule.width * lanes / tile);
         emit!(self, "const I rows = extent / {columns}, runs = (rows + {}) / {down};", down - 1);
         emit!(self, "const I row = block % runs * {down} + threadIdx.x / {across};");
@@ -107,7 +110,7 @@ impl Printer<'_> {
 
     /// A thread's lanes run down the source, so what the entries of one bag share is computed once.
     pub(super) fn add_by_tiles(&mut self, table: Table, chunks: usize) {
-        let (Table { rows, columns, tile, .. }, pass) = (table, &self.kernel.passes(true)[0]);
+        let (Table { rows, columns, tile, .. }, pass) = (table, &self.kernel.phases(true)[0]);
         let (Schedule { width, height, lanes, .. }, tiles) = (self.schedule, table.tiles());
         let each_sum = format!("for (I at = threadIdx.x; at < {}; at += {ADDING_THREADS})", rows * tile);
         emit!(self, "f32* const sums = shared<f32>(0);");

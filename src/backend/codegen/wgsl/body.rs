@@ -10,8 +10,12 @@ use super::{
 use crate::{
     DType,
     backend::codegen::numbers::{Numbers, Use},
-    graph::Fold,
-    plan::{Atom, Class, Domain, Effect, Index, Instr, Kernel, Member, Pass, Reg, Site, Store, Var},
+    ir::op::Fold,
+    ir::{
+        index::{Atom, Index, Reg, Var},
+        kernel::{Domain, Effect, Instr, Kernel, Phase, Store, Uniformity},
+        plan::{Allocation, Item},
+    },
 };
 use std::fmt::Write;
 
@@ -27,8 +31,8 @@ macro_rules! emit {
 
 pub(super) struct Body<'a> {
     pub kernel: &'a Kernel,
-    pub member: &'a Member,
-    pub sites: &'a [Site],
+    pub item: &'a Item,
+    pub allocations: &'a [Allocation],
     pub schedule: Schedule,
     pub text: String,
     /// By argument.
@@ -52,8 +56,8 @@ struct At {
 impl<'a> Body<'a> {
     pub fn print(
         kernel: &'a Kernel,
-        member: &'a Member,
-        sites: &'a [Site],
+        item: &'a Item,
+        allocations: &'a [Allocation],
         dialect: Dialect,
         schedule: Schedule,
     ) -> Self {
@@ -61,15 +65,15 @@ impl<'a> Body<'a> {
         for value in &kernel.values {
             let by_index = value.instr.index().is_some_and(|index| index.in_lanes(schedule.lanes).uses(Var::Lane));
             let by_operand = value.instr.operands().into_iter().any(|operand| differs[operand]);
-            differs.push(value.class == Class::Element && (by_index || by_operand));
+            differs.push(value.uniformity == Uniformity::Element && (by_index || by_operand));
         }
         let accesses =
             (0..kernel.arguments.len()).map(|at| if kernel.writes(at) { Access::Store } else { Access::Load });
         let (text, accesses, numbers) = (String::new(), accesses.collect(), Numbers::new(kernel));
         let mut body = Body {
             kernel,
-            member,
-            sites,
+            item,
+            allocations,
             schedule,
             text,
             accesses,
@@ -81,7 +85,7 @@ impl<'a> Body<'a> {
         };
         match kernel.domain {
             Domain::Flat => body.flat(),
-            Domain::Grid { columns, chunks } => body.grid(columns, chunks.is_some()),
+            Domain::Rows { columns, chunks } => body.grid(columns, chunks.is_some()),
         }
         body
     }
@@ -89,7 +93,7 @@ impl<'a> Body<'a> {
     /// How many workgroups lie side by side along a row.
     pub fn column_tiles(&self) -> usize {
         match self.kernel.domain {
-            Domain::Grid { columns, .. } if !self.kernel.reduces_rows() => {
+            Domain::Rows { columns, .. } if !self.kernel.reduces_rows() => {
                 columns.div_ceil(self.schedule.lanes * self.schedule.width)
             }
             _ => 1,
@@ -120,7 +124,7 @@ impl<'a> Body<'a> {
         emit!(self, "let live = true;");
         emit!(self, "let inside0 = true;");
         self.kernel.scalars().for_each(|reg| self.define(reg, 0));
-        self.sweep(&self.kernel.passes(true)[0], true);
+        self.sweep(&self.kernel.phases(true)[0], true);
     }
 
     fn grid(&mut self, columns: usize, has_partials: bool) {
@@ -135,7 +139,7 @@ impl<'a> Body<'a> {
         // Threads past the last vector or row redo it to no effect, so that all reach the barriers.
         for vector in (0..self.schedule.unroll).filter(|_| !loops) {
             let wanted = format!("group % {all_tiles} * {width} + {} + x", vector * width);
-            if (vector + tiles) * width <= vectors && !kernel.is_general {
+            if (vector + tiles) * width <= vectors && !kernel.is_dynamic() {
                 emit!(self, "let vector{vector} = {wanted};");
                 emit!(self, "let inside{vector} = true;");
             } else {
@@ -157,7 +161,7 @@ impl<'a> Body<'a> {
         emit!(self, "live = top + y < end;");
         emit!(self, "let row = min(top + y, end - 1);");
 
-        let passes = kernel.passes(!loops);
+        let passes = kernel.phases(!loops);
         for (phase, pass) in passes.iter().enumerate() {
             let stores = phase + 1 == passes.len() && kernel.stores.iter().any(|store| store.effect != Effect::Row);
             pass.before.iter().for_each(|&reg| self.define(reg, 0));
@@ -188,10 +192,10 @@ impl<'a> Body<'a> {
 
     /// Whether one thread stores where all of a row's have loaded. The barriers of a fold order only shared memory.
     fn overwrites_a_shared_read(&self) -> bool {
-        let site = |argument: usize| self.sites[self.member.arguments[argument].storage];
+        let site = |argument: usize| self.allocations[self.item.arguments[argument].buffer];
         let is_written =
             |argument: usize| self.kernel.stores.iter().any(|store| site(store.argument) == site(argument));
-        let mut shared = self.kernel.values.iter().filter(|value| value.class != Class::Element);
+        let mut shared = self.kernel.values.iter().filter(|value| value.uniformity != Uniformity::Element);
         shared.any(|value| matches!(value.instr, Instr::Load { argument, .. } if is_written(argument)))
     }
 
@@ -202,7 +206,7 @@ impl<'a> Body<'a> {
     fn partials(&self) -> Vec<(&'a Store, Fold, At)> {
         let mut partials = Vec::new();
         for store in &self.kernel.stores {
-            if let Effect::Partial(fold) = store.effect {
+            if let Effect::SplitReduce(fold) = store.effect {
                 partials.extend(
                     (0..self.schedule.unroll).flat_map(|vector| self.lanes(vector)).map(|at| (store, fold, at)),
                 );
@@ -211,7 +215,7 @@ impl<'a> Body<'a> {
         partials
     }
 
-    fn reductions(&self, pass: &Pass) -> Vec<(Reg, Fold, Reg)> {
+    fn reductions(&self, pass: &Phase) -> Vec<(Reg, Fold, Reg)> {
         let parts = |&reg: &Reg| match self.kernel.values[reg].instr {
             Instr::Reduce(fold, source) => Some((reg, fold, source)),
             _ => None,
@@ -262,12 +266,12 @@ impl<'a> Body<'a> {
     }
 
     /// One pass over a thread's vectors. All its independent loads come first, so that they are in flight together.
-    fn sweep(&mut self, pass: &Pass, stores: bool) {
+    fn sweep(&mut self, pass: &Phase, stores: bool) {
         let (kernel, values, vectors) = (self.kernel, &self.kernel.values, 0..self.schedule.unroll);
         let (loads, others): (Vec<Reg>, Vec<Reg>) = pass.elements.iter().partition(|&&reg| {
             let instr = &values[reg].instr;
             matches!(instr, Instr::Load { .. })
-                && instr.operands().iter().all(|&reg| values[reg].class < Class::Element)
+                && instr.operands().iter().all(|&reg| values[reg].uniformity < Uniformity::Element)
         });
         vectors.clone().for_each(|vector| loads.iter().for_each(|&reg| self.define(reg, vector)));
         for vector in vectors {
@@ -288,9 +292,9 @@ impl<'a> Body<'a> {
     }
 
     fn name(&self, reg: Reg, at: At) -> String {
-        match self.kernel.values[reg].class {
-            Class::Element => format!("v{reg}_{}_{}", at.vector, if self.differs[reg] { at.lane } else { 0 }),
-            Class::Scalar | Class::Row => format!("v{reg}"),
+        match self.kernel.values[reg].uniformity {
+            Uniformity::Element => format!("v{reg}_{}_{}", at.vector, if self.differs[reg] { at.lane } else { 0 }),
+            Uniformity::Scalar | Uniformity::Row => format!("v{reg}"),
         }
     }
 
@@ -324,15 +328,17 @@ impl<'a> Body<'a> {
         let value = &self.kernel.values[reg];
         let index = |index: &Index| self.index(&index.in_lanes(self.schedule.lanes), at);
         match &value.instr {
-            Instr::Constant(bits) if self.kernel.is_general => {
+            Instr::Constant(bits) if self.kernel.is_dynamic() => {
                 let word =
                     |half: usize| self.number(((bits >> (32 * half)) as i32).into(), || Use::Constant(reg, half));
                 let words = format!("vec2u(u32({}) ^ parameters.zero, u32({}))", word(0), word(1));
                 expression::from_words(&words, value.dtype)
             }
             Instr::Constant(bits) => expression::constant(*bits, value.dtype),
-            Instr::Load { argument, address } => match self.sites[self.member.arguments[*argument].storage] {
-                Site::Slot(_) => expression::from_words(&format!("slots[parameters.start{argument}]"), value.dtype),
+            Instr::Load { argument, address } => match self.allocations[self.item.arguments[*argument].buffer] {
+                Allocation::Scalar(_) => {
+                    expression::from_words(&format!("slots[parameters.start{argument}]"), value.dtype)
+                }
                 _ => from_bits(&format!("load{argument}({})", index(address)), value.dtype),
             },
             Instr::Position(position) => expression::cast(&index(position), DType::I32, value.dtype),
@@ -345,8 +351,11 @@ impl<'a> Body<'a> {
                 self.number(*size, || Use::Bound(position.clone(), *size))
             ),
             Instr::Check { index, size, ticket } => {
-                let inside =
-                    if value.class == Class::Element { format!(" && inside{}", at.vector) } else { String::new() };
+                let inside = if value.uniformity == Uniformity::Element {
+                    format!(" && inside{}", at.vector)
+                } else {
+                    String::new()
+                };
                 let size = self.number(*size, || Use::Checked(reg));
                 format!("check_index({}, u32({size}), live{inside}, v{ticket})", self.name(*index, at))
             }
@@ -362,7 +371,7 @@ impl<'a> Body<'a> {
         let (&Store { argument, value, .. }, dtype) = (store, self.kernel.values[store.value].dtype);
         match (store.effect, self.vector_address(argument, &store.address, vector)) {
             (Effect::Row, _) => {}
-            (Effect::Partial(fold), _) => {
+            (Effect::SplitReduce(fold), _) => {
                 for at in self.lanes(vector) {
                     emit!(self, "{}", folded(&partial(store, at), fold, &self.name(value, at), dtype));
                 }
@@ -397,7 +406,7 @@ impl<'a> Body<'a> {
     /// The address of the first lane, if all four can move in one access.
     fn vector_address(&self, argument: usize, address: &Index, vector: usize) -> Option<String> {
         let size = self.kernel.arguments[argument].size();
-        let first = self.aligned(address, (self.member.arguments[argument].offset / size) as i64)?;
+        let first = self.aligned(address, (self.item.arguments[argument].offset / size) as i64)?;
         (size <= 4).then(|| self.index(&first, At { vector, lane: 0 }))
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     DType::{self, *},
-    graph::MapOp,
+    ir::op::MapOp,
 };
 
 /// The dtype that a register holds, which also ends the names of its functions.

@@ -10,9 +10,12 @@ pub(crate) mod memory;
 mod schedule;
 
 pub(crate) use library::link;
-pub(crate) use schedule::{RESIDENT_ROW, THREADS};
+pub(crate) use schedule::THREADS;
 
-use crate::plan::{Domain, Kernel, Member, Site};
+use crate::ir::{
+    kernel::{Domain, Kernel},
+    plan::{Allocation, Item},
+};
 use body::Body;
 use schedule::Schedule;
 use std::{fmt::Write, ops::Range};
@@ -59,41 +62,46 @@ pub(crate) fn entry_point() -> String {
     )
 }
 
-/// The launches for one member, or `None` if its indices do not fit 32 bits.
-pub(crate) fn generate(kernel: &Kernel, member: &Member, sites: &[Site], dialect: Dialect) -> Option<Vec<Dispatch>> {
-    if super::schedule::needs_64_bits(kernel, std::slice::from_ref(member)) {
+/// The launches for one item, or `None` if its indices do not fit 32 bits.
+pub(crate) fn generate(
+    kernel: &Kernel,
+    item: &Item,
+    allocations: &[Allocation],
+    dialect: Dialect,
+) -> Option<Vec<Dispatch>> {
+    if super::schedule::needs_64_bits(kernel, std::slice::from_ref(item)) {
         return None;
     }
-    let schedule = Schedule::new(kernel, member.extent);
-    let print = |schedule, range| dispatch(Body::print(kernel, member, sites, dialect, schedule), range);
+    let schedule = Schedule::new(kernel, item.extent);
+    let print = |schedule, range| dispatch(Body::print(kernel, item, allocations, dialect, schedule), range);
     if kernel.domain != Domain::Flat {
-        return Some(vec![print(schedule, 0..member.extent)]);
+        return Some(vec![print(schedule, 0..item.extent)]);
     }
     // The few elements after the last whole vector get a launch of their own.
-    let vectors = member.extent / schedule.lanes;
-    let rest = Some(vectors * schedule.lanes..member.extent).filter(|rest| !rest.is_empty());
+    let vectors = item.extent / schedule.lanes;
+    let rest = Some(vectors * schedule.lanes..item.extent).filter(|rest| !rest.is_empty());
     Some([print(schedule, 0..vectors)].into_iter().chain(rest.map(|rest| print(Schedule::SCALAR, rest))).collect())
 }
 
 /// Declares what the body uses. `range` is the vectors of a flat domain, or the rows of a grid.
 fn dispatch(body: Body<'_>, range: Range<usize>) -> Dispatch {
-    let Body { kernel, member, schedule, .. } = body;
+    let Body { kernel, item, schedule, .. } = body;
     let (groups, chunk_rows) = match kernel.domain {
         Domain::Flat => (range.len().div_ceil(THREADS), 0),
-        Domain::Grid { chunks: None, .. } => (range.len().div_ceil(schedule.height()), 0),
-        Domain::Grid { chunks: Some(chunks), .. } => (chunks * body.column_tiles(), range.len().div_ceil(chunks)),
+        Domain::Rows { chunks: None, .. } => (range.len().div_ceil(schedule.height()), 0),
+        Domain::Rows { chunks: Some(chunks), .. } => (chunks * body.column_tiles(), range.len().div_ceil(chunks)),
     };
     let mut source = "struct Parameters { zero: u32, groups: i32, first: i32, end: i32, chunk_rows: i32".to_owned();
     let mut parameters = vec![0, groups, range.start, range.end, chunk_rows];
     let (mut declarations, mut buffers, mut last_slot) = (String::new(), Vec::new(), None);
-    for (argument, (place, &dtype)) in member.arguments.iter().zip(&kernel.arguments).enumerate() {
+    for (argument, (slice, &dtype)) in item.arguments.iter().zip(&kernel.arguments).enumerate() {
         let _ = write!(source, ", start{argument}: i32");
-        if let Site::Slot(slot) = body.sites[place.storage] {
+        if let Allocation::Scalar(slot) = body.allocations[slice.buffer] {
             parameters.push(slot);
-            last_slot = last_slot.max(Some((slot, place.storage)));
+            last_slot = last_slot.max(Some((slot, slice.buffer)));
         } else {
-            parameters.push(place.offset / dtype.size());
-            buffers.push(Buffer::Storage(place.storage));
+            parameters.push(slice.offset / dtype.size());
+            buffers.push(Buffer::Storage(slice.buffer));
             declarations += &memory::declare(argument, buffers.len(), dtype, body.accesses[argument]);
         }
     }

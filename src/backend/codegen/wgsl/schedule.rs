@@ -1,11 +1,9 @@
 //! How a kernel's domain is dealt out to the threads of workgroups.
 
-use crate::plan::{Domain, Kernel};
+use crate::ir::kernel::{Domain, Kernel};
 
 /// The threads of a workgroup: the most that every adapter allows.
 pub(crate) const THREADS: usize = 256;
-/// The longest row that a workgroup keeps in registers.
-pub(crate) const RESIDENT_ROW: usize = 16 * THREADS;
 /// This many neighbouring threads make a dense access.
 const DENSE_WIDTH: usize = 32;
 /// Fewer elements than this gain nothing from vectors, whose kernels take longer to compile.
@@ -31,12 +29,12 @@ impl Schedule {
     pub const SCALAR: Schedule = Schedule { lanes: 1, unroll: 1, width: THREADS, loops: false };
 
     pub fn new(kernel: &Kernel, extent: usize) -> Schedule {
-        if kernel.is_general {
+        if kernel.is_dynamic() {
             return Schedule::general(kernel);
         }
         // Neighbouring threads then add to neighbouring addresses, which the memory system merges.
         let scatters = kernel.scatters();
-        let Domain::Grid { columns, chunks } = kernel.domain else {
+        let Domain::Rows { columns, chunks } = kernel.domain else {
             return Schedule { lanes: if scatters || extent < FEW_ELEMENTS { 1 } else { 4 }, ..Schedule::SCALAR };
         };
         let lanes = if columns % 4 == 0 && extent * columns >= FEW_ELEMENTS { 4 } else { 1 };
@@ -59,11 +57,11 @@ impl Schedule {
     fn general(kernel: &Kernel) -> Schedule {
         match kernel.domain {
             Domain::Flat => Schedule::SCALAR,
-            Domain::Grid { .. } if !kernel.reduces_rows() => Schedule { width: DENSE_WIDTH, ..Schedule::SCALAR },
-            Domain::Grid { columns, chunks: Some(_) } => {
+            Domain::Rows { .. } if !kernel.reduces_rows() => Schedule { width: DENSE_WIDTH, ..Schedule::SCALAR },
+            Domain::Rows { columns, chunks: Some(_) } => {
                 Schedule { unroll: columns.div_ceil(THREADS).next_power_of_two(), ..Schedule::SCALAR }
             }
-            Domain::Grid { columns, chunks: None } => Schedule {
+            Domain::Rows { columns, chunks: None } => Schedule {
                 width: if columns <= SHORT_ROW { DENSE_WIDTH } else { THREADS },
                 loops: true,
                 ..Schedule::SCALAR

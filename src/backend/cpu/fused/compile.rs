@@ -10,8 +10,11 @@ use super::{
 };
 use crate::{
     DType,
-    graph::{Fold, MapOp},
-    plan::{Effect, Index, Instr, Kernel, Reg, Store},
+    ir::op::{Fold, MapOp},
+    ir::{
+        index::{Index, Reg},
+        kernel::{Effect, Instr, Kernel, Store},
+    },
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -59,7 +62,7 @@ impl Compiler<'_> {
         let kernel = self.kernel;
         kernel.scalars().for_each(|reg| self.define(reg));
         let mut folded: Vec<Reg> = Vec::new();
-        for (sweep, pass) in kernel.passes(self.geometry.resident).iter().enumerate() {
+        for (sweep, pass) in kernel.phases(self.geometry.resident).iter().enumerate() {
             self.sweep = sweep;
             if !self.geometry.resident {
                 self.known.retain(|_, array| !matches!(self.instructions[*array].section, Section::Tiles(_)));
@@ -81,7 +84,7 @@ impl Compiler<'_> {
         }
         // Partials come first, as they may read memory that a store overwrites. So may the sweep, hence rows come last.
         for store in &kernel.stores {
-            if let Effect::Partial(fold) = store.effect {
+            if let Effect::SplitReduce(fold) = store.effect {
                 self.partial(fold, store);
             }
         }
@@ -124,7 +127,7 @@ impl Compiler<'_> {
         self.push(action, level, element::lane_size(dtype), operands, true)
     }
 
-    /// The array with a lane for each member of `level`.
+    /// The array with a lane for each item of `level`.
     pub fn spread(&mut self, array: Array, level: Level) -> Array {
         let Instruction { level: own, lane_size, .. } = self.instructions[array];
         if own == level {

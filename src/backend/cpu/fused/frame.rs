@@ -14,13 +14,13 @@ use super::{
 };
 use crate::{
     backend::{Bindings, Fault},
-    plan::Member,
+    ir::plan::Item,
 };
 use std::{ptr, slice, sync::atomic::Ordering};
 
 pub(super) struct Frame<'a> {
     program: &'a Program,
-    member: &'a Member,
+    item: &'a Item,
     bindings: &'a Bindings,
     faults: &'a [Fault],
     buffers: *mut u8,
@@ -33,13 +33,13 @@ pub(super) struct Frame<'a> {
 impl<'a> Frame<'a> {
     pub fn new(
         program: &'a Program,
-        member: &'a Member,
+        item: &'a Item,
         bindings: &'a Bindings,
         faults: &'a [Fault],
         buffers: &'a mut [f32],
     ) -> Frame<'a> {
         let arrays = vec![ptr::null_mut(); program.instructions.len()];
-        Frame { program, member, bindings, faults, buffers: buffers.as_mut_ptr().cast(), arrays, rows_before: 0 }
+        Frame { program, item, bindings, faults, buffers: buffers.as_mut_ptr().cast(), arrays, rows_before: 0 }
     }
 
     pub fn run(&mut self, region: &Tile) {
@@ -51,7 +51,7 @@ impl<'a> Frame<'a> {
             let is_of_rows = program.instructions[*array].level == Level::Row;
             self.execute(slice::from_ref(array), if is_of_rows { &whole_band } else { &whole });
         }
-        let chunk_height = geometry.chunk_height(self.member.extent).unwrap_or(region.rows.end);
+        let chunk_height = geometry.chunk_height(self.item.extent).unwrap_or(region.rows.end);
         for chunk in cut(region.rows.clone(), chunk_height) {
             self.execute(&program.opening, &whole);
             cut(chunk.clone(), program.band).for_each(|rows| self.sweep(Tile { rows, ..region.clone() }));
@@ -151,7 +151,7 @@ impl<'a> Frame<'a> {
     }
 
     fn start(&self, memory: &Memory) -> *mut u8 {
-        pointer(self.bindings.address(self.member.arguments[memory.argument]))
+        pointer(self.bindings.address(self.item.arguments[memory.argument]))
     }
 
     fn check(&self, valid: &mut [u8], indices: &[i64], size: i64, ticket: u64) {

@@ -1,8 +1,12 @@
 //! How a kernel's domain is cut into tiles, and a tile's rows into runs along which its indices are linear.
 
 use crate::{
+    ir::{
+        index::{Atom, Index, Var},
+        kernel::{Domain, Kernel},
+        plan::Item,
+    },
     layout::gcd,
-    plan::{Atom, Capabilities, Domain, Index, Kernel, Member, Var},
 };
 use std::ops::Range;
 
@@ -62,14 +66,14 @@ pub(super) struct Geometry {
 
 impl Geometry {
     /// A scatter's columns are cut for this many `threads`.
-    pub fn new(kernel: &Kernel, members: &[Member], threads: usize) -> Geometry {
-        let extent = members[0].extent;
+    pub fn new(kernel: &Kernel, items: &[Item], threads: usize) -> Geometry {
+        let extent = items[0].extent;
         let (shape, columns, period) = match kernel.domain {
-            Domain::Flat => match period(kernel, members.iter().fold(0, |all, member| common(all, member.extent))) {
+            Domain::Flat => match period(kernel, items.iter().fold(0, |all, item| common(all, item.extent))) {
                 Some(period) => (Shape::Folded, period, period),
                 None => (Shape::OneRow, extent, extent),
             },
-            Domain::Grid { columns, chunks } => {
+            Domain::Rows { columns, chunks } => {
                 let within_a_few_tiles =
                     |period: usize| (1..=period.min(2 * TILE)).rfind(|part| period.is_multiple_of(*part));
                 let period = period(kernel, columns).filter(|&period| period < columns).and_then(within_a_few_tiles);
@@ -77,9 +81,9 @@ impl Geometry {
             }
         };
         let reduces_rows = kernel.reduces_rows();
-        let resident = reduces_rows && columns <= Capabilities::CPU.resident_row;
+        let resident = reduces_rows && columns <= super::super::rules::TARGET.resident_row;
         let scatters = kernel.scatters();
-        let threads = if scatters { threads.div_ceil(members.len()) } else { 1 };
+        let threads = if scatters { threads.div_ceil(items.len()) } else { 1 };
         let sharers = threads.min(columns / SCATTER_COLUMNS);
         let across = if resident { 1 } else { columns.div_ceil(TILE).max(sharers).max(1) };
         let unit = if period < columns { period } else { 16 };

@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     DType,
+    ir::index::{Atom, Index, Var},
     layout::gcd,
-    plan::{Atom, Index, Var},
 };
 use std::slice;
 
@@ -27,7 +27,7 @@ pub(super) struct Linear {
 #[derive(Clone, Copy)]
 pub(super) enum Walk {
     Linear(Linear),
-    /// By `step` along each member of `level`, from where an array says that it starts.
+    /// By `step` along each item of `level`, from where an array says that it starts.
     Stepped {
         level: Level,
         step: i64,

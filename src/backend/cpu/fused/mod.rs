@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     backend::{Bindings, Fault},
-    plan::Member,
+    ir::plan::Item,
 };
 use frame::Frame;
 use geometry::{Shape, Tile};
@@ -30,30 +30,30 @@ const PARALLEL_WORK: usize = 1 << 17;
 const TASKS_PER_THREAD: usize = 4;
 const LEAST_TASK: usize = 1 << 12;
 
-pub(super) fn run(program: &Program, members: &[Member], bindings: &Bindings, faults: &[Fault]) {
-    let elements: usize = members.iter().map(|member| program.geometry.domain(member.extent).len()).sum();
+pub(super) fn run(program: &Program, items: &[Item], bindings: &Bindings, faults: &[Fault]) {
+    let elements: usize = items.iter().map(|item| program.geometry.domain(item.extent).len()).sum();
     let threads = parallel::threads(elements.saturating_mul(program.instructions.len()) >= PARALLEL_WORK);
     let size = if threads == 1 { elements } else { (elements / (threads * TASKS_PER_THREAD)).max(LEAST_TASK) };
-    let tasks: SmallVec<[(&Member, Tile); 4]> =
-        members.iter().flat_map(|member| regions(program, member, size).map(move |region| (member, region))).collect();
+    let tasks: SmallVec<[(&Item, Tile); 4]> =
+        items.iter().flat_map(|item| regions(program, item, size).map(move |region| (item, region))).collect();
     parallel::for_each(tasks.len(), threads, &|task| {
-        let (member, region) = &tasks[task];
+        let (item, region) = &tasks[task];
         with_scratch([program.bytes.div_ceil(size_of::<f32>())], |[buffers]| {
-            Frame::new(program, member, bindings, faults, buffers).run(region);
+            Frame::new(program, item, bindings, faults, buffers).run(region);
         });
     });
 }
 
 /// Parts of about `size` elements. No sum crosses a cut, so results do not depend on the number of threads.
-fn regions(program: &Program, member: &Member, size: usize) -> impl Iterator<Item = Tile> + use<> {
+fn regions(program: &Program, item: &Item, size: usize) -> impl Iterator<Item = Tile> + use<> {
     let geometry = &program.geometry;
-    let Tile { rows, columns } = geometry.domain(member.extent);
+    let Tile { rows, columns } = geometry.domain(item.extent);
     let width = match geometry.shape {
         _ if geometry.reduces_rows || program.collides_across_columns => columns.end,
         Shape::OneRow => size.next_multiple_of(geometry.width),
         _ => geometry.width,
     };
-    let unit = geometry.chunk_height(member.extent).unwrap_or(geometry.height);
+    let unit = geometry.chunk_height(item.extent).unwrap_or(geometry.height);
     let height = if geometry.scatters { rows.end } else { size.div_ceil(width).next_multiple_of(unit) };
     cut(rows, height.max(1)).flat_map(move |rows| {
         cut(columns.clone(), width.max(1)).map(move |columns| Tile { rows: rows.clone(), columns })

@@ -8,7 +8,7 @@ use super::{
     indices::{Integers, Linear, Walk},
     loops::Map,
 };
-use crate::plan::{Kernel, Member};
+use crate::ir::{kernel::Kernel, plan::Item};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -102,11 +102,11 @@ pub(super) struct Memory {
 }
 
 impl Program {
-    pub fn new(kernel: &Kernel, members: &[Member]) -> Program {
-        let shared = Program::tiled(kernel, members, Geometry::new(kernel, members, rayon::current_num_threads()));
+    pub fn new(kernel: &Kernel, items: &[Item]) -> Program {
+        let shared = Program::tiled(kernel, items, Geometry::new(kernel, items, rayon::current_num_threads()));
         // Then the order of the additions follows the tiles, whose shape must not depend on the threads.
-        match shared.collides_across_columns.then(|| Geometry::new(kernel, members, 1)) {
-            Some(alone) if alone != shared.geometry => Program::tiled(kernel, members, alone),
+        match shared.collides_across_columns.then(|| Geometry::new(kernel, items, 1)) {
+            Some(alone) if alone != shared.geometry => Program::tiled(kernel, items, alone),
             _ => shared,
         }
     }
@@ -116,7 +116,7 @@ impl Program {
         self.instructions.capacity() * (size_of::<Instruction>() + 2 * size_of::<Array>())
     }
 
-    fn tiled(kernel: &Kernel, members: &[Member], geometry: Geometry) -> Program {
+    fn tiled(kernel: &Kernel, items: &[Item], geometry: Geometry) -> Program {
         let (instructions, collides_across_columns) = compile::instructions(kernel, &geometry);
         let [mut prologue, mut opening, mut closing] = [const { Vec::new() }; 3];
         let mut sweeps: Vec<Sweep> = Vec::new();
@@ -133,7 +133,7 @@ impl Program {
             }
         }
         let is_one_pass = sweeps.iter().filter(|sweep| !sweep.tiles.is_empty()).count() <= 1;
-        let rows = geometry.domain(members[0].extent).rows.end;
+        let rows = geometry.domain(items[0].extent).rows.end;
         let band = if is_one_pass { BAND.min(rows).max(1).next_multiple_of(geometry.height) } else { geometry.height };
         let mut program = Program {
             geometry,

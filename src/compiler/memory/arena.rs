@@ -12,18 +12,18 @@ const WARM_SHARE: usize = 16;
 pub(super) type Life = (usize, [usize; 2]);
 
 /// Where each temporary starts, given in order of their first steps.
-pub(super) fn offsets(lives: &[Life], buffer_bytes: usize) -> Vec<usize> {
+pub(super) fn offsets(lives: &[Life], binding_bytes: usize) -> Vec<usize> {
     let size = |offsets: &[usize]| offsets.iter().zip(lives).map(|(offset, life)| offset + life.0).max().unwrap_or(0);
-    let by_time = in_order_of_time(lives, buffer_bytes);
-    let by_size = (lives.len() <= SORTED_TENANTS).then(|| largest_first(lives, buffer_bytes));
+    let by_time = in_order_of_time(lives, binding_bytes);
+    let by_size = (lives.len() <= SORTED_TENANTS).then(|| largest_first(lives, binding_bytes));
     by_size.filter(|by_size| size(by_size) + size(by_size) / WARM_SHARE < size(&by_time)).unwrap_or(by_time)
 }
 
-fn in_order_of_time(lives: &[Life], buffer_bytes: usize) -> Vec<usize> {
+fn in_order_of_time(lives: &[Life], binding_bytes: usize) -> Vec<usize> {
     let (mut arena, mut alive) = (Arena::default(), Vec::new());
     let place = |(tenant, &(bytes, [first, last])): (usize, &Life)| {
         alive.extract_if(.., |(_, last)| *last < first).for_each(|(offset, _)| arena.give_back(offset));
-        let offset = arena.tightest_gap(bytes, buffer_bytes);
+        let offset = arena.tightest_gap(bytes, binding_bytes);
         arena.take(tenant, offset, bytes);
         alive.push((offset, last));
         offset
@@ -32,7 +32,7 @@ fn in_order_of_time(lives: &[Life], buffer_bytes: usize) -> Vec<usize> {
 }
 
 /// No small temporary then splits the memory that a large one could have had.
-fn largest_first(lives: &[Life], buffer_bytes: usize) -> Vec<usize> {
+fn largest_first(lives: &[Life], binding_bytes: usize) -> Vec<usize> {
     let mut order: Vec<usize> = (0..lives.len()).collect();
     order.sort_by_key(|&tenant| Reverse(lives[tenant].0));
     // In order of address.
@@ -44,7 +44,7 @@ fn largest_first(lives: &[Life], buffer_bytes: usize) -> Vec<usize> {
         for &other in placed.iter().filter(|&&other| lives[other].1[0] <= last && first <= lives[other].1[1]) {
             if start + bytes > offsets[other] {
                 let past = offsets[other] + lives[other].0.next_multiple_of(ALIGNMENT);
-                start = start_in_one_buffer(start.max(past), bytes, buffer_bytes);
+                start = start_in_one_buffer(start.max(past), bytes, binding_bytes);
             }
         }
         offsets[tenant] = start;
@@ -63,7 +63,7 @@ pub(super) struct Arena {
 struct Span {
     start: usize,
     end: usize,
-    /// The storage that is there now, or was there last.
+    /// The buffer that is there now, or was there last.
     tenant: Option<usize>,
     free: bool,
 }
@@ -73,16 +73,16 @@ impl Arena {
         self.spans.last().map_or(0, |span| span.end)
     }
 
-    fn tightest_gap(&self, bytes: usize, buffer_bytes: usize) -> usize {
+    fn tightest_gap(&self, bytes: usize, binding_bytes: usize) -> usize {
         let bytes = bytes.next_multiple_of(ALIGNMENT);
         let runs = self.spans.chunk_by(|a, b| a.free == b.free).filter(|run| run[0].free);
-        let fit = |start: usize| start_in_one_buffer(start, bytes, buffer_bytes);
+        let fit = |start: usize| start_in_one_buffer(start, bytes, binding_bytes);
         let gaps = runs.map(|run| (run[run.len() - 1].end.saturating_sub(fit(run[0].start)), fit(run[0].start)));
         let tightest = gaps.filter(|&(length, _)| length >= bytes).min().map(|(_, start)| start);
         tightest.unwrap_or_else(|| fit(self.spans.iter().rfind(|span| !span.free).map_or(0, |span| span.end)))
     }
 
-    /// Puts the storage at `start`, and gives the storages that last used that memory.
+    /// Puts the buffer at `start`, and gives the buffers that last used that memory.
     pub fn take(&mut self, tenant: usize, start: usize, bytes: usize) -> Vec<usize> {
         self.cut_at(start);
         let taken = Span { start, end: start + bytes.next_multiple_of(ALIGNMENT), tenant: Some(tenant), free: false };

@@ -1,14 +1,11 @@
-//! The one description of a generated kernel, which every back end prints or interprets.
+//! Kernel IR: what one launch computes at each point of its domain, with no threads.
 
-use super::{Atom, Index};
-use crate::{
-    DType,
-    graph::{Fold, MapOp},
+use super::{
+    index::{Atom, Index, Reg},
+    op::{Fold, MapOp},
 };
+use crate::dtype::DType;
 use smallvec::SmallVec;
-
-/// A value of a kernel, by its place in [`Kernel::values`].
-pub(crate) type Reg = usize;
 
 /// Equal kernels do the same on any extent, so they can share a launch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,30 +16,37 @@ pub(crate) struct Kernel {
     pub stores: Vec<Store>,
     /// The element type behind each pointer. An argument is read or written, never both.
     pub arguments: Vec<DType>,
-    /// Its text must not depend on its sizes, so that one compiled kernel serves them all.
-    pub is_general: bool,
+    /// Set if its text must not depend on its sizes, so that one compiled kernel serves them all.
+    pub dynamic: Option<Dynamic>,
+}
+
+/// The numbers in its indices and its constants are parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Dynamic {
+    /// So is the length of its rows.
+    pub columns: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Domain {
     /// A single row, as long as the extent.
     Flat,
-    /// As many rows as the extent. Column partials deal them out to `chunks` sets, as the back end likes.
-    Grid { columns: usize, chunks: Option<usize> },
+    /// As many rows as the extent. A split reduction deals them out to `chunks` sets, in any way.
+    Rows { columns: usize, chunks: Option<usize> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Definition {
     pub instr: Instr,
     pub dtype: DType,
-    pub class: Class,
+    pub uniformity: Uniformity,
     /// How many reductions, one after another, come before it.
     pub phase: usize,
 }
 
 /// What a value varies with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Class {
+pub(crate) enum Uniformity {
     Scalar,
     Row,
     Element,
@@ -94,12 +98,12 @@ pub(crate) enum Effect {
     /// One for each element where `mask` holds. Addresses may repeat.
     Scatter { mask: Reg, add: bool },
     /// Folded down the rows of a chunk, and stored at `chunk · columns + column`.
-    Partial(Fold),
+    SplitReduce(Fold),
 }
 
 /// One sweep along a row.
 #[derive(Default)]
-pub(crate) struct Pass {
+pub(crate) struct Phase {
     /// Values of the row, computed first.
     pub before: Vec<Reg>,
     /// Values of each element.
@@ -156,7 +160,21 @@ impl Store {
     }
 }
 
+impl Domain {
+    /// The length of a row, unless it is flat.
+    pub fn columns(self) -> Option<usize> {
+        match self {
+            Domain::Flat => None,
+            Domain::Rows { columns, .. } => Some(columns),
+        }
+    }
+}
+
 impl Kernel {
+    pub fn is_dynamic(&self) -> bool {
+        self.dynamic.is_some()
+    }
+
     pub fn writes(&self, argument: usize) -> bool {
         self.stores.iter().any(|store| store.argument == argument)
     }
@@ -171,37 +189,37 @@ impl Kernel {
 
     /// The values that are the same throughout, in order.
     pub fn scalars(&self) -> impl Iterator<Item = Reg> + '_ {
-        (0..self.values.len()).filter(|&reg| self.values[reg].class == Class::Scalar)
+        (0..self.values.len()).filter(|&reg| self.values[reg].uniformity == Uniformity::Scalar)
     }
 
     /// The sweeps along a row. All stores follow the last, so that an output may overwrite an input.
     ///
-    /// In a `resident` row an element's values last from pass to pass. Otherwise each pass redoes those it needs.
-    pub fn passes(&self, resident: bool) -> Vec<Pass> {
+    /// In a `resident` row an element's values last from phase to phase. Otherwise each phase redoes those it needs.
+    pub fn phases(&self, resident: bool) -> Vec<Phase> {
         let last = self.values.iter().map(|value| value.phase).max().unwrap_or(0);
-        let mut passes: Vec<Pass> = (0..=last).map(|_| Pass::default()).collect();
+        let mut phases: Vec<Phase> = (0..=last).map(|_| Phase::default()).collect();
         for (reg, value) in self.values.iter().enumerate() {
-            match (&value.instr, value.class) {
-                (Instr::Reduce(..), _) => passes[value.phase - 1].reductions.push(reg),
-                (_, Class::Row) => passes[value.phase].before.push(reg),
-                (_, Class::Element) if resident => passes[value.phase].elements.push(reg),
+            match (&value.instr, value.uniformity) {
+                (Instr::Reduce(..), _) => phases[value.phase - 1].reductions.push(reg),
+                (_, Uniformity::Row) => phases[value.phase].before.push(reg),
+                (_, Uniformity::Element) if resident => phases[value.phase].elements.push(reg),
                 _ => {}
             }
         }
         if !resident {
-            for (phase, pass) in passes.iter_mut().enumerate() {
-                let reduced = pass.reductions.iter().flat_map(|&reg| self.values[reg].instr.operands());
-                let stored = self.stores.iter().filter(|_| phase == last).flat_map(Store::operands);
-                pass.elements = self.elements_behind(reduced.chain(stored).collect());
+            for (at, phase) in phases.iter_mut().enumerate() {
+                let reduced = phase.reductions.iter().flat_map(|&reg| self.values[reg].instr.operands());
+                let stored = self.stores.iter().filter(|_| at == last).flat_map(Store::operands);
+                phase.elements = self.elements_behind(reduced.chain(stored).collect());
             }
         }
-        passes
+        phases
     }
 
     fn elements_behind(&self, mut wanted: Vec<Reg>) -> Vec<Reg> {
         let mut needed = vec![false; self.values.len()];
         while let Some(reg) = wanted.pop() {
-            if self.values[reg].class == Class::Element && !std::mem::replace(&mut needed[reg], true) {
+            if self.values[reg].uniformity == Uniformity::Element && !std::mem::replace(&mut needed[reg], true) {
                 wanted.extend(self.values[reg].instr.operands());
             }
         }

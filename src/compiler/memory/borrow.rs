@@ -3,8 +3,14 @@
 //! A training step has all its activations alive before it writes any gradient. An activation is often larger than any
 //! one gradient, so the gradients lie side by side in one block, the slab.
 
-use super::{Output, Site, import::Stored, tasks::Storage};
-use crate::memory::ALIGNMENT;
+use crate::{
+    compiler::fuse::Buffer,
+    ir::{
+        plan::{Allocation, Output},
+        tensor::Stored,
+    },
+    memory::ALIGNMENT,
+};
 use std::cmp::Reverse;
 
 /// An output's first writer waits for its lodgers' last users. With these steps between them, that holds nothing up.
@@ -15,7 +21,7 @@ const LEAST_PART_BYTES: usize = 1 << 20;
 const LEAST_SLAB_BYTES: usize = 64 << 20;
 
 struct Host {
-    storage: usize,
+    buffer: usize,
     output: usize,
     first_step: usize,
 }
@@ -26,33 +32,33 @@ struct Lot {
     lent: usize,
 }
 
-/// Gives some temporaries a site, and by storage, the temporaries that were there before it.
+/// Gives some temporaries a site, and by buffer, the temporaries that were there before it.
 ///
-/// `lives` has each storage's first and last step, or `None` if it uses another's memory.
+/// `lives` has each buffer's first and last step, or `None` if it uses another's memory.
 pub(super) fn lodge(
-    sites: &mut [Option<Site>],
+    allocations: &mut [Option<Allocation>],
     outputs: &mut [Output],
-    (storages, results): (&[Storage], &[Stored]),
+    (buffers, results): (&[Buffer], &[Stored]),
     lives: &[Option<[usize; 2]>],
 ) -> Vec<Vec<usize>> {
-    let mut lodgers = vec![Vec::new(); storages.len()];
+    let mut lodgers = vec![Vec::new(); buffers.len()];
     let lived = || lives.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?)));
-    let mut temporaries: Vec<(usize, [usize; 2])> = lived().filter(|(id, _)| sites[*id].is_none()).collect();
-    let Some(peak) = peak_step(&temporaries, storages) else { return lodgers };
+    let mut temporaries: Vec<(usize, [usize; 2])> = lived().filter(|(id, _)| allocations[*id].is_none()).collect();
+    let Some(peak) = peak_step(&temporaries, buffers) else { return lodgers };
     temporaries.retain(|(_, [first, last])| (*first..=*last).contains(&peak));
-    temporaries.sort_by_key(|(id, _)| Reverse(storages[*id].bytes));
+    temporaries.sort_by_key(|(id, _)| Reverse(buffers[*id].bytes));
 
-    let host = |(storage, [first_step, _]): (usize, [usize; 2])| match sites[storage] {
-        Some(Site::Output(output)) if first_step > peak => Some(Host { storage, output, first_step }),
+    let host = |(buffer, [first_step, _]): (usize, [usize; 2])| match allocations[buffer] {
+        Some(Allocation::Output(output)) if first_step > peak => Some(Host { buffer, output, first_step }),
         _ => None,
     };
     let mut lots = lots(lived().filter_map(host).collect(), outputs, results);
     for (id, [_, last]) in temporaries {
-        let bytes = storages[id].bytes.max(1).next_multiple_of(ALIGNMENT);
+        let bytes = buffers[id].bytes.max(1).next_multiple_of(ALIGNMENT);
         let is_free = |hosts: &&[(Host, usize)]| hosts.iter().all(|(host, _)| host.first_step > last + MARGIN);
         let Some(lot) = lots.iter_mut().find(|lot| lot.beneath(bytes).filter(is_free).is_some()) else { continue };
-        sites[id] = Some(Site::Lodged { output: lot.hosts[0].0.output, offset: lot.lent });
-        lot.beneath(bytes).into_iter().flatten().for_each(|(host, _)| lodgers[host.storage].push(id));
+        allocations[id] = Some(Allocation::Borrowed { output: lot.hosts[0].0.output, offset: lot.lent });
+        lot.beneath(bytes).into_iter().flatten().for_each(|(host, _)| lodgers[host.buffer].push(id));
         lot.lent += bytes;
     }
     lodgers
@@ -64,7 +70,7 @@ fn lots(mut hosts: Vec<Host>, outputs: &mut [Output], results: &[Stored]) -> Vec
     hosts.sort_by_key(|host| Reverse(bytes(host)));
     hosts.truncate(SEARCHED_OUTPUTS);
     hosts.sort_by_key(|host| host.first_step);
-    let may_join = |host: &Host| !results[host.output].is_root && bytes(host) >= LEAST_PART_BYTES;
+    let may_join = |host: &Host| !results[host.output].is_asked && bytes(host) >= LEAST_PART_BYTES;
     let has_slab = hosts.iter().filter(|host| may_join(host)).map(bytes).sum::<usize>() >= LEAST_SLAB_BYTES;
     let (joined, apart): (Vec<Host>, Vec<Host>) = hosts.into_iter().partition(|host| has_slab && may_join(host));
 
@@ -89,11 +95,11 @@ impl Lot {
 }
 
 /// The step during which the temporaries take the most bytes.
-fn peak_step(temporaries: &[(usize, [usize; 2])], storages: &[Storage]) -> Option<usize> {
+fn peak_step(temporaries: &[(usize, [usize; 2])], buffers: &[Buffer]) -> Option<usize> {
     let mut changes = vec![0isize; temporaries.iter().map(|(_, [_, last])| last + 2).max()?];
     for &(id, [first, last]) in temporaries {
-        changes[first] += storages[id].bytes as isize;
-        changes[last + 1] -= storages[id].bytes as isize;
+        changes[first] += buffers[id].bytes as isize;
+        changes[last + 1] -= buffers[id].bytes as isize;
     }
     let alive = changes.iter().scan(0, |bytes, change| {
         *bytes += change;

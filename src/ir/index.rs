@@ -1,6 +1,5 @@
 //! Integer expressions for addresses, kept in a canonical form so that equal addresses compare equal.
 
-use super::Reg;
 use crate::layout::gcd;
 use smallvec::{SmallVec, smallvec};
 use std::{
@@ -9,6 +8,9 @@ use std::{
     ops::{Add, Mul},
     sync::Arc,
 };
+
+/// A value of a kernel, by its place among them.
+pub(crate) type Reg = usize;
 
 /// `constant + Σ atom · coefficient`, with the atoms sorted and distinct.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]

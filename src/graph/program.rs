@@ -1,8 +1,8 @@
-//! The planner's input: a flat copy of the pending graph, free of handles and of run-time numbers.
+//! The compiler's input: a flat copy of the pending graph, free of handles and of run-time numbers.
 
+use super::op::Op;
 use crate::{
-    DType,
-    graph::Op,
+    dtype::DType,
     layout::{self, Sizes, Strides},
     origin::Origin,
 };

@@ -1,13 +1,23 @@
-//! Gives each storage its memory, writing over inputs and temporaries where that is safe, and orders the steps by it.
+//! Gives each buffer its memory, writing over inputs and temporaries where that is safe, and orders the steps by it.
 
-use super::{
-    Capabilities, Class, Domain, Effect, Index, Instr, Kernel, Member, Output, Plan, Site, Step, Store, Var, Work,
-    arena::{self, Arena, Life},
-    import::Stored,
-    kernel::Definition,
-    lodge::lodge,
-    tasks::{Role, Storage},
+mod arena;
+mod borrow;
+mod signal;
+
+pub(super) use signal::find_signal;
+
+use super::fuse::{Buffer, Role};
+use crate::{
+    ir::{
+        index::{Index, Var},
+        kernel::{Definition, Domain, Effect, Instr, Kernel, Store, Uniformity},
+        plan::{Allocation, Item, Output, Plan, Step, Work},
+        tensor::Stored,
+    },
+    target::Target,
 };
+use arena::{Arena, Life};
+use borrow::lodge;
 use std::collections::VecDeque;
 
 /// On a GPU, temporaries that total less than this share no memory, so that independent kernels can overlap.
@@ -17,94 +27,95 @@ const OVERLAPPED_STEPS: usize = 4096;
 /// Likewise if the mean step moves this much. Such steps fill a GPU, and side by side they push each other out of L2.
 const OVERLAPPED_BYTES: usize = 16 << 20;
 
-pub(super) fn place(mut steps: Vec<Step>, storages: &[Storage], results: &[Stored], device: Capabilities) -> Plan {
-    let owners = overwrite_in_place(&mut steps, storages);
+pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], results: &[Stored], target: &Target) -> Plan {
+    let owners = overwrite_in_place(&mut steps, buffers);
 
-    let mut sites: Vec<Option<Site>> = (storages.iter())
-        .map(|storage| match storage.role {
-            Role::Input { index, .. } => Some(Site::Input(index)),
-            Role::Slot(index) => Some(Site::Slot(index)),
+    let mut allocations: Vec<Option<Allocation>> = (buffers.iter())
+        .map(|buffer| match buffer.role {
+            Role::Input { index, .. } => Some(Allocation::Input(index)),
+            Role::Scalar(index) => Some(Allocation::Scalar(index)),
             Role::Output(_) | Role::Temporary => None,
         })
         .collect();
     let output = |result: &Stored| Output {
-        node: result.node,
+        node: result.recorded,
         strides: result.strides.clone(),
         bytes: result.bytes,
         donor: None,
         slab_offset: None,
     };
     let mut outputs: Vec<Output> = results.iter().map(output).collect();
-    for (storage, &owner) in storages.iter().zip(&owners) {
-        if let Role::Output(index) = storage.role
-            && let Site::Input(donor) = *sites[owner].get_or_insert(Site::Output(index))
+    for (buffer, &owner) in buffers.iter().zip(&owners) {
+        if let Role::Output(index) = buffer.role
+            && let Allocation::Input(donor) = *allocations[owner].get_or_insert(Allocation::Output(index))
         {
             outputs[index].donor = Some(donor);
         }
     }
 
     let accesses =
-        |step: &Step| step.work.accesses().iter().map(|(place, write)| (owners[place.storage], *write)).collect();
+        |step: &Step| step.work.accesses().iter().map(|(slice, write)| (owners[slice.buffer], *write)).collect();
     let accesses: Vec<Vec<(usize, bool)>> = steps.iter().map(accesses).collect();
-    let last_use = last_uses(&accesses, storages.len());
-    let temporaries = (0..storages.len()).filter(|&id| owners[id] == id && sites[id].is_none());
-    let share = !device.is_gpu() || temporaries.map(|id| storages[id].bytes).sum::<usize>() > UNSHARED_BYTES;
+    let last_use = last_uses(&accesses, buffers.len());
+    let temporaries = (0..buffers.len()).filter(|&id| owners[id] == id && allocations[id].is_none());
+    let share = !target.overlaps_steps || temporaries.map(|id| buffers[id].bytes).sum::<usize>() > UNSHARED_BYTES;
 
-    let mut lodgers = vec![Vec::new(); storages.len()];
-    if share && device.buffer_bytes == usize::MAX {
-        let mut lives = vec![None; storages.len()];
+    let mut lodgers = vec![Vec::new(); buffers.len()];
+    if share && target.binding_bytes == usize::MAX {
+        let mut lives = vec![None; buffers.len()];
         for (step, accesses) in accesses.iter().enumerate().rev() {
-            accesses.iter().for_each(|&(storage, _)| lives[storage] = Some([step, last_use[storage]]));
+            accesses.iter().for_each(|&(buffer, _)| lives[buffer] = Some([step, last_use[buffer]]));
         }
-        lodgers = lodge(&mut sites, &mut outputs, (storages, results), &lives);
+        lodgers = lodge(&mut allocations, &mut outputs, (buffers, results), &lives);
     }
 
-    let mut is_new = vec![true; storages.len()];
+    let mut is_new = vec![true; buffers.len()];
     let mut lives: Vec<Life> = Vec::new();
     for (step, accesses) in accesses.iter().enumerate() {
-        let new = accesses.iter().filter(|access| sites[access.0].is_none() && std::mem::take(&mut is_new[access.0]));
-        lives.extend(new.map(|&(id, _)| (storages[id].bytes, [step, if share { last_use[id] } else { usize::MAX }])));
+        let new =
+            accesses.iter().filter(|access| allocations[access.0].is_none() && std::mem::take(&mut is_new[access.0]));
+        lives.extend(new.map(|&(id, _)| (buffers[id].bytes, [step, if share { last_use[id] } else { usize::MAX }])));
     }
-    let (mut offsets, mut arena) = (arena::offsets(&lives, device.buffer_bytes).into_iter(), Arena::default());
-    let mut history = vec![History::default(); storages.len()];
+    let (mut offsets, mut arena) = (arena::offsets(&lives, target.binding_bytes).into_iter(), Arena::default());
+    let mut history = vec![History::default(); buffers.len()];
     for (id, (step, accesses)) in steps.iter_mut().zip(&accesses).enumerate() {
-        for &(storage, written) in accesses {
-            if sites[storage].is_none() {
+        for &(buffer, written) in accesses {
+            if allocations[buffer].is_none() {
                 let offset = offsets.next().expect("each temporary has a life");
-                let earlier = arena.take(storage, offset, storages[storage].bytes);
-                sites[storage] = Some(Site::Arena(offset));
+                let earlier = arena.take(buffer, offset, buffers[buffer].bytes);
+                allocations[buffer] = Some(Allocation::Arena(offset));
                 step.after.extend(earlier.into_iter().flat_map(|earlier| history[earlier].users()));
             }
-            step.after.extend(lodgers[storage].drain(..).flat_map(|lodger| history[lodger].users()));
-            step.after.extend(history[storage].access(id, written));
+            step.after.extend(lodgers[buffer].drain(..).flat_map(|lodger| history[lodger].users()));
+            step.after.extend(history[buffer].access(id, written));
         }
     }
     drop_implied_waits(&mut steps);
 
-    let sites = owners.iter().map(|&owner| sites[owner].expect("each storage is used by a step")).collect();
-    let storage_bytes = storages.iter().map(|storage| storage.bytes).collect();
+    let allocations = owners.iter().map(|&owner| allocations[owner].expect("each buffer is used by a step")).collect();
+    let buffer_sizes = buffers.iter().map(|buffer| buffer.bytes).collect();
     Plan {
         steps,
-        sites,
-        storage_bytes,
+        allocations,
+        buffer_sizes,
         outputs,
         arena_bytes: arena.bytes(),
-        early_output: None,
-        ragged: None,
+        signal: None,
+        is_dynamic: false,
         unrolled: 0,
-        cache_bytes: device.cache_bytes,
+        refusals: Vec::new(),
     }
 }
 
-fn last_uses(accesses: &[Vec<(usize, bool)>], storages: usize) -> Vec<usize> {
-    let mut last_use = vec![0; storages];
+fn last_uses(accesses: &[Vec<(usize, bool)>], buffers: usize) -> Vec<usize> {
+    let mut last_use = vec![0; buffers];
     for (step, accesses) in accesses.iter().enumerate() {
-        accesses.iter().for_each(|&(storage, _)| last_use[storage] = step);
+        accesses.iter().for_each(|&(buffer, _)| last_use[buffer] = step);
     }
     last_use
 }
 
-/// The steps that have used a storage since it was last written.
+/// The steps that have used a buffer since it was last written.
 #[derive(Clone, Default)]
 struct History {
     writer: Option<usize>,
@@ -150,33 +161,33 @@ fn drop_implied_waits(steps: &mut [Step]) {
     }
 }
 
-/// For each storage, the one whose memory it uses: perhaps itself. Copies that this makes idle are removed.
-fn overwrite_in_place(steps: &mut Vec<Step>, storages: &[Storage]) -> Vec<usize> {
-    let accesses = |step: &Step| step.work.accesses().iter().map(|(place, write)| (place.storage, *write)).collect();
+/// For each buffer, the one whose memory it uses: perhaps itself. Copies that this makes idle are removed.
+fn overwrite_in_place(steps: &mut Vec<Step>, buffers: &[Buffer]) -> Vec<usize> {
+    let accesses = |step: &Step| step.work.accesses().iter().map(|(slice, write)| (slice.buffer, *write)).collect();
     let accesses: Vec<Vec<(usize, bool)>> = steps.iter().map(accesses).collect();
-    let last_use = last_uses(&accesses, storages.len());
-    let mut owners: Vec<usize> = (0..storages.len()).collect();
-    let (mut written, mut taken) = (vec![false; storages.len()], vec![false; storages.len()]);
+    let last_use = last_uses(&accesses, buffers.len());
+    let mut owners: Vec<usize> = (0..buffers.len()).collect();
+    let (mut written, mut taken) = (vec![false; buffers.len()], vec![false; buffers.len()]);
     for (id, (step, accesses)) in steps.iter_mut().zip(&accesses).enumerate() {
-        if let Work::Kernel(kernel, members) = &mut step.work {
-            let dies_here = |storage: usize| {
-                matches!(storages[storage].role, Role::Temporary | Role::Input { released: true, .. })
-                    && last_use[storage] == id
-                    && accesses.iter().filter(|access| access.0 == storage).count() == 1
+        if let Work::Kernel(kernel, items) = &mut step.work {
+            let dies_here = |buffer: usize| {
+                matches!(buffers[buffer].role, Role::Temporary | Role::Input { released: true, .. })
+                    && last_use[buffer] == id
+                    && accesses.iter().filter(|access| access.0 == buffer).count() == 1
             };
             let sources: Vec<Vec<usize>> = kernel.stores.iter().map(|store| overwritable(kernel, store)).collect();
-            members.retain(|Member { arguments, .. }| {
+            items.retain(|Item { arguments, .. }| {
                 let mut overwrote = false;
                 for (store, sources) in kernel.stores.iter().zip(&sources) {
-                    let target = arguments[store.argument].storage;
+                    let target = arguments[store.argument].buffer;
                     let free = sources.iter().map(|&argument| arguments[argument]).filter(|source| {
-                        let fits = source.offset == 0 && storages[source.storage].bytes == storages[target].bytes;
-                        fits && !taken[source.storage] && dies_here(source.storage)
+                        let fits = source.offset == 0 && buffers[source.buffer].bytes == buffers[target].bytes;
+                        fits && !taken[source.buffer] && dies_here(source.buffer)
                     });
                     // State that is written over its own old value keeps its address, as replay needs.
-                    let best = free.min_by_key(|source| storages[owners[source.storage]].role == Role::Temporary);
-                    if let Some(source) = best.filter(|_| !written[target] && !storages[target].joined) {
-                        (owners[target], taken[source.storage], overwrote) = (owners[source.storage], true, true);
+                    let best = free.min_by_key(|source| buffers[owners[source.buffer]].role == Role::Temporary);
+                    if let Some(source) = best.filter(|_| !written[target] && !buffers[target].joined) {
+                        (owners[target], taken[source.buffer], overwrote) = (owners[source.buffer], true, true);
                     }
                 }
                 !(overwrote && kernel.values.len() == 1 && kernel.stores.len() == 1)
@@ -184,7 +195,7 @@ fn overwrite_in_place(steps: &mut Vec<Step>, storages: &[Storage]) -> Vec<usize>
         }
         accesses.iter().filter(|access| access.1).for_each(|access| written[access.0] = true);
     }
-    steps.retain(|step| !matches!(&step.work, Work::Kernel(_, members) if members.is_empty()));
+    steps.retain(|step| !matches!(&step.work, Work::Kernel(_, items) if items.is_empty()));
     owners
 }
 
@@ -218,9 +229,9 @@ fn overwritable(kernel: &Kernel, store: &Store) -> Vec<usize> {
 /// Whether a load is made once for the row, from the part that the row stores, before a reduction that all its threads
 /// wait for.
 fn is_early_pick(kernel: &Kernel, load: &Definition, address: &Index, store: &Store) -> bool {
-    let Domain::Grid { columns, .. } = kernel.domain else { return false };
+    let Domain::Rows { columns, .. } = kernel.domain else { return false };
     let back_to_start = Index::var(Var::Column, columns) + store.address.clone() * -1;
-    (load.class, load.phase) == (Class::Row, 0)
+    (load.uniformity, load.phase) == (Uniformity::Row, 0)
         && kernel.reduces_rows()
         && !back_to_start.uses(Var::Column)
         && (address.clone() + back_to_start).is_within(columns as i64)

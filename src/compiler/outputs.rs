@@ -1,10 +1,9 @@
-//! Which nodes a plan stores, and which inputs it may overwrite.
+//! Which nodes a plan stores, and which inputs are donated to it.
 //!
 //! A Rust local lives to the end of its scope, so many values look wanted that will never be read. One that is a view
 //! or a cheap map of something costly stays pending, and the costly ancestor is stored in its place.
 
-use super::{Program, Source};
-use crate::graph::Op;
+use crate::graph::{Op, Program, Source};
 
 /// How many nodes a value that stays pending may have to redo.
 const LAZY_NODES: usize = 24;
@@ -13,45 +12,45 @@ const VIEW_SLACK: usize = 8;
 /// Storing this many elements in vain costs less than a second plan that stores them after all.
 const SMALL: usize = 1 << 14;
 
-pub(super) struct Kept {
+pub(super) struct Selection {
     /// By node.
     pub stored: Vec<bool>,
     /// By input: nothing can read it after this plan.
     pub released: Vec<bool>,
 }
 
-pub(super) fn decide(program: &Program) -> Kept {
-    let mut keeper = Keeper { program, outlives: vec![false; program.nodes.len()] };
+pub(super) fn select(program: &Program) -> Selection {
+    let mut selector = Selector { program, outlives: vec![false; program.nodes.len()] };
     for (id, node) in program.nodes.iter().enumerate() {
         let Some(op) = node.op() else {
-            keeper.outlives[id] = node.held;
+            selector.outlives[id] = node.held;
             continue;
         };
         if !node.held && !node.root {
             continue;
         }
-        let sources = keeper.sources(id, &mut { LAZY_NODES });
+        let sources = selector.sources(id, &mut { LAZY_NODES });
         let saves_work = sources.iter().any(|&source| program.nodes[source].op().is_some());
         // A map of inputs alone may be a temporary of the statement that reads. If a second plan meets it, it is not.
-        let may_die = !node.passed_over && node.numel() > SMALL && sources.iter().all(|&at| keeper.outlives[at]);
+        let may_die = !node.passed_over && node.numel() > SMALL && sources.iter().all(|&at| selector.outlives[at]);
         let lazy = op.is_view() || (!node.root && (op.is_fill() || may_die || (saves_work && node.numel() > 1)));
         for source in if lazy { sources } else { vec![id] } {
-            keeper.outlives[source] = true;
+            selector.outlives[source] = true;
         }
     }
-    let nodes = || program.nodes.iter().zip(&keeper.outlives);
-    Kept {
+    let nodes = || program.nodes.iter().zip(&selector.outlives);
+    Selection {
         stored: nodes().map(|(node, &outlives)| outlives && node.op().is_some()).collect(),
         released: nodes().filter(|(node, _)| matches!(node.source, Source::Input { .. })).map(|(_, o)| !o).collect(),
     }
 }
 
-struct Keeper<'a> {
+struct Selector<'a> {
     program: &'a Program,
     outlives: Vec<bool>,
 }
 
-impl Keeper<'_> {
+impl Selector<'_> {
     /// The nodes with the fewest bytes from which this one can be had cheaply; perhaps itself.
     fn sources(&self, id: usize, budget: &mut usize) -> Vec<usize> {
         let node = &self.program.nodes[id];

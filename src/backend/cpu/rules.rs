@@ -1,0 +1,44 @@
+//! The CPU as the compiler sees it.
+
+use crate::{
+    dtype::DType,
+    target::{Filters, Heads, Libraries, Support, Target},
+};
+
+pub(crate) const TARGET: Target = Target {
+    gpu: None,
+    launch_cost: 0,
+    overlaps_steps: false,
+    atomic_scatters: false,
+    resident_row: 16384,
+    kernel_tensors: usize::MAX,
+    binding_bytes: usize::MAX,
+    f64: true,
+    libraries: &Rules,
+};
+
+struct Rules;
+
+impl Libraries for Rules {
+    /// Halves are converted a tile at a time.
+    fn matmul(&self, _: DType, _: bool) -> Support {
+        Support::Aligned(1)
+    }
+
+    fn attention(&self, heads: Heads) -> bool {
+        heads.dtype.computed_in() == DType::F32
+    }
+
+    fn convolution(&self, Filters { convolution, dtype, shape }: Filters<'_>) -> Support {
+        match convolution.groups as usize {
+            // With one filter to a group, the decomposition reduces the windows as it reads them.
+            groups if groups > 1 && groups == shape[0] => Support::None,
+            _ if dtype.is_half() => Support::Widened,
+            _ => Support::Aligned(1),
+        }
+    }
+
+    fn scan_piece(&self, _: usize, _: usize) -> Option<usize> {
+        None
+    }
+}

@@ -1,0 +1,49 @@
+//! An adapter and the hand-written kernels as the compiler sees them.
+
+use super::adapter::Hardware;
+use crate::{
+    backend::codegen::wgsl::{OWN_BINDINGS, THREADS},
+    dtype::DType,
+    target::{self, Filters, Gpu, Heads, Libraries, Support, Target, Vectors},
+};
+
+pub(crate) fn target(hardware: Hardware) -> Target {
+    let gpu = Gpu {
+        multiprocessors: hardware.multiprocessors,
+        workgroup: THREADS,
+        subgroup: hardware.dialect.subgroup.min(32),
+        shared_bytes: hardware.workgroup_bytes,
+        scratchpad_bytes: 0,
+        cache_bytes: None,
+        vectors: Vectors::Four,
+        pointers: false,
+        wide_multiply: false,
+        unrolls: false,
+    };
+    Target {
+        kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,
+        binding_bytes: hardware.binding_bytes,
+        f64: hardware.f64,
+        ..Target::of_gpu(gpu, &Rules)
+    }
+}
+
+struct Rules;
+
+impl Libraries for Rules {
+    fn matmul(&self, dtype: DType, _: bool) -> Support {
+        if dtype.is_half() { Support::Widened } else { Support::Aligned(1) }
+    }
+
+    fn attention(&self, _: Heads) -> bool {
+        false
+    }
+
+    fn convolution(&self, filters: Filters<'_>) -> Support {
+        if filters.are_shallow() { Support::None } else { self.matmul(filters.dtype, false) }
+    }
+
+    fn scan_piece(&self, rows: usize, length: usize) -> Option<usize> {
+        target::piece_of_long_scan(rows, length)
+    }
+}

@@ -1,0 +1,311 @@
+//! Writes the kernel of a group of stages, inlining all that lies between them and the stages that they read.
+
+use crate::{
+    dtype::DType,
+    ir::{
+        index::{Atom, Index, Reg, Var},
+        kernel::{Definition, Domain, Effect, Instr, Kernel, Store, Uniformity},
+        op::{MapOp, slice_starts},
+        tensor::{Graph, Node, NodeId, Op, View},
+    },
+    layout,
+    origin::Origin,
+};
+use rustc_hash::FxHashMap;
+
+/// What a pointer of the kernel points at: `offset` elements into a stored node or a slot.
+pub(super) struct Argument {
+    pub node: NodeId,
+    pub offset: i64,
+}
+
+pub(super) struct Lowering<'a> {
+    graph: &'a Graph,
+    is_root: &'a [bool],
+    rows: usize,
+    columns: usize,
+    pub kernel: Kernel,
+    pub arguments: Vec<Argument>,
+    pub origins: Vec<Origin>,
+    /// This kernel's own stages. Grouping has made sure that each is read only where it was computed.
+    stages: FxHashMap<NodeId, Reg>,
+    inlined: FxHashMap<(NodeId, Vec<Index>), Reg>,
+    defined: FxHashMap<(Instr, DType), Reg>,
+}
+
+/// The node over whose elements a stage's threads range.
+pub(super) fn swept(graph: &Graph, stage: NodeId) -> &Node {
+    let node = &graph[stage];
+    match node.op {
+        Op::RowReduce(_) | Op::SplitReduce(_) => &graph[node.inputs[0]],
+        Op::Assign => &graph[node.inputs[1]],
+        Op::Scatter { .. } => &graph[node.inputs[2]],
+        _ => node,
+    }
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(graph: &'a Graph, is_root: &'a [bool], domain: Domain, extent: usize) -> Lowering<'a> {
+        let (rows, columns) = match domain {
+            Domain::Flat => (1, extent),
+            Domain::Rows { columns, .. } => (extent, columns),
+        };
+        Lowering {
+            graph,
+            is_root,
+            rows,
+            columns,
+            kernel: Kernel { domain, values: Vec::new(), stores: Vec::new(), arguments: Vec::new(), dynamic: None },
+            arguments: Vec::new(),
+            origins: Vec::new(),
+            stages: FxHashMap::default(),
+            inlined: FxHashMap::default(),
+            defined: FxHashMap::default(),
+        }
+    }
+
+    /// Computes a stage, and writes it to memory if `stored`.
+    pub fn stage(&mut self, id: NodeId, stored: bool) {
+        let (node, swept) = (&self.graph[id], swept(self.graph, id));
+        let (row, column) = (Index::var(Var::Row, self.rows), Index::var(Var::Column, self.columns));
+        let (position, effect) = match swept.numel() == self.rows * self.columns {
+            true => (row.clone() * self.columns as i64 + column.clone(), Effect::Element),
+            false => (row.clone(), Effect::Row),
+        };
+        let at = match node.op {
+            Op::RowReduce(_) | Op::SplitReduce(_) => {
+                position.coordinate(&swept.shape, &layout::row_major(&swept.shape))
+            }
+            _ => position.coordinate(&swept.shape, &swept.dense_strides()),
+        };
+        self.note(node.origin);
+        let (value, address, effect) = match node.op {
+            Op::RowReduce(fold) => {
+                let element = self.value(node.inputs[0], &at);
+                (self.define(Instr::Reduce(fold, element), node.dtype), row, Effect::Row)
+            }
+            Op::SplitReduce(fold) => (self.value(node.inputs[0], &at), column, Effect::SplitReduce(fold)),
+            Op::Assign => (self.value(node.inputs[1], &at), self.assigned_address(node, at), effect),
+            Op::Scatter { dim, add } => {
+                let value = self.value(node.inputs[2], &at);
+                let (mask, target) = self.redirect(node, dim as usize, node.shape[dim as usize], at);
+                (value, Index::linear(&target, &node.strides), Effect::Scatter { mask, add })
+            }
+            _ => (self.compute(id, &at), Index::linear(&at, &node.strides), effect),
+        };
+        self.stages.insert(id, value);
+        if stored {
+            let argument = self.argument(id, 0, node.dtype);
+            self.kernel.stores.push(Store { argument, address, value, effect });
+        }
+    }
+
+    /// Each load's node and address.
+    pub fn reads(&self) -> impl Iterator<Item = (NodeId, Index)> + '_ {
+        self.kernel.values.iter().filter_map(|value| match &value.instr {
+            Instr::Load { argument, address } => {
+                let Argument { node, offset } = self.arguments[*argument];
+                Some((node, address.clone() + offset))
+            }
+            _ => None,
+        })
+    }
+
+    fn value(&mut self, id: NodeId, at: &[Index]) -> Reg {
+        if let Some(&reg) = self.stages.get(&id) {
+            return reg;
+        }
+        if self.is_root[id] {
+            return self.load(id, Index::linear(at, &self.graph[id].strides), self.graph[id].dtype);
+        }
+        let key = (id, at.to_vec());
+        if let Some(&reg) = self.inlined.get(&key) {
+            return reg;
+        }
+        let reg = self.compute(id, at);
+        self.inlined.insert(key, reg);
+        reg
+    }
+
+    fn compute(&mut self, id: NodeId, at: &[Index]) -> Reg {
+        let node = &self.graph[id];
+        let position = || Index::linear(at, &layout::row_major(&node.shape));
+        match node.op {
+            Op::Scalar(_) => self.load(id, Index::default(), node.dtype.computed_in()),
+            Op::Copy | Op::Part => self.value(node.inputs[0], at),
+            Op::Strided => {
+                let (base, offset) = node.strided.expect("a window has a base");
+                self.load(base, Index::linear(at, &node.strides) + offset, node.dtype)
+            }
+            Op::SerialReduce(fold) => {
+                let source = node.inputs[0];
+                let steps = 0..self.graph[source].shape[1] as i64;
+                let elements: Vec<Reg> = steps.map(|step| self.value(source, &[at[0].clone(), step.into()])).collect();
+                self.note(node.origin);
+                elements[1..].iter().fold(elements[0], |sum, &next| self.map(fold.combiner(), &[sum, next], node.dtype))
+            }
+            Op::Constant(bits) => self.define(Instr::Constant(bits), node.dtype),
+            Op::Iota => self.define(Instr::Position(position()), node.dtype),
+            Op::Random => {
+                let key = self.value(node.inputs[0], &[]);
+                self.define(Instr::Random { key, position: position() }, node.dtype)
+            }
+            Op::Map(op) => {
+                let operands: Vec<Reg> = node.inputs.iter().map(|&input| self.broadcast(input, at)).collect();
+                self.note(node.origin);
+                self.map(op, &operands, node.dtype)
+            }
+            Op::Gather { dim } => {
+                let size = self.graph[node.inputs[0]].shape[dim as usize];
+                let (mask, target) = self.redirect(node, dim as usize, size, at.to_vec());
+                let element = self.value(node.inputs[0], &target);
+                self.note(node.origin);
+                self.or_zero(mask, element, node.dtype)
+            }
+            Op::Concat { dim } => self.concat(node, dim as usize, at),
+            Op::View(view) => self.view(view, node, at),
+            _ => unreachable!("{:?} is always a stage", node.op),
+        }
+    }
+
+    fn broadcast(&mut self, id: NodeId, at: &[Index]) -> Reg {
+        let shape = &self.graph[id].shape;
+        let aligned = at[at.len() - shape.len()..].iter().zip(shape);
+        let at: Vec<Index> = aligned.map(|(index, &size)| if size == 1 { 0.into() } else { index.clone() }).collect();
+        self.value(id, &at)
+    }
+
+    fn view(&mut self, view: View, node: &Node, at: &[Index]) -> Reg {
+        let (id, source) = (node.inputs[0], &self.graph[node.inputs[0]]);
+        let mut at = at.to_vec();
+        let dim = match view {
+            View::Expand => return self.broadcast(id, &at),
+            View::Reshape => {
+                let position = Index::linear(&at, &layout::row_major(&node.shape));
+                return self.value(id, &position.coordinate(&source.shape, &layout::row_major(&source.shape)));
+            }
+            View::Permute(order) => {
+                let places = layout::inverse(&order.order(at.len()));
+                return self.value(id, &places.iter().map(|&place| at[place].clone()).collect::<Vec<_>>());
+            }
+            View::Slice { dim, start, step } => {
+                let dim = dim as usize;
+                let start = node.inputs.get(1).map_or(start.into(), |&slot| {
+                    let (least, most) = slice_starts(source.shape[dim], step, node.shape[dim]);
+                    Index::from(Atom::Value(self.value(slot, &[]), least, most))
+                });
+                at[dim] = at[dim].clone() * step + start;
+                dim
+            }
+            View::Unfold { dim, step, dilation } => {
+                let dim = dim as usize;
+                at[dim] = at.remove(dim + 1) * dilation + at[dim].clone() * step;
+                dim
+            }
+        };
+        self.if_inside(id, dim, at, |lowering| lowering.define(Instr::Constant(0), node.dtype))
+    }
+
+    fn concat(&mut self, node: &Node, dim: usize, at: &[Index]) -> Reg {
+        let (mut start, mut result) = (0, None);
+        self.note(node.origin);
+        for &part in &node.inputs {
+            let mut at = at.to_vec();
+            at[dim] = at[dim].clone() + -start;
+            start += self.graph[part].shape[dim] as i64;
+            let earlier =
+                |lowering: &mut Self| result.unwrap_or_else(|| lowering.define(Instr::Constant(0), node.dtype));
+            result = Some(self.if_inside(part, dim, at, earlier));
+        }
+        result.expect("a concatenation has parts")
+    }
+
+    /// The node's element if `at[dim]` is inside it, else what `outside` gives.
+    fn if_inside(&mut self, id: NodeId, dim: usize, mut at: Vec<Index>, outside: impl FnOnce(&mut Self) -> Reg) -> Reg {
+        let (index, size) = (at[dim].clone(), self.graph[id].shape[dim] as i64);
+        if index.is_within(size) {
+            return self.value(id, &at);
+        }
+        let (outside, (least, most)) = (outside(self), index.range());
+        if most < 0 || least >= size {
+            return outside;
+        }
+        at[dim] = index.guard(size);
+        let (inside, mask) = (self.value(id, &at), self.define(Instr::Inside { index, size }, DType::Bool));
+        self.map(MapOp::Select, &[mask, inside, outside], self.graph[id].dtype)
+    }
+
+    /// Whether a gather's or scatter's index is valid here, and the coordinate that it leads to: a safe one if not.
+    fn redirect(&mut self, node: &Node, dim: usize, size: usize, mut at: Vec<Index>) -> (Reg, Vec<Index>) {
+        let mut index = self.value(node.inputs[1], &at);
+        if self.kernel.values[index].dtype != DType::I64 {
+            index = self.map(MapOp::Cast, &[index], DType::I64);
+        }
+        let ticket = self.value(node.inputs[node.inputs.len() - 1], &[]);
+        let valid = self.define(Instr::Check { index, size: size as i64, ticket }, DType::Bool);
+        at[dim] = Atom::Value(self.or_zero(valid, index, DType::I64), 0, size as i64 - 1).into();
+        (valid, at)
+    }
+
+    fn assigned_address(&mut self, node: &Node, mut at: Vec<Index>) -> Index {
+        let source = &self.graph[node.inputs[1]];
+        let partial = (0..at.len()).filter(|&dim| source.shape[dim] < node.shape[dim]);
+        for (dim, &start) in partial.zip(&node.inputs[2..]) {
+            let room = (node.shape[dim] - source.shape[dim]) as i64;
+            at[dim] = at[dim].clone() + Index::from(Atom::Value(self.value(start, &[]), 0, room));
+        }
+        Index::linear(&at, &node.strides)
+    }
+
+    fn or_zero(&mut self, mask: Reg, value: Reg, dtype: DType) -> Reg {
+        let zero = self.define(Instr::Constant(0), dtype);
+        self.map(MapOp::Select, &[mask, value, zero], dtype)
+    }
+
+    fn map(&mut self, op: MapOp, operands: &[Reg], dtype: DType) -> Reg {
+        self.define(Instr::Map(op, operands.into()), dtype)
+    }
+
+    /// The constant part of a node's first address goes into its pointer, so that slices share one kernel.
+    fn load(&mut self, id: NodeId, address: Index, dtype: DType) -> Reg {
+        let known = self.arguments.iter().position(|argument| argument.node == id);
+        let argument = known.unwrap_or_else(|| {
+            let start = if address.range().0 == address.constant { address.constant.max(0) } else { 0 };
+            self.argument(id, start, dtype)
+        });
+        self.define(Instr::Load { argument, address: address + -self.arguments[argument].offset }, dtype)
+    }
+
+    fn argument(&mut self, node: NodeId, offset: i64, dtype: DType) -> usize {
+        self.arguments.push(Argument { node, offset });
+        self.kernel.arguments.push(dtype);
+        self.arguments.len() - 1
+    }
+
+    fn define(&mut self, instr: Instr, dtype: DType) -> Reg {
+        let values = &mut self.kernel.values;
+        *self.defined.entry((instr.clone(), dtype)).or_insert_with(|| {
+            let mut uniformity = match instr.index() {
+                Some(index) if index.uses(Var::Column) => Uniformity::Element,
+                Some(index) if index.uses(Var::Row) => Uniformity::Row,
+                _ => Uniformity::Scalar,
+            };
+            let mut phase = 0;
+            for operand in instr.operands() {
+                uniformity = uniformity.max(values[operand].uniformity);
+                phase = phase.max(values[operand].phase);
+            }
+            if let Instr::Reduce(..) = instr {
+                (uniformity, phase) = (Uniformity::Row, phase + 1);
+            }
+            values.push(Definition { instr, dtype, uniformity, phase });
+            values.len() - 1
+        })
+    }
+
+    fn note(&mut self, origin: Origin) {
+        if !self.origins.contains(&origin) {
+            self.origins.push(origin);
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Turns a program into tensor IR: composites expanded, repeats merged, and each op in the form that a kernel takes.
+
+mod builder;
+mod calls;
+mod library;
+mod matmul;
+mod reduce;
+
+use super::choices::Choices;
+use crate::{
+    device::Device,
+    dtype::DType,
+    graph::{self, Program, Source, Value},
+    ir::{
+        plan::Refusal,
+        tensor::{Graph, NodeId, NodeIds, Op, Stored, View},
+    },
+    layout::{self, Sizes, Strides},
+    target::Target,
+};
+use builder::Builder;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// A concatenation of this many parts or fewer is a choice among loads, which fuses into whatever reads it.
+const INLINE_PARTS: usize = 4;
+
+pub(super) struct Legalized {
+    pub graph: Graph,
+    /// A bit for each length at which a reduction is unrolled.
+    pub unrolled: u64,
+    /// Those of the choices' that made a difference.
+    pub refusals: Vec<Refusal>,
+}
+
+struct Legalizer<'a> {
+    graph: Builder,
+    target: &'a Target,
+    choices: &'a Choices,
+    /// The copies of matrices with zeros added, by source and shape.
+    padded: FxHashMap<(NodeId, Sizes), NodeId>,
+    unrolled: u64,
+    refusals: Vec<Refusal>,
+}
+
+/// `stored` says by recorded node whether it is an output.
+pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choices: &Choices) -> Legalized {
+    let mut needed = stored.to_vec();
+    for (id, node) in program.nodes.iter().enumerate().rev() {
+        if needed[id] {
+            node.inputs.iter().for_each(|&input| needed[input] = true);
+        }
+    }
+
+    let (padded, refusals) = Default::default();
+    let mut legalizer = Legalizer { graph: Builder::new(), target, choices, padded, unrolled: 0, refusals };
+    let mut legal = vec![NodeId::MAX; program.nodes.len()];
+    let (mut outputs, mut taken) = (Vec::new(), FxHashSet::default());
+    for (id, recorded) in program.nodes.iter().enumerate().filter(|(id, _)| needed[*id]) {
+        let (graph, shape, dtype) = (&mut legalizer.graph, &recorded.shape, recorded.dtype);
+        graph.origin = recorded.origin;
+        let mut inputs: NodeIds = recorded.inputs.iter().map(|&input| legal[input]).collect();
+        legal[id] = match recorded.source {
+            Source::Input { index, ref strides } => graph.push(Op::Input(index), &[], shape, dtype, strides.clone()),
+            Source::Op { op: graph::Op::Scalar(_), slot: Some(slot) } => {
+                graph.generate(Op::Scalar(slot), &[], shape, dtype)
+            }
+            Source::Op { op, slot } => {
+                inputs.extend(slot.map(|slot| graph.generate(Op::Scalar(slot), &[], &[], DType::I64)));
+                legalizer.op(op, &inputs, shape, dtype)
+            }
+        };
+        if stored[id] {
+            let (node, strides) = legalizer.own_memory(legal[id], &taken);
+            taken.insert(node);
+            outputs.push(Stored { recorded: id, node, strides, bytes: recorded.bytes(), is_asked: recorded.root });
+        }
+    }
+    Legalized { graph: legalizer.graph.finish(outputs), unrolled: legalizer.unrolled, refusals: legalizer.refusals }
+}
+
+impl Legalizer<'_> {
+    fn op(&mut self, op: graph::Op, inputs: &[NodeId], shape: &[usize], dtype: DType) -> NodeId {
+        use graph::Op as Recorded;
+        let graph = &mut self.graph;
+        match op {
+            Recorded::Constant(bits) => graph.generate(Op::Constant(bits), inputs, shape, dtype),
+            Recorded::Iota => graph.generate(Op::Iota, inputs, shape, dtype),
+            Recorded::Random => graph.generate(Op::Random, inputs, shape, dtype),
+            Recorded::Placeholder(id) => id,
+            Recorded::Scalar(_) => unreachable!("a run-time scalar is an argument, and an expansion has none"),
+            Recorded::Map(map) => graph.compute(Op::Map(map), inputs, shape, dtype),
+            Recorded::Reshape => graph.reshape(inputs[0], shape),
+            Recorded::Permute(order) => graph.permute(inputs[0], &order.order(shape.len())),
+            Recorded::Expand => graph.view(View::Expand, inputs, shape),
+            Recorded::Slice { dim, start, step } => graph.view(View::Slice { dim, start, step }, inputs, shape),
+            Recorded::Unfold { dim, step, dilation } => graph.view(View::Unfold { dim, step, dilation }, inputs, shape),
+            Recorded::Contiguous => graph.copy(inputs[0], layout::row_major(shape)),
+            Recorded::Reduce { fold, axes } => self.reduce(fold, axes, inputs[0]),
+            Recorded::Gather { dim } => graph.compute(Op::Gather { dim }, inputs, shape, dtype),
+            Recorded::Scatter { dim, add } => graph.update(Op::Scatter { dim, add }, inputs),
+            Recorded::Assign => graph.update(Op::Assign, inputs),
+            Recorded::Concat { dim } => match graph.adjoining(dim as usize, inputs, shape) {
+                Some(view) => view,
+                None if inputs.len() <= INLINE_PARTS => graph.compute(Op::Concat { dim }, inputs, shape, dtype),
+                None => graph.concat_in_place(dim as usize, inputs, shape, dtype),
+            },
+            Recorded::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
+            Recorded::Attention(attention, part) => self.attention(attention, part, inputs),
+            Recorded::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
+            Recorded::Scan(fold) => self.scan(fold, inputs[0]),
+            Recorded::Argsort { descending } => self.argsort(descending, inputs[0]),
+            Recorded::Custom(source) => self.custom(source, inputs, shape, dtype),
+            Recorded::Formula(formula) => self.expand(inputs, |inputs| (formula.expand)(inputs).cast(dtype)),
+        }
+    }
+
+    /// Legalises what `build` records on stand-ins for these nodes.
+    fn expand(&mut self, inputs: &[NodeId], build: impl FnOnce(&[Value]) -> Value) -> NodeId {
+        let stand_in = |&id: &NodeId| {
+            Value::leaf(graph::Op::Placeholder(id), &self.graph[id].shape, self.graph[id].dtype, Device::Cpu)
+        };
+        let result = build(&inputs.iter().map(stand_in).collect::<Vec<_>>());
+        self.splice(&result, &mut FxHashMap::default())
+    }
+
+    fn splice(&mut self, value: &Value, spliced: &mut FxHashMap<u64, NodeId>) -> NodeId {
+        if let Some(&id) = spliced.get(&value.sequence) {
+            return id;
+        }
+        let (op, inputs) = value.pending().expect("an expansion is built from stand-ins and constants");
+        let inputs: NodeIds = inputs.iter().map(|input| self.splice(input, spliced)).collect();
+        let id = self.op(op, &inputs, &value.shape, value.dtype);
+        spliced.insert(value.sequence, id);
+        id
+    }
+
+    /// A node with memory of its own that holds exactly these elements, and their strides in it.
+    fn own_memory(&mut self, id: NodeId, taken: &FxHashSet<NodeId>) -> (NodeId, Strides) {
+        let node = &self.graph[id];
+        let strides = node.dense_strides();
+        let fills = |base: NodeId| {
+            let owner = &self.graph[base];
+            !matches!(owner.op, Op::Input(_)) && !taken.contains(&base) && owner.numel() == node.numel()
+        };
+        match node.strided {
+            Some((base, 0)) if fills(base) && layout::same_strides(&node.shape, &node.strides, &strides) => {
+                (base, strides)
+            }
+            _ => (self.graph.private_copy(id), strides),
+        }
+    }
+}

@@ -1,0 +1,2 @@
+mod locality;
+pub(crate) use locality::{Locality, localities};

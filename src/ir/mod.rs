@@ -1,0 +1,13 @@
+//! The compiler's intermediate representations: data that prints and verifies, and decides nothing.
+//!
+//! | IR | Says |
+//! |---|---|
+//! | [`tensor`] | What is computed, on whole tensors with layouts |
+//! | [`kernel`] | What one launch computes at each point of its domain, with no threads |
+//! | [`plan`] | The steps, their buffers, and what each waits for |
+
+pub(crate) mod index;
+pub(crate) mod kernel;
+pub(crate) mod op;
+pub(crate) mod plan;
+pub(crate) mod tensor;

@@ -1,0 +1,193 @@
+//! The plan: steps, the buffers that they work on, and what each must wait for.
+
+use super::{kernel::Kernel, op::Routine};
+use crate::{
+    dtype::DType,
+    layout::{Sizes, Strides},
+    origin::Origin,
+};
+use std::fmt;
+
+pub(crate) struct Plan {
+    /// In an order in which they can run.
+    pub steps: Vec<Step>,
+    /// By buffer: where it is.
+    pub allocations: Vec<Allocation>,
+    /// By buffer: its bytes.
+    pub buffer_sizes: Vec<usize>,
+    pub outputs: Vec<Output>,
+    pub arena_bytes: usize,
+    pub signal: Option<Signal>,
+    /// Its program's sizes are known to vary.
+    pub is_dynamic: bool,
+    /// A bit for each length at which it unrolls a reduction.
+    pub unrolled: u64,
+    /// The calls that it decomposes because a library turned them down.
+    pub refusals: Vec<Refusal>,
+}
+
+/// A single `f32`, such as a loss, that is ready in the first half of a chain of steps.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA sends it ahead"))]
+pub(crate) struct Signal {
+    pub node: usize,
+    pub step: usize,
+    pub slice: Slice,
+}
+
+pub(crate) struct Step {
+    pub work: Work,
+    /// The earlier steps that must have finished. Any order that respects these gives the same result.
+    pub after: Vec<usize>,
+    /// The user's ops that have a part in this step.
+    pub origins: Vec<Origin>,
+    /// Read and written.
+    pub bytes: usize,
+}
+
+pub(crate) enum Work {
+    /// One launch, which runs the kernel once for each item.
+    Kernel(Kernel, Vec<Item>),
+    Call(Call),
+}
+
+#[derive(Clone)]
+pub(crate) struct Item {
+    /// The number of elements in a flat domain, or of rows.
+    pub extent: usize,
+    pub arguments: Vec<Slice>,
+}
+
+/// Work that a library or a hand-written kernel does.
+pub(crate) struct Call {
+    pub routine: Routine,
+    pub inputs: Vec<Operand>,
+    pub outputs: Vec<Operand>,
+}
+
+/// What tells one call from another, wherever its operands are.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub routine: Routine,
+    pub operands: Vec<(DType, Sizes)>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Refusal {
+    pub call: Signature,
+    /// In the library's words.
+    pub reason: String,
+}
+
+pub(crate) struct Operand {
+    pub slice: Slice,
+    pub shape: Sizes,
+    pub strides: Strides,
+    pub dtype: DType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slice {
+    pub buffer: usize,
+    /// In bytes.
+    pub offset: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Allocation {
+    Input(usize),
+    /// One of the 8-byte scalar arguments.
+    Scalar(usize),
+    /// An output that has no donor.
+    Output(usize),
+    /// A byte offset into the memory that temporaries share.
+    Arena(usize),
+    /// A temporary in the memory of an output that is written only after it has died. In the slab it may pass the end.
+    Borrowed {
+        output: usize,
+        offset: usize,
+    },
+}
+
+pub(crate) struct Output {
+    /// Its place in the program.
+    pub node: usize,
+    pub strides: Strides,
+    pub bytes: usize,
+    /// The input whose storage this takes over.
+    pub donor: Option<usize>,
+    /// Where it starts in the one block that several outputs share, if it is among them.
+    pub slab_offset: Option<usize>,
+}
+
+impl Plan {
+    /// Whether each step waits for the one before.
+    pub fn is_chain(&self) -> bool {
+        self.steps.iter().enumerate().skip(1).all(|(id, step)| step.after == [id - 1])
+    }
+}
+
+impl Work {
+    /// Every slice that is touched, and whether it is written.
+    pub fn accesses(&self) -> Vec<(Slice, bool)> {
+        match self {
+            Work::Kernel(kernel, items) => {
+                let slices = items.iter().flat_map(|item| item.arguments.iter().enumerate());
+                slices.map(|(argument, &slice)| (slice, kernel.writes(argument))).collect()
+            }
+            Work::Call(call) => {
+                let reads = call.inputs.iter().map(|operand| (operand.slice, false));
+                reads.chain(call.outputs.iter().map(|operand| (operand.slice, true))).collect()
+            }
+        }
+    }
+}
+
+impl Call {
+    pub fn signature(&self) -> Signature {
+        let operands = self.inputs.iter().map(|operand| (operand.dtype, operand.shape.clone()));
+        Signature { routine: self.routine, operands: operands.collect() }
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ((dtype, a), (_, b)) = (&self.operands[0], self.operands.get(1).unwrap_or(&self.operands[0]));
+        match self.routine {
+            Routine::Matmul { .. } => write!(f, "matmul {dtype}{a:?} × {b:?}"),
+            Routine::Attention(_) => write!(f, "attention {dtype}{a:?}"),
+            Routine::AttentionGrad(_) => write!(f, "attention gradient {dtype}{a:?}"),
+            Routine::Convolution(_, part) => write!(f, "convolution {part:?} {dtype}{a:?}, {b:?}"),
+            Routine::Custom(_) => write!(f, "custom {dtype}{a:?}"),
+            Routine::Scan(_) => write!(f, "scan {dtype}{a:?}"),
+            Routine::Argsort { .. } => write!(f, "sort {dtype}{a:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} was refused: {}", self.call, self.reason)
+    }
+}
+
+impl Item {
+    /// For each argument, whether all items pass the same slice.
+    pub fn shared(items: &[Item]) -> Vec<bool> {
+        let first = items[0].arguments.iter().enumerate();
+        first.map(|(at, slice)| items.iter().all(|item| item.arguments[at] == *slice)).collect()
+    }
+}
+
+impl Operand {
+    /// The distance between the rows of a matrix that is row-major, or else between its columns, and which it is.
+    pub fn leading_dimension(shape: &[usize], strides: &[i64]) -> Option<(i64, bool)> {
+        let lines = |outer: usize, inner: usize| {
+            let length = shape[inner] as i64;
+            let distance = if shape[outer] == 1 { length } else { strides[outer] };
+            ((length == 1 || strides[inner] == 1) && distance >= length).then_some(distance)
+        };
+        let (row, column) = (shape.len() - 2, shape.len() - 1);
+        lines(row, column).map(|distance| (distance, true)).or(lines(column, row).map(|distance| (distance, false)))
+    }
+}

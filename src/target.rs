@@ -1,0 +1,127 @@
+//! A device as plain data: its limits, its costs, and what its libraries accept. Back ends write it, and the compiler
+//! reads it, so plans for any device are made and tested without one.
+
+use crate::{dtype::DType, ir::op::Convolution};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    /// `None` on a CPU, which runs kernel IR as it is, and whose results must not depend on its number of cores.
+    pub gpu: Option<Gpu>,
+    /// A launch takes as long as reading this many elements across the grain.
+    pub launch_cost: usize,
+    /// Steps that do not wait for each other run side by side.
+    pub overlaps_steps: bool,
+    /// Any number of threads can work on one scatter. Otherwise each takes its own columns of every row.
+    pub atomic_scatters: bool,
+    /// The longest row that stays in registers between its reductions.
+    pub resident_row: usize,
+    /// The most tensors that one kernel can read and write: at least five.
+    pub kernel_tensors: usize,
+    /// A longer block is several of the driver's buffers, each of this length, and nothing may lie across two.
+    pub binding_bytes: usize,
+    pub f64: bool,
+    pub libraries: &'static dyn Libraries,
+}
+
+/// What a schedule may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Gpu {
+    pub multiprocessors: usize,
+    /// The most threads that a workgroup has: a power of two from 256 to 1,024.
+    pub workgroup: usize,
+    /// The fewest threads that a subgroup has, up to 32; one without subgroups.
+    pub subgroup: usize,
+    /// The most shared memory that one workgroup can have.
+    pub shared_bytes: usize,
+    /// The shared memory that tables and rows may be kept in, and what the first cache then holds of a table.
+    pub scratchpad_bytes: usize,
+    /// What the last cache keeps of one step for the next, if loads and stores take hints and can be prefetched.
+    pub cache_bytes: Option<usize>,
+    pub vectors: Vectors,
+    /// A kernel's parameters can hold addresses, so one launch can serve many tensors.
+    pub pointers: bool,
+    /// The high half of a product of words takes one instruction.
+    pub wide_multiply: bool,
+    /// Its compiler unrolls a loop when it is told to.
+    pub unrolls: bool,
+}
+
+/// The elements that one access can move.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Vectors {
+    /// Up to eight, in up to 16 bytes. A load may take several such pieces.
+    Bytes16,
+    /// Four of up to 4 bytes. Two threads may not store to one vector, even to different elements of it.
+    Four,
+}
+
+/// Which calls a device's libraries and hand-written kernels take. What they do not is decomposed.
+pub(crate) trait Libraries: Sync {
+    /// Never [`Support::None`]: a matmul has no decomposition.
+    fn matmul(&self, dtype: DType, tf32: bool) -> Support;
+    fn attention(&self, heads: Heads) -> bool;
+    fn convolution(&self, filters: Filters<'_>) -> Support;
+    /// The length of the pieces into which these rows should be cut, if one scan of each would leave the device idle.
+    fn scan_piece(&self, rows: usize, length: usize) -> Option<usize>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Support {
+    None,
+    /// Once the halves are cast to `f32`.
+    Widened,
+    /// It is much faster if the innermost size is a multiple of this.
+    Aligned(usize),
+}
+
+/// One direction of an attention.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "only cuDNN minds the sizes"))]
+pub(crate) struct Heads {
+    pub dtype: DType,
+    pub keys: usize,
+    pub features: usize,
+    pub is_gradient: bool,
+}
+
+/// A convolution's weight.
+#[derive(Clone, Copy)]
+pub(crate) struct Filters<'a> {
+    pub convolution: Convolution,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+}
+
+#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
+impl Filters<'_> {
+    /// Tiles over channels are mostly wasted on a grey image, whose windows are few enough to store.
+    pub fn are_shallow(self) -> bool {
+        self.convolution.groups == 1 && self.shape[1] < 4 && crate::layout::numel(&self.shape[1..]) <= self.shape[0]
+    }
+}
+
+#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
+impl Target {
+    /// What GPUs have in common, with no limit on tensors.
+    pub const fn of_gpu(gpu: Gpu, libraries: &'static dyn Libraries) -> Target {
+        Target {
+            gpu: Some(gpu),
+            launch_cost: 1 << 17,
+            overlaps_steps: true,
+            atomic_scatters: true,
+            resident_row: if gpu.workgroup > 512 { 8192 } else { 16 * gpu.workgroup },
+            kernel_tensors: usize::MAX,
+            binding_bytes: usize::MAX,
+            f64: true,
+            libraries,
+        }
+    }
+}
+
+/// A scan that gives each row one subgroup or workgroup wants rows that are few and long in pieces.
+#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
+pub(crate) fn piece_of_long_scan(rows: usize, length: usize) -> Option<usize> {
+    const PIECE: usize = 1024;
+    const FEW_ROWS: usize = 4096;
+    (rows < FEW_ROWS && length > 4 * PIECE).then_some(PIECE)
+}
