@@ -24,16 +24,19 @@ pub(crate) use fallible::{blame, reserve};
 pub(crate) use safetensors::Safetensors;
 
 use crate::{LoadOptions, LoadReport, Module, Result, StateDict};
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 /// Writes the model's state dict as safetensors. The file is replaced whole or not at all.
 pub fn save(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<()> {
-    save_tensors(&model.state_dict(), path)
+    let (state, path) = (model.state_dict(), path.as_ref());
+    let transposed = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_saved_transposed);
+    let transposed = transposed.map(|(name, _)| name).collect();
+    write_atomically(path, &safetensors::encode(&state, &transposed, path)?)
 }
 
 /// Writes any tensors as safetensors. The file is replaced whole or not at all.
 pub fn save_tensors(tensors: &StateDict, path: impl AsRef<Path>) -> Result<()> {
-    write_atomically(path.as_ref(), &safetensors::encode(tensors, path.as_ref())?)
+    write_atomically(path.as_ref(), &safetensors::encode(tensors, &BTreeSet::new(), path.as_ref())?)
 }
 
 /// Loads a file into the model, all or nothing: see [`Module::load_state_dict`].

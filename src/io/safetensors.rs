@@ -5,7 +5,7 @@ use super::{
     found::{Found, Unreadable},
     stream::{Parsed, Stream, check_shape, refuse},
 };
-use crate::{DType, Device, Error, Result, StateDict, Tensor, dtype::with_element};
+use crate::{DType, Device, Error, Result, StateDict, Tensor, dtype::with_element, runtime};
 use memmap2::{Mmap, MmapOptions};
 use safetensors::{
     Dtype,
@@ -13,7 +13,7 @@ use safetensors::{
 };
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
     hint::black_box,
     iter,
@@ -22,7 +22,9 @@ use std::{
 
 /// The metadata key of the format's version. A file without it is someone else's, and is read as it stands.
 const VERSION_KEY: &str = "oxyfuse_format";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// Since version 2: the matrices that are stored transposed, as a JSON list of names.
+const TRANSPOSED_KEY: &str = "oxyfuse_transposed";
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
@@ -48,22 +50,38 @@ fn dtype_of(stored: Dtype) -> Result<DType, String> {
     known.map(|pair| pair.0).ok_or_else(|| format!("is {stored}, which oxyfuse has no dtype for"))
 }
 
-pub(super) fn encode(state: &StateDict, path: &Path) -> Result<Vec<u8>> {
+pub(super) fn encode(state: &StateDict, transposed: &BTreeSet<String>, path: &Path) -> Result<Vec<u8>> {
     if state.contains_key("__metadata__") {
         return Err(Error::file(path, "no tensor can be named __metadata__, which safetensors keeps for itself"));
     }
+    let stored =
+        |(name, x): (&String, &Tensor)| (name.clone(), if transposed.contains(name) { x.t() } else { x.clone() });
+    let state: StateDict = state.iter().map(stored).collect();
     let bytes = |x: &Tensor| with_element!(x.dtype(), T => Ok(bytemuck::cast_slice(&x.try_to_data::<T>()?).to_vec()));
     let contents: Vec<Vec<u8>> = state.values().map(bytes).collect::<Result<_>>()?;
     let views = state.iter().zip(&contents).map(|((name, tensor), bytes)| {
         let dtype = DTYPES.iter().find(|pair| pair.0 == tensor.dtype()).expect("the table has every dtype").1;
         TensorView::new(dtype, tensor.shape().to_vec(), bytes).map(|view| (name, view))
     });
-    // transformers 4 refuses a file that does not say whose layouts it has.
-    let metadata = [("format".to_owned(), "pt".to_owned()), (VERSION_KEY.to_owned(), VERSION.to_string())];
-    // The keys are written in the map's order, which is random. The same tensors must give the same bytes.
-    let metadata = iter::repeat_with(|| HashMap::from(metadata.clone())).find(|map| map.keys().is_sorted());
     let views = views.collect::<Result<Vec<_>, _>>();
-    views.and_then(|views| safetensors::serialize(views, metadata)).map_err(|error| Error::file(path, error))
+    views
+        .and_then(|views| safetensors::serialize(views, metadata(transposed)))
+        .map_err(|error| Error::file(path, error))
+}
+
+fn metadata(transposed: &BTreeSet<String>) -> Option<HashMap<String, String>> {
+    // transformers 4 refuses a file that does not say whose layouts it has.
+    let mut entries = vec![("format", "pt".to_owned())];
+    if transposed.is_empty() {
+        // Every release can read it.
+        entries.push((VERSION_KEY, "1".to_owned()));
+    } else {
+        entries
+            .extend([(VERSION_KEY, VERSION.to_string()), (TRANSPOSED_KEY, serde_json::json!(transposed).to_string())]);
+    }
+    // The keys are written in the map's order, which is random. The same tensors must give the same bytes.
+    let map = || entries.iter().map(|(key, value)| (key.to_string(), value.clone())).collect::<HashMap<_, _>>();
+    iter::repeat_with(map).find(|map| map.keys().is_sorted())
 }
 
 /// An open file whose header has been checked.
@@ -71,6 +89,7 @@ pub(crate) struct Safetensors {
     path: PathBuf,
     file: File,
     entries: BTreeMap<String, TensorInfo>,
+    transposed: BTreeSet<String>,
     /// Where the entries' offsets count from.
     data_start: u64,
 }
@@ -91,7 +110,11 @@ impl Safetensors {
             return Err(blame(path, format_args!("its format is version {version}, which needs a newer oxyfuse")));
         }
         let entries = header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
-        Ok(Safetensors { path: path.to_owned(), file, entries, data_start })
+        let transposed = header.metadata().as_ref().and_then(|metadata| metadata.get(TRANSPOSED_KEY));
+        let transposed = serde_json::from_str(transposed.map_or("[]", String::as_str)).map_err(|error| {
+            blame(path, format_args!("it is corrupt: {TRANSPOSED_KEY} is no list of names: {error}"))
+        })?;
+        Ok(Safetensors { path: path.to_owned(), file, entries, transposed, data_start })
     }
 
     pub fn path(&self) -> &Path {
@@ -102,7 +125,7 @@ impl Safetensors {
         self.entries.iter().map(|(name, info)| (name.as_str(), info.shape.as_slice()))
     }
 
-    /// One of the tensors in `shapes`. It is mapped alone, so its pages leave the process once it is copied.
+    /// One of the tensors in `shapes`, as it is stored. It is mapped alone, so its pages leave the process once it is copied.
     pub fn read(&self, name: &str, device: Device) -> Result<Tensor> {
         let TensorInfo { dtype: stored, shape, data_offsets: (start, end) } = &self.entries[name];
         let refuse = |reason: String| blame(&self.path, format_args!("{name} {reason}"));
@@ -138,8 +161,16 @@ impl Safetensors {
         entries.into_iter()
     }
 
+    /// As it was in the state dict.
     fn read_to_host(&self, name: &str) -> Result<Tensor> {
-        self.read(name, Device::Cpu).map_err(|error| match error {
+        let restore = |stored: Tensor| match stored.ndim() == 2 && self.transposed.contains(name) {
+            true => {
+                let value = stored.value.t().contiguous();
+                runtime::start(std::slice::from_ref(&value), 0).map(|()| Tensor::untracked(value))
+            }
+            false => Ok(stored),
+        };
+        self.read(name, Device::Cpu).and_then(restore).map_err(|error| match error {
             Error::File { .. } => error,
             _ => blame(&self.path, error),
         })

@@ -182,6 +182,8 @@ pub struct Param {
     pub(crate) variable: Arc<Variable>,
     grad: Arc<GradCell>,
     hooks: Arc<Mutex<Vec<Weak<dyn GradientHook>>>>,
+    /// Whether `save` writes this matrix transposed, as the published model has it.
+    pub(crate) is_saved_transposed: bool,
 }
 
 impl Param {
@@ -190,7 +192,12 @@ impl Param {
     pub fn new(value: Tensor) -> Param {
         let (_op, grad) = (enter("Param::new"), Arc::<GradCell>::default());
         require!(value.dtype().is_float(), "only floats can be trained, not {}. Use a `Buffer`", value.dtype());
-        Param { variable: Variable::new(&value, Some(grad.clone())), grad, hooks: Arc::default() }
+        Param {
+            variable: Variable::new(&value, Some(grad.clone())),
+            grad,
+            hooks: Arc::default(),
+            is_saved_transposed: false,
+        }
     }
 
     /// The current value: the same leaf until the next [`set`](Param::set), and tracked unless frozen.

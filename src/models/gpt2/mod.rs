@@ -89,19 +89,24 @@ impl Gpt2 {
         let Gpt2Config { vocab, context, layers, heads, width, causal, checkpoint, .. } = config;
         let (std, residual_std) = (0.02, 0.02 / (2.0 * layers as f64).sqrt());
         let (hidden, norm) = (config.hidden.unwrap_or(4 * width), || LayerNorm::new(width).eps(config.eps));
+        let projection = |inputs, outputs, std| {
+            let mut layer = init.linear(inputs, outputs, std, true);
+            layer.weight.is_saved_transposed = true;
+            layer
+        };
         let block = |layer| Block {
             ln_1: norm(),
             attn: SelfAttention {
-                c_attn: init.linear(width, 3 * width, std, true),
-                c_proj: init.linear(width, width, residual_std, true),
+                c_attn: projection(width, 3 * width, std),
+                c_proj: projection(width, width, residual_std),
                 heads,
                 scale: config.attention_scale(layer),
                 drop: AttentionDropout::new(config.attention_dropout),
             },
             ln_2: norm(),
             mlp: Mlp {
-                c_fc: init.linear(width, hidden, std, true),
-                c_proj: init.linear(hidden, width, residual_std, true),
+                c_fc: projection(width, hidden, std),
+                c_proj: projection(hidden, width, residual_std),
                 activation: config.activation,
             },
             drop: Dropout::new(config.dropout),

@@ -232,7 +232,7 @@ fn read_tensors(path: &Path) -> Result<()> {
 
 #[test]
 fn no_safetensors_file_is_a_crash() {
-    let names = ["format-1.safetensors", "checkpoint-1.safetensors"];
+    let names = ["format-1.safetensors", "format-2.safetensors", "checkpoint-1.safetensors"];
     let samples = |_: &Path| names.map(|name| vec![file("a.safetensors", name)]).into();
     fuzz(samples, |folder| read_tensors(&folder.join("a.safetensors")));
 }

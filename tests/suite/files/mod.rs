@@ -14,7 +14,10 @@ mod ordinary;
 mod replacing;
 
 use crate::support::*;
-use oxyfuse::prelude::*;
+use oxyfuse::{
+    models::{Gpt2, Gpt2Config},
+    prelude::*,
+};
 use std::fs;
 
 #[derive(Module)]
@@ -71,6 +74,33 @@ fn a_file_of_format_1_loads() {
     let loaded = model();
     load(&loaded, "tests/fixtures/format-1.safetensors").unwrap();
     assert_eq!(values(&loaded), FILLED);
+}
+
+/// The fixture is a `Gpt2` whose tensors each count up from zero.
+#[test]
+fn a_file_of_format_2_loads() {
+    let model = Gpt2::new(Gpt2Config::new().layers(1).heads(1).width(2).vocab(3).context(2));
+    load(&model, "tests/fixtures/format-2.safetensors").unwrap();
+    for value in model.state_dict().values() {
+        assert_eq!(value.to_data::<u64>(), (0..value.numel() as u64).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_saved_gpt2_has_the_published_layout_and_loads_as_its_state_dict() {
+    let (folder, source) = (tempfile::tempdir().unwrap(), "tests/fixtures/pretrained/gpt2");
+    let (path, model) = (folder.path().join("model.safetensors"), Gpt2::from_pretrained(source).unwrap());
+    let model = model.to(Device::best());
+    save(&model, &path).unwrap();
+    fs::copy(format!("{source}/config.json"), folder.path().join("config.json")).unwrap();
+    for state in [load_tensors(&path).unwrap(), Gpt2::from_pretrained(folder.path()).unwrap().state_dict()] {
+        model.state_dict().iter().for_each(|(name, value)| assert_same(&state[name], value, 0.0));
+    }
+    // A file in the layout of the state dict, as `save` wrote in format 1.
+    save_tensors(&model.state_dict(), &path).unwrap();
+    let before = model.state_dict();
+    load(&model, &path).unwrap();
+    model.state_dict().iter().for_each(|(name, value)| assert_same(value, &before[name], 0.0));
 }
 
 #[test]
