@@ -1,9 +1,9 @@
 //! Attention through cuDNN, which picks its fused engine by the pattern of a graph: steps that look idle must stay.
 
 use super::{
+    call::{CallArguments, Prepared},
     cudnn::{Cudnn, Descriptor, Finished, Graph, Home, Layout, Plan, data_type},
     driver::{Outcome, Stream},
-    executable::{CallSite, Prepared},
 };
 use crate::{
     DType::{self, F32},
@@ -62,9 +62,9 @@ impl Prepared for Fused {
         self.temporaries.iter().sum::<usize>() + self.plan.workspace_bytes
     }
 
-    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
         let (mut arguments, mut free): (Vec<Address>, _) =
-            (site.inputs().chain(site.outputs()).collect(), site.workspace);
+            (arguments.inputs().chain(arguments.outputs()).collect(), arguments.workspace);
         for &bytes in &self.temporaries {
             arguments.push(free);
             free += bytes as Address;

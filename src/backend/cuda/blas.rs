@@ -2,8 +2,8 @@
 
 use super::{
     api::CublasLt,
+    call::{CallArguments, Prepared},
     driver::{Context, Failure, Handle, Outcome, Stream},
-    executable::{CallSite, Prepared},
     libraries::CUBLAS_LT,
 };
 use crate::{
@@ -226,8 +226,14 @@ impl Gemm {
         if found.is_empty() { Err(Failure("cuBLASLt has no algorithm for a matmul".into())) } else { Ok(found) }
     }
 
-    fn run(&self, candidate: &sys::cublasLtMatmulHeuristicResult_t, site: CallSite<'_>, stream: Stream) -> Outcome {
-        let addresses: Vec<*mut c_void> = site.inputs().chain(site.outputs()).map(|address| address as _).collect();
+    fn run(
+        &self,
+        candidate: &sys::cublasLtMatmulHeuristicResult_t,
+        arguments: CallArguments<'_>,
+        stream: Stream,
+    ) -> Outcome {
+        let addresses: Vec<*mut c_void> =
+            arguments.inputs().chain(arguments.outputs()).map(|address| address as _).collect();
         let (a, b, c, [b_layout, a_layout, c_layout]) =
             (addresses[0], addresses[1], addresses[addresses.len() - 1], self.layouts.0);
         if self.problem.bias {
@@ -251,7 +257,7 @@ impl Gemm {
                 c,
                 c_layout,
                 &candidate.algo,
-                site.workspace as _,
+                arguments.workspace as _,
                 candidate.workspaceSize,
                 stream.raw().cast(),
             )
@@ -266,14 +272,14 @@ impl Prepared for Gemm {
         self.candidates.lock().iter().map(|candidate| candidate.workspaceSize).max().unwrap_or(0)
     }
 
-    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
-        self.run(&self.candidates.lock()[0], site, stream)
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+        self.run(&self.candidates.lock()[0], arguments, stream)
     }
 
-    fn tune(&self, context: &'static Context, site: CallSite<'_>) -> Outcome {
+    fn tune(&self, context: &'static Context, arguments: CallArguments<'_>) -> Outcome {
         let [b, _, c] = self.problem.matrices;
         let repeats = ((1 << 37) / (self.problem.batch * c.lines * b.lines * b.line_length)).clamp(1, 8);
-        let time = |candidate: &_| context.time(repeats, |stream| self.run(candidate, site, stream));
+        let time = |candidate: &_| context.time(repeats, |stream| self.run(candidate, arguments, stream));
         let mut candidates = self.candidates.lock();
         if candidates.len() > 1 {
             let timed = candidates.iter().filter_map(|candidate| Some((time(candidate).ok()?, *candidate)));

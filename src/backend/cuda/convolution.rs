@@ -1,9 +1,9 @@
 //! Convolution and its two gradients through cuDNN, on channels-last tensors.
 
 use super::{
+    call::{CallArguments, Prepared},
     cudnn::{Cudnn, Descriptor, Finished, Graph, Home, Layout, Plan, data_type},
     driver::{Context, Outcome, Stream},
-    executable::{CallSite, Prepared},
 };
 use crate::{
     DType,
@@ -186,8 +186,8 @@ fn notes(configuration: &Finished, name: Name, kind: Type) -> Outcome<Vec<u32>> 
     Ok(notes)
 }
 
-fn run(plan: &Plan, site: CallSite<'_>, stream: Stream) -> Outcome {
-    plan.run(&site.inputs().chain(site.outputs()).collect::<Vec<Address>>(), site.workspace, stream)
+fn run(plan: &Plan, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+    plan.run(&arguments.inputs().chain(arguments.outputs()).collect::<Vec<Address>>(), arguments.workspace, stream)
 }
 
 impl Prepared for Engines {
@@ -195,18 +195,18 @@ impl Prepared for Engines {
         self.workspace_bytes
     }
 
-    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
-        run(&self.state.lock().0, site, stream)
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+        run(&self.state.lock().0, arguments, stream)
     }
 
-    fn tune(&self, context: &'static Context, site: CallSite<'_>) -> Outcome {
+    fn tune(&self, context: &'static Context, arguments: CallArguments<'_>) -> Outcome {
         let (chosen, untimed) = &mut *self.state.lock();
-        let time = |plan: &Plan| context.time(2, |stream| run(plan, site, stream));
+        let time = |plan: &Plan| context.time(2, |stream| run(plan, arguments, stream));
         let mut best = if untimed.is_empty() { return Ok(()) } else { time(chosen)? };
         for engine in untimed.drain(..) {
             if let Ok(plan) = self.graph.plan(self.cudnn, &[engine])
                 && plan.workspace_bytes <= self.workspace_bytes
-                && run(&plan, site, context.stream).is_ok()
+                && run(&plan, arguments, context.stream).is_ok()
                 && let Some(time) = time(&plan).ok().filter(|time| *time < best)
             {
                 (best, *chosen) = (time, plan);

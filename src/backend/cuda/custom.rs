@@ -2,8 +2,8 @@
 
 use super::{
     Cuda,
+    call::{CallArguments, Prepared},
     driver::{Function, Outcome, Stream},
-    executable::{CallSite, Prepared},
     rows::{THREADS, grid},
 };
 use crate::{DType, ir::plan::Call, layout};
@@ -46,8 +46,8 @@ impl Prepared for Custom {
         0
     }
 
-    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
-        let mut words: Vec<u64> = site.inputs().chain(site.outputs()).chain([self.elements]).collect();
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+        let mut words: Vec<u64> = arguments.inputs().chain(arguments.outputs()).chain([self.elements]).collect();
         self.function.launch(stream, grid(self.elements, THREADS.into())?, THREADS, &mut words)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{
     Cuda,
+    call::{CallArguments, Prepared},
     driver::{Context, Failure, Function, Graph, Launch, Outcome, Stream},
     nvrtc,
 };
@@ -24,34 +25,6 @@ const SMALL_WORKSPACES: usize = 3;
 const SMALL_WORKSPACE_BYTES: usize = 4 << 20;
 /// For the folds of two blocks, and what the driver sets aside for each.
 const RESERVED_SHARED_BYTES: usize = 4 << 10;
-
-/// A [`Call`] that is ready for operands at any address.
-pub(super) trait Prepared: Send + Sync {
-    fn workspace_bytes(&self) -> usize;
-    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome;
-    /// Called before the plan is recorded. It may overwrite the call's outputs.
-    fn tune(&self, _: &'static Context, _: CallSite<'_>) -> Outcome {
-        Ok(())
-    }
-}
-
-/// The addresses of one call.
-#[derive(Clone, Copy)]
-pub(super) struct CallSite<'a> {
-    call: &'a Call,
-    bindings: &'a Bindings,
-    pub workspace: Address,
-}
-
-impl CallSite<'_> {
-    pub fn inputs(&self) -> impl Iterator<Item = Address> {
-        self.call.inputs.iter().map(|operand| self.bindings.address(operand.slice))
-    }
-
-    pub fn outputs(&self) -> impl Iterator<Item = Address> {
-        self.call.outputs.iter().map(|operand| self.bindings.address(operand.slice))
-    }
-}
 
 enum Launcher {
     Kernel(Arc<Function>, Generated),
@@ -128,15 +101,15 @@ fn refusal(call: &Call, Failure(reason): &Failure) -> Option<Refusal> {
 }
 
 impl Compiled {
-    fn site<'a>(&'a self, step: usize, workspace: Option<usize>, bindings: &'a Bindings) -> CallSite<'a> {
+    fn arguments<'a>(&'a self, step: usize, workspace: Option<usize>, bindings: &'a Bindings) -> CallArguments<'a> {
         let Work::Call(call) = &self.plan.steps[step].work else { unreachable!("each launcher is made from its step") };
         let offset: usize = self.workspace_bytes[..workspace.unwrap_or(0)].iter().sum();
-        CallSite { call, bindings, workspace: bindings.scratch + offset as Address }
+        CallArguments { call, bindings, workspace: bindings.scratch + offset as Address }
     }
 
     fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
         match &self.launchers[step] {
-            Launcher::Call(call, workspace) => call.launch(self.site(step, *workspace, bindings), stream),
+            Launcher::Call(call, workspace) => call.launch(self.arguments(step, *workspace, bindings), stream),
             Launcher::Kernel(function, kernel) => {
                 let words = kernel.words.iter().map(|word| match *word {
                     Word::Number(number) => number as u64,
@@ -213,7 +186,7 @@ impl Executable for Compiled {
         self.cuda.call(|| {
             for (step, launcher) in self.launchers.iter().enumerate() {
                 if let Launcher::Call(call, workspace) = launcher {
-                    call.tune(self.cuda.context, self.site(step, *workspace, bindings))?;
+                    call.tune(self.cuda.context, self.arguments(step, *workspace, bindings))?;
                 }
             }
             let graph = self.cuda.context.record(|stream| self.record(stream, bindings))?;

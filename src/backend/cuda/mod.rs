@@ -3,6 +3,7 @@
 mod api;
 mod attention;
 mod blas;
+mod call;
 mod convolution;
 mod cudnn;
 mod custom;

@@ -2,8 +2,8 @@
 
 use super::{
     Cuda,
+    call::{CallArguments, Prepared},
     driver::{Failure, Function, Outcome, Stream},
-    executable::{CallSite, Prepared},
     nvrtc::{MERGE, SCAN, SORT},
 };
 use crate::{DType, ir::op::Fold, ir::plan::Call};
@@ -21,8 +21,8 @@ pub(super) fn grid(work: u64, per_block: u64) -> Outcome<[u32; 2]> {
 }
 
 /// The addresses of the only input and output.
-fn addresses(site: CallSite<'_>) -> [u64; 2] {
-    let mut all = site.inputs().chain(site.outputs());
+fn addresses(arguments: CallArguments<'_>) -> [u64; 2] {
+    let mut all = arguments.inputs().chain(arguments.outputs());
     [(); 2].map(|()| all.next().expect("a call on rows has an input and an output"))
 }
 
@@ -54,8 +54,8 @@ impl Prepared for Scan {
         0
     }
 
-    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
-        let ([source, result], blocks) = (addresses(site), grid(self.rows, u64::from(THREADS / 32))?);
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+        let ([source, result], blocks) = (addresses(arguments), grid(self.rows, u64::from(THREADS / 32))?);
         self.function.launch(stream, blocks, THREADS, &mut [source, result, self.rows, self.length])
     }
 }
@@ -85,11 +85,11 @@ impl Prepared for Sort {
         if self.length > TILE { (3 * 8 * self.rows * self.length) as usize } else { 0 }
     }
 
-    fn launch(&self, site: CallSite<'_>, stream: Stream) -> Outcome {
-        let (rows, length, [source, result]) = (self.rows, self.length, addresses(site));
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+        let (rows, length, [source, result]) = (self.rows, self.length, addresses(arguments));
         let (elements, run) = (rows * length, length.next_power_of_two().min(TILE));
         let merges = (length.next_power_of_two() / run).ilog2();
-        let spare = |array: u64| site.workspace + array * 8 * elements;
+        let spare = |array: u64| arguments.workspace + array * 8 * elements;
         // The keys and the positions while so many merges are left.
         let arrays = |left: u32| if left.is_multiple_of(2) { [spare(0), result] } else { [spare(1), spare(2)] };
 

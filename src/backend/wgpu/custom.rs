@@ -1,6 +1,6 @@
 //! A user's kernel: their function for one element, in a launch that calls it for each and stores what it gives.
 
-use super::steps::{buffer, start};
+use super::call::{buffer, start};
 use crate::{
     backend::codegen::wgsl::{
         self, Dispatch, THREADS,

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod buffers;
+mod call;
 mod custom;
 mod executable;
 mod pipelines;

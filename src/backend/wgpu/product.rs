@@ -2,7 +2,7 @@
 
 use super::{
     adapter::Hardware,
-    steps::{buffer, start, written},
+    call::{buffer, start, written},
     tiling::{Sizes, Tile, Tiling},
 };
 use crate::{

@@ -1,6 +1,6 @@
 //! Scan and sort, on the hand-written kernels.
 
-use super::steps::{buffer, start, written};
+use super::call::{buffer, start, written};
 use crate::{
     backend::codegen::wgsl::{
         Buffer, Dispatch, THREADS,

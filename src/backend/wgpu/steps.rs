@@ -3,10 +3,10 @@
 use super::{adapter::Hardware, custom, product, rows};
 use crate::{
     DType,
-    backend::codegen::wgsl::{self, Buffer, Dispatch},
+    backend::codegen::wgsl::{self, Dispatch},
     ir::{
         op::Routine,
-        plan::{Operand, Plan, Step, Work},
+        plan::{Plan, Step, Work},
     },
 };
 
@@ -67,26 +67,4 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
         }
         _ => Ok(dispatches),
     }
-}
-
-/// The buffer that holds an operand.
-pub(super) fn buffer(operand: &Operand) -> Buffer {
-    Buffer::Storage(operand.slice.buffer)
-}
-
-/// The operand's first element in that buffer.
-pub(super) fn start(operand: &Operand) -> u32 {
-    (operand.slice.offset / operand.dtype.size()) as u32
-}
-
-/// A dispatch of a hand-written kernel, whose source is these pieces.
-pub(super) fn written(
-    pieces: &[&str],
-    parameters: &impl bytemuck::Pod,
-    buffers: Vec<Buffer>,
-    groups: usize,
-) -> Dispatch {
-    let source = format!("const THREADS = {}u;\n{}", wgsl::THREADS, pieces.join("\n"));
-    let parameters = bytemuck::pod_collect_to_vec(bytemuck::bytes_of(parameters));
-    Dispatch { source, foreign: None, parameters, buffers, groups }
 }
