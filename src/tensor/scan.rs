@@ -50,7 +50,26 @@ impl Tensor {
         Tensor::stack(&sizes.zip(strides).map(along).collect::<Vec<_>>(), 1)
     }
 
-    /// The elements where the Bool `mask` is true, as a vector. The two broadcast. This waits for their number.
+    /// PyTorch's `x[mask]`. The Bool `mask` has the shape of the leading dimensions, which become one dimension of the
+    /// slices where it is true. This waits for their number.
+    #[track_caller]
+    pub fn index_mask(&self, mask: &Tensor) -> Tensor {
+        let _op = enter("index_mask");
+        self.require_same_device(mask);
+        require!(
+            mask.dtype() == DType::Bool && self.shape().starts_with(mask.shape()),
+            "the mask is {}{:?}, but it must be bool, with the leading sizes of {:?}",
+            mask.dtype(),
+            mask.shape(),
+            self.shape()
+        );
+        let slices = self.view(&[&[mask.numel()], &self.shape()[mask.ndim()..]].concat());
+        slices.index_select(0, &mask.nonzero_positions())
+    }
+
+    /// The elements where the Bool `mask` is true, as a vector. This waits for their number.
+    ///
+    /// The two broadcast, so a smaller mask runs along the last dimensions. For rows, see [`index_mask`](Tensor::index_mask).
     #[track_caller]
     pub fn masked_select(&self, mask: &Tensor) -> Tensor {
         let _op = enter("masked_select");

@@ -100,3 +100,17 @@ fn hardtanh_keeps_an_integer_dtype_whatever_its_bounds() {
     assert_eq!(vector(&[-5, i64::MAX]).hardtanh(-1.0, f64::INFINITY).to_data::<i64>(), [-1, i64::MAX]);
     assert_eq!(vector(&[0u8, 200]).hardtanh(-1.0, 300.0).to_data::<u8>(), [0, 200]);
 }
+
+#[test]
+fn index_mask_picks_along_the_leading_dimensions() {
+    let x = Tensor::arange(0.0, 8.0, 1.0).reshape((2, 2, 2)).to(Device::best()).with_grad();
+    let (rows, cells) = (vector(&[false, true]), vector(&[true, false, false, true]).reshape((2, 2)));
+    assert_same(&x.index_mask(&rows), &tensor(&[4.0, 5.0, 6.0, 7.0], [1, 2, 2]), 0.0);
+    assert_same(&x.index_mask(&cells), &tensor(&[0.0, 1.0, 6.0, 7.0], [2, 2]), 0.0);
+    assert_same(&x.index_mask(&x.gt(5.0)), &tensor(&[6.0, 7.0], [2]), 0.0);
+    assert_eq!(x.index_mask(&vector(&[false, false])).shape(), [0, 2, 2]);
+    assert_eq!(x.index_mask(&rows.any()).shape(), [1, 2, 2, 2]);
+    x.index_mask(&cells).sum().backward();
+    assert_eq!(x.grad().unwrap().to_vec(), [1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 1.0, 1.0]);
+    assert!(panic_of(|| x.index_mask(&vector(&[true]))).contains("leading sizes of [2, 2, 2]"));
+}
