@@ -103,6 +103,7 @@ fn main() -> Result<()> {
     }
     bar.finish_and_clear();
     network.eval();
+    ensure!(held_out_loss().is_finite(), "the held-out loss is no longer finite. Try a lower --lr");
     save(&lora, &args.out)?;
     lora.merge();
 

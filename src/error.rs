@@ -124,14 +124,16 @@ pub enum Error {
         /// The cause.
         reason: String,
     },
-    /// A [`Trainer`](crate::Trainer)'s loss is infinite or NaN. Its last checkpoint was left as it was.
-    #[error("the loss became {loss} by step {step}: lower the learning rate, clip the gradients, or check the data")]
+    /// A [`Trainer`](crate::Trainer)'s loss or state is infinite or NaN. Its files were left as they were.
+    #[error("{cause} by step {step}: lower the learning rate, clip the gradients, or check the data")]
     #[non_exhaustive]
     Diverged {
         /// The steps that had been taken.
         step: usize,
         /// The epoch's mean loss so far.
         loss: f64,
+        /// What is not finite: that loss, the validation loss, or a tensor of the model or the optimizer.
+        cause: String,
     },
 }
 

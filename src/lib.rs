@@ -158,6 +158,7 @@ mod nn;
 mod optim;
 mod origin;
 mod runtime;
+mod shield;
 mod target;
 mod tensor;
 #[cfg(test)]
@@ -181,15 +182,16 @@ pub mod prelude {
             ConvTransposeOptions, CosineEmbeddingLoss, CrossEntropyLoss, CustomKernel, DiceLoss, EmbeddingBagMode,
             EmbeddingBagOptions, EmbeddingOptions, FocalLoss, GaussianNllLoss, HuberLoss, InfoNceLoss, InterpolateMode,
             InterpolateOptions, KlDivLoss, L1Loss, MarginRankingLoss, MaxPoolOptions, MseLoss, NllLoss, PadMode,
-            PoissonNllLoss, PowerErrorLoss, Reduction, SigmoidFocalLoss, SmoothL1Loss, Tensor, TripletMarginLoss,
-            VarOptions, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d, allow_tf32,
-            autocast, avg_pool1d, avg_pool2d, binary_cross_entropy, binary_cross_entropy_with_logits, checkpoint,
-            contrastive_loss, conv_transpose1d, conv_transpose2d, conv1d, conv2d, cosine_embedding_loss,
-            cosine_similarity, cross_entropy, detect_anomaly, dice_loss, dropout, embedding, embedding_bag,
-            embedding_with, explain, focal_loss, gaussian_nll_loss, grad, group_norm, huber_loss, info_nce_loss,
-            interpolate, kl_div, l1_loss, layer_norm, linear, manual_seed, margin_ranking_loss, max_pool1d, max_pool2d,
-            mse_loss, nll_loss, no_grad, normalize, one_hot, pad, poisson_nll_loss, power_error_loss, realize,
-            rms_norm, scaled_dot_product_attention, sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss,
+            PoissonNllLoss, PowerErrorLoss, Reduction, SigmoidFocalLoss, SmoothL1Loss, Tensor, ThreadModes,
+            TripletMarginLoss, VarOptions, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d,
+            adaptive_max_pool2d, allow_tf32, autocast, avg_pool1d, avg_pool2d, binary_cross_entropy,
+            binary_cross_entropy_with_logits, checkpoint, contrastive_loss, conv_transpose1d, conv_transpose2d, conv1d,
+            conv2d, cosine_embedding_loss, cosine_similarity, cross_entropy, detect_anomaly, dice_loss, dropout,
+            embedding, embedding_bag, embedding_with, explain, focal_loss, gaussian_nll_loss, grad, group_norm,
+            huber_loss, info_nce_loss, interpolate, kl_div, l1_loss, layer_norm, linear, manual_seed,
+            margin_ranking_loss, max_pool1d, max_pool2d, mse_loss, nll_loss, no_grad, normalize, one_hot, pad,
+            poisson_nll_loss, power_error_loss, realize, rms_norm, scaled_dot_product_attention, sigmoid_focal_loss,
+            smooth_l1_loss, triplet_margin_loss,
         },
         train::{Epoch, History, Metric, Scores, Trainer, accuracy, top_k_accuracy},
     };

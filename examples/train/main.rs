@@ -152,6 +152,7 @@ fn main() -> Result<ExitCode> {
             model.eval();
             let loss = no_grad(|| corpus.validation_loss(loss_of));
             model.train();
+            ensure!(loss.is_finite(), "the validation loss became {loss} at step {step}");
             if loss < run.best_loss() {
                 save(&model, run.best_path())?;
             }

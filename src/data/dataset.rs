@@ -16,7 +16,7 @@ use std::{fmt, marker::PhantomData, sync::Arc};
 /// Samples that can be had in any order, from any thread.
 ///
 /// Under a [`DataLoader`](super::DataLoader), random ops in these methods draw from a generator of the batch's own, so
-/// an augmentation repeats with the loader's seed. A panic in them comes out of the loader's iterator.
+/// an augmentation repeats with the loader's seed, under `par_iter` too. A panic in them comes out of the loader's iterator.
 pub trait Dataset: Send + Sync {
     /// A sample, such as `(Tensor, Tensor)`. A batch is the same, with a new first dimension on each tensor.
     type Item: Tensors;
@@ -49,6 +49,12 @@ pub trait Dataset: Send + Sync {
         let Some(stacks) = stacks else { fail!("there are no indices") };
         Self::Item::from_parts(stacks.into_iter().map(Rows::into_tensor))
     }
+
+    /// Whether `batch` draws nothing, which saves a loader the trip to a thread where draws are seeded.
+    #[doc(hidden)]
+    fn never_draws(&self) -> bool {
+        false
+    }
 }
 
 macro_rules! pointers {
@@ -66,6 +72,10 @@ macro_rules! pointers {
 
             fn batch(&self, indices: &[usize]) -> D::Item {
                 D::batch(self, indices)
+            }
+
+            fn never_draws(&self) -> bool {
+                D::never_draws(self)
             }
         }
     )+};
@@ -115,6 +125,10 @@ impl<T: Tensors> Dataset for TensorDataset<T> {
     fn batch(&self, indices: &[usize]) -> T {
         let _op = enter("Dataset::batch");
         T::from_parts(self.parts.iter().map(|rows| rows.select(indices)))
+    }
+
+    fn never_draws(&self) -> bool {
+        true
     }
 }
 
@@ -168,6 +182,10 @@ impl<D: Dataset> Dataset for Subset<D> {
 
     fn batch(&self, indices: &[usize]) -> D::Item {
         self.dataset.batch(&indices.iter().map(|&index| self.indices[index]).collect::<Vec<_>>())
+    }
+
+    fn never_draws(&self) -> bool {
+        self.dataset.never_draws()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Batches that are built and uploaded on other threads while the training thread records a step.
 
-use super::{Dataset, Tensors, dataset::shuffled, random_split, tensors};
+use super::{Dataset, Tensors, dataset::shuffled, random_split, seeded, tensors};
 use crate::{
     Device, Error, Result, StateDict, Tensor,
     distributed::ProcessGroup,
@@ -15,6 +15,7 @@ use std::{
     fmt, panic,
     sync::{
         Arc,
+        atomic::AtomicBool,
         mpsc::{Receiver, sync_channel},
     },
     thread::{self, JoinHandle},
@@ -180,10 +181,15 @@ impl<T: Tensors> DataLoader<T> {
         }
         place.is_taken = true;
         let seed = random::mix(random::mix(place.seed).wrapping_add(place.epoch));
-        let mut order = if shuffle { shuffled(len, seed) } else { (0..len).collect() };
-        order.truncate(end(place.offset));
-        let epoch =
-            Arc::new(Epoch { dataset: self.dataset.clone(), settings: self.settings, start: *place, seed, order });
+        let epoch = Arc::new(Epoch {
+            dataset: self.dataset.clone(),
+            settings: self.settings,
+            start: *place,
+            end: end(place.offset),
+            seed,
+            order: shuffle.then(|| shuffled(len, seed)),
+            jobs_draw: AtomicBool::new(false),
+        });
         let workers = if may_wait() { num_workers.min(epoch.batches()) } else { 0 };
         let workers = (0..workers).map(|first| Worker::start(&epoch, first)).collect();
         Batches { epoch, workers, given: 0, place: self.place.clone() }
@@ -257,26 +263,34 @@ struct Epoch<T> {
     dataset: Arc<dyn Dataset<Item = T>>,
     settings: Settings,
     start: Place,
+    /// The offset after its last sample.
+    end: usize,
     seed: u64,
-    order: Vec<usize>,
+    /// If it is shuffled.
+    order: Option<Vec<usize>>,
+    jobs_draw: AtomicBool,
 }
 
 impl<T: Tensors> Epoch<T> {
     fn batches(&self) -> usize {
-        (self.order.len() - self.start.offset).div_ceil(self.settings.stride())
+        (self.end - self.start.offset).div_ceil(self.settings.stride())
     }
 
     fn offset_of(&self, batch: usize) -> usize {
-        batch.saturating_mul(self.settings.stride()).saturating_add(self.start.offset).min(self.order.len())
+        batch.saturating_mul(self.settings.stride()).saturating_add(self.start.offset).min(self.end)
     }
 
     fn batch(&self, batch: usize) -> T {
         let (start, end) = (self.offset_of(batch), self.offset_of(batch + 1));
         let size = (end - start).div_ceil(self.settings.world_size);
         let first = start + self.settings.rank * size;
-        let samples: Vec<usize> = (first..first + size).map(|at| self.order[at % self.order.len()]).collect();
-        let seed = random::mix(self.seed).wrapping_add(first as u64);
-        let built = random::with_seed(seed, || self.dataset.batch(&samples));
+        let sample = |at: usize| self.order.as_ref().map_or(at, |order| order[at]);
+        let samples: Vec<usize> = (first..first + size).map(|at| sample(at % self.end)).collect();
+        let (seed, dataset) = (random::mix(self.seed).wrapping_add(first as u64), self.dataset.clone());
+        let built = match dataset.never_draws() {
+            true => dataset.batch(&samples),
+            false => seeded::build(seed, &self.jobs_draw, move || dataset.batch(&samples)),
+        };
         // Whatever the dataset left pending is computed here, and not in the training step's plan.
         realize(&built.parts());
         self.settings.device.into_iter().fold(built, |built, device| tensors::map(&built, |part| part.to(device)))

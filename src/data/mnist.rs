@@ -71,6 +71,10 @@ impl Dataset for Mnist {
         self.labels.len()
     }
 
+    fn never_draws(&self) -> bool {
+        true
+    }
+
     #[track_caller]
     fn get(&self, index: usize) -> (Tensor, Tensor) {
         let _op = enter("Dataset::get");

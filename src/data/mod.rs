@@ -5,6 +5,7 @@ mod dataset;
 mod loader;
 mod mnist;
 mod rows;
+mod seeded;
 mod tensors;
 
 pub use chunks::{map_chunks, map_reduce_chunks};

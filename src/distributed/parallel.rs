@@ -188,6 +188,10 @@ impl<O: Optimizer> Optimizer for DataParallel<O> {
         self.inner.set_lr(lr);
     }
 
+    fn initial_lr(&self) -> Option<f64> {
+        self.inner.initial_lr()
+    }
+
     fn state_dict(&self) -> StateDict {
         self.inner.state_dict()
     }

@@ -4,6 +4,7 @@ mod atomic;
 mod checkpoint;
 mod config;
 mod fallible;
+mod finite;
 mod foreign;
 mod found;
 mod idx;
@@ -21,14 +22,21 @@ pub(crate) use atomic::draft;
 pub(crate) use atomic::{prepare_folder, write_atomically};
 pub(crate) use config::{Config, Json};
 pub(crate) use fallible::{blame, reserve};
+pub(crate) use finite::NonFinite;
 pub(crate) use safetensors::Safetensors;
 
 use crate::{LoadOptions, LoadReport, Module, Result, StateDict};
 use std::{collections::BTreeSet, path::Path};
 
 /// Writes the model's state dict as safetensors. The file is replaced whole or not at all.
+///
+/// It is an error, and the file stays, if the model has NaN or infinities that the file has not. A buffer may gain -∞.
 pub fn save(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<()> {
     let (state, path) = (model.state_dict(), path.as_ref());
+    if path.is_file() {
+        let buffers = finite::buffer_names(model, "");
+        NonFinite::of(&state, &buffers)?.spare(path, || load_tensors(path).map(checkpoint::weights), &buffers)?;
+    }
     let transposed = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_saved_transposed);
     let transposed = transposed.map(|(name, _)| name).collect();
     write_atomically(path, &safetensors::encode(&state, &transposed, path)?)

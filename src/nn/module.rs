@@ -1,6 +1,6 @@
 //! The trait that finds a model's state, and all that follows from that.
 
-use super::{Buffer, Linear, LoadOptions, LoadReport, Mode, Param, StateDict, Summary, partial, state_dict};
+use super::{Buffer, Linear, LoadOptions, LoadReport, Mode, Param, StateDict, Summary, mode, partial, state_dict};
 use crate::{
     DType, Device, Result, Tensor,
     error::OrPanic,
@@ -100,12 +100,12 @@ pub trait Module: Send + Sync {
 
     /// Turns on what only training does, such as dropout.
     fn train(&self) {
-        set_training(self, true);
+        mode::train(self);
     }
 
     /// Turns off what only training does.
     fn eval(&self) {
-        set_training(self, false);
+        mode::eval(self);
     }
 }
 
@@ -162,12 +162,15 @@ fn convert(module: &impl Module, change: impl Fn(Tensor) -> Tensor) {
     });
 }
 
-fn set_training(module: &(impl Module + ?Sized), training: bool) {
+/// Every buffer, saved or not.
+pub(crate) fn buffers(module: &(impl Module + ?Sized)) -> Vec<Buffer> {
+    let mut buffers = Vec::new();
     walk(module, |_, leaf| {
-        if let Leaf::Mode(mode) = leaf {
-            mode.set_training(training);
+        if let Leaf::Buffer(buffer) = leaf {
+            buffers.push(buffer.clone());
         }
     });
+    buffers
 }
 
 macro_rules! leaves {

@@ -29,7 +29,7 @@ pub(super) fn succeeding<M: Module>(new: M, old: &M) -> M {
 }
 
 /// Whether no part of the module is in eval mode.
-pub(crate) fn is_training(module: &(impl Module + ?Sized)) -> bool {
+fn is_training(module: &(impl Module + ?Sized)) -> bool {
     let mut training = true;
     walk(module, |_, leaf| training &= !matches!(leaf, Leaf::Mode(mode) if !mode.is_training()));
     training

@@ -1,4 +1,4 @@
-//! The only things that are shared and mutable: parameters, buffers and the training mode.
+//! The only things that are shared and mutable: parameters and buffers, beside the training mode.
 
 use super::hook::GradientHook;
 use crate::{
@@ -6,6 +6,7 @@ use crate::{
     graph::{Node, Value},
     origin::{enter, require},
     runtime::{self, Journaled},
+    shield::shield,
     tensor::GradCell,
 };
 use parking_lot::Mutex;
@@ -14,10 +15,7 @@ use std::{
     cell::RefCell,
     fmt,
     panic::{RefUnwindSafe, UnwindSafe},
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Weak},
 };
 
 thread_local! {
@@ -32,7 +30,7 @@ pub(crate) fn with_condition<R>(condition: Option<Tensor>, body: impl FnOnce() -
             CONDITION.set(self.0.take());
         }
     }
-    let _outer = Outer(CONDITION.replace(condition));
+    let _outer = (Outer(CONDITION.replace(condition)), shield(&CONDITION));
     body()
 }
 
@@ -317,28 +315,6 @@ impl Buffer {
     /// Takes a value of any dtype and device. A failed step does not undo this.
     pub(crate) fn replace(&self, value: &Tensor) {
         self.variable.replace(value);
-    }
-}
-
-/// The field that [`Module::train`](crate::Module::train) and [`Module::eval`](crate::Module::eval) switch.
-#[derive(Clone, Debug, Default)]
-pub struct Mode {
-    evaluating: Arc<AtomicBool>,
-}
-
-impl Mode {
-    /// Starts in training.
-    pub fn new() -> Mode {
-        Mode::default()
-    }
-
-    /// Whether layers such as dropout are active.
-    pub fn is_training(&self) -> bool {
-        !self.evaluating.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn set_training(&self, training: bool) {
-        self.evaluating.store(!training, Ordering::Relaxed);
     }
 }
 

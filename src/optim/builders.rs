@@ -101,6 +101,10 @@ macro_rules! optimizer {
                 self.members.lr = $crate::optim::builders::non_negative("set_lr", lr);
             }
 
+            fn initial_lr(&self) -> Option<f64> {
+                Some(self.members.initial_lr)
+            }
+
             fn state_dict(&self) -> $crate::StateDict {
                 self.members.state_dict()
             }

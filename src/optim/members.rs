@@ -48,6 +48,7 @@ impl ParamGroup {
 
 pub(super) struct Members {
     pub lr: f64,
+    pub initial_lr: f64,
     pub weight_decay: f64,
     /// PyTorch's names for the tensors that are kept for each parameter.
     pub state_names: Vec<&'static str>,
@@ -106,8 +107,16 @@ impl Members {
     #[track_caller]
     pub fn new(parameters: Vec<Param>, lr: f64, weight_decay: f64, state_names: &[&'static str]) -> Members {
         let (lr, state_names, steps) = (non_negative("lr", lr), state_names.to_vec(), Arc::default());
-        let mut members =
-            Members { lr, weight_decay, state_names, grad_scale: None, bounds: None, members: Vec::new(), steps };
+        let mut members = Members {
+            lr,
+            initial_lr: lr,
+            weight_decay,
+            state_names,
+            grad_scale: None,
+            bounds: None,
+            members: Vec::new(),
+            steps,
+        };
         members.add(ParamGroup::new(parameters));
         members
     }

@@ -41,6 +41,12 @@ pub trait Optimizer: Send {
     /// Sets the base learning rate. This is run-time data, so a schedule builds no new plans.
     fn set_lr(&mut self, lr: f64);
 
+    /// The learning rate that it was made with. By it a [`Checkpoint`](crate::Checkpoint) tells that the program which
+    /// resumes gives another. With `None`, the saved rate always holds.
+    fn initial_lr(&self) -> Option<f64> {
+        None
+    }
+
     /// A snapshot of the learning rate and of all that it keeps for each parameter.
     fn state_dict(&self) -> StateDict;
 
@@ -93,6 +99,10 @@ macro_rules! pointers {
             #[track_caller]
             fn set_lr(&mut self, lr: f64) {
                 O::set_lr(self, lr);
+            }
+
+            fn initial_lr(&self) -> Option<f64> {
+                O::initial_lr(self)
             }
 
             fn state_dict(&self) -> StateDict {

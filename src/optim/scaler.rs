@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Buffer, DType, Param, Result, StateDict, Tensor,
     error::OrPanic,
-    nn::{check_fit, with_condition},
+    nn::{check_fit, condition, with_condition},
     no_grad,
     origin::{enter, require},
     runtime,
@@ -127,8 +127,9 @@ impl GradScaler {
         let check = &mut self.checks[at];
         require!(!check.stepped, "this optimizer has stepped already. Call `update` after each `step`");
         check.stepped = true;
+        let holds = condition().into_iter().fold(check.is_finite.clone(), |own, outer| own.logical_and(outer));
         let stepped = in_step(optimizer, |optimizer| {
-            with_condition(Some(check.is_finite.clone()), || no_grad(|| optimizer.update()));
+            with_condition(Some(holds), || no_grad(|| optimizer.update()));
             drop(scope);
             runtime::step()
         });

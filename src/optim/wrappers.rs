@@ -57,6 +57,10 @@ macro_rules! delegate {
         fn set_lr(&mut self, lr: f64) {
             self.$inner.set_lr(lr);
         }
+
+        fn initial_lr(&self) -> Option<f64> {
+            self.$inner.initial_lr()
+        }
     };
 }
 

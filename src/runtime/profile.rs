@@ -1,7 +1,7 @@
 //! Device time by kernel.
 
 use super::describe::describe;
-use crate::ir::plan::Step;
+use crate::{ir::plan::Step, shield::shield};
 use std::{cell::RefCell, cmp::Reverse, fmt, time::Duration};
 
 /// The kernels that ran inside [`profile`]. `Display` is a table, the costliest first.
@@ -41,6 +41,7 @@ pub fn profile<R>(body: impl FnOnce() -> R) -> Profile {
         }
     }
     let _outer = Restore(ACTIVE.replace(Some(Profile::default())));
+    let _shield = shield(&ACTIVE);
     body();
     let mut profile = ACTIVE.take().unwrap_or_default();
     profile.rows.sort_by_key(|row| Reverse(row.time));

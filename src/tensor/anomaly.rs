@@ -7,6 +7,7 @@ use crate::{
     graph::{Fold, MapOp, Value},
     origin::Origin,
     runtime,
+    shield::shield,
 };
 use std::cell::{Cell, RefCell};
 
@@ -30,6 +31,15 @@ thread_local! {
 /// ```
 #[track_caller]
 pub fn detect_anomaly<R>(body: impl FnOnce() -> R) -> R {
+    detect_if(true, body)
+}
+
+pub(super) fn is_on() -> bool {
+    IS_ON.get()
+}
+
+#[track_caller]
+pub(super) fn detect_if<R>(is_on: bool, body: impl FnOnce() -> R) -> R {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -38,7 +48,8 @@ pub fn detect_anomaly<R>(body: impl FnOnce() -> R) -> R {
         }
     }
     check_latest();
-    let _outer = Restore(IS_ON.replace(true));
+    let _outer = Restore(IS_ON.replace(is_on));
+    let _shields = (shield(&IS_ON), shield(&UNCHECKED));
     let result = body();
     check_latest();
     result

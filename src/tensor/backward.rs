@@ -141,7 +141,7 @@ fn propagate(
 ) {
     anomaly::check_latest();
     runtime::begin_step();
-    let mut redone = Redone::default();
+    let (mut redone, _shield) = (Redone::default(), Modes::shield());
     let records_grad = only.is_some() && Modes::current().records_grad;
     let mut waiting =
         BTreeMap::from([(root.sequence, (root.clone(), Sum { whole: Some(gradient), parts: Vec::new() }))]);

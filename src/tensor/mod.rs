@@ -51,7 +51,7 @@ pub use custom::CustomKernel;
 pub use index::{EmbeddingOptions, embedding, embedding_with, one_hot};
 pub use loss::*;
 pub use matmul::linear;
-pub use modes::{allow_tf32, autocast, no_grad};
+pub use modes::{ThreadModes, allow_tf32, autocast, no_grad};
 pub use norm::{cosine_similarity, group_norm, layer_norm, normalize, rms_norm};
 pub use pad::{PadMode, pad};
 pub use pool::{AvgPoolOptions, MaxPoolOptions, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d};
@@ -63,6 +63,7 @@ pub use resample::{
 pub use statistics::VarOptions;
 pub use transfer::{explain, realize};
 
+pub(crate) use loss::count::{Count, counting};
 pub(crate) use sparse::sparse_linear;
 pub(crate) use tape::GradCell;
 pub(crate) use window::PerAxis;

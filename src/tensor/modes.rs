@@ -1,13 +1,14 @@
 //! Settings that hold for one thread during a closure. They nest, and are restored on a panic.
 
-use super::Tensor;
+use super::{Tensor, anomaly};
 use crate::{
     DType,
     origin::{enter, require},
+    shield::{Shield, shield},
 };
 use std::{borrow::Cow, cell::Cell};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Modes {
     pub records_grad: bool,
     pub autocast: Option<DType>,
@@ -16,8 +17,16 @@ pub(super) struct Modes {
     pub expands: bool,
 }
 
+const DEFAULT: Modes = Modes { records_grad: true, autocast: None, tf32: false, expands: false };
+
+impl Default for Modes {
+    fn default() -> Modes {
+        DEFAULT
+    }
+}
+
 thread_local! {
-    static MODES: Cell<Modes> = const { Cell::new(Modes { records_grad: true, autocast: None, tf32: false, expands: false }) };
+    static MODES: Cell<Modes> = const { Cell::new(DEFAULT) };
 }
 
 /// Restores the outer modes when dropped.
@@ -38,12 +47,54 @@ impl Modes {
     pub fn apply(self) -> Restore {
         Restore(MODES.replace(self))
     }
+
+    /// To hold while the user's code runs in changed modes, as that may wait in rayon.
+    pub fn shield() -> Shield {
+        shield(&MODES)
+    }
+
+    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        let _modes = (self.apply(), Modes::shield());
+        body()
+    }
 }
 
-/// Runs `body` without tracking gradients.
+/// What [`no_grad`], [`autocast`], [`allow_tf32`] and [`detect_anomaly`](crate::detect_anomaly) have set on one thread,
+/// to carry into others.
+///
+/// ```
+/// use oxyfuse::prelude::*;
+/// use rayon::prelude::*;
+///
+/// let (model, inputs) = (Linear::new(4, 2), vec![Tensor::ones([4]); 8]);
+/// let outputs: Vec<Tensor> = no_grad(|| {
+///     let modes = ThreadModes::current();
+///     inputs.par_iter().map(|x| modes.run(|| model.forward(x))).collect()
+/// });
+/// assert!(outputs.iter().all(|y| !y.requires_grad()));
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct ThreadModes {
+    modes: Modes,
+    detects_anomaly: bool,
+}
+
+impl ThreadModes {
+    /// Those of the calling thread.
+    pub fn current() -> ThreadModes {
+        ThreadModes { modes: Modes::current(), detects_anomaly: anomaly::is_on() }
+    }
+
+    /// Runs `body` in these modes, whatever this thread's are.
+    #[track_caller]
+    pub fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        anomaly::detect_if(self.detects_anomaly, || self.modes.run(body))
+    }
+}
+
+/// Runs `body` without tracking gradients. Like the other modes, it holds on this thread: see [`ThreadModes`].
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
-    let _modes = Modes { records_grad: false, ..Modes::current() }.apply();
-    body()
+    Modes { records_grad: false, ..Modes::current() }.run(body)
 }
 
 /// Runs `body` in mixed precision, as PyTorch's CUDA autocast does, on any device.
@@ -56,14 +107,12 @@ pub fn autocast<R>(dtype: DType, body: impl FnOnce() -> R) -> R {
         let _op = enter("autocast");
         require!(dtype.computed_in() == DType::F32, "the dtype must be bf16, f16 or, to turn it off, f32; not {dtype}");
     }
-    let _modes = Modes { autocast: dtype.is_half().then_some(dtype), ..Modes::current() }.apply();
-    body()
+    Modes { autocast: dtype.is_half().then_some(dtype), ..Modes::current() }.run(body)
 }
 
 /// Lets the `f32` matmuls recorded in `body`, and their derivatives, round operands to TF32's ten bits on CUDA.
 pub fn allow_tf32<R>(body: impl FnOnce() -> R) -> R {
-    let _modes = Modes { tf32: true, ..Modes::current() }.apply();
-    body()
+    Modes { tf32: true, ..Modes::current() }.run(body)
 }
 
 impl Tensor {

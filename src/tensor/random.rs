@@ -6,12 +6,14 @@ use crate::{
     dtype::Number,
     graph::{MapOp, Op, Value},
     origin::{enter, require},
+    shield::shield,
 };
 use parking_lot::Mutex;
 use smallvec::smallvec;
 use std::{
     cell::Cell,
     hash::{BuildHasher, RandomState},
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 #[derive(Clone, Copy)]
@@ -26,6 +28,10 @@ struct Generator {
 
 impl Generator {
     const UNSEEDED: Generator = Generator { state: None, rank: 0, is_training: false };
+
+    fn seeded(seed: u64) -> Generator {
+        Generator { state: Some(mix(seed)), ..Generator::UNSEEDED }
+    }
 
     fn state(&mut self) -> &mut u64 {
         self.state.get_or_insert_with(|| RandomState::new().hash_one(0))
@@ -49,10 +55,27 @@ pub fn manual_seed(seed: u64) {
 thread_local! {
     /// Takes the process's generator's place on this thread.
     static OWN_GENERATOR: Cell<Option<Generator>> = const { Cell::new(None) };
+    static COUNTS_UNSEEDED: Cell<bool> = const { Cell::new(false) };
+}
+
+static UNSEEDED_DRAWS: AtomicU64 = AtomicU64::new(0);
+
+/// From now on, this thread's draws outside [`with_seed`] are counted, and leave the process's generator alone.
+pub(crate) fn count_unseeded_draws() {
+    COUNTS_UNSEEDED.set(true);
+}
+
+pub(crate) fn unseeded_draws() -> u64 {
+    UNSEEDED_DRAWS.load(Ordering::Relaxed)
 }
 
 fn with_generator<R>(body: impl FnOnce(&mut Generator) -> R) -> R {
-    let Some(mut own) = OWN_GENERATOR.get() else { return body(&mut GENERATOR.lock()) };
+    let Some(mut own) = OWN_GENERATOR.get() else {
+        return match COUNTS_UNSEEDED.get() {
+            true => body(&mut Generator::seeded(UNSEEDED_DRAWS.fetch_add(1, Ordering::Relaxed))),
+            false => body(&mut GENERATOR.lock()),
+        };
+    };
     let result = body(&mut own);
     OWN_GENERATOR.set(Some(own));
     result
@@ -86,7 +109,7 @@ pub(crate) fn with_seed<R>(seed: u64, body: impl FnOnce() -> R) -> R {
             OWN_GENERATOR.set(self.0);
         }
     }
-    let _outer = Outer(OWN_GENERATOR.replace(Some(Generator { state: Some(mix(seed)), ..Generator::UNSEEDED })));
+    let _outer = (Outer(OWN_GENERATOR.replace(Some(Generator::seeded(seed)))), shield(&OWN_GENERATOR));
     body()
 }
 

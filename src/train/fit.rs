@@ -4,14 +4,14 @@ use super::{
     Epoch, History, Scores, Trainer,
     history::columns,
     progress::Progress,
-    totals::Totals,
+    totals::{Sums, Totals},
     trainer::{Files, Validation, require_batches},
 };
 use crate::{
     Checkpoint, DataLoader, Error, Result, StateDict, Tensor,
     distributed::{ProcessGroup, ReduceOp, group_of},
-    io::prepare_folder,
-    nn::check_fit,
+    io::{NonFinite, prepare_folder},
+    nn::{buffers, check_fit, eval_until_trained, train_unless_held},
     save,
 };
 use std::{sync::atomic::Ordering, time::Instant};
@@ -31,6 +31,10 @@ struct Run<'t, 'a> {
     /// Of the epoch under way; likewise `seconds`.
     totals: Totals,
     seconds: f64,
+    /// What the state began with, such as a mask.
+    non_finite: NonFinite,
+    /// The last step whose state was found to have no more.
+    checked_at: usize,
 }
 
 #[track_caller]
@@ -50,8 +54,21 @@ pub(super) fn run(trainer: &mut Trainer<'_>, loader: &DataLoader) -> Result<Hist
     }
     let (columns, totals) = (columns(&trainer.metric_names(), validation.is_some()), trainer.no_totals());
     let group = group_of(&trainer.optimizer.parameters());
-    Run { group, trainer, training, validation, columns, history: History::default(), step: 0, totals, seconds: 0.0 }
-        .fit()
+    let (history, non_finite) = (History::default(), NonFinite::default());
+    Run {
+        group,
+        trainer,
+        training,
+        validation,
+        columns,
+        history,
+        step: 0,
+        totals,
+        seconds: 0.0,
+        non_finite,
+        checked_at: 0,
+    }
+    .fit()
 }
 
 impl Run<'_, '_> {
@@ -70,12 +87,14 @@ impl Run<'_, '_> {
             let reason = "the ranks resume from different steps: put the checkpoint where all can read it".to_owned();
             return Err(Error::Distributed { reason });
         }
+        (self.non_finite, self.checked_at) = (self.snapshot().non_finite()?, self.step);
         let mut goes_on = !self.has_stalled();
         while goes_on && self.history.epochs.len() < self.trainer.epochs {
             goes_on = self.train_epoch()? && self.finish_epoch()?;
         }
+        self.check_state(true, self.history.epochs.last().map_or(f64::NAN, |last| last.training.loss))?;
         self.history.stopped_early = self.history.epochs.len() < self.trainer.epochs;
-        self.trainer.model.eval();
+        eval_until_trained(self.trainer.model);
         // No rank goes on until the files are written.
         self.group.barrier().map(|()| self.history)
     }
@@ -106,13 +125,15 @@ impl Run<'_, '_> {
 
     /// Gives whether it reached the end of the epoch.
     fn train_epoch(&mut self) -> Result<bool> {
-        self.trainer.model.train();
+        train_unless_held(self.trainer.model);
+        // Ranks must all take the same steps.
+        let (buffers, may_skip) = (buffers(self.trainer.model), self.group.world_size() == 1);
         let (start, earlier, mut batches) = (Instant::now(), self.seconds, self.training.iter());
         let title = format!("epoch {}/{}", self.history.epochs.len() + 1, self.trainer.epochs);
         let steps = [self.training.len().saturating_sub(batches.len()), self.training.len()];
         let mut progress = Progress::new(self.trainer.progress && self.leads(), title, steps, &self.totals);
         while let Some(batch) = batches.next() {
-            self.trainer.step(self.step, batch, &mut self.totals)?;
+            self.trainer.step(self.step, batch, &mut self.totals, &buffers, may_skip)?;
             (self.step, self.seconds) = (self.step + 1, earlier + start.elapsed().as_secs_f64());
             progress.advance(&self.totals)?;
             let is_asked = self.group.world_size() == 1 || self.step.is_multiple_of(STOP_CHECKS_EVERY);
@@ -120,7 +141,8 @@ impl Run<'_, '_> {
             let every = self.trainer.files.checkpoint_every;
             // After the last batch, the checkpoint waits for the epoch's scores.
             if batches.len() > 0 && (stops || every.is_some_and(|every| self.step.is_multiple_of(every))) {
-                self.training_scores()?;
+                let loss = self.training_scores(false)?.loss;
+                self.check_state(self.trainer.files.checkpoint.is_some(), loss)?;
                 self.write_checkpoint()?;
                 if stops {
                     return Ok(false);
@@ -130,13 +152,38 @@ impl Run<'_, '_> {
         Ok(true)
     }
 
-    fn training_scores(&self) -> Result<Scores> {
-        let (sums, samples) = self.totals.over(&self.group)?;
-        let means: Vec<f64> = sums.iter().map(|sum| sum / samples as f64).collect();
-        match Scores::from_numbers(&self.trainer.metric_names(), &means) {
-            scores if scores.loss.is_finite() => Ok(scores),
-            scores => Err(Error::Diverged { step: self.step, loss: scores.loss }),
+    fn diverged(&self, loss: f64, cause: String) -> Error {
+        Error::Diverged { step: self.step, loss, cause }
+    }
+
+    fn training_scores(&self, is_over: bool) -> Result<Scores> {
+        let sums = self.totals.over(&self.group)?;
+        let scores = Scores::from_numbers(&self.trainer.metric_names(), &sums.means());
+        match sums.weights[0] == 0.0 {
+            true if is_over => Err(self.diverged(scores.loss, "a whole epoch's labels were ignored".to_owned())),
+            false if !scores.loss.is_finite() => {
+                Err(self.diverged(scores.loss, format!("the loss became {}", scores.loss)))
+            }
+            _ => Ok(scores),
         }
+    }
+
+    fn snapshot(&self) -> Checkpoint {
+        Checkpoint::new(self.trainer.model, &self.trainer.optimizer, self.step)
+    }
+
+    /// A finite loss can have a gradient that is not, so if the state `is_kept`, all of it is read. Every rank calls this.
+    fn check_state(&mut self, is_kept: bool, loss: f64) -> Result<()> {
+        let mut spoilt = None;
+        if is_kept && self.checked_at != self.step {
+            spoilt = self.snapshot().non_finite()?.grown_since(&self.non_finite).map(str::to_owned);
+            self.checked_at = self.step;
+        }
+        if self.on_any_rank(spoilt.is_some())? {
+            let name = spoilt.as_deref().unwrap_or("another rank's state");
+            return Err(self.diverged(loss, format!("{name} became NaN or infinite")));
+        }
+        Ok(())
     }
 
     /// Rank 0's, since running statistics differ among the ranks and all must decide alike.
@@ -147,8 +194,12 @@ impl Run<'_, '_> {
 
     /// Gives whether the run goes on.
     fn finish_epoch(&mut self) -> Result<bool> {
-        let (start, training) = (Instant::now(), self.training_scores()?);
+        let (start, training) = (Instant::now(), self.training_scores(true)?);
+        self.check_state(self.trainer.files.checkpoint.is_some() || self.trainer.files.best.is_some(), training.loss)?;
         let validation = self.validation.as_ref().map(|loader| self.validation_scores(loader)).transpose()?;
+        if let Some(Scores { loss, .. }) = validation.as_ref().filter(|scores| !scores.loss.is_finite()) {
+            return Err(self.diverged(training.loss, format!("the validation loss became {loss}")));
+        }
         let (number, seconds) = (self.history.epochs.len() + 1, self.seconds + start.elapsed().as_secs_f64());
         let epoch =
             Epoch { epoch: number, step: self.step, lr: self.trainer.optimizer.lr(), seconds, training, validation };
@@ -176,11 +227,11 @@ impl Run<'_, '_> {
     }
 
     /// A vector for each column of these rows, and how far the epoch under way has come.
-    fn state_dict(&self, rows: &[Vec<f64>], (sums, samples): (Vec<f64>, usize)) -> StateDict {
+    fn state_dict(&self, rows: &[Vec<f64>], Sums { scores, weights }: Sums) -> StateDict {
         let column = |at: usize| Tensor::from_data(rows.iter().map(|row| row[at]).collect(), [rows.len()]);
         let under_way = [
-            ("sums", Tensor::from_vec(sums.iter().map(|&sum| sum as f32).collect(), [sums.len()])),
-            ("samples", Tensor::from_data(vec![samples as i64], [])),
+            ("sums", Tensor::from_data(scores.clone(), [scores.len()])),
+            ("weights", Tensor::from_data(weights, [scores.len()])),
             ("seconds", Tensor::from_data(vec![self.seconds], [])),
         ];
         let finished = self.columns.iter().enumerate().map(|(at, name)| (format!("history.{name}"), column(at)));
@@ -194,34 +245,40 @@ impl Run<'_, '_> {
             return Ok(());
         }
         let rows: Vec<Vec<f64>> = self.history.epochs.iter().map(Epoch::row).collect();
-        let checkpoint = Checkpoint::new(self.trainer.model, &self.trainer.optimizer, self.step)
-            .with("loader", self.training.state_dict())
-            .with("trainer", self.state_dict(&rows, totals));
+        let checkpoint =
+            self.snapshot().with("loader", self.training.state_dict()).with("trainer", self.state_dict(&rows, totals));
         self.trainer.scaler.iter().fold(checkpoint, |rest, scaler| rest.with("scaler", scaler.state_dict())).save(path)
     }
 
     fn resume(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let own = checkpoint.get("trainer")?;
+        let (mut own, scores) = (checkpoint.get("trainer")?, 1 + self.trainer.metric_names().len());
+        // In 0.1.0's files, every score's weight is the number of samples.
+        if let Some(samples) = own.remove("samples").filter(|samples| samples.ndim() == 0) {
+            own.insert("weights".to_owned(), samples.expand([scores]));
+        }
         let epochs = own.get("history.epoch").map_or(0, Tensor::numel);
         let mut rows = vec![vec![0.0; self.columns.len()]; epochs];
-        check_fit(&own, &self.state_dict(&rows, self.totals.over(&ProcessGroup::ALONE)?))?;
+        check_fit(&own, &self.state_dict(&rows, Sums::zeros(scores)))?;
         for (at, name) in self.columns.iter().enumerate() {
             rows.iter_mut()
                 .zip(own[&format!("history.{name}")].try_to_data()?)
                 .for_each(|(row, number)| row[at] = number);
         }
-        let samples =
-            own["samples"].try_to_data::<i64>()?[0].try_into().map_err(|_| Error::impossible_state("samples"))?;
+        let sums = Sums { scores: own["sums"].try_to_data()?, weights: own["weights"].try_to_data()? };
+        if !sums.weights.iter().all(|weight| (0.0..f64::INFINITY).contains(weight)) {
+            return Err(Error::impossible_state("the weights of the epoch's scores"));
+        }
         // They are those of all ranks, so one takes them.
         let totals = match self.leads() {
-            true => Totals::new(&own["sums"].try_to_data()?, samples, self.trainer.device()),
+            true => Totals::new(sums, self.trainer.device()),
             false => self.trainer.no_totals(),
         };
 
-        let earlier = self.training.state_dict();
+        let (earlier, lr) = (self.training.state_dict(), self.trainer.optimizer.lr());
         self.training.load_state_dict(&checkpoint.get("loader")?)?;
         let restored = checkpoint.restore(self.trainer.model, &mut self.trainer.optimizer);
         restored.or_else(|error| self.training.load_state_dict(&earlier).and(Err(error)))?;
+        self.trainer.optimizer.set_lr(lr);
         // A run that was not in f16 has no scaler, and a fresh one serves.
         if let Some((scaler, state)) = self.trainer.scaler.as_mut().zip(checkpoint.get("scaler").ok()) {
             scaler.load_state_dict(&state)?;

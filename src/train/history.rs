@@ -4,7 +4,7 @@ use super::Plot;
 use crate::{Error, Result, io::write_atomically};
 use std::{collections::BTreeMap, fmt, path::Path};
 
-/// Means over the samples of one pass.
+/// Means over the samples of one pass or, for a loss or an accuracy over classes, over the labels that are not ignored.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Scores {

@@ -4,18 +4,23 @@ use crate::{
     DType, Tensor,
     graph::Value,
     origin::{enter, require},
+    tensor::Count,
 };
 use std::fmt;
 
 /// The share of samples whose greatest logit is their target's: [`top_k_accuracy`] with a `k` of one.
 ///
-/// One logit for each sample, with targets in the same shape, is a yes or no: the logit must be positive exactly where the
-/// target is above one half.
+/// One logit for each sample, `[batch]` or `[batch, 1, ..]`, is a yes or no: it must be positive exactly where the target
+/// is above one half.
 #[track_caller]
 pub fn accuracy(logits: &Tensor, targets: &Tensor) -> Tensor {
     let _op = enter("accuracy");
-    if logits.shape() == targets.shape() && matches!(logits.shape(), [_] | [_, 1, ..]) {
-        return logits.gt(0.0).eq(targets.gt(0.5)).to_dtype(DType::F32).mean();
+    let is_binary = match logits.shape() {
+        [batch, 1, rest @ ..] => logits.shape() == targets.shape() || targets.shape() == [&[*batch], rest].concat(),
+        shape => shape.len() == 1 && shape == targets.shape(),
+    };
+    if is_binary {
+        return logits.gt(0.0).eq(targets.reshape(logits.shape()).gt(0.5)).to_dtype(DType::F32).mean();
     }
     top_k_accuracy(logits, targets, 1)
 }
@@ -39,6 +44,7 @@ pub fn top_k_accuracy(logits: &Tensor, targets: &Tensor, k: usize) -> Tensor {
         targets.dtype(),
         targets.shape()
     );
+    let is_whole = is_soft || targets.value.known_range().is_some_and(|(least, _)| least >= 0);
     let targets = targets.to_dtype(DType::I64).unsqueeze(1);
     let classes = Tensor::new(Value::positions(logits.size(1), 1, logits.ndim(), logits.device()));
     let is_target = classes.eq(&targets);
@@ -47,7 +53,9 @@ pub fn top_k_accuracy(logits: &Tensor, targets: &Tensor, k: usize) -> Tensor {
     let is_behind = classes.lt(&targets).if_else(logits.lt(&own), logits.le(&own));
     let ahead = is_behind.logical_not().to_dtype(DType::F32).sum_keepdim(1);
     let count = |hits: Tensor| hits.to_dtype(DType::F32).sum();
-    count(ahead.lt(k).logical_and(is_target.any_keepdim(1))) / count(targets.ge(0)).maximum(1.0)
+    let counted = count(targets.ge(0));
+    Count::note(|| if is_whole { Count::Known(targets.numel()) } else { Count::Unknown(counted.clone()) });
+    count(ahead.lt(k).logical_and(is_target.any_keepdim(1))) / counted.maximum(1.0)
 }
 
 type Score = dyn Fn(&Tensor, &Tensor) -> Tensor + Send + Sync;

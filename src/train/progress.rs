@@ -28,7 +28,7 @@ impl Progress {
     pub fn advance(&mut self, totals: &Totals) -> Result<()> {
         self.bar.inc(1);
         if self.refreshed.elapsed() >= REFRESH && !self.bar.is_hidden() {
-            let loss = totals.means()?[0];
+            let loss = totals.sums()?.means()[0];
             let rate = (totals.samples - self.start.1) as f64 / self.start.0.elapsed().as_secs_f64();
             self.bar.set_message(format!("loss {loss:.4}  {rate:.0} samples/s"));
             self.refreshed = Instant::now();

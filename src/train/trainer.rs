@@ -1,12 +1,17 @@
 //! The trainer's settings, and what it does with one batch.
 
-use super::{Epoch, History, Metric, Scores, fit, totals::Totals};
+use super::{
+    Epoch, History, Metric, Scores, fit,
+    totals::{Sums, Totals},
+};
 use crate::{
-    DType, DataLoader, Device, Forward, GradScaler, Optimizer, Result, Schedule, Tensor, autocast, clip_grad_norm,
-    nn::is_training,
+    Buffer, DType, DataLoader, Device, Forward, GradScaler, Optimizer, Result, Schedule, Tensor, autocast,
+    clip_grad_norm,
+    nn::{in_eval, with_condition},
     no_grad,
     origin::{enter, require},
     runtime,
+    tensor::{Count, counting},
 };
 use std::{fmt, ops::ControlFlow, path::PathBuf, sync::atomic::AtomicBool};
 
@@ -15,7 +20,7 @@ type Callback<'a> = dyn FnMut(&Epoch) -> ControlFlow<()> + 'a;
 
 /// The usual supervised loop, with validation, logs and checkpoints. Batches are moved to the model's device.
 ///
-/// Each step is one plan, as in a loop written by hand. The loss and the metrics are summed on the device.
+/// Each step is one plan, as in a loop written by hand. It does not wait for the loss or the metrics.
 ///
 /// ```text
 /// let history = Trainer::new(&model, &mut optimizer, cross_entropy)
@@ -170,7 +175,8 @@ impl<'a> Trainer<'a> {
         self
     }
 
-    /// Writes a [`Checkpoint`](crate::Checkpoint) after each epoch. If the file exists, `fit` goes on from it.
+    /// Writes a [`Checkpoint`](crate::Checkpoint) after each epoch. If the file exists, `fit` goes on from it, at
+    /// the learning rate that the optimizer or the schedule gives now.
     pub fn checkpoint(mut self, path: impl Into<PathBuf>) -> Trainer<'a> {
         self.files.checkpoint = Some(path.into());
         self
@@ -187,26 +193,27 @@ impl<'a> Trainer<'a> {
 
     /// Trains, and leaves the model in eval mode. The folders of its files are made if they are missing.
     ///
-    /// A loss that is not finite is [`Error::Diverged`](crate::Error::Diverged), at the latest when the epoch ends.
+    /// A part that was put in eval mode on its own stays in it throughout, as does a frozen batch norm that is in it.
+    ///
+    /// A training or validation loss that is not finite is [`Error::Diverged`](crate::Error::Diverged), at the latest when
+    /// the epoch ends. So is such a weight, buffer or optimizer state, before it is saved or the run ends.
     #[track_caller]
     pub fn fit(&mut self, loader: &DataLoader) -> Result<History> {
         fit::run(self, loader)
     }
 
-    /// The scores on these samples, in eval mode and without gradients. The model's mode is then put back.
+    /// The scores on these samples, in eval mode and without gradients. Each part's mode is then put back.
     #[track_caller]
     pub fn evaluate(&self, loader: &DataLoader) -> Result<Scores> {
         require_batches(loader, "evaluate", "the loader");
-        let (mut totals, was_training) = (self.no_totals(), is_training(self.model));
-        self.model.eval();
-        let passed = loader.for_evaluation(self.device()).iter().try_for_each(|(inputs, targets)| {
+        let mut totals = self.no_totals();
+        let score = |(inputs, targets)| {
+            totals.make_room()?;
             drop(no_grad(|| self.score(&inputs, &targets, &mut totals)));
             runtime::step()
-        });
-        if was_training {
-            self.model.train();
-        }
-        Ok(Scores::from_numbers(&self.metric_names(), &passed.and_then(|()| totals.means())?))
+        };
+        in_eval(self.model, || loader.for_evaluation(self.device()).iter().try_for_each(score))?;
+        Ok(Scores::from_numbers(&self.metric_names(), &totals.sums()?.means()))
     }
 
     pub(super) fn device(&self) -> Device {
@@ -218,29 +225,60 @@ impl<'a> Trainer<'a> {
     }
 
     pub(super) fn no_totals(&self) -> Totals {
-        Totals::new(&vec![0.0; 1 + self.metrics.len()], 0, self.device())
+        Totals::new(Sums::zeros(1 + self.metrics.len()), self.device())
     }
 
-    /// Adds a batch's scores to the totals, and gives its loss.
-    fn score(&self, inputs: &Tensor, targets: &Tensor, totals: &mut Totals) -> Tensor {
-        let outputs = autocast(self.precision, || self.model.forward(inputs));
-        let loss = autocast(self.precision, || (self.loss)(&outputs, targets));
+    /// Adds a batch's scores to the totals, and gives its loss and the weight of that.
+    fn score(&self, inputs: &Tensor, targets: &Tensor, totals: &mut Totals) -> (Tensor, Count) {
+        let (outputs, samples) = (autocast(self.precision, || self.model.forward(inputs)), inputs.size(0));
+        let weighed = |(score, count): (Tensor, Option<Count>)| (score, count.unwrap_or(Count::Known(samples)));
+        let (loss, mut count) = weighed(counting(|| autocast(self.precision, || (self.loss)(&outputs, targets))));
         no_grad(|| {
-            let metrics = self.metrics.iter().map(|metric| (metric.score)(&outputs, targets));
-            totals.add(&[loss.clone()].into_iter().chain(metrics).collect::<Vec<_>>(), inputs.size(0));
-        });
-        loss
+            // Such targets may hold more than labels, and what is left of the loss then counts.
+            if targets.dtype().is_float() && !count.is_positive() {
+                let labels = count.tensor(loss.device());
+                count = Count::Unknown(labels.masked_fill(&labels.eq(0).logical_and(loss.ne(0).any()), samples));
+            }
+            let metrics = self.metrics.iter().map(|metric| weighed(counting(|| (metric.score)(&outputs, targets))));
+            let mut scores: Vec<(Tensor, Count)> = [(loss, count)].into_iter().chain(metrics).collect();
+            totals.add(&scores, samples);
+            scores.swap_remove(0)
+        })
     }
 
-    pub(super) fn step(&mut self, step: usize, (inputs, targets): (Tensor, Tensor), totals: &mut Totals) -> Result<()> {
+    /// A batch with no labels that count leaves the model's `buffers` as they were and, if it `may_skip`, takes no step.
+    pub(super) fn step(
+        &mut self,
+        step: usize,
+        (inputs, targets): (Tensor, Tensor),
+        totals: &mut Totals,
+        buffers: &[Buffer],
+        may_skip: bool,
+    ) -> Result<()> {
         if let Some(schedule) = &self.schedule {
             self.optimizer.set_lr(schedule.lr(step));
         }
         self.optimizer.zero_grad();
-        let loss = self.score(&inputs, &targets, totals);
+        totals.make_room()?;
+        let earlier: Vec<Tensor> = buffers.iter().map(Buffer::tensor).collect();
+        let (loss, count) = self.score(&inputs, &targets, totals);
+        let counts = (!count.is_positive()).then(|| count.tensor(loss.device()).ne(0));
+        for (buffer, old) in buffers.iter().zip(earlier) {
+            if let Some(counts) = counts.as_ref().filter(|_| buffer.tensor().value.sequence != old.value.sequence) {
+                buffer.set(counts.to(old.device()).if_else(buffer.tensor(), old));
+            }
+        }
+        match count {
+            Count::Known(0) if may_skip => runtime::step(),
+            _ => self.descend(&loss, counts.filter(|_| may_skip)),
+        }
+    }
+
+    /// The update takes effect only if the `condition` turns out true.
+    fn descend(&mut self, loss: &Tensor, condition: Option<Tensor>) -> Result<()> {
         match &mut self.scaler {
             Some(scaler) => {
-                scaler.scale(&loss).backward();
+                scaler.scale(loss).backward();
                 scaler.unscale(&self.optimizer);
             }
             None => loss.backward(),
@@ -248,10 +286,10 @@ impl<'a> Trainer<'a> {
         if let Some(max_norm) = self.max_norm {
             let _ = clip_grad_norm(&self.optimizer.parameters(), max_norm);
         }
-        match &mut self.scaler {
+        with_condition(condition, || match &mut self.scaler {
             Some(scaler) => scaler.try_step(&mut self.optimizer).map(|()| scaler.update()),
             None => self.optimizer.try_step(),
-        }
+        })
     }
 }
 

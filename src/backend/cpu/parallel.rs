@@ -3,6 +3,7 @@
 //! A running plan has a claim on its outputs. A caller that stole jobs while it waited, as `par_iter` does, could pick up
 //! one that reads them, and deadlock. Here the caller takes tasks itself and waits only for those already begun.
 
+use crate::shield::apart;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use std::{
@@ -81,7 +82,7 @@ fn help(seat: usize) {
         drop(crew);
         jobs.into_iter().rev().filter(|job| seat < job.shares.len()).for_each(|job| job.work(seat));
         if start.elapsed() > SHIFT {
-            while rayon::yield_now() == Some(rayon::Yield::Executed) {}
+            apart(&mut || while rayon::yield_now() == Some(rayon::Yield::Executed) {});
             start = Instant::now();
         }
         let (deadline, is_new) = (Instant::now() + LINGER, || JOBS.load(Ordering::Relaxed) != seen);

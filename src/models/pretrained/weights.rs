@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Device, Error, Module, Result, StateDict, Tensor,
     io::{Config, blame},
-    nn::replace_state,
+    nn::{eval_until_trained, replace_state},
     runtime,
 };
 use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
@@ -102,7 +102,7 @@ impl Weights {
             state.insert(name, value);
         }
         replace_state(&model, &state);
-        model.eval();
+        eval_until_trained(&model);
         Ok(model)
     }
 

@@ -1,6 +1,6 @@
 //! Losses for a choice among classes.
 
-use super::Reduction;
+use super::{Reduction, count::Count};
 use crate::{
     DType, Tensor,
     graph::{Axes, Value},
@@ -70,15 +70,18 @@ fn mean_cross_entropy(logits: &Tensor, targets: &Tensor, ignored: i64) -> Tensor
     let scores = Scores::new(&logits.detach(), targets, None);
     scores.check_classes(targets, ignored);
     let is_checked = targets.is_known_below(logits.size(scores.dim));
-    let (wide, targets) = (&scores.log_probabilities, targets.to_dtype(DType::I64).unsqueeze(scores.dim));
-    let counted = targets.ne(ignored);
-    let classes = targets.only_where(&counted);
+    let (wide, labels) = (&scores.log_probabilities, targets.to_dtype(DType::I64).unsqueeze(scores.dim));
+    let counted = labels.ne(ignored);
+    let classes = labels.only_where(&counted);
     let picked = LOG_SOFTMAX.apply(&[wide], wide.shape(), wide.dtype()).gather(scores.dim, &classes);
     let rule = move |g: &Tensor, [logits, classes, counted]: &[Tensor; 3]| {
         let checked = (!is_checked).then(|| classes.checked_for(logits.shape(), class_dim(logits)));
         MEAN_GRAD.apply(&[logits, checked.as_ref().unwrap_or(classes), counted, g], logits.shape(), g.dtype())
     };
-    let mean = NEGATIVE_MEAN.apply(&[&picked, &counted], &[], wide.dtype());
+    let mut mean = NEGATIVE_MEAN.apply(&[&picked, &counted], &[], wide.dtype());
+    if Count::note(|| Count::of(targets, ignored, &counted)) {
+        mean = mean.only_where(&counted.any());
+    }
     mean.recorder().wrt(logits, [logits, &classes, &counted], rule).done().to_dtype(scores.dtype)
 }
 
@@ -150,10 +153,10 @@ impl Scores {
     }
 
     #[track_caller]
-    fn against_classes(&self, targets: &Tensor, ignored: i64, smoothing: f64, reduction: Reduction) -> Tensor {
+    fn against_classes(&self, labels: &Tensor, ignored: i64, smoothing: f64, reduction: Reduction) -> Tensor {
         let (dim, shape) = (self.dim, self.log_probabilities.shape());
-        self.check_classes(targets, ignored);
-        let targets = targets.to_dtype(DType::I64).unsqueeze(dim);
+        self.check_classes(labels, ignored);
+        let targets = labels.to_dtype(DType::I64).unsqueeze(dim);
         let counted = targets.ne(ignored);
         let targets = targets.only_where(&counted);
         let weights = self.weight.as_ref().map(|weight| weight.broadcast(shape).gather(dim, &targets));
@@ -163,10 +166,18 @@ impl Scores {
         }
         let picked = picked.only_where(&counted);
         if reduction != Reduction::Mean {
+            Count::note(|| Count::of(labels, ignored, &counted).all_or_none(labels.numel()));
             return reduction.apply(-picked.without(Axes::one(dim)), self.dtype);
         }
-        let count = weights.map_or(counted.clone(), |weights| weights.only_where(&counted));
-        (-picked.sum() / count.sum()).to_dtype(self.dtype)
+        let mut count = weights.as_ref().map_or(counted.clone(), |weights| weights.only_where(&counted)).sum();
+        let noted = || match weights {
+            Some(_) => Count::Unknown(count.detach().to_dtype(DType::F32)),
+            None => Count::of(labels, ignored, &counted),
+        };
+        if Count::note(noted) {
+            count = count.masked_fill(&count.eq(0), 1);
+        }
+        (-picked.sum() / count).to_dtype(self.dtype)
     }
 
     #[track_caller]

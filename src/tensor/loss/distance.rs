@@ -1,4 +1,4 @@
-//! Losses that measure a distance. Their operands broadcast.
+//! Losses that measure a distance. One operand may broadcast to the other.
 
 use super::{Reduction, computable};
 use crate::{Tensor, origin::require, tensor::arguments::lit};

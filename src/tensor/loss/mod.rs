@@ -72,6 +72,7 @@ macro_rules! loss {
 }
 
 mod classes;
+pub(super) mod count;
 mod distance;
 mod imbalance;
 mod likelihood;
@@ -84,7 +85,7 @@ pub use likelihood::*;
 pub use pairs::*;
 
 use super::{Tensor, promote::common_shape};
-use crate::DType;
+use crate::{DType, layout::numel, origin::require};
 
 /// How the losses of the elements become a loss's result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,11 +115,17 @@ impl Reduction {
     }
 }
 
-/// Operands that broadcast, the first a float, in the dtype that their loss is computed in; and that of the result.
+/// Operands that broadcast to the size of one of them, the first a float, in the dtype that their loss is computed in; and that of the result.
 #[track_caller]
 fn computable<const N: usize>(operands: [&Tensor; N]) -> ([Tensor; N], DType) {
     operands[0].require_float();
-    common_shape(&operands);
+    let common = common_shape(&operands);
+    require!(
+        operands.iter().any(|operand| operand.numel() == numel(&common)),
+        "the shapes {:?} would all stretch to {common:?}, which pairs every sample with every other. \
+         Reshape one to match, or `expand` one if that is meant",
+        operands.map(Tensor::shape)
+    );
     let dtype = operands.iter().fold(DType::Bool, |dtype, operand| dtype.promote(operand.autocast_up_dtype()));
     (operands.map(|operand| operand.to_dtype(dtype.computed_in())), dtype)
 }

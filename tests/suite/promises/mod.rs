@@ -2,6 +2,7 @@
 
 mod failures;
 mod memory;
+mod modes;
 mod recovery;
 mod threads;
 

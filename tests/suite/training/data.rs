@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use oxyfuse::prelude::*;
+use rayon::prelude::*;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
@@ -155,4 +156,65 @@ fn chunks_give_what_the_whole_would_within_their_budget() {
         assert_eq!(map_chunks(&x.slice(..0), device, budget, map).unwrap().shape(), [0, 16]);
         assert!(matches!(map_chunks(&x, device, 300, map), Err(Error::OutOfMemory { limit: Some(300), .. })));
     });
+}
+
+/// Gets a batch's samples in rayon's jobs.
+struct Parallel<D>(D);
+
+impl<D: Dataset<Item = Tensor>> Dataset for Parallel<D> {
+    type Item = Tensor;
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn get(&self, index: usize) -> Tensor {
+        self.0.get(index)
+    }
+
+    fn batch(&self, indices: &[usize]) -> Tensor {
+        Tensor::stack(&indices.par_iter().map(|&index| self.get(index)).collect::<Vec<_>>(), 0)
+    }
+}
+
+#[test]
+fn draws_under_par_iter_repeat_with_the_seed_and_leave_the_generator_alone() {
+    alone(&[("RAYON_NUM_THREADS", "4")], || {
+        let sample = |index| {
+            thread::sleep(Duration::from_micros(300));
+            if index < 8 { Tensor::zeros([1]) } else { Tensor::rand([1]) }
+        };
+        let epoch = |loader: DataLoader<Tensor>| loader.seed(1).iter().flat_map(|x| x.to_vec()).collect::<Vec<_>>();
+        let expected = epoch(DataLoader::new(Computed(40, sample), 8));
+        for (workers, is_on_rayon) in [(0, false), (2, false), (5, false), (2, true)] {
+            let loader = DataLoader::new(Parallel(Computed(40, sample)), 8).num_workers(workers);
+            manual_seed(2);
+            assert_eq!(if is_on_rayon { rayon::scope(|_| epoch(loader)) } else { epoch(loader) }, expected);
+            let next = Tensor::rand([]).item();
+            manual_seed(2);
+            assert_eq!(next, Tensor::rand([]).item());
+        }
+    });
+}
+
+#[test]
+fn jobs_that_draw_nothing_run_side_by_side() {
+    alone(&[("RAYON_NUM_THREADS", "4")], || {
+        let (sender, receiver) = channel();
+        let receiver = Mutex::new(receiver);
+        let meeting = move |index| {
+            match index {
+                0 => receiver.lock().unwrap().recv_timeout(Duration::from_secs(30)).unwrap(),
+                _ => sender.send(()).unwrap(),
+            }
+            Tensor::scalar(index)
+        };
+        assert_eq!(DataLoader::new(Parallel(Computed(2, meeting)), 2).iter().next().unwrap().to_vec(), [0.0, 1.0]);
+    });
+}
+
+#[test]
+fn an_unshuffled_epoch_takes_no_memory_for_its_order() {
+    let mut batches = DataLoader::new(Computed(1 << 50, Tensor::scalar), 2).iter();
+    assert_eq!((batches.len(), batches.nth(1).unwrap().to_vec()), (1 << 49, vec![2.0, 3.0]));
 }

@@ -1,11 +1,13 @@
 //! The training workflow. `scripts/training_reference.py` writes the fixtures.
 
 mod data;
+mod divergence;
 mod formulas;
 mod layers;
 mod optimizers;
 mod readers;
 mod resuming;
+mod scores;
 mod trainer;
 
 use oxyfuse::prelude::*;
@@ -29,4 +31,9 @@ fn sectors(count: usize, seed: u64) -> TensorDataset {
 
 fn classifier(dropout: f64) -> Sequential {
     Sequential::new().add(Linear::new(2, 16)).add(Relu).add(Dropout::new(dropout)).add(Linear::new(16, 3))
+}
+
+fn regression(samples: usize, batch: usize) -> DataLoader {
+    let [x, y] = [3, 1].map(|width| crate::support::noise(&[samples, width], width as u64).to_dtype(DType::F32));
+    DataLoader::new(TensorDataset::new(x, y), batch)
 }

@@ -155,3 +155,29 @@ fn a_checkpoint_that_does_not_fit_changes_nothing_and_names_its_file() {
     save(&model, &path).unwrap();
     assert!(Checkpoint::load(&path).unwrap_err().to_string().contains("not a checkpoint"));
 }
+
+#[test]
+fn a_resumed_run_takes_the_rate_that_the_program_gives() {
+    alone(&[], || {
+        let (folder, model) = (tempfile::tempdir().unwrap(), classifier(0.0).to(Device::best()));
+        let (path, loader) = (folder.path().join("run"), DataLoader::new(sectors(8, 1), 8));
+        let fit = |lr, epochs| {
+            let mut optimizer = Adam::new(model.parameters(), lr);
+            let trainer = Trainer::new(&model, &mut optimizer, cross_entropy).progress(false).epochs(epochs);
+            trainer.checkpoint(&path).fit(&loader).unwrap().epochs.iter().map(|epoch| epoch.lr).collect::<Vec<_>>()
+        };
+        assert_eq!((fit(0.1, 1), fit(0.01, 2)), (vec![0.1], vec![0.1, 0.01]));
+
+        // A rate that the loop lowered holds for as long as the program stays the same.
+        let optimizer = |lr| Ema::new(Adam::new(model.parameters(), lr), 0.9);
+        let mut lowered = optimizer(0.1);
+        lowered.set_lr(0.05);
+        Checkpoint::new(&model, &lowered, 0).save(&path).unwrap();
+        let resumed = [0.1, 0.3].map(|lr| {
+            let mut optimizer = optimizer(lr);
+            Checkpoint::load(&path).unwrap().restore(&model, &mut optimizer).unwrap();
+            optimizer.lr()
+        });
+        assert_eq!(resumed, [0.05, 0.3]);
+    });
+}

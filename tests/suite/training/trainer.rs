@@ -128,3 +128,40 @@ fn a_summary_counts_tied_and_frozen_parameters() {
     ];
     assert_eq!(summary.to_string(), lines.join("\n"));
 }
+
+#[derive(Module)]
+struct Normed {
+    first: BatchNorm1d,
+    second: BatchNorm1d,
+    head: Linear,
+}
+
+impl Forward for Normed {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.head.forward(&self.second.forward(&self.first.forward(x)))
+    }
+}
+
+#[test]
+fn fit_and_evaluate_keep_the_modes_that_parts_were_given() {
+    let model = Normed { first: BatchNorm1d::new(3), second: BatchNorm1d::new(3), head: Linear::new(3, 1) };
+    let (model, loader) = (model.to(Device::best()), super::regression(8, 4));
+    let mut optimizer = Sgd::new(model.parameters(), 0.01);
+    let mut trainer = Trainer::new(&model, &mut optimizer, mse_loss).progress(false).epochs(2).validation(&loader);
+    let moved = |body: &mut dyn FnMut()| {
+        let variances = || [&model.first, &model.second].map(|norm| norm.running_var.tensor().to_vec());
+        let before = variances();
+        body();
+        [0, 1].map(|at| variances()[at] != before[at])
+    };
+    model.first.eval();
+    assert_eq!(moved(&mut || drop(trainer.evaluate(&loader).unwrap())), [false, false]);
+    assert_eq!(moved(&mut || drop(model.forward(&tensor(&[1.0, 2.0, 3.0, 5.0, 7.0, 9.0], [2, 3])))), [false, true]);
+    let mut fit = || moved(&mut || drop(trainer.fit(&loader).unwrap()));
+    assert_eq!([fit(), fit()], [[false, true]; 2]);
+    model.train();
+    model.eval();
+    assert_eq!(fit(), [true, true]);
+    model.second.set_requires_grad(false);
+    assert_eq!([fit(), fit()], [[true, false]; 2]);
+}
