@@ -6,7 +6,10 @@ pub(crate) use peft::ADAPTER_CONFIG_FILE;
 #[cfg(feature = "hub")]
 pub(crate) use peft::ADAPTER_FILES;
 
-use super::module::{Leaf, walk};
+use super::{
+    mode::eval_until_trained,
+    module::{Leaf, walk},
+};
 use crate::{
     origin::{enter, require},
     prelude::*,
@@ -170,7 +173,7 @@ impl Lora {
             Error::StateMismatch { .. } => Error::file(path, error),
             _ => error,
         })?;
-        draft.eval();
+        eval_until_trained(&draft);
         Ok(Lora::install(model, sites, draft.sites.iter().filter_map(|site| site.slot.get()).collect()))
     }
 

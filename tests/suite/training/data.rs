@@ -218,3 +218,13 @@ fn an_unshuffled_epoch_takes_no_memory_for_its_order() {
     let mut batches = DataLoader::new(Computed(1 << 50, Tensor::scalar), 2).iter();
     assert_eq!((batches.len(), batches.nth(1).unwrap().to_vec()), (1 << 49, vec![2.0, 3.0]));
 }
+
+/// A checkpoint holds only the seed and the place.
+#[test]
+fn a_seed_gives_the_orders_that_it_gave_in_the_first_release() {
+    let loader = DataLoader::new(counting(10), 3).shuffle(true).seed(7);
+    assert_eq!(
+        [labels(&loader).concat(), labels(&loader).concat()],
+        [[3, 1, 4, 8, 9, 6, 7, 0, 5, 2], [6, 8, 9, 4, 7, 5, 1, 0, 3, 2]]
+    );
+}
