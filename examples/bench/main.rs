@@ -1,5 +1,6 @@
 //! Times a workload and prints one line of JSON. `docs/benchmarks.md` has the method and the results.
 
+mod dynamic;
 mod spelled;
 mod workloads;
 

@@ -1,6 +1,9 @@
 //! The workloads, written as a user would write them. The CPU gets smaller sizes, in `f32`.
 
-use crate::spelled::{self, SpelledGpt};
+use crate::{
+    dynamic,
+    spelled::{self, SpelledGpt},
+};
 use clap::ValueEnum;
 use oxyfuse::{
     distributed::{DataParallel, ProcessGroup},
@@ -43,6 +46,12 @@ pub enum Workload {
     Matmul,
     /// Add two tensors of four elements, and read the sum
     Add,
+    /// Train a network on eight new trees of 20 leaves
+    Tree,
+    /// Train two layers of eight experts, in a loop, with new numbers of tokens for each
+    Experts,
+    /// Answer a small request while another thread works through large batches
+    Request,
 }
 
 impl Workload {
@@ -74,6 +83,9 @@ impl Workload {
             Workload::Chain => chain(device, batches * if gpu { 16384 } else { 2048 }),
             Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
             Workload::Add => add(device),
+            Workload::Tree => dynamic::tree(device, 8 * batches),
+            Workload::Experts => dynamic::experts(device, batches * if gpu { 4096 } else { 256 }),
+            Workload::Request => request(device),
         }
     }
 }
@@ -247,6 +259,24 @@ fn add(device: Device) -> Step {
     let [a, b] = [1.0, 2.0].map(|value| Tensor::from_vec(vec![value; 4], [4]).to(device));
     Box::new(move || {
         std::hint::black_box((&a + &b).to_vec());
+        None
+    })
+}
+
+fn request(device: Device) -> Step {
+    let forward = move |layers: usize, width: usize, rows: usize| {
+        let model = (0..layers).fold(Sequential::new(), |model, _| model.add(Linear::new(width, width)).add(Tanh));
+        let (model, x) = (model.to(device), Tensor::randn([rows, width]).to(device));
+        move || std::hint::black_box(no_grad(|| model.forward(&x)).sum().item())
+    };
+    let (answer, batch) = (forward(4, 512, 32), forward(16, 1024, 2048));
+    std::thread::spawn(move || {
+        loop {
+            batch();
+        }
+    });
+    Box::new(move || {
+        answer();
         None
     })
 }

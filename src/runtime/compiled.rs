@@ -10,7 +10,10 @@ use crate::{
     ir::plan::{Allocation, Output, Plan, Work},
     memory::{ALIGNMENT, Address, Block, Storage, start_in_one_buffer},
 };
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 /// All that compiling needs of a trace, which it outlives.
 pub(super) struct Draft {
@@ -29,7 +32,9 @@ pub(super) struct Compiled {
     pub variant: Option<Variant>,
     pub lineage: Arc<Lineage>,
     /// If it checks indices, on a device that is synchronous.
-    pub savepoint: Option<Savepoint>,
+    savepoint: Option<Savepoint>,
+    /// It has been found in the cache.
+    pub is_reused: AtomicBool,
     /// The place in the trace of each of the program's nodes.
     order: Vec<usize>,
     /// The start of each slice, until it is seen to vary.
@@ -81,7 +86,20 @@ impl Compiled {
             Savepoint::new(&plan, |input| inputs[input].bytes())
         });
         let lineage = Arc::new(Lineage { edges, outputs });
-        Compiled { plan, executable, variant, lineage, savepoint, order, starts, slots, slots_at, scratch_at }
+        let is_reused = AtomicBool::new(false);
+        Compiled {
+            plan,
+            executable,
+            variant,
+            lineage,
+            savepoint,
+            is_reused,
+            order,
+            starts,
+            slots,
+            slots_at,
+            scratch_at,
+        }
     }
 
     /// About how much of the host's memory it holds.
@@ -181,6 +199,26 @@ impl Compiled {
             }
         }
         Ok(())
+    }
+
+    /// Says whether the plan ran. If it `is_faulty` while it can still be called off, all is left as it was.
+    pub fn launch_unless(
+        &self,
+        is_faulty: impl Fn() -> bool,
+        machine: &Machine,
+        bound: &Bound,
+        trace: &Trace,
+    ) -> Result<bool> {
+        let (backend, mut next) = (&*machine.backend, 0);
+        if let Some(savepoint) = &self.savepoint {
+            let saved = savepoint.save(backend, trace)?;
+            self.launch(machine, bound, 0..savepoint.steps)?;
+            if is_faulty() {
+                return savepoint.restore(backend, trace, &saved).map(|()| false);
+            }
+            next = savepoint.steps;
+        }
+        self.launch(machine, bound, next..self.plan.steps.len()).map(|()| true)
     }
 
     /// Gives the outputs their storages.

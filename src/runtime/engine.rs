@@ -6,11 +6,13 @@
 use super::{
     build::{self, build},
     cache::Cache,
-    compiled::{Bound, Compiled, Draft},
+    compiled::{Compiled, Draft},
     faults::{Checks, Faults},
     key::Key,
     machine::Machine,
+    misses::Miss,
     mode::Mode,
+    pieces::{self, Pieces},
     profile, replay,
     specialize::Specializer,
     trace::Trace,
@@ -31,6 +33,19 @@ use std::{
     panic::{self, AssertUnwindSafe},
     sync::{Arc, LazyLock, Weak, atomic::Ordering},
 };
+
+/// The host may be this many pieces ahead of the device, twice over.
+const PIECES_AT_A_TIME: usize = 64;
+
+/// What some values are computed for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Goal {
+    Values,
+    /// The roots are state, which must change all together or not at all.
+    Step,
+    /// It is part of a graph that does not repeat, so it is neither cut again nor captured.
+    Piece,
+}
 
 thread_local! {
     /// The bytes that this thread's uploads and outputs have taken since it last set this.
@@ -149,8 +164,12 @@ impl Engine {
 
     /// Starts those of the roots that are on this device, and returns when it is at most two plans behind.
     /// If any value that they or the candidates need has failed, nothing is started.
-    pub fn start(&self, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
-        self.run(&mut self.state.lock(), roots, candidates)?;
+    pub fn start(&self, goal: Goal, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
+        self.run(&mut self.state.lock(), goal, roots, candidates)?;
+        self.pace()
+    }
+
+    fn pace(&self) -> Result<()> {
         let finished = self.machine.backend.pace(self.faults.latest())?;
         // A loop's latest run is always open, so it would never be seen to inherit a failure.
         if self.faults.close(finished) { self.wait() } else { Ok(()) }
@@ -188,7 +207,7 @@ impl Engine {
             if value.pending_op().is_some_and(Op::is_view) {
                 value = value.contiguous();
             }
-            self.run(state, std::slice::from_ref(&value), &[])?;
+            self.run(state, Goal::Values, std::slice::from_ref(&value), &[])?;
             let computed = value.computed().expect("a root that is no view is stored");
             if value.numel() == 0
                 || layout::same_strides(&value.shape, &computed.strides, &layout::row_major(&value.shape))
@@ -219,8 +238,8 @@ impl Engine {
         result.unwrap_or_else(|payload| panic::resume_unwind(payload))
     }
 
-    fn run(&self, state: &mut Locked<'_>, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
-        let mut has_compiled = false;
+    fn run(&self, state: &mut Locked<'_>, goal: Goal, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
+        let (mut has_compiled, mut may_cut) = (false, goal != Goal::Piece);
         loop {
             let mut trace = self.trace(state, roots, candidates);
             trace.check()?;
@@ -230,7 +249,8 @@ impl Engine {
             let key = trace.key(Mode::current().tag());
             let stale = match state.cache.get(&key) {
                 Some(found) if found.fits(&trace) && (has_compiled || !self.has_settled(&found)) => {
-                    return self.execute(state, &found, &mut trace);
+                    found.is_reused.store(!has_compiled, Ordering::Relaxed);
+                    return self.execute(state, goal, &found, &mut trace);
                 }
                 stale => stale,
             };
@@ -238,7 +258,7 @@ impl Engine {
                 // Other threads have changed the graph meanwhile, and might again.
                 let compiled = self.compile(Draft::new(&trace, stale.as_deref()))?;
                 state.keep(key, compiled.clone());
-                return self.execute(state, &compiled, &mut trace);
+                return self.execute(state, goal, &compiled, &mut trace);
             }
             let hash = key.hash();
             if state.compiling.contains(&hash) {
@@ -246,14 +266,32 @@ impl Engine {
                 self.released.wait(state);
                 continue;
             }
+            let (is_new, cuts) = (may_cut && stale.is_none(), Mode::current().cuts());
+            let miss = (is_new && cuts.is_none()).then(|| Miss::of(&trace, &*self.machine.backend)).flatten();
+            if is_new && cuts.unwrap_or_else(|| miss.is_some_and(|miss| miss.is_one_off(hash))) {
+                let pieces = pieces::cut(&trace, goal == Goal::Step);
+                drop(trace);
+                // What a piece fails to compute is left to the last plan, which may need less memory, or give the error.
+                let _ = self.run_pieces(state, &pieces);
+                may_cut = false;
+                continue;
+            }
             let draft = Draft::new(&trace, stale.as_deref());
             drop(trace);
             state.compiling.push(hash);
             let finish = |state: &mut State| state.compiling.retain(|&other| other != hash);
             let compiled = self.unlocked(state, || self.compile(draft), finish)?;
+            miss.inspect(|miss| miss.note_plan(&compiled));
             state.keep(key, compiled);
             has_compiled = true;
         }
+    }
+
+    fn run_pieces(&self, state: &mut Locked<'_>, pieces: &Pieces) -> Result<()> {
+        pieces.ends.chunks(PIECES_AT_A_TIME).try_for_each(|ends| {
+            ends.chunks(1).try_for_each(|end| self.run(state, Goal::Piece, &[], end))?;
+            MutexGuard::unlocked(state, || self.pace())
+        })
     }
 
     fn compile(&self, draft: Draft) -> Result<Arc<Compiled>> {
@@ -268,9 +306,9 @@ impl Engine {
     }
 
     /// Runs the cache's latest plan.
-    fn execute(&self, state: &mut Locked<'_>, compiled: &Compiled, trace: &mut Trace) -> Result<()> {
+    fn execute(&self, state: &mut Locked<'_>, goal: Goal, compiled: &Compiled, trace: &mut Trace) -> Result<()> {
         let checks = self.reserve_checks(trace)?;
-        let replay = Mode::current() != Mode::Eager && !profile::is_on();
+        let replay = goal != Goal::Piece && Mode::current() != Mode::Eager && !profile::is_on();
         let launched = self.launch(state, compiled, trace, &checks, replay).or_else(|error| {
             let Error::OutOfMemory { .. } = error else { return Err(error) };
             state.cache.drop_captures();
@@ -332,27 +370,14 @@ impl Engine {
             claim(false);
             state.running -= 1;
         };
-        if self.unlocked(state, || self.launch_unless_faulty(compiled, &bound, trace, checks), finish)? {
+        let is_faulty = || !self.faults.reported(checks).is_empty();
+        if self.unlocked(state, || compiled.launch_unless(is_faulty, self.machine, &bound, trace), finish)? {
             return Ok(bound.outputs);
         }
         let mut errors: Vec<_> = self.faults.reported(checks).into_iter().collect();
         errors.sort_by_key(|&(place, _)| trace.value(place).sequence);
         errors.iter().for_each(|(place, error)| trace.value(*place).settle(Err(error.clone())));
         Err(errors.swap_remove(0).1)
-    }
-
-    /// Says whether the plan ran. If a bad index shows while it can be called off, all is left as it was.
-    fn launch_unless_faulty(&self, compiled: &Compiled, bound: &Bound, trace: &Trace, checks: &Checks) -> Result<bool> {
-        let (backend, mut next) = (&*self.machine.backend, 0);
-        if let Some(savepoint) = &compiled.savepoint {
-            let saved = savepoint.save(backend, trace)?;
-            compiled.launch(self.machine, bound, 0..savepoint.steps)?;
-            if !self.faults.reported(checks).is_empty() {
-                return savepoint.restore(backend, trace, &saved).map(|()| false);
-            }
-            next = savepoint.steps;
-        }
-        compiled.launch(self.machine, bound, next..compiled.plan.steps.len()).map(|()| true)
     }
 }
 

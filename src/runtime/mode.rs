@@ -12,6 +12,9 @@ pub(crate) enum Mode {
     /// Fused, with whatever this changes.
     #[cfg(test)]
     Altered(fn(&mut Target, &mut Choices)),
+    /// Fused within pieces, as if no structure ever repeated.
+    #[cfg(test)]
+    Pieces,
 }
 
 static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
@@ -42,12 +45,25 @@ impl Mode {
         *FROM_ENVIRONMENT
     }
 
+    /// Whether graphs run in pieces, unless that is left to how often they miss the cache.
+    pub fn cuts(self) -> Option<bool> {
+        match self {
+            // The unit tests' graphs never repeat, and are there to test whole plans.
+            Mode::Fused if !cfg!(test) => None,
+            #[cfg(test)]
+            Mode::Pieces => Some(true),
+            _ => Some(false),
+        }
+    }
+
     /// Tells it from every other mode.
     pub fn tag(self) -> u64 {
         match self {
             Mode::Fused => 0,
             Mode::Eager => 1,
             Mode::Fitted => 2,
+            #[cfg(test)]
+            Mode::Pieces => 3,
             #[cfg(test)]
             Mode::Altered(alter) => alter as usize as u64,
         }
@@ -59,6 +75,8 @@ impl Mode {
             Mode::Eager => choices.eager = true,
             #[cfg(test)]
             Mode::Altered(alter) => alter(target, choices),
+            #[cfg(test)]
+            Mode::Pieces => {}
         }
     }
 }

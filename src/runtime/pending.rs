@@ -1,7 +1,7 @@
 //! This thread's pending values, in recording order. They are computed when a step runs or when there are too many.
 
 use super::{
-    engine::{Engine, FRESH_BYTES, devices_of},
+    engine::{Engine, FRESH_BYTES, Goal, devices_of},
     mode::Mode,
     start::{note_heard, start_on},
     trace::Trace,
@@ -62,14 +62,14 @@ pub(crate) fn track(value: &Value) {
     if let Some(values) = RECORDING.with_borrow_mut(|recording| recording.add(value)) {
         for device in devices_of(values.iter().map(|pending| pending.device)) {
             // What fails here stays pending, and fails again where there is a caller to tell.
-            let _ = Engine::of(device).and_then(|engine| start_on(engine, &[], &on(&values, device)));
+            let _ = Engine::of(device).and_then(|engine| start_on(engine, Goal::Values, &[], &on(&values, device)));
         }
     }
 }
 
 fn run_eagerly(value: &Value) -> Result<()> {
     let engine = Engine::of(value.device)?;
-    let outcome = match engine.start(std::slice::from_ref(value), &[]) {
+    let outcome = match engine.start(Goal::Values, std::slice::from_ref(value), &[]) {
         Err(Error::OutOfMemory { .. }) => Ok(()),
         started => started.and_then(|()| engine.wait()).and_then(|()| value.check()),
     };
@@ -90,7 +90,9 @@ pub(super) fn start_small_values_apart(device: Device) -> Result<()> {
     let engine = Engine::of(device)?;
     for value in small_values(device, u64::MAX).iter().filter_map(Value::upgrade) {
         // Any other error comes again when the value is read.
-        if let Err(error @ Error::OutOfMemory { .. }) = start_on(engine, std::slice::from_ref(&value), &[]) {
+        if let Err(error @ Error::OutOfMemory { .. }) =
+            start_on(engine, Goal::Values, std::slice::from_ref(&value), &[])
+        {
             // Under the device's lock, as a trace relies on the counts of the handles that this drops.
             engine.exclusively(|| value.settle(Err(error)));
         }
@@ -119,7 +121,7 @@ fn copy_out(device: Device, views: &[Weak<Node>]) {
     if let Ok(engine) = Engine::of(device)
         && engine.inspect(&[], views, Trace::pinned_bytes) / VIEW_SLACK > bytes
     {
-        let _ = start_on(engine, &[], views);
+        let _ = start_on(engine, Goal::Values, &[], views);
     }
 }
 

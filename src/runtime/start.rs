@@ -1,7 +1,7 @@
 //! Uploads, starts and reads, and how they go on around values that have failed.
 
 use super::{
-    engine::{Engine, devices_of},
+    engine::{Engine, Goal, devices_of},
     journal,
     trace::Trace,
 };
@@ -35,20 +35,20 @@ pub(crate) fn read(value: &Value, into: &mut [u8]) -> Result<()> {
 pub(crate) fn realize(values: &[Value]) -> Result<()> {
     devices_of(values.iter().map(|value| value.device)).into_iter().try_for_each(|device| {
         let engine = Engine::of(device)?;
-        let (mut started, mut sound) = (start_on(engine, values, &[]), None);
+        let (mut started, mut sound) = (start_on(engine, Goal::Values, values, &[]), None);
         while let Err(Error::IndexOutOfRange { .. }) = started {
             let sound = sound.get_or_insert_with(|| values.to_vec());
             sound.retain(|value| !matches!(value.check(), Err(Error::IndexOutOfRange { .. })));
-            started = start_on(engine, sound, &[]);
+            started = start_on(engine, Goal::Values, sound, &[]);
         }
         started
     })
 }
 
 /// Starts the roots on this device, unless one has failed, and those of the candidates that have not.
-pub(super) fn start_on(engine: &Engine, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
+pub(super) fn start_on(engine: &Engine, goal: Goal, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
     loop {
-        let Err(error) = engine.start(roots, candidates) else { return Ok(()) };
+        let Err(error) = engine.start(goal, roots, candidates) else { return Ok(()) };
         // A bad index may be the last op of a candidate, and then leaves nothing to spread.
         let may_go_on = spread_failures(engine, roots, candidates) || matches!(error, Error::IndexOutOfRange { .. });
         roots.iter().filter(|root| root.device == engine.device).try_for_each(|root| root.check())?;

@@ -1,7 +1,7 @@
 //! A step: all that this thread has changed, as one plan for each device, or else not at all.
 
 use super::{
-    engine::{Engine, devices_of},
+    engine::{Engine, Goal, devices_of},
     journal::{self, Journaled},
     pending,
     start::{note_heard, start_on},
@@ -16,14 +16,14 @@ use std::sync::Arc;
 /// Starts one plan for each device: these values, and the small held ones whose sequence is below `small_before`.
 /// It is an error if one of the first is known to have failed.
 pub(crate) fn start(values: &[Value], small_before: u64) -> Result<()> {
-    start_all(&devices_of(values.iter().map(|value| value.device)), values, small_before)?;
+    start_all(Goal::Values, &devices_of(values.iter().map(|value| value.device)), values, small_before)?;
     values.iter().try_for_each(|value| value.check())
 }
 
-fn start_all(devices: &[Device], values: &[Value], small_before: u64) -> Result<()> {
+fn start_all(goal: Goal, devices: &[Device], values: &[Value], small_before: u64) -> Result<()> {
     devices.iter().try_for_each(|&device| {
         let small = if small_before > 0 { pending::small_values(device, small_before) } else { Vec::new() };
-        start_on(Engine::of(device)?, values, &small)
+        start_on(Engine::of(device)?, goal, values, &small)
     })
 }
 
@@ -37,10 +37,10 @@ pub(crate) fn step_with(more: &[Value]) -> Result<()> {
     let (changed, mut roots) = journal::changes();
     roots.extend_from_slice(more);
     let devices = devices_of(roots.iter().map(|root| root.device));
-    let started = start_all(&devices, &roots, u64::MAX).or_else(|error| {
+    let started = start_all(Goal::Step, &devices, &roots, u64::MAX).or_else(|error| {
         let Error::OutOfMemory { .. } = error else { return Err(error) };
         // The cause may be a small value, such as a running loss that took in a batch whose own step failed.
-        start_all(&devices, &roots, 0)?;
+        start_all(Goal::Step, &devices, &roots, 0)?;
         devices.iter().try_for_each(|&device| pending::start_small_values_apart(device))
     });
     end_step(&changed, started.is_ok());

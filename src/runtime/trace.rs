@@ -14,6 +14,7 @@ use crate::{
     graph::{Program, Recorded, Source},
     origin::Origin,
 };
+use rustc_hash::FxHasher;
 use smallvec::SmallVec;
 use std::{
     cell::Cell,
@@ -68,6 +69,25 @@ pub(super) struct Indexing {
     pub origin: Origin,
     /// Of the indexed dimension.
     pub size: usize,
+}
+
+/// A pending node, for those who study a trace's structure.
+pub(super) struct TracedOp<'a> {
+    pub place: usize,
+    pub op: Op,
+    pub value: &'a Value,
+    /// It is held, or has several users.
+    pub is_shared: bool,
+    pub is_root: bool,
+    pub is_asked: bool,
+    operands: &'a [u32],
+}
+
+impl TracedOp<'_> {
+    /// Their places.
+    pub fn operands(&self) -> impl Iterator<Item = usize> {
+        self.operands.iter().map(|&place| place as usize)
+    }
 }
 
 struct Traced {
@@ -288,9 +308,7 @@ impl Trace {
                 Found::Input(index) => {
                     self.input(index).strides.iter().for_each(|&stride| key.write_u64(stride as u64))
                 }
-                Found::Op(Op::Scalar(_), _) => Op::Scalar(0).hash(&mut key),
-                Found::Op(Op::Slice { dim, step, .. }, _) => Op::Slice { dim, start: 0, step }.hash(&mut key),
-                Found::Op(op, _) => op.hash(&mut key),
+                Found::Op(op, _) => without_numbers(op).hash(&mut key),
                 Found::Failed => unreachable!("a trace is checked before it is looked up"),
             }
         }
@@ -310,6 +328,33 @@ impl Trace {
     fn operands(&self, place: usize) -> &[u32] {
         let Range { start, end } = self.nodes[place].edges;
         &self.edges[start as usize..end as usize]
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    fn op_at(&self, place: usize) -> Option<TracedOp<'_>> {
+        let Traced { ref value, found: Found::Op(op, _), held, root, .. } = self.nodes[place] else { return None };
+        let (is_shared, is_asked) = (held || self.uses[place] > 1, place < self.asked);
+        Some(TracedOp { place, op, value, is_shared, is_root: root, is_asked, operands: self.operands(place) })
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = TracedOp<'_>> {
+        (0..self.len()).filter_map(|place| self.op_at(place))
+    }
+
+    /// As they were recorded.
+    pub fn ops_in_order(&self) -> Vec<TracedOp<'_>> {
+        self.order().into_iter().filter_map(|place| self.op_at(place)).collect()
+    }
+
+    /// A hash of an op and of the shapes that it works on.
+    pub fn signature(&self, node: &TracedOp<'_>) -> u64 {
+        let mut hasher = FxHasher::default();
+        (without_numbers(node.op), node.value.dtype, &node.value.shape).hash(&mut hasher);
+        node.operands().for_each(|operand| self.value(operand).shape.hash(&mut hasher));
+        hasher.finish()
     }
 
     /// Each operand and its user, with the users in this order.
@@ -344,5 +389,15 @@ impl Trace {
             }
         });
         (Program { nodes: nodes.collect() }, order)
+    }
+}
+
+/// With zero for what a slot holds.
+#[inline]
+fn without_numbers(op: Op) -> Op {
+    match op {
+        Op::Scalar(_) => Op::Scalar(0),
+        Op::Slice { dim, step, .. } => Op::Slice { dim, start: 0, step },
+        op => op,
     }
 }

@@ -5,6 +5,7 @@ mod calls;
 mod library;
 mod matmul;
 mod reduce;
+mod samples;
 
 use super::choices::Choices;
 use crate::{
@@ -53,7 +54,7 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
 
     let (padded, refusals) = Default::default();
     let mut legalizer = Legalizer { graph: Builder::new(), target, choices, padded, unrolled: 0, refusals };
-    let mut legal = vec![NodeId::MAX; program.nodes.len()];
+    let (mut legal, is_sample) = (vec![NodeId::MAX; program.nodes.len()], samples::samples(program));
     let (mut outputs, mut taken) = (Vec::new(), FxHashSet::default());
     for (id, recorded) in program.nodes.iter().enumerate().filter(|(id, _)| needed[*id]) {
         let (graph, shape, dtype) = (&mut legalizer.graph, &recorded.shape, recorded.dtype);
@@ -69,6 +70,9 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
                 legalizer.op(op, &inputs, shape, dtype)
             }
         };
+        if is_sample[id] {
+            legal[id] = legalizer.graph.private_copy(legal[id]);
+        }
         if stored[id] {
             let (node, strides) = legalizer.own_memory(legal[id], &taken);
             taken.insert(node);

@@ -114,6 +114,12 @@ fn kernels_that_outgrow_the_cache_agree_with_eager_ones() {
 }
 
 #[test]
+fn programs_that_run_in_pieces_agree_with_eager_ones() {
+    let device = Device::best();
+    Subject::new(Mode::Pieces, device).check(5000..if device == Device::Cpu { 5040 } else { 5003 });
+}
+
+#[test]
 fn eager_programs_agree_across_devices() {
     Subject::new(Mode::Eager, Device::best()).check(2000..2003);
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 /// The process's resident bytes, where the system tells them.
-fn resident_bytes() -> usize {
+pub(super) fn resident_bytes() -> usize {
     if !cfg!(target_os = "linux") {
         return 0;
     }
@@ -123,6 +123,27 @@ fn a_forward_loop_whose_results_are_dropped_is_flat() {
 fn assert_peak_is_within(mebibytes: usize) {
     let peak = Device::best().stats().peak_bytes >> 20;
     assert!(peak <= mebibytes, "the peak is {peak} MiB");
+}
+
+#[test]
+fn rows_that_are_collected_unread_do_not_keep_every_batchs_output() {
+    alone(FUSED, || {
+        // Each output takes 4 MiB, and 4 KiB of it is kept.
+        let (model, first) = (Linear::new(2, 1024).to(Device::best()), vector(&[0i64]));
+        let input = |at: usize| Tensor::full([1024, 2], at as f64 / 100.0).to(Device::best());
+        let first_row = |at: usize| {
+            let output = no_grad(|| model.forward(&input(at)));
+            if at.is_multiple_of(2) { output.slice(0) } else { output.index_select(0, &first).squeeze(0) }.tanh()
+        };
+        for is_held in [true, false] {
+            let mut rows: Vec<Tensor> = (0..60).map(first_row).collect();
+            let all = Tensor::stack(&rows, 0);
+            rows.retain(|_| is_held);
+            realize(&[&all]);
+            assert_peak_is_within(100);
+            [40, 41].into_iter().for_each(|at| assert_same(&all.slice(at), &first_row(at), 1e-6));
+        }
+    });
 }
 
 /// Each step makes 4 MiB of new weights, and `keep` makes 64 KiB of them.

@@ -1,8 +1,9 @@
-//! What a run of days relies on: flat memory, a model that outlives an error, and threads that do not mix.
+//! What a run of days relies on: flat memory, a model that outlives an error, plans that pay, and threads that do not mix.
 
 mod failures;
 mod memory;
 mod modes;
+mod plans;
 mod recovery;
 mod threads;
 

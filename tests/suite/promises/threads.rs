@@ -86,6 +86,60 @@ fn eight_threads_serve_one_model_while_another_trains_a_second() {
     });
 }
 
+#[test]
+fn on_the_cpu_a_request_does_not_wait_for_another_threads_plan() {
+    without_deadlock(FUSED, || {
+        let x = Tensor::from_vec(vec![1.0, 2.0], [2]);
+        let batch = thread::spawn(|| {
+            realize(&[&(0..40).fold(Tensor::randn([512, 1024]), |x, _| (x * 3.0).sin().cumsum(1)).sum()]);
+        });
+        // The batch's temporaries are in use only while its plan runs.
+        let (is_running, mut answered) = (|| Device::Cpu.stats().bytes_in_use >= 2 << 20, 0);
+        while !batch.is_finished() {
+            let was_running = is_running();
+            assert_eq!((&x * &x).sum().item(), 5.0);
+            answered += usize::from(was_running && is_running());
+            thread::sleep(Duration::from_micros(200));
+        }
+        batch.join().unwrap();
+        assert!(answered >= 3, "{answered} requests were answered meanwhile");
+    });
+}
+
+#[test]
+fn threads_that_need_the_same_pending_values_all_get_them() {
+    without_deadlock(&[FUSED, &[("RAYON_NUM_THREADS", if is_under_racecheck() { "1" } else { "4" })]].concat(), || {
+        let device = Device::best();
+        for round in 0..12 {
+            // Each link may overwrite the one before, and each thread needs another part of the chain.
+            let start = Tensor::from_vec(vec![round as f32; 1 << 17], [128, 1024]).to(device);
+            let mut links = vec![start + 1.0];
+            (0..5).for_each(|at| links.push(links[at].mean_keepdim(1) + 1.0 + Tensor::zeros_like(&links[at])));
+            let work = links.into_iter().zip(1..).flat_map(|(link, at)| [(link.flatten(0, 1), at), (link * 1.0, at)]);
+            let check = |(x, at): (Tensor, i32)| {
+                assert_eq!((x.min().item(), x.max().item()), ((round + at).into(), (round + at).into()))
+            };
+            work.collect::<Vec<_>>().into_par_iter().with_max_len(1).for_each(check);
+        }
+    });
+}
+
+#[test]
+fn threads_that_miss_the_same_plan_build_it_once() {
+    without_deadlock(FUSED, || {
+        let (device, threads) = (Device::best(), if is_under_racecheck() { 1 } else { 4 });
+        let (x, start) = (tensor(&[1.0; 16], [4, 4]), Barrier::new(threads));
+        let plans = device.stats().plans_built;
+        let work = || {
+            let y = (0..200).fold(x.clone(), |y, _| y.matmul(&x) / 4.0).sum();
+            start.wait();
+            assert_eq!(y.item(), 16.0);
+        };
+        thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+        assert_eq!(device.stats().plans_built, plans + 1);
+    });
+}
+
 /// Builds its samples on rayon's threads, by a matmul that the CPU shares among those same threads.
 struct Augmented(Device);
 
