@@ -9,6 +9,8 @@
 //! | `fuse` | The kernel IR: what is inlined, what shares a kernel, and which kernels share a launch |
 //! | `memory` | Each buffer's memory, what each step waits for, and the signal |
 //! | `generalize` | Which kernels take their sizes as parameters |
+//!
+//! In a debug build, what each part gives is verified.
 
 mod choices;
 mod fuse;
@@ -21,17 +23,39 @@ pub(crate) mod schedule;
 pub(crate) use choices::{Baseline, Choices};
 
 use crate::{graph::Program, ir::plan::Plan, target::Target};
+use std::fmt::Display;
 
 pub(crate) fn compile(program: &Program, target: &Target, choices: &Choices) -> Plan {
     let selection = outputs::select(program);
     let legalized = legalize::legalize(program, &selection.stored, target, choices);
     let graph = &legalized.graph;
+    check("legalize", graph, || graph.verify());
     let (steps, buffers) = fuse::fuse(graph, &selection.released, target, choices);
+    if cfg!(debug_assertions) {
+        let sizes: Vec<usize> = buffers.iter().map(|buffer| buffer.bytes).collect();
+        steps.iter().for_each(|step| check("fuse", &step.work, || step.work.verify(&sizes)));
+    }
     let mut plan = memory::plan(steps, &buffers, &graph.outputs, target);
     plan.signal = memory::find_signal(&plan, program);
     (plan.unrolled, plan.refusals) = (legalized.unrolled, legalized.refusals);
+    check("memory", &plan, || plan.verify(&selection.released));
     if let Some(baseline) = &choices.baseline {
         generalize::generalize(&mut plan, baseline);
+        check("generalize", &plan, || plan.verify(&selection.released));
     }
     plan
+}
+
+fn check(part: &str, ir: &impl Display, verify: impl FnOnce() -> Result<(), String>) {
+    if cfg!(debug_assertions)
+        && let Err(fault) = verify()
+    {
+        panic!("a bug in oxyfuse's compiler: after `{part}`, {fault}\n{ir}");
+    }
+}
+
+/// What `legalize` makes of a program.
+#[cfg(test)]
+pub(crate) fn tensor_ir(program: &Program, target: &Target) -> crate::ir::tensor::Graph {
+    legalize::legalize(program, &outputs::select(program).stored, target, &Choices::default()).graph
 }

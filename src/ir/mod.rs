@@ -11,3 +11,5 @@ pub(crate) mod kernel;
 pub(crate) mod op;
 pub(crate) mod plan;
 pub(crate) mod tensor;
+mod text;
+mod verify;

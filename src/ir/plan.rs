@@ -28,7 +28,6 @@ pub(crate) struct Plan {
 
 /// A single `f32`, such as a loss, that is ready in the first half of a chain of steps.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA sends it ahead"))]
 pub(crate) struct Signal {
     pub node: usize,
     pub step: usize,

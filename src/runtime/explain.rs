@@ -52,6 +52,11 @@ impl Explanation {
         })
     }
 
+    /// The buffers and steps after fusion, with each kernel's code. The text is for reading, and may change.
+    pub fn plan(&self) -> String {
+        self.plans.iter().map(|(_, plan)| plan.to_string()).collect()
+    }
+
     /// The recorded primitives before fusion, as Graphviz DOT.
     pub fn graph_dot(&self) -> String {
         dot(self.plans.iter().map(|(program, _)| recorded(program).collect()))

@@ -10,6 +10,8 @@ mod printed;
 mod ragged;
 mod random_programs;
 mod replay;
+mod text;
+mod verify;
 #[cfg(feature = "wgpu")]
 mod wgsl;
 

@@ -71,5 +71,6 @@ fn print_plans_and_kernels() {
             text.push('\n');
         }
         fs::write(folder.join("plan.txt"), text).unwrap();
+        fs::write(folder.join("plan.ir"), plan.to_string()).unwrap();
     }
 }
