@@ -221,10 +221,9 @@ mod tests {
     use super::*;
 
     #[test]
+    #[ignore = "needs cuDNN"]
     fn cudnn_accepts_the_description_of_each_part() {
-        if Cudnn::find().is_none() {
-            return;
-        }
+        Cudnn::find().expect("cuDNN is found");
         let convolution = Convolution { stride: [2, 1], padding: [1, 2], dilation: [1, 2], groups: 2, tf32: false };
         let [x, w, y] = [[3, 4, 10, 9], [6, 2, 3, 2], [3, 6, 5, 11]].map(|shape| channels_last(&shape));
         for (part, layouts) in [

@@ -58,10 +58,9 @@ mod tests {
     use crate::backend::cuda::{libraries, nvrtc};
 
     #[test]
-    fn a_source_compiles_only_if_its_signature_fits() {
-        if libraries::nvrtc_version().is_none() {
-            return;
-        }
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_a_source_only_if_its_signature_fits() {
+        libraries::nvrtc_version().expect("NVRTC is found");
         let source = "__device__ float power(float x) { return x * x; }
             __device__ void compute(const float* x, const float* y, float* output, long long i) {
                 output[i] = power(x[i * shapes[0][1]]) + hypotf(y[0], 1.0f);

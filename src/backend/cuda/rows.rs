@@ -110,10 +110,9 @@ mod tests {
     use crate::backend::cuda::{libraries, nvrtc};
 
     #[test]
-    fn every_scan_and_sort_compiles() {
-        if libraries::nvrtc_version().is_none() {
-            return;
-        }
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_every_scan_and_sort() {
+        libraries::nvrtc_version().expect("NVRTC is found");
         let sources = [DType::F32, DType::F64, DType::I64, DType::U64].into_iter().flat_map(|dtype| {
             [scan_source(dtype, Fold::Sum), scan_source(dtype, Fold::Prod), sort_source(dtype, dtype.is_float())]
         });

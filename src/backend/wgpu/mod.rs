@@ -126,14 +126,10 @@ impl Backend for Wgpu {
 mod tests {
     use super::*;
 
-    /// An adapter of its own, if the tests run on one.
-    fn adapter() -> Option<Wgpu> {
-        if let Device::Wgpu(index) = Device::best() { Some(Wgpu::open(index).unwrap()) } else { None }
-    }
-
     #[test]
+    #[ignore = "needs an adapter"]
     fn a_lost_device_is_an_error() {
-        let Some(wgpu) = adapter() else { return };
+        let wgpu = Wgpu::open(0).unwrap();
         let address = wgpu.allocator().allocate(256).unwrap();
         wgpu.upload(&[7; 5], address).unwrap();
         wgpu.stream.gpu.device.destroy();
@@ -143,8 +139,9 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs an adapter"]
     fn a_block_can_be_longer_than_a_binding_but_a_tensor_cannot() {
-        let Some(wgpu) = adapter() else { return };
+        let wgpu = Wgpu::open(0).unwrap();
         let longest = wgpu.target().binding_bytes;
         let (address, mut read) = (wgpu.allocator().allocate(longest + 256).unwrap(), [0; 3]);
         wgpu.upload(&[1, 2, 3], address + longest as Address).unwrap();
