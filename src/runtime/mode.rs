@@ -19,7 +19,9 @@ pub(crate) enum Mode {
 
 static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
     Some(setting) if !setting.is_empty() && setting != "0" => Mode::Eager,
-    _ if std::env::var_os("SUITE_FITTED").is_some_and(|setting| setting == "1") => Mode::Fitted,
+    _ if cfg!(feature = "test-switches") && std::env::var_os("SUITE_FITTED").is_some_and(|on| on == "1") => {
+        Mode::Fitted
+    }
     _ => Mode::Fused,
 });
 

@@ -86,7 +86,7 @@ impl Gpu {
         let adapter = ADAPTERS.get(index).ok_or_else(describe_adapters)?;
         let (info, offered) = (adapter.get_info(), adapter.features());
         // The tests hold an adapter to what every WebGPU device has.
-        let is_baseline = cfg!(debug_assertions) && std::env::var_os("SUITE_WGPU_BASELINE").is_some();
+        let is_baseline = cfg!(feature = "test-switches") && std::env::var_os("SUITE_WGPU_BASELINE").is_some();
         let (features, limits) = if is_baseline {
             (Features::empty(), Limits::defaults().or_worse_values_from(&adapter.limits()))
         } else {
