@@ -46,7 +46,7 @@ impl DType {
 
     /// Whether this is one of the four floating-point types.
     pub const fn is_float(self) -> bool {
-        matches!(self, F16 | BF16 | F32 | F64)
+        matches!(self.category(), Category::Float)
     }
 
     pub(crate) const fn is_half(self) -> bool {
@@ -61,11 +61,11 @@ impl DType {
         self.category() == Category::Integer
     }
 
-    pub(crate) fn category(self) -> Category {
+    pub(crate) const fn category(self) -> Category {
         match self {
             Bool => Category::Bool,
             F16 | BF16 | F32 | F64 => Category::Float,
-            _ => Category::Integer,
+            U8 | U16 | U32 | U64 | I8 | I16 | I32 | I64 => Category::Integer,
         }
     }
 
@@ -103,9 +103,9 @@ impl DType {
         let bits = 8 * self.size() as u32;
         match self {
             Bool => (Number::Int(0), Number::Int(1)),
-            _ if self.is_float() => (Number::Float(f64::NEG_INFINITY), Number::Float(f64::INFINITY)),
-            _ if self.is_unsigned() => (Number::Int(0), Number::Int((1 << bits) - 1)),
-            _ => (Number::Int(-(1 << (bits - 1))), Number::Int((1 << (bits - 1)) - 1)),
+            F16 | BF16 | F32 | F64 => (Number::Float(f64::NEG_INFINITY), Number::Float(f64::INFINITY)),
+            U8 | U16 | U32 | U64 => (Number::Int(0), Number::Int((1 << bits) - 1)),
+            I8 | I16 | I32 | I64 => (Number::Int(-(1 << (bits - 1))), Number::Int((1 << (bits - 1)) - 1)),
         }
     }
 }

@@ -166,7 +166,15 @@ impl Tensor {
             DType::BF16 => half::bf16::MAX.into(),
             DType::F32 => f32::MAX.into(),
             DType::F64 => f64::MAX,
-            _ => return self.clone(),
+            DType::Bool
+            | DType::U8
+            | DType::U16
+            | DType::U32
+            | DType::U64
+            | DType::I8
+            | DType::I16
+            | DType::I32
+            | DType::I64 => return self.clone(),
         };
         self.masked_fill(&self.isnan(), nan)
             .masked_fill(&self.eq(lit(f64::INFINITY)), posinf.into().unwrap_or(greatest))

@@ -163,7 +163,16 @@ fn unit(shape: &[usize], dtype: DType, device: Device) -> Value {
         DType::F64 => fraction(32, dtype) + fraction(21, dtype) * 2f64.powi(-32),
         DType::F16 => fraction(11, DType::F32).cast(dtype),
         DType::BF16 => fraction(8, DType::F32).cast(dtype),
-        _ => fraction(24, dtype),
+        DType::F32 => fraction(24, dtype),
+        DType::Bool
+        | DType::U8
+        | DType::U16
+        | DType::U32
+        | DType::U64
+        | DType::I8
+        | DType::I16
+        | DType::I32
+        | DType::I64 => unreachable!("a fraction is a float"),
     }
 }
 

@@ -13,7 +13,9 @@ macro_rules! with_lane {
             DType::U64 => with_lane!(@as u64, $lane, $body),
             DType::F64 => with_lane!(@as f64, $lane, $body),
             DType::F16 | DType::BF16 | DType::F32 => with_lane!(@as f32, $lane, $body),
-            _ => with_lane!(@as i64, $lane, $body),
+            DType::U8 | DType::U16 | DType::U32 | DType::I8 | DType::I16 | DType::I32 | DType::I64 => {
+                with_lane!(@as i64, $lane, $body)
+            }
         }
     };
     (@as $rust:ty, $lane:ident, $body:expr) => {{

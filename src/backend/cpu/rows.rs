@@ -18,7 +18,8 @@ pub(super) fn scan(fold: Fold, call: &Call, bindings: &Bindings) {
         // One long chain of `f32` additions would stop growing at 2²⁴ terms.
         DType::F32 => running(call, bindings, f64::from, float, |total| total as f32),
         DType::F64 => running(call, bindings, identity, float, identity),
-        _ => running(call, bindings, identity, integer, identity),
+        DType::I64 | DType::U64 => running(call, bindings, identity, integer, identity),
+        narrow => unreachable!("{narrow} is widened before a scan"),
     }
 }
 
@@ -45,7 +46,8 @@ pub(super) fn argsort(descending: bool, call: &Call, bindings: &Bindings) {
         DType::F32 => by_key(call, bindings, |x: f32| float_key(x.into()) ^ flip),
         DType::F64 => by_key(call, bindings, |x: f64| float_key(x) ^ flip),
         DType::I64 => by_key(call, bindings, |x: u64| x ^ 1 << 63 ^ flip),
-        _ => by_key(call, bindings, |x: u64| x ^ flip),
+        DType::U64 => by_key(call, bindings, |x: u64| x ^ flip),
+        narrow => unreachable!("{narrow} is widened before a sort"),
     }
 }
 

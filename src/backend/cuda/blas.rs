@@ -82,7 +82,16 @@ fn data_type(dtype: DType) -> sys::cudaDataType_t {
         DType::F16 => CUDA_R_16F,
         DType::BF16 => CUDA_R_16BF,
         DType::F64 => CUDA_R_64F,
-        _ => CUDA_R_32F,
+        DType::F32 => CUDA_R_32F,
+        DType::Bool
+        | DType::U8
+        | DType::U16
+        | DType::U32
+        | DType::U64
+        | DType::I8
+        | DType::I16
+        | DType::I32
+        | DType::I64 => unreachable!("a product of {dtype} is a reduction"),
     }
 }
 
@@ -140,8 +149,17 @@ impl Gemm {
         let [b, a, c] = problem.matrices;
         let compute = match a.dtype {
             DType::F64 => CUBLAS_COMPUTE_64F,
-            _ if problem.tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
-            _ => CUBLAS_COMPUTE_32F,
+            DType::F16 | DType::BF16 | DType::F32 if problem.tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
+            DType::F16 | DType::BF16 | DType::F32 => CUBLAS_COMPUTE_32F,
+            DType::Bool
+            | DType::U8
+            | DType::U16
+            | DType::U32
+            | DType::U64
+            | DType::I8
+            | DType::I16
+            | DType::I32
+            | DType::I64 => unreachable!("a product of {} is a reduction", a.dtype),
         };
         let operation = create!(cublasLtMatmulDescCreate(compute, data_type(a.dtype.computed_in())))?;
         let (layouts, candidates) = (Handle([null_mut(); 3]), Mutex::default());

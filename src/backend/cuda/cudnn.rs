@@ -74,7 +74,10 @@ pub(super) fn data_type(dtype: DType) -> Data {
         DType::F64 => Data::CUDNN_DATA_DOUBLE,
         DType::I32 => Data::CUDNN_DATA_INT32,
         DType::Bool => Data::CUDNN_DATA_BOOLEAN,
-        _ => Data::CUDNN_DATA_FLOAT,
+        DType::F32 => Data::CUDNN_DATA_FLOAT,
+        DType::U8 | DType::U16 | DType::U32 | DType::U64 | DType::I8 | DType::I16 | DType::I64 => {
+            unreachable!("cuDNN is given no {dtype}")
+        }
     }
 }
 

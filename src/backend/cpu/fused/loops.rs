@@ -134,7 +134,7 @@ pub(super) fn map(op: MapOp, source: DType, target: DType) -> Map {
             MapOp::Or => map!(|a: u8, b: u8| -> u8 { a | b }),
             MapOp::Xor => map!(|a: u8, b: u8| -> u8 { a ^ b }),
         ),
-        _ => integers!(op, i64),
+        DType::U8 | DType::U16 | DType::U32 | DType::I8 | DType::I16 | DType::I32 | DType::I64 => integers!(op, i64),
     }
 }
 
