@@ -1,7 +1,6 @@
 //! Where a tensor lives, and what a device has done so far.
 
-use crate::Error;
-use std::{fmt, str::FromStr};
+use std::fmt;
 
 /// Where a tensor lives and its ops run.
 ///
@@ -25,21 +24,6 @@ impl fmt::Display for Device {
             Device::Wgpu(0) => f.pad("wgpu"),
             Device::Cuda(index) => f.pad(&format!("cuda:{index}")),
             Device::Wgpu(index) => f.pad(&format!("wgpu:{index}")),
-        }
-    }
-}
-
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Device, Error> {
-        let name = text.trim().to_ascii_lowercase();
-        let (kind, index) = name.split_once(':').unwrap_or((&name, "0"));
-        match (kind, index.parse()) {
-            ("cpu", Ok(0)) => Ok(Device::Cpu),
-            ("cuda", Ok(index)) => Ok(Device::Cuda(index)),
-            ("wgpu", Ok(index)) => Ok(Device::Wgpu(index)),
-            _ => Err(Error::UnknownDevice { name: text.to_owned() }),
         }
     }
 }

@@ -152,6 +152,7 @@ pub mod hub;
 mod io;
 mod ir;
 mod layout;
+mod lora;
 mod memory;
 pub mod models;
 mod nn;
@@ -174,6 +175,7 @@ pub mod prelude {
         error::{Error, Result},
         generate::{GenerateOptions, KvCache, LanguageModel, generate, generate_stream},
         io::*,
+        lora::{Lora, LoraOptions},
         nn::*,
         optim::*,
         runtime::profile,

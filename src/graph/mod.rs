@@ -12,10 +12,30 @@ mod recipe;
 mod rows;
 mod window;
 
-pub(crate) use crate::ir::op::{
-    Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, MapOp, Permutation, Window,
-};
 pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};
-pub(crate) use op::{Formula, Op};
+pub(crate) use op::Op;
 pub(crate) use program::{Program, Recorded, Source};
 pub(crate) use recipe::Recipe;
+
+use std::hash::{Hash, Hasher};
+
+/// A composition of primitives. Each is a `static`, and its address is its identity.
+#[derive(Debug)]
+pub(crate) struct Formula {
+    pub name: &'static str,
+    pub expand: fn(&[Value]) -> Value,
+}
+
+impl PartialEq for Formula {
+    fn eq(&self, other: &Formula) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for Formula {}
+
+impl Hash for Formula {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::ptr::hash(self, state);
+    }
+}

@@ -1,8 +1,7 @@
 //! The closed set of primitives.
 
-use super::Value;
+use super::Formula;
 use crate::ir::op::{Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, MapOp, Permutation};
-use std::hash::{Hash, Hasher};
 
 /// What a pending node computes. The node's own shape and dtype complete the description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,26 +95,5 @@ impl Op {
             _ => format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
         };
         name.to_lowercase()
-    }
-}
-
-/// A composition of primitives. Each is a `static`, and its address is its identity.
-#[derive(Debug)]
-pub(crate) struct Formula {
-    pub name: &'static str,
-    pub expand: fn(&[Value]) -> Value,
-}
-
-impl PartialEq for Formula {
-    fn eq(&self, other: &Formula) -> bool {
-        std::ptr::eq(self, other)
-    }
-}
-
-impl Eq for Formula {}
-
-impl Hash for Formula {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        std::ptr::hash(self, state);
     }
 }

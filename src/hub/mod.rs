@@ -18,8 +18,8 @@ mod version;
 use crate::{
     Error, Result,
     io::Config,
+    lora::{ADAPTER_CONFIG_FILE, ADAPTER_FILES},
     models::{CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILES, is_index, named_weights, shard_names},
-    nn::{ADAPTER_CONFIG_FILE, ADAPTER_FILES},
 };
 use cache::Cache;
 use server::{Failure, Server, retrying};

@@ -1,6 +1,6 @@
 //! The basic layers, with PyTorch's parameter names and initial values.
 
-use super::{lora::LoraSlot, module::Leaf};
+use super::{adapter::AdapterSlot, module::Leaf};
 use crate::{
     Forward, Mode, Module, Param, Tensor, Visitor, dropout, layer_norm, linear,
     origin::{enter, require},
@@ -14,14 +14,15 @@ pub struct Linear {
     pub weight: Param,
     /// `[outputs]`
     pub bias: Option<Param>,
-    pub(super) lora: LoraSlot,
+    pub(super) lora: AdapterSlot,
 }
 
 impl Linear {
     /// With a bias. Both parameters start uniform within ±1/√inputs.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize) -> Linear {
-        Linear { weight: Linear::initial(&[outputs, inputs], inputs), bias: None, lora: LoraSlot::default() }.bias(true)
+        Linear { weight: Linear::initial(&[outputs, inputs], inputs), bias: None, lora: AdapterSlot::default() }
+            .bias(true)
     }
 
     /// With a bias or without one.
@@ -41,7 +42,7 @@ impl Linear {
 
 impl Module for Linear {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        visitor.show(Leaf::Linear(self));
+        visitor.show(Leaf::Linear { weight: &self.weight, slot: &self.lora });
         visitor.child("weight", &self.weight);
         visitor.child("bias", &self.bias);
         self.lora.visit(visitor);

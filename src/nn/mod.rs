@@ -1,6 +1,7 @@
 //! Modules, their state, and the layers.
 
 mod activations;
+mod adapter;
 mod attention;
 mod batch_norm;
 mod convolution;
@@ -8,7 +9,6 @@ mod embedding;
 mod hook;
 pub mod init;
 mod layers;
-mod lora;
 mod mode;
 mod module;
 mod norms;
@@ -21,6 +21,7 @@ mod sequential;
 mod state;
 mod state_dict;
 mod summary;
+mod switch;
 mod transformer;
 
 pub use activations::*;
@@ -29,7 +30,6 @@ pub use batch_norm::{BatchNorm1d, BatchNorm2d, BatchNormOptions, batch_norm};
 pub use convolution::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 pub use embedding::{Embedding, EmbeddingBag, SparseLinear};
 pub use layers::{Dropout, LayerNorm, Linear};
-pub use lora::{Lora, LoraOptions};
 pub use mode::Mode;
 pub use module::{Forward, Module, Visitor};
 pub use norms::{GroupNorm, RmsNorm};
@@ -43,12 +43,10 @@ pub use state_dict::StateDict;
 pub use summary::Summary;
 pub use transformer::*;
 
+pub(crate) use adapter::{Adapter, AdapterSlot};
 pub(crate) use hook::GradientHook;
-pub(crate) use lora::ADAPTER_CONFIG_FILE;
-#[cfg(feature = "hub")]
-pub(crate) use lora::ADAPTER_FILES;
-pub(crate) use mode::{eval_until_trained, in_eval, train_unless_held};
-pub(crate) use module::buffers;
+pub(crate) use module::{Leaf, buffers, replace_state, variables, walk};
 pub(crate) use partial::{nested, section};
 pub(crate) use state::{condition, hooks_of, with_condition};
-pub(crate) use state_dict::{check_fit, replace_state, variables};
+pub(crate) use state_dict::check_fit;
+pub(crate) use switch::{eval_until_trained, in_eval, train_unless_held};

@@ -1,6 +1,11 @@
 //! The trait that finds a model's state, and all that follows from that.
 
-use super::{Buffer, Linear, LoadOptions, LoadReport, Mode, Param, StateDict, Summary, mode, partial, state_dict};
+use super::{
+    Buffer, LoadOptions, LoadReport, Mode, Param, StateDict, Summary,
+    adapter::{Adapter, AdapterSlot},
+    mode::TRAINING,
+    state_dict::{self, Variables},
+};
 use crate::{
     DType, Device, Result, Tensor,
     error::OrPanic,
@@ -45,24 +50,26 @@ pub trait Module: Send + Sync {
 
     /// A snapshot of the parameters and persistent buffers. A tied parameter is there under each of its names.
     fn state_dict(&self) -> StateDict {
-        state_dict::variables(self).into_iter().map(|(name, variable)| (name, variable.tensor().detach())).collect()
+        variables(self).into_iter().map(|(name, variable)| (name, variable.tensor().detach())).collect()
     }
 
     /// Loads all or nothing: the error lists the missing, extra and misshapen keys.
     ///
     /// Values take the destination's dtype and device. A tied parameter loads from any of its names.
     fn load_state_dict(&self, state: &StateDict) -> Result<()> {
-        state_dict::load(self, state)
+        state_dict::load(expected(self, state), state)
     }
 
     /// Loads under other names or in part, and reports what became of each key. On an error nothing is loaded.
     fn load_state_dict_with(&self, state: &StateDict, options: LoadOptions) -> Result<LoadReport> {
-        partial::load(self, state, &options)
+        let mut state = options.renamed(state)?;
+        let report = options.fit(&expected(self, &state), || self.state_dict(), &mut state);
+        self.load_state_dict(&state).map(|()| report)
     }
 
     /// The parameters' names, shapes and counts, to print.
     fn summary(&self) -> Summary {
-        Summary::of(self)
+        Summary::of(self.named_parameters())
     }
 
     /// Freezes or thaws every parameter: see [`Param::set_requires_grad`].
@@ -100,12 +107,13 @@ pub trait Module: Send + Sync {
 
     /// Turns on what only training does, such as dropout.
     fn train(&self) {
-        mode::train(self);
+        modes(self).0.iter().for_each(|mode| mode.set(TRAINING));
     }
 
     /// Turns off what only training does.
     fn eval(&self) {
-        mode::eval(self);
+        let (modes, leaves) = modes(self);
+        modes.iter().for_each(|mode| mode.eval(leaves));
     }
 }
 
@@ -122,12 +130,15 @@ pub struct Visitor<'a> {
     found: &'a mut dyn FnMut(&str, Leaf<'_>),
 }
 
-pub(super) enum Leaf<'a> {
+pub(crate) enum Leaf<'a> {
     Param(&'a Param),
     Buffer(&'a Buffer),
     Mode(&'a Mode),
     /// Shown before its parameters, so that an adapter can find it.
-    Linear(&'a Linear),
+    Linear {
+        weight: &'a Param,
+        slot: &'a AdapterSlot,
+    },
 }
 
 impl Visitor<'_> {
@@ -147,7 +158,7 @@ impl Visitor<'_> {
     }
 }
 
-pub(super) fn walk(module: &(impl Module + ?Sized), mut found: impl FnMut(&str, Leaf<'_>)) {
+pub(crate) fn walk(module: &(impl Module + ?Sized), mut found: impl FnMut(&str, Leaf<'_>)) {
     module.visit(&mut Visitor { path: String::new(), found: &mut found });
 }
 
@@ -158,8 +169,47 @@ fn convert(module: &impl Module, change: impl Fn(Tensor) -> Tensor) {
             parameter.set_grad(parameter.grad().map(&change));
         }
         Leaf::Buffer(buffer) => buffer.variable.replace(&change(buffer.tensor())),
-        Leaf::Mode(_) | Leaf::Linear(_) => {}
+        Leaf::Mode(_) | Leaf::Linear { .. } => {}
     });
+}
+
+/// A module's modes, and how many leaves it has.
+pub(super) fn modes(module: &(impl Module + ?Sized)) -> (Vec<Mode>, usize) {
+    let (mut modes, mut leaves) = (Vec::new(), 0);
+    walk(module, |_, leaf| {
+        leaves += 1;
+        if let Leaf::Mode(mode) = leaf {
+            modes.push(mode.clone());
+        }
+    });
+    (modes, leaves)
+}
+
+/// All that is saved, under every name that it has.
+pub(crate) fn variables(module: &(impl Module + ?Sized)) -> Variables {
+    variables_with(module, |_| true)
+}
+
+/// All that `state` should give: an optional buffer only if it is there.
+fn expected(module: &(impl Module + ?Sized), state: &StateDict) -> Variables {
+    variables_with(module, |name| state.contains_key(name))
+}
+
+fn variables_with(module: &(impl Module + ?Sized), optional: impl Fn(&str) -> bool) -> Variables {
+    let mut variables = Vec::new();
+    walk(module, |path, leaf| match leaf {
+        Leaf::Param(parameter) => variables.push((path.to_owned(), parameter.variable.clone())),
+        Leaf::Buffer(buffer) if buffer.saved && (!buffer.optional || optional(path)) => {
+            variables.push((path.to_owned(), buffer.variable.clone()))
+        }
+        _ => {}
+    });
+    variables
+}
+
+/// Takes values as they are, in any dtype and on any device. There must be one for each name.
+pub(crate) fn replace_state(module: &impl Module, state: &StateDict) {
+    variables(module).iter().for_each(|(name, variable)| variable.replace(&state[name]));
 }
 
 /// Every buffer, saved or not.
@@ -184,6 +234,16 @@ macro_rules! leaves {
 }
 
 leaves!(Param, Buffer, Mode);
+
+impl Module for AdapterSlot {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        let Some(adapter) = self.get() else { return };
+        visitor.child(Adapter::DOWN, &adapter.down);
+        visitor.child(Adapter::UP, &adapter.up);
+        visitor.child(Adapter::SCALE, &adapter.scale);
+        visitor.child("lora_dropout", &adapter.mode);
+    }
+}
 
 macro_rules! pointers {
     ($($pointer:ty),+) => {$(

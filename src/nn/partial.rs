@@ -1,10 +1,11 @@
 //! Loading a state dict that fits only in part, or under other names.
 
-use super::{Module, StateDict, state_dict::expected};
+use super::state_dict::{StateDict, Variables};
 use crate::{Error, Result, Tensor};
 use std::{fmt, sync::Arc};
 
-/// The keyword arguments of [`Module::load_state_dict_with`] and [`load_with`](crate::load_with).
+/// The keyword arguments of [`Module::load_state_dict_with`](crate::Module::load_state_dict_with) and
+/// [`load_with`](crate::load_with).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LoadOptions {
@@ -30,7 +31,7 @@ impl LoadOptions {
         self
     }
 
-    fn renamed(&self, state: &StateDict) -> Result<StateDict> {
+    pub(super) fn renamed(&self, state: &StateDict) -> Result<StateDict> {
         let (mut renamed, mut unexpected) = (StateDict::new(), Vec::new());
         for (key, value) in state {
             let new = self.renames.iter().find_map(|(from, to)| Some(format!("{to}{}", key.strip_prefix(from)?)));
@@ -43,6 +44,40 @@ impl LoadOptions {
             0 => Ok(renamed),
             _ => Err(Error::StateMismatch { missing: Vec::new(), unexpected, misshapen: Vec::new() }),
         }
+    }
+
+    /// Unless it is strict, drops from `state` what does not fit, and fills in what it lacks.
+    pub(super) fn fit(
+        &self,
+        variables: &Variables,
+        own: impl FnOnce() -> StateDict,
+        state: &mut StateDict,
+    ) -> LoadReport {
+        let mut report = LoadReport::default();
+        if self.lenient {
+            let own = own();
+            state.retain(|key, value| {
+                match own.get(key) {
+                    Some(own) if own.shape() == value.shape() => return true,
+                    Some(_) => report.misshapen.push(key.clone()),
+                    None => report.unexpected.push(key.clone()),
+                }
+                false
+            });
+        }
+        report.loaded = state.keys().cloned().collect();
+        if self.lenient {
+            // A tied parameter is loaded if any of its names is.
+            let given = variables.iter().filter(|(name, _)| state.contains_key(name));
+            let given: Vec<_> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
+            for (name, variable) in variables.iter().filter(|(_, variable)| !given.contains(&Arc::as_ptr(variable))) {
+                if !report.misshapen.contains(name) {
+                    report.missing.push(name.clone());
+                }
+                state.insert(name.clone(), variable.tensor());
+            }
+        }
+        report
     }
 }
 
@@ -67,35 +102,6 @@ impl fmt::Display for LoadReport {
         let mut others = others.into_iter().filter(|(_, keys)| !keys.is_empty());
         others.try_for_each(|(kind, keys)| write!(f, "; {kind}: {}", keys.join(", ")))
     }
-}
-
-pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict, options: &LoadOptions) -> Result<LoadReport> {
-    let (mut state, mut report) = (options.renamed(state)?, LoadReport::default());
-    let variables = expected(module, &state);
-    if options.lenient {
-        let own = module.state_dict();
-        state.retain(|key, value| {
-            match own.get(key) {
-                Some(own) if own.shape() == value.shape() => return true,
-                Some(_) => report.misshapen.push(key.clone()),
-                None => report.unexpected.push(key.clone()),
-            }
-            false
-        });
-    }
-    report.loaded = state.keys().cloned().collect();
-    if options.lenient {
-        // A tied parameter is loaded if any of its names is.
-        let given = variables.iter().filter(|(name, _)| state.contains_key(name));
-        let given: Vec<_> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
-        for (name, variable) in variables.iter().filter(|(_, variable)| !given.contains(&Arc::as_ptr(variable))) {
-            if !report.misshapen.contains(name) {
-                report.missing.push(name.clone());
-            }
-            state.insert(name.clone(), variable.tensor());
-        }
-    }
-    module.load_state_dict(&state).map(|()| report)
 }
 
 /// Each key under `prefix` and a dot.

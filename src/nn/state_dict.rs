@@ -1,10 +1,6 @@
 //! A module's state by name.
 
-use super::{
-    Module,
-    module::{Leaf, walk},
-    state::Variable,
-};
+use super::state::Variable;
 use crate::{Error, Result, Tensor, runtime};
 use rustc_hash::FxHashSet;
 use std::{collections::BTreeMap, sync::Arc};
@@ -12,30 +8,10 @@ use std::{collections::BTreeMap, sync::Arc};
 /// Tensors by their dotted names.
 pub type StateDict = BTreeMap<String, Tensor>;
 
-/// All that is saved, under every name that it has.
-pub(crate) fn variables(module: &(impl Module + ?Sized)) -> Vec<(String, Arc<Variable>)> {
-    variables_with(module, |_| true)
-}
+/// Where a module keeps them, under every name that each has.
+pub(super) type Variables = Vec<(String, Arc<Variable>)>;
 
-/// All that `state` should give: an optional buffer only if it is there.
-pub(super) fn expected(module: &(impl Module + ?Sized), state: &StateDict) -> Vec<(String, Arc<Variable>)> {
-    variables_with(module, |name| state.contains_key(name))
-}
-
-fn variables_with(module: &(impl Module + ?Sized), optional: impl Fn(&str) -> bool) -> Vec<(String, Arc<Variable>)> {
-    let mut variables = Vec::new();
-    walk(module, |path, leaf| match leaf {
-        Leaf::Param(parameter) => variables.push((path.to_owned(), parameter.variable.clone())),
-        Leaf::Buffer(buffer) if buffer.saved && (!buffer.optional || optional(path)) => {
-            variables.push((path.to_owned(), buffer.variable.clone()))
-        }
-        _ => {}
-    });
-    variables
-}
-
-pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict) -> Result<()> {
-    let mut variables = expected(module, state);
+pub(super) fn load(mut variables: Variables, state: &StateDict) -> Result<()> {
     let given = variables.iter().filter(|(name, _)| state.contains_key(name));
     let given: FxHashSet<*const Variable> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
     variables.retain(|(name, variable)| state.contains_key(name) || !given.contains(&Arc::as_ptr(variable)));
@@ -50,11 +26,6 @@ pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict) -> Result
     runtime::start(&converted.iter().map(|tensor| tensor.value.clone()).collect::<Vec<_>>(), 0)?;
     variables.iter().zip(&converted).for_each(|((_, variable), value)| variable.replace(value));
     Ok(())
-}
-
-/// Takes values as they are, in any dtype and on any device. There must be one for each name.
-pub(crate) fn replace_state(module: &impl Module, state: &StateDict) {
-    variables(module).iter().for_each(|(name, variable)| variable.replace(&state[name]));
 }
 
 /// Fails unless `state` has exactly the keys and shapes of `destination`.

@@ -1,11 +1,11 @@
 //! A table of a model's parameters.
 
-use super::Module;
+use super::Param;
 use crate::DType;
 use indicatif::{HumanBytes, HumanCount};
 use std::fmt;
 
-/// A model's parameters and their counts, from [`Module::summary`]. `Display` prints the table.
+/// A model's parameters and their counts, from [`Module::summary`](crate::Module::summary). `Display` prints the table.
 #[derive(Clone, Debug)]
 pub struct Summary {
     rows: Vec<Row>,
@@ -21,8 +21,8 @@ struct Row {
 }
 
 impl Summary {
-    pub(super) fn of(module: &(impl Module + ?Sized)) -> Summary {
-        let rows = module.named_parameters().into_iter().map(|(name, parameter)| {
+    pub(super) fn of(parameters: Vec<(String, Param)>) -> Summary {
+        let rows = parameters.into_iter().map(|(name, parameter)| {
             let value = parameter.tensor();
             let (shape, dtype, count) = (value.shape().to_vec(), value.dtype(), value.numel());
             Row { name, shape, dtype, count, trainable: value.requires_grad() }

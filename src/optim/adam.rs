@@ -2,7 +2,8 @@
 
 use super::{
     amount::Amount::Known,
-    builders::{self, optimizer, settings},
+    builders::{optimizer, settings},
+    checks::{self},
     members::{Members, Rates, penalised},
 };
 use crate::{
@@ -44,7 +45,7 @@ macro_rules! betas_and_eps {
             #[must_use]
             #[track_caller]
             pub fn betas(self, beta1: f64, beta2: f64) -> $name {
-                $name { betas: builders::betas(beta1, beta2), ..self }
+                $name { betas: checks::betas(beta1, beta2), ..self }
             }
         }
 

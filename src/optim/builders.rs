@@ -1,34 +1,4 @@
-//! What the built-in optimizers' public faces have in common, and the checks on their settings.
-
-use crate::origin::{enter, require};
-
-#[track_caller]
-pub(super) fn non_negative(name: &'static str, value: f64) -> f64 {
-    let _op = enter(name);
-    require!(value >= 0.0 && value.is_finite(), "{value} is negative or not finite");
-    value
-}
-
-#[track_caller]
-pub(super) fn fraction(name: &'static str, value: f64) -> f64 {
-    let _op = enter(name);
-    require!((0.0..=1.0).contains(&value), "{value} is not between 0 and 1");
-    value
-}
-
-#[track_caller]
-pub(super) fn divisor(name: &'static str, value: f64) -> f64 {
-    let _op = enter(name);
-    require!(value > 0.0, "{value} is not positive");
-    value
-}
-
-#[track_caller]
-pub(super) fn betas(beta1: f64, beta2: f64) -> (f64, f64) {
-    let _op = enter("betas");
-    require!([beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta)), "{beta1} and {beta2} must be in 0..1");
-    (beta1, beta2)
-}
+//! What the built-in optimizers' public faces have in common.
 
 /// Builder methods that each set the field of their name, after a check if one is named.
 macro_rules! settings {
@@ -38,7 +8,7 @@ macro_rules! settings {
             #[must_use]
             #[track_caller]
             pub fn $field(self, $field: $type) -> Self {
-                $(let $field = $crate::optim::builders::$check(stringify!($field), $field);)?
+                $(let $field = $crate::optim::checks::$check(stringify!($field), $field);)?
                 Self { $field, ..self }
             }
         )+}
@@ -53,7 +23,7 @@ macro_rules! optimizer {
             #[must_use]
             #[track_caller]
             pub fn weight_decay(mut self, decay: f64) -> $name {
-                self.members.weight_decay = $crate::optim::builders::non_negative("weight_decay", decay);
+                self.members.weight_decay = $crate::optim::checks::non_negative("weight_decay", decay);
                 self
             }
 
@@ -68,7 +38,7 @@ macro_rules! optimizer {
             #[must_use]
             #[track_caller]
             pub fn grad_scale(mut self, factor: f64) -> $name {
-                self.members.grad_scale = Some($crate::optim::builders::non_negative("grad_scale", factor));
+                self.members.grad_scale = Some($crate::optim::checks::non_negative("grad_scale", factor));
                 self
             }
 
@@ -98,7 +68,7 @@ macro_rules! optimizer {
 
             #[track_caller]
             fn set_lr(&mut self, lr: f64) {
-                self.members.lr = $crate::optim::builders::non_negative("set_lr", lr);
+                self.members.lr = $crate::optim::checks::non_negative("set_lr", lr);
             }
 
             fn initial_lr(&self) -> Option<f64> {

@@ -1,6 +1,6 @@
 //! What every built-in optimizer keeps: its parameters in their groups, each one's state, and the learning rate.
 
-use super::{amount::Amount, builders::non_negative};
+use super::{amount::Amount, checks::non_negative};
 use crate::{
     Buffer, DType, Device, Error, Param, Result, StateDict, Tensor,
     graph::Value,

@@ -4,6 +4,7 @@ mod adam;
 mod adaptive;
 mod amount;
 mod builders;
+mod checks;
 mod clip;
 mod hooks;
 mod members;

@@ -3,7 +3,8 @@
 use super::{
     adaptive::track,
     amount::Amount::Known,
-    builders::{self, optimizer, settings},
+    builders::{optimizer, settings},
+    checks::{self},
     members::{Members, Rates},
 };
 use crate::{
@@ -28,7 +29,7 @@ impl Lion {
     #[must_use]
     #[track_caller]
     pub fn betas(self, beta1: f64, beta2: f64) -> Lion {
-        Lion { betas: builders::betas(beta1, beta2), ..self }
+        Lion { betas: checks::betas(beta1, beta2), ..self }
     }
 
     fn record_update(&mut self) {

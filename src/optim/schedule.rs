@@ -2,7 +2,7 @@
 //!
 //! Where PyTorch's scheduler takes an optimizer, the constructor here takes that optimizer's learning rate.
 
-use super::builders::{non_negative, settings};
+use super::{builders::settings, checks::non_negative};
 use crate::origin::{enter, require};
 use std::{f64::consts::PI, fmt};
 

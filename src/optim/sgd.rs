@@ -2,7 +2,8 @@
 
 use super::{
     amount::Amount::Known,
-    builders::{non_negative, optimizer, settings},
+    builders::{optimizer, settings},
+    checks::non_negative,
     members::{Members, Rates, penalised},
 };
 use crate::Param;

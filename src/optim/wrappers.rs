@@ -1,6 +1,6 @@
 //! Optimizers around others, which keep a second copy of each parameter.
 
-use super::{Optimizer, ParamGroup, RAdam, builders::fraction, members::follow};
+use super::{Optimizer, ParamGroup, RAdam, checks::fraction, members::follow};
 use crate::{
     Buffer, DType, Param, Result, StateDict, Tensor,
     nn::{check_fit, nested, section},

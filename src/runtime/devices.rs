@@ -1,8 +1,8 @@
-//! The methods of [`Device`] that reach the device itself.
+//! Choosing a [`Device`], and its methods that reach the device itself.
 
 use super::engine::Engine;
-use crate::{Device, Result, Stats, backend};
-use std::sync::LazyLock;
+use crate::{Device, Error, Result, Stats, backend};
+use std::{str::FromStr, sync::LazyLock};
 
 impl Device {
     /// The device that `OXYFUSE_DEVICE` names; without that, the first that is usable of a CUDA GPU, a wgpu adapter
@@ -66,5 +66,20 @@ impl Device {
 
     pub(crate) fn has_f64(self) -> bool {
         Engine::of(self).is_ok_and(|engine| engine.machine.backend.target().f64)
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Device> {
+        let name = text.trim().to_ascii_lowercase();
+        let (kind, index) = name.split_once(':').unwrap_or((&name, "0"));
+        match (kind, index.parse()) {
+            ("cpu", Ok(0)) => Ok(Device::Cpu),
+            ("cuda", Ok(index)) => Ok(Device::Cuda(index)),
+            ("wgpu", Ok(index)) => Ok(Device::Wgpu(index)),
+            _ => Err(Error::UnknownDevice { name: text.to_owned() }),
+        }
     }
 }

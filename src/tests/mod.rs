@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod kernels;
+mod layers;
 mod pieces;
 mod plans;
 #[cfg(feature = "cuda")]

@@ -37,8 +37,21 @@ struct Run<'t, 'a> {
     checked_at: usize,
 }
 
+impl Trainer<'_> {
+    /// Trains, and leaves the model in eval mode. The folders of its files are made if they are missing.
+    ///
+    /// A part that was put in eval mode on its own stays in it throughout, as does a frozen batch norm that is in it.
+    ///
+    /// A training or validation loss that is not finite is [`Error::Diverged`], at the latest when
+    /// the epoch ends. So is such a weight, buffer or optimizer state, before it is saved or the run ends.
+    #[track_caller]
+    pub fn fit(&mut self, loader: &DataLoader) -> Result<History> {
+        run(self, loader)
+    }
+}
+
 #[track_caller]
-pub(super) fn run(trainer: &mut Trainer<'_>, loader: &DataLoader) -> Result<History> {
+fn run(trainer: &mut Trainer<'_>, loader: &DataLoader) -> Result<History> {
     let whole = loader.onto(trainer.device());
     let (training, validation) = match trainer.validation {
         None => (whole, None),

@@ -1,7 +1,7 @@
 //! The trainer's settings, and what it does with one batch.
 
 use super::{
-    Epoch, History, Metric, Scores, fit,
+    Epoch, Metric, Scores,
     totals::{Sums, Totals},
 };
 use crate::{
@@ -141,7 +141,7 @@ impl<'a> Trainer<'a> {
         self
     }
 
-    /// Ends the run once this many epochs, and at least one, have followed the [`best`](History::best).
+    /// Ends the run once this many epochs, and at least one, have followed the [`best`](crate::History::best).
     pub fn patience(self, epochs: usize) -> Trainer<'a> {
         Trainer { patience: Some(epochs.max(1)), ..self }
     }
@@ -169,7 +169,7 @@ impl<'a> Trainer<'a> {
         self
     }
 
-    /// Keeps the weights of the [`best`](History::best) epoch, for [`load`](crate::load).
+    /// Keeps the weights of the [`best`](crate::History::best) epoch, for [`load`](crate::load).
     pub fn save_best(mut self, path: impl Into<PathBuf>) -> Trainer<'a> {
         self.files.best = Some(path.into());
         self
@@ -189,17 +189,6 @@ impl<'a> Trainer<'a> {
         require!(steps > 0, "the number of steps must be at least one");
         self.files.checkpoint_every = Some(steps);
         self
-    }
-
-    /// Trains, and leaves the model in eval mode. The folders of its files are made if they are missing.
-    ///
-    /// A part that was put in eval mode on its own stays in it throughout, as does a frozen batch norm that is in it.
-    ///
-    /// A training or validation loss that is not finite is [`Error::Diverged`](crate::Error::Diverged), at the latest when
-    /// the epoch ends. So is such a weight, buffer or optimizer state, before it is saved or the run ends.
-    #[track_caller]
-    pub fn fit(&mut self, loader: &DataLoader) -> Result<History> {
-        fit::run(self, loader)
     }
 
     /// The scores on these samples, in eval mode and without gradients. Each part's mode is then put back.

@@ -4,7 +4,7 @@ use super::{CONFIG_FILE, GENERATION_FILE};
 use crate::{
     Lora, Module, Result,
     io::{Config, Json},
-    nn::ADAPTER_CONFIG_FILE,
+    lora::ADAPTER_CONFIG_FILE,
 };
 use std::path::Path;
 

@@ -4,9 +4,9 @@ use super::{
     super::element::{self, Transfer},
     folds,
     geometry::{Geometry, Level},
-    indices::{Linear, Walk},
+    instruction::{Action, Array, Instruction, Memory, Section},
     loops,
-    program::{Action, Array, Instruction, Memory, Section},
+    walk::{Linear, Walk},
 };
 use crate::{
     DType,

@@ -8,9 +8,10 @@ use super::{
         simd::{next_vector, widest},
     },
     geometry::{Level, Tile},
-    indices::Walk,
+    instruction::{Action, Array, Instruction, Memory},
     philox,
-    program::{Action, Array, Instruction, Memory, OVERRUN, Program},
+    program::{OVERRUN, Program},
+    walk::Walk,
 };
 use crate::{
     backend::{Bindings, Fault},

@@ -1,10 +1,11 @@
 //! Compiles an index to vector loops over rows, runs or elements: the fewest lanes from which it can be had.
 
 use super::{
-    super::{element::Runs, simd::widest},
+    super::simd::widest,
     compile::{Compiler, Key},
-    geometry::{Geometry, Level, Shape, Tile},
-    program::{Action, Array},
+    geometry::{Geometry, Level, Shape},
+    instruction::{Action, Array, Integers},
+    walk::{Linear, Walk},
 };
 use crate::{
     DType,
@@ -15,77 +16,6 @@ use std::slice;
 
 /// Below this, a quotient is exact in `f64`, which divides many times faster.
 const EXACT_IN_F64: i64 = 1 << 50;
-
-#[derive(Clone, Copy)]
-pub(super) struct Linear {
-    pub constant: i64,
-    pub per_row: i64,
-    pub per_column: i64,
-}
-
-/// How an index changes over a tile.
-#[derive(Clone, Copy)]
-pub(super) enum Walk {
-    Linear(Linear),
-    /// By `step` along each item of `level`, from where an array says that it starts.
-    Stepped {
-        level: Level,
-        step: i64,
-    },
-}
-
-impl Linear {
-    /// Of the terms that are variables.
-    fn new(index: &Index) -> Linear {
-        let coefficient = |of_row: bool| {
-            let mut terms = index.terms.iter();
-            terms
-                .find(|term| matches!(term.0, Atom::Var(var, _) if (var == Var::Row) == of_row))
-                .map_or(0, |term| term.1)
-        };
-        Linear { constant: index.constant, per_row: coefficient(true), per_column: coefficient(false) }
-    }
-
-    #[inline]
-    pub fn runs(self, tile: &Tile) -> Runs {
-        let Linear { constant, per_row, per_column } = self;
-        let first = constant + per_row * tile.rows.start as i64 + per_column * tile.columns.start as i64;
-        Runs::grid(first, [tile.rows.len(), tile.columns.len()], [per_row, per_column])
-    }
-}
-
-impl Walk {
-    pub fn level(self) -> Level {
-        match self {
-            Walk::Linear(Linear { per_row: 0, per_column: 0, .. }) => Level::Scalar,
-            Walk::Linear(Linear { per_column: 0, .. }) => Level::Row,
-            Walk::Stepped { level, step: 0 } => level,
-            _ => Level::Element,
-        }
-    }
-
-    /// Whether it differs among the tiles of a task, its starts apart.
-    pub fn moves(self, geometry: &Geometry) -> bool {
-        let (per_row, per_column) = match self {
-            Walk::Linear(linear) => (linear.per_row, linear.per_column),
-            Walk::Stepped { step, .. } => (0, step),
-        };
-        per_row != 0 || (per_column != 0 && !geometry.keeps_columns())
-    }
-
-    /// Over the `own` level of a tile.
-    #[inline]
-    pub fn runs(self, levels: &[Tile; 4], own: Level, starts: *const u8) -> Runs {
-        let tile = &levels[own as usize];
-        let (level, step) = match self {
-            Walk::Linear(linear) => return linear.runs(tile),
-            Walk::Stepped { level, step } => (level, step),
-        };
-        let count = levels[level as usize].len();
-        let first = if level == Level::Row { step * tile.columns.start as i64 } else { 0 };
-        Runs { count, starts: starts.cast(), ..Runs::one(first, tile.len() / count, step) }
-    }
-}
 
 impl Compiler<'_> {
     /// The walk, and its starts if it has any. With a `mask`, it has, at that level or a higher one.
@@ -180,9 +110,6 @@ impl Compiler<'_> {
         })
     }
 }
-
-/// `(target, two operands, a constant, count)`
-pub(super) type Integers = unsafe fn(*mut u8, [*const i64; 2], i64, usize);
 
 macro_rules! integers {
     (|$x:ident, $y:pat_param, $n:ident| -> $result:ty $body:block) => {{

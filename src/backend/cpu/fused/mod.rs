@@ -5,9 +5,11 @@ mod folds;
 mod frame;
 mod geometry;
 mod indices;
+mod instruction;
 mod loops;
 mod philox;
 mod program;
+mod walk;
 
 pub(super) use folds::fold;
 pub(super) use program::Program;

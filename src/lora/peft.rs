@@ -1,9 +1,9 @@
 //! Adapters as `peft` saves them: matrices under its names, and `adapter_config.json` for the rest.
 
-use super::{DOWN, SCALE, UP};
 use crate::{
     Device, Result, StateDict, Tensor,
     io::{Config, Json, blame},
+    nn::Adapter,
 };
 use regex_lite::RegexBuilder;
 use std::path::{Path, PathBuf};
@@ -43,7 +43,7 @@ pub(super) fn weights_file(path: &Path) -> PathBuf {
 
 /// Whether the file is `peft`'s. Ours hold their scales.
 pub(super) fn wrote(state: &StateDict, path: &Path) -> bool {
-    !state.keys().any(|name| name.ends_with(SCALE))
+    !state.keys().any(|name| name.ends_with(Adapter::SCALE))
         && (state.keys().any(|name| name.starts_with(PREFIX)) || path.with_file_name(ADAPTER_CONFIG_FILE).exists())
 }
 
@@ -54,7 +54,9 @@ pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict) -> Resu
     let (mut converted, mut layers) = (StateDict::new(), Vec::new());
     for (stored_as, value) in state {
         let name = stored_as.strip_prefix(PREFIX).unwrap_or(stored_as);
-        let matrix = [DOWN, UP].into_iter().find_map(|part| Some((name.strip_suffix(part)?.strip_suffix('.')?, part)));
+        let matrix = [Adapter::DOWN, Adapter::UP]
+            .into_iter()
+            .find_map(|part| Some((name.strip_suffix(part)?.strip_suffix('.')?, part)));
         let Some((layer, part)) = matrix else {
             // With an adapter on the head, the head's own weight is saved too.
             let own = find(&name.replace(".base_layer.", "."), model).map(|name| &model[&name]);
@@ -68,8 +70,8 @@ pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict) -> Resu
         let weight = weight.ok_or_else(|| blame(path, format_args!("the model has no `Linear` for {stored_as}")))?;
         let place = weight.trim_end_matches("weight");
         converted.insert(format!("{place}{part}"), value.clone());
-        if part == DOWN {
-            layers.push((layer, format!("{place}{SCALE}"), value));
+        if part == Adapter::DOWN {
+            layers.push((layer, format!("{place}{}", Adapter::SCALE), value));
         }
     }
 
@@ -81,7 +83,11 @@ pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict) -> Resu
     for (at, (layer, scale, down)) in layers.into_iter().enumerate() {
         let rank = ranks[at].unwrap_or(rank);
         if down.shape().first() != Some(&rank) {
-            return Err(config.error(format_args!("r is {rank} for {layer}, whose {DOWN} is {:?}", down.shape())));
+            return Err(config.error(format_args!(
+                "r is {rank} for {layer}, whose {} is {:?}",
+                Adapter::DOWN,
+                down.shape()
+            )));
         }
         converted
             .insert(scale, Tensor::from_data(vec![alphas[at].unwrap_or(alpha) / (rank as f64).powf(exponent)], []));

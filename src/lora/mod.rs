@@ -6,25 +6,12 @@ pub(crate) use peft::ADAPTER_CONFIG_FILE;
 #[cfg(feature = "hub")]
 pub(crate) use peft::ADAPTER_FILES;
 
-use super::{
-    mode::eval_until_trained,
-    module::{Leaf, walk},
-};
 use crate::{
+    nn::{Adapter, AdapterSlot, Leaf, eval_until_trained, walk},
     origin::{enter, require},
     prelude::*,
 };
-use parking_lot::RwLock;
-use std::{
-    panic::{RefUnwindSafe, UnwindSafe},
-    path::Path,
-    sync::Arc,
-};
-
-// The names of an adapter's state, under its layer's. The first two are those of `peft`.
-const DOWN: &str = "lora_A.weight";
-const UP: &str = "lora_B.weight";
-const SCALE: &str = "lora_scale";
+use std::{path::Path, sync::Arc};
 
 /// The keyword arguments of [`Lora::attach`].
 #[derive(Clone, Debug)]
@@ -86,28 +73,9 @@ pub struct Lora {
 struct Site {
     path: String,
     weight: Param,
-    slot: LoraSlot,
+    slot: AdapterSlot,
     /// Something else in the model has the same weight.
     is_tied: bool,
-}
-
-/// Where a [`Linear`] keeps its adapter. A clone shares it.
-#[derive(Clone, Debug, Default)]
-pub(super) struct LoraSlot(Arc<RwLock<Option<Arc<Adapter>>>>);
-
-// An adapter is put in or taken out whole.
-impl UnwindSafe for LoraSlot {}
-impl RefUnwindSafe for LoraSlot {}
-
-#[derive(Debug)]
-struct Adapter {
-    /// `[rank, inputs]`
-    down: Param,
-    /// `[outputs, rank]`
-    up: Param,
-    /// Saved with the matrices, so that a file says all that it means.
-    scale: Buffer,
-    dropout: Dropout,
 }
 
 impl Lora {
@@ -149,16 +117,20 @@ impl Lora {
         // On slots of their own until they are whole.
         let (mut sites, mut draft) = (Vec::new(), Vec::new());
         for site in sites_of(model) {
-            let Some(down) = state.get(&site.name(DOWN)) else { continue };
+            let Some(down) = state.get(&site.name(Adapter::DOWN)) else { continue };
             if site.slot.get().is_some() {
                 return Err(Error::file(path, format_args!("the model's {:?} has an adapter already", site.path)));
             }
-            let (weight, slot) = (site.weight.tensor(), LoraSlot::default());
+            let (weight, slot) = (site.weight.tensor(), AdapterSlot::default());
             let &[rank @ (1..), _] = down.shape() else {
-                return Err(Error::file(path, format_args!("{} is {:?}, not a matrix", site.name(DOWN), down.shape())));
+                return Err(Error::file(
+                    path,
+                    format_args!("{} is {:?}, not a matrix", site.name(Adapter::DOWN), down.shape()),
+                ));
             };
             if down.shape()[1] != weight.size(1) {
-                let reason = format!("{} is {:?}, for a weight of {:?}", site.name(DOWN), down.shape(), weight.shape());
+                let reason =
+                    format!("{} is {:?}, for a weight of {:?}", site.name(Adapter::DOWN), down.shape(), weight.shape());
                 return Err(Error::file(path, reason));
             }
             slot.set(Some(Adapter::new(&weight, &LoraOptions::new(rank).dropout(dropout))));
@@ -218,15 +190,15 @@ impl Module for Lora {
 fn sites_of(model: &(impl Module + ?Sized)) -> Vec<Site> {
     let (mut sites, mut uses) = (Vec::<Site>::new(), Vec::new());
     walk(model, |path, leaf| match leaf {
-        Leaf::Linear(Linear { weight, lora, .. }) => {
-            sites.push(Site { path: path.to_owned(), weight: weight.clone(), slot: lora.clone(), is_tied: false });
+        Leaf::Linear { weight, slot } => {
+            sites.push(Site { path: path.to_owned(), weight: weight.clone(), slot: slot.clone(), is_tied: false });
         }
         Leaf::Param(parameter) => uses.push(parameter.identity()),
         _ => {}
     });
     let mut distinct = Vec::new();
     for (at, site) in sites.iter().enumerate() {
-        let is_same = |other: &&Site| Arc::ptr_eq(&other.slot.0, &site.slot.0);
+        let is_same = |other: &&Site| other.slot.is_shared_with(&site.slot);
         if sites[..at].iter().filter(is_same).count() == 0 {
             let weight_uses = uses.iter().filter(|&&used| used == site.weight.identity()).count();
             let is_tied = weight_uses > sites.iter().filter(is_same).count();
@@ -251,45 +223,18 @@ impl Site {
     }
 }
 
-impl LoraSlot {
-    fn get(&self) -> Option<Arc<Adapter>> {
-        self.0.read().clone()
-    }
-
-    fn set(&self, adapter: Option<Arc<Adapter>>) {
-        *self.0.write() = adapter;
-    }
-
-    /// What the layer gives for `input`, if its own weights give `output`.
-    #[track_caller]
-    pub fn adapt(&self, input: &Tensor, output: Tensor) -> Tensor {
-        let Some(adapter) = self.get() else { return output };
-        let (down, up) = (adapter.down.tensor(), adapter.up.tensor());
-        let thin = linear(&adapter.dropout.forward(&input.to_dtype(down.dtype())), &down, None);
-        (&output + linear(&(thin * adapter.scale.tensor()), &up, None)).to_dtype(output.dtype())
-    }
-}
-
-impl Module for LoraSlot {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        let Some(adapter) = self.get() else { return };
-        visitor.child(DOWN, &adapter.down);
-        visitor.child(UP, &adapter.up);
-        visitor.child(SCALE, &adapter.scale);
-        visitor.child("lora_dropout", &adapter.dropout);
-    }
-}
-
 impl Adapter {
     #[track_caller]
     fn new(weight: &Tensor, options: &LoraOptions) -> Arc<Adapter> {
+        require!((0.0..=1.0).contains(&options.dropout), "the dropout {} is not between 0 and 1", options.dropout);
         let (outputs, inputs, rank) = (weight.size(0), weight.size(1), options.rank);
         let beside = |x: Tensor| x.to(weight.device()).to_dtype(weight.dtype().computed_in());
         Arc::new(Adapter {
             down: Param::new(beside(Linear::new(inputs, rank).weight.tensor().detach())),
             up: Param::new(beside(Tensor::zeros([outputs, rank]))),
             scale: Buffer::new(beside(Tensor::from_vec(vec![(options.alpha / rank as f64) as f32], []))),
-            dropout: Dropout::new(options.dropout),
+            dropout: options.dropout,
+            mode: Mode::new(),
         })
     }
 
