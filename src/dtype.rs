@@ -254,7 +254,7 @@ macro_rules! with_element {
     };
     (@match $dtype:expr, $element:ident, $body:expr; $($variant:ident $rust:ty),+) => {
         match $dtype {
-            $($crate::DType::$variant => {
+            $($crate::dtype::DType::$variant => {
                 type $element = $rust;
                 $body
             })+

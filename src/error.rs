@@ -1,6 +1,6 @@
 //! What can go wrong with files, devices and memory. Mistakes in shapes, dtypes and devices panic instead.
 
-use crate::Device;
+use crate::device::Device;
 use std::{fmt, panic::Location, path::PathBuf};
 
 /// A result whose error is this crate's.

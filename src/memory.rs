@@ -1,6 +1,9 @@
 //! A device's memory: a pool that reuses freed blocks, and the storage that computed tensors hold.
 
-use crate::{Device, Error, Result, Stats};
+use crate::{
+    device::{Device, Stats},
+    error::{Error, Result},
+};
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, BTreeSet},

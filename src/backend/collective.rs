@@ -1,6 +1,6 @@
 //! What a back end must do for a group of processes.
 
-use crate::{DType, Result, memory::Address};
+use crate::{dtype::DType, error::Result, memory::Address};
 use std::time::Duration;
 
 /// How the ranks' elements are combined.

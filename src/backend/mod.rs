@@ -16,7 +16,8 @@ pub(crate) mod wgpu;
 pub(crate) use cuda::rules as cuda_rules;
 
 use crate::{
-    Device, Result,
+    device::Device,
+    error::Result,
     ir::plan::{Plan, Refusal, Slice},
     memory::{Address, Allocator},
     target::Target,
@@ -144,7 +145,7 @@ pub(crate) fn open(device: Device) -> Result<Box<dyn Backend>> {
         _ => {
             let feature = if let Device::Cuda(_) = device { "cuda" } else { "wgpu" };
             let reason = format!("oxyfuse was built without its `{feature}` feature; turn that on in Cargo.toml");
-            Err(crate::Error::Unavailable { device, reason })
+            Err(crate::error::Error::Unavailable { device, reason })
         }
     }
 }

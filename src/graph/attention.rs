@@ -1,7 +1,10 @@
 //! Attention as matmuls and maps, for where no library computes it whole.
 
-use super::{Attention, AttentionPart, Axes, Fold, MapOp, Op, Value};
-use crate::layout::resized;
+use super::{Op, Value};
+use crate::{
+    ir::op::{Attention, AttentionPart, Axes, Fold, MapOp},
+    layout::resized,
+};
 
 const KEYS: usize = 3;
 

@@ -1,9 +1,10 @@
 //! Recording primitives. Arguments are trusted, and no pending node that has inputs is ever empty.
 
-use super::{Axes, Fold, Formula, Inputs, MapOp, Op, Permutation, Value};
+use super::{Formula, Inputs, Op, Value};
 use crate::{
-    DType, Device,
-    dtype::{Number, sealed::Scalar},
+    device::Device,
+    dtype::{DType, Number, sealed::Scalar},
+    ir::op::{Axes, Fold, MapOp, Permutation},
     layout::{self, Sizes, resized},
 };
 use smallvec::smallvec;

@@ -1,6 +1,7 @@
 //! Convolution as windows and a matmul, for where no library computes it whole. Results are channels-last.
 
-use super::{Convolution, ConvolutionPart, Op, Value};
+use super::{Op, Value};
+use crate::ir::op::{Convolution, ConvolutionPart};
 use smallvec::smallvec;
 
 impl Convolution {

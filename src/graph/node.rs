@@ -2,7 +2,9 @@
 
 use super::Op;
 use crate::{
-    DType, Device, Error, Result,
+    device::Device,
+    dtype::DType,
+    error::{Error, Result},
     layout::{self, Sizes, Strides},
     memory::Storage,
     origin::Origin,

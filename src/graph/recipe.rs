@@ -1,7 +1,7 @@
 //! Doing recorded work a second time, in a way that the planner neither merges with the first nor moves early.
 
-use super::{Inputs, MapOp, Op, Value};
-use crate::{DType, Device, layout::Sizes, origin::Origin};
+use super::{Inputs, Op, Value};
+use crate::{device::Device, dtype::DType, ir::op::MapOp, layout::Sizes, origin::Origin};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 

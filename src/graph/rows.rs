@@ -1,8 +1,9 @@
 //! Scan and sort, which work on the rows of a matrix of `f32`, `f64`, `i64` or `u64`.
 
-use super::{Fold, MapOp, Op, Value};
+use super::{Op, Value};
 use crate::{
-    DType,
+    dtype::DType,
+    ir::op::{Fold, MapOp},
     layout::{self, Sizes},
 };
 use smallvec::smallvec;

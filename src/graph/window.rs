@@ -1,8 +1,10 @@
 //! Sliding windows, and their transpose, which is written as a gather so that it needs no atomics.
 
-use super::{Axes, Fold, Value};
-use crate::ir::op::Window;
-use crate::layout::Sizes;
+use super::Value;
+use crate::{
+    ir::op::{Axes, Fold, Window},
+    layout::Sizes,
+};
 
 /// Up to this many terms are added as maps, which fuse into whatever reads the sum, in any layout.
 const UNROLLED_TERMS: usize = 8;

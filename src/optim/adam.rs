@@ -6,10 +6,7 @@ use super::{
     checks::{self},
     members::{Members, Rates, penalised},
 };
-use crate::{
-    Buffer, Param, Tensor,
-    graph::{Formula, MapOp},
-};
+use crate::{Buffer, Param, Tensor, graph::Formula, ir::op::MapOp};
 
 /// `(average, gradient, 1 - beta)`
 static MOMENTUM: Formula = Formula { name: "momentum", expand: |x| &x[0] + (x[1].widened() - &x[0]) * &x[2] };

@@ -1,7 +1,11 @@
 //! Choosing a [`Device`], and its methods that reach the device itself.
 
 use super::engine::Engine;
-use crate::{Device, Error, Result, Stats, backend};
+use crate::{
+    backend,
+    device::{Device, Stats},
+    error::{Error, Result},
+};
 use std::{str::FromStr, sync::LazyLock};
 
 impl Device {

@@ -6,11 +6,12 @@
 
 use super::engine::Engine;
 use crate::{
-    Device, Result,
     backend::{
         self,
         collective::{Collective, Communicator, Rendezvous, Transfer},
     },
+    device::Device,
+    error::Result,
     graph::{Computed, Value},
     memory::Storage,
 };

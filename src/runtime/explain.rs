@@ -5,7 +5,7 @@ use super::{
     engine::{Engine, devices_of},
 };
 use crate::{
-    Result,
+    error::Result,
     graph::{Program, Value},
     ir::plan::{Plan, Step},
     origin::Origin,

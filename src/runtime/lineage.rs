@@ -1,6 +1,6 @@
 //! What is made from what in a trace: all that it takes to tell which values an error reaches.
 
-use crate::Error;
+use crate::error::Error;
 use rustc_hash::FxHashMap;
 
 /// By places in the trace.

@@ -3,7 +3,10 @@
 //! They run in the order that they were recorded, so they need about the memory that eager ops would.
 
 use super::trace::Trace;
-use crate::graph::{AttentionPart, Node, Op, Value};
+use crate::{
+    graph::{Node, Op, Value},
+    ir::op::AttentionPart,
+};
 use std::sync::Weak;
 
 const MOST_OPS: usize = 8;

@@ -7,7 +7,8 @@ use super::{
 };
 use crate::{
     dtype::Number,
-    graph::{Fold, Formula, MapOp},
+    graph::Formula,
+    ir::op::{Fold, MapOp},
     origin::{enter, require},
 };
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};

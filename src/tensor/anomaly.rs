@@ -4,7 +4,8 @@
 
 use crate::{
     error::OrPanic,
-    graph::{Fold, MapOp, Value},
+    graph::Value,
+    ir::op::{Fold, MapOp},
     origin::Origin,
     runtime,
     shield::shield,

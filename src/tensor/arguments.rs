@@ -2,9 +2,8 @@
 
 use super::Tensor;
 use crate::{
-    Scalar,
-    dtype::Number,
-    graph::Axes,
+    dtype::{Number, Scalar},
+    ir::op::Axes,
     layout::{self, MAX_RANK, Sizes},
     origin::require,
 };

@@ -7,8 +7,8 @@ use super::{
     promote::floating,
 };
 use crate::{
-    DType, Scalar,
-    graph::MapOp,
+    dtype::{DType, Scalar},
+    ir::op::MapOp,
     origin::{enter, require},
 };
 

@@ -4,8 +4,9 @@ use super::{
     Tensor, arguments::lit, backward::pull_back, composite::expand, dropout, matmul::require_alike, modes::Modes,
 };
 use crate::{
-    DType,
-    graph::{Attention, AttentionPart, Formula, Value},
+    dtype::DType,
+    graph::{Formula, Value},
+    ir::op::{Attention, AttentionPart},
     layout,
     origin::{enter, fail, require},
 };

@@ -2,7 +2,7 @@
 
 use super::{Tensor, modes::Modes};
 use crate::{
-    graph::Axes,
+    ir::op::Axes,
     origin::{enter, fail, require},
 };
 

@@ -6,8 +6,9 @@ use super::{
     promote::{common_shape, floating, result_type},
 };
 use crate::{
-    DType,
-    graph::{MapOp, Value},
+    dtype::DType,
+    graph::Value,
+    ir::op::MapOp,
     origin::{enter, require},
 };
 

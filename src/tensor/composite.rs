@@ -2,7 +2,7 @@
 
 use super::{Tensor, modes::Modes};
 use crate::{
-    DType,
+    dtype::DType,
     graph::{Formula, Op, Value},
     layout,
 };

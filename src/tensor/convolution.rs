@@ -2,7 +2,7 @@
 
 use super::{Dims, Tensor, arguments::checked, matmul::require_alike, modes::Modes, window::PerAxis};
 use crate::{
-    graph::{Convolution, ConvolutionPart},
+    ir::op::{Convolution, ConvolutionPart},
     layout::Sizes,
     origin::{enter, require},
 };
@@ -173,7 +173,7 @@ impl<'a> Problem<'a> {
         );
         let (x, w) = (input.autocast_down(), weight.autocast_down());
         require_alike(&x, &w);
-        require!(x.dtype() != crate::DType::Bool, "bool tensors cannot be convolved. Cast them first");
+        require!(x.dtype() != crate::dtype::DType::Bool, "bool tensors cannot be convolved. Cast them first");
         let [x, w] = [x, w].map(|x| if axes == 1 { x.unsqueeze(-2) } else { x.into_owned() });
         let convolution = Convolution {
             stride: pair(&options.stride, "stride", axes, 1),

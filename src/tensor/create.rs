@@ -2,9 +2,10 @@
 
 use super::{Shape, Tensor, arguments::checked};
 use crate::{
-    DType, Device, Element, Scalar,
-    dtype::{Number, sealed, with_element},
-    graph::{MapOp, Value},
+    device::Device,
+    dtype::{DType, Element, Number, Scalar, sealed, with_element},
+    graph::Value,
+    ir::op::MapOp,
     layout,
     origin::{enter, fail, require},
     runtime,

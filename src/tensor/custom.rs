@@ -2,8 +2,8 @@
 
 use super::{Shape, Tensor, arguments::checked};
 use crate::{
-    DType, Device, Element,
-    dtype::sealed,
+    device::Device,
+    dtype::{DType, Element, sealed},
     graph::{Op, Value},
     layout,
     origin::{Origin, enter, fail, require},

@@ -4,7 +4,7 @@
 
 use super::{Dim, Tensor, arguments::checked};
 use crate::{
-    DType,
+    dtype::DType,
     graph::Value,
     layout::{self, Sizes, resized},
     origin::{enter, fail, require},

@@ -6,8 +6,8 @@ use super::{
     promote::common_shape,
 };
 use crate::{
-    DType,
-    graph::MapOp,
+    dtype::DType,
+    ir::op::MapOp,
     origin::{enter, require},
 };
 

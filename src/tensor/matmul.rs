@@ -2,7 +2,7 @@
 
 use super::{Tensor, modes::Modes};
 use crate::{
-    DType, Scalar,
+    dtype::{DType, Scalar},
     graph::{Formula, Op, Value},
     layout,
     origin::{enter, fail, require},

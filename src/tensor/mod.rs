@@ -69,7 +69,8 @@ pub(crate) use tape::GradCell;
 pub(crate) use window::PerAxis;
 
 use crate::{
-    DType, Device,
+    device::Device,
+    dtype::DType,
     graph::{Formula, Value},
     layout::MAX_RANK,
     origin::{enter, require},

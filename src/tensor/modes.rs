@@ -2,7 +2,7 @@
 
 use super::{Tensor, anomaly};
 use crate::{
-    DType,
+    dtype::DType,
     origin::{enter, require},
     shield::{Shield, shield},
 };

@@ -8,7 +8,8 @@ use super::{
     promote::{common_shape, floating},
 };
 use crate::{
-    graph::{Axes, Formula},
+    graph::Formula,
+    ir::op::Axes,
     layout,
     origin::{enter, fail, require},
 };

@@ -2,7 +2,7 @@
 
 use super::{Dims, Tensor, arguments::checked};
 use crate::{
-    DType,
+    dtype::DType,
     layout::resized,
     origin::{enter, require},
 };

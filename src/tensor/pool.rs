@@ -2,8 +2,9 @@
 
 use super::{Dims, Tensor, arguments::lit, modes::Modes, window::PerAxis};
 use crate::{
-    DType, Scalar,
-    graph::{Axes, Fold, MapOp, Op, Value, Window},
+    dtype::{DType, Scalar},
+    graph::{Op, Value},
+    ir::op::{Axes, Fold, MapOp, Window},
     layout::{self, Sizes},
     origin::{enter, require},
 };

@@ -2,8 +2,9 @@
 
 use super::Tensor;
 use crate::{
-    DType, Device, Result,
-    dtype::{Number, sealed::Element, with_element},
+    device::Device,
+    dtype::{DType, Number, sealed::Element, with_element},
+    error::Result,
     graph::Value,
 };
 use std::fmt;

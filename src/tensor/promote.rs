@@ -2,8 +2,7 @@
 
 use super::{Tensor, arguments::Argument};
 use crate::{
-    DType,
-    dtype::{Category, Number},
+    dtype::{Category, DType, Number},
     graph::Value,
     layout::{self, Sizes},
     origin::fail,

@@ -2,9 +2,10 @@
 
 use super::{Dim, Shape, Tensor, arguments::checked};
 use crate::{
-    DType, Device, Scalar,
-    dtype::Number,
-    graph::{MapOp, Op, Value},
+    device::Device,
+    dtype::{DType, Number, Scalar},
+    graph::{Op, Value},
+    ir::op::MapOp,
     origin::{enter, require},
     shield::shield,
 };

@@ -2,7 +2,8 @@
 
 use super::{Dim, Dims, Shape, Tensor, arguments::checked};
 use crate::{
-    graph::{Value, Window},
+    graph::Value,
+    ir::op::Window,
     layout::{Sizes, resized},
     origin::{enter, fail, require},
 };

@@ -2,8 +2,9 @@
 
 use super::{Dim, Dims, PadMode, Tensor, pad};
 use crate::{
-    DType,
-    graph::{Axes, Fold, MapOp, Value},
+    dtype::DType,
+    graph::Value,
+    ir::op::{Axes, Fold, MapOp},
     layout::{self, Sizes},
     origin::{enter, require},
 };

@@ -2,8 +2,8 @@
 
 use super::{Dims, MaxPoolOptions, Tensor, arguments::checked, max_pool2d, window::PerAxis};
 use crate::{
-    DType,
-    graph::{Axes, MapOp},
+    dtype::DType,
+    ir::op::{Axes, MapOp},
     layout::resized,
     origin::{enter, require},
 };

@@ -2,8 +2,9 @@
 
 use super::{Dim, Tensor, arguments::lit, promote::common_shape};
 use crate::{
-    DType,
-    graph::{Fold, Value},
+    dtype::DType,
+    graph::Value,
+    ir::op::Fold,
     origin::{enter, require},
 };
 

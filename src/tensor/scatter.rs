@@ -2,7 +2,7 @@
 
 use super::{Dim, Operand, Tensor, arguments::Argument, matmul::require_alike, view::Region};
 use crate::{
-    Scalar,
+    dtype::Scalar,
     layout::resized,
     origin::{enter, require},
 };

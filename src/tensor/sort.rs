@@ -6,7 +6,7 @@ use super::{
     random::{exponential, wide_bits},
 };
 use crate::{
-    DType,
+    dtype::DType,
     graph::Value,
     layout::resized,
     origin::{enter, require},

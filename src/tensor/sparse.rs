@@ -2,8 +2,9 @@
 
 use super::{Operand, Tensor, arguments::lit, modes::Modes};
 use crate::{
-    DType,
-    graph::{Axes, Value},
+    dtype::DType,
+    graph::Value,
+    ir::op::Axes,
     origin::{enter, fail, require},
 };
 

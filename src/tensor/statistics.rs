@@ -6,8 +6,8 @@ use super::{
     modes::no_grad,
 };
 use crate::{
-    Scalar,
-    graph::Axes,
+    dtype::Scalar,
+    ir::op::Axes,
     origin::{enter, require},
 };
 

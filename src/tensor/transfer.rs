@@ -2,12 +2,12 @@
 
 use super::Tensor;
 use crate::{
-    DType, Device, Element, Error, Explanation, Result,
-    dtype::{Number, with_element},
-    error::OrPanic,
+    device::Device,
+    dtype::{DType, Element, Number, with_element},
+    error::{Error, OrPanic, Result},
     graph::Value,
     origin::{enter, require},
-    runtime,
+    runtime::{self, Explanation},
 };
 
 impl Tensor {

@@ -2,8 +2,8 @@
 
 use super::{Tensor, arguments::lit, promote::floating};
 use crate::{
-    DType,
-    graph::MapOp,
+    dtype::DType,
+    ir::op::MapOp,
     origin::{enter, require},
 };
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};

@@ -5,7 +5,7 @@ use super::{
     arguments::{checked, sealed::Integers},
 };
 use crate::{
-    graph::Window,
+    ir::op::Window,
     layout::{Sizes, resized},
     origin::{enter, require},
 };

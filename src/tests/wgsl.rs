@@ -6,7 +6,8 @@ use crate::{
         codegen::wgsl::Dialect,
         wgpu::{Hardware, dispatches, module_of, rules::target},
     },
-    graph::{Axes, Fold, MapOp, Op, Value},
+    graph::{Op, Value},
+    ir::op::{Axes, Fold, MapOp},
 };
 use naga::{
     back::{hlsl, msl},

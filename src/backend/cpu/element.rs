@@ -1,7 +1,7 @@
 //! Moves elements between memory, where they have their dtype, and tiles, where they have one of five lane types.
 
 use super::simd::{next_vector, widest};
-use crate::{DType, dtype::with_element};
+use crate::dtype::{DType, with_element};
 use half::{bf16, f16};
 use std::ptr;
 

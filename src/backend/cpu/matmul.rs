@@ -6,7 +6,7 @@ use super::{
     parallel::{self, cut},
     scratch::{LINE, with_scratch},
 };
-use crate::{DType, backend::Bindings, ir::plan::Call, layout};
+use crate::{backend::Bindings, dtype::DType, ir::plan::Call, layout};
 
 /// Below this many multiplications, sharing costs more than it saves.
 pub(super) const PARALLEL_PRODUCTS: usize = 1 << 19;

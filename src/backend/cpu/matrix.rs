@@ -4,7 +4,7 @@ use super::{
     element::{self, Runs},
     pointer,
 };
-use crate::{DType, backend::Bindings, ir::plan::Operand, layout};
+use crate::{backend::Bindings, dtype::DType, ir::plan::Operand, layout};
 use std::ops::Range;
 
 /// It borrows nothing: whoever reads or writes it vouches for its memory.

@@ -21,7 +21,7 @@ mod tests;
 
 use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault, Readied};
 use crate::{
-    Result,
+    error::Result,
     ir::{
         op::Routine,
         plan::{Plan, Work},

@@ -2,8 +2,8 @@
 
 use super::{Compiled, pointer};
 use crate::{
-    Result,
     backend::{Bindings, Captured, Executable, Post},
+    error::Result,
     ir::plan::Allocation,
 };
 

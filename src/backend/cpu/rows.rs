@@ -1,7 +1,11 @@
 //! Scan and sort, a row at a time.
 
 use super::{parallel, pointer};
-use crate::{DType, backend::Bindings, ir::op::Fold, ir::plan::Call};
+use crate::{
+    backend::Bindings,
+    dtype::DType,
+    ir::{op::Fold, plan::Call},
+};
 use std::{convert::identity, slice};
 
 /// A task takes rows until it has about this many elements.

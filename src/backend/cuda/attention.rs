@@ -6,9 +6,11 @@ use super::{
     driver::{Outcome, Stream},
 };
 use crate::{
-    DType::{self, F32},
-    ir::op::Attention,
-    ir::plan::{Call, Operand},
+    dtype::DType::{self, F32},
+    ir::{
+        op::Attention,
+        plan::{Call, Operand},
+    },
     memory::{ALIGNMENT, Address},
 };
 use cudarc::cudnn::sys::{

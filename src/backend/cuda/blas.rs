@@ -7,7 +7,7 @@ use super::{
     libraries::CUBLAS_LT,
 };
 use crate::{
-    DType,
+    dtype::DType,
     ir::plan::{Call, Operand},
     layout::gcd,
 };

@@ -6,9 +6,11 @@ use super::{
     driver::{Context, Outcome, Stream},
 };
 use crate::{
-    DType,
-    ir::op::{Convolution, ConvolutionPart},
-    ir::plan::{Call, Operand},
+    dtype::DType,
+    ir::{
+        op::{Convolution, ConvolutionPart},
+        plan::{Call, Operand},
+    },
     memory::Address,
 };
 use cudarc::cudnn::sys::{

@@ -5,7 +5,7 @@ use super::{
     driver::{Failure, Handle, Outcome, Stream},
     libraries::{self, CUDNN},
 };
-use crate::{DType, memory::Address};
+use crate::{dtype::DType, memory::Address};
 use cudarc::cudnn::sys::{
     self, cudnnBackendAttributeName_t as Name, cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t as Type,
     cudnnBackendAttributeType_t::*, cudnnBackendDescriptorType_t as Kind, cudnnBackendDescriptorType_t::*,

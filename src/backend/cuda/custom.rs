@@ -6,7 +6,7 @@ use super::{
     driver::{Function, Outcome, Stream},
     rows::{THREADS, grid},
 };
-use crate::{DType, ir::plan::Call, layout};
+use crate::{dtype::DType, ir::plan::Call, layout};
 use std::sync::Arc;
 
 struct Custom {

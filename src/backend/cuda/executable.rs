@@ -7,11 +7,11 @@ use super::{
     nvrtc,
 };
 use crate::{
-    Result,
     backend::{
         Bindings, Captured, Executable, Post, Readied,
         codegen::{self, Generated, Target, Word},
     },
+    error::Result,
     ir::{
         op::Routine,
         plan::{Call, Plan, Refusal, Step, Work},

@@ -28,7 +28,8 @@ use super::{
     collective::{Communicator, Rendezvous},
 };
 use crate::{
-    Device, Error, Result,
+    device::Device,
+    error::{Error, Result},
     ir::plan::Plan,
     memory::{Address, Allocator},
     target::Target,

@@ -12,8 +12,9 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
-    DType, Error, Result,
     backend::collective::{Collective, Communicator, ReduceOp, Rendezvous, Transfer},
+    dtype::DType,
+    error::{Error, Result},
 };
 use parking_lot::Mutex;
 use std::{

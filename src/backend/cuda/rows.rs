@@ -6,7 +6,10 @@ use super::{
     driver::{Failure, Function, Outcome, Stream},
     nvrtc::{MERGE, SCAN, SORT},
 };
-use crate::{DType, ir::op::Fold, ir::plan::Call};
+use crate::{
+    dtype::DType,
+    ir::{op::Fold, plan::Call},
+};
 use std::sync::Arc;
 
 pub(super) const THREADS: u32 = 256;

@@ -7,7 +7,10 @@ use super::{
     Cuda,
     driver::{Event, Failure, Outcome},
 };
-use crate::{Error, Result, backend::collective::Rendezvous};
+use crate::{
+    backend::collective::Rendezvous,
+    error::{Error, Result},
+};
 use parking_lot::Mutex;
 use std::{
     collections::VecDeque,

@@ -2,8 +2,8 @@
 
 use super::{Wgpu, pipelines::Pipeline, steps, stream::Launch};
 use crate::{
-    Result,
     backend::{Bindings, Captured, Executable, Post, codegen::wgsl::Buffer},
+    error::Result,
     ir::plan::{Allocation, Plan},
     memory::{ALIGNMENT, Address},
 };

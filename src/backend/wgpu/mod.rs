@@ -20,7 +20,8 @@ pub(crate) use {adapter::Hardware, pipelines::module_of, steps::dispatches};
 
 use super::{Backend, Fault, Readied};
 use crate::{
-    Device, Error, Result,
+    device::Device,
+    error::{Error, Result},
     ir::plan::Plan,
     memory::{Address, Allocator},
     target::Target,

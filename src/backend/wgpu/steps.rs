@@ -2,8 +2,8 @@
 
 use super::{adapter::Hardware, custom, product, rows};
 use crate::{
-    DType,
     backend::codegen::wgsl::{self, Dispatch},
+    dtype::DType,
     ir::{
         op::Routine,
         plan::{Plan, Step, Work},

@@ -2,11 +2,12 @@
 
 use super::{Reduction, count::Count};
 use crate::{
-    DType, Tensor,
-    graph::{Axes, Value},
+    dtype::DType,
+    graph::Value,
+    ir::op::Axes,
     layout::resized,
     origin::{fail, require},
-    tensor::composite::composition,
+    tensor::{Tensor, composite::composition},
 };
 
 loss! {

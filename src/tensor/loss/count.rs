@@ -1,6 +1,6 @@
 //! What a mean over labels divides by. A trainer needs it to weigh batches, and sees a loss only as a closure.
 
-use crate::{DType, Device, Tensor, graph::Value, shield::shield};
+use crate::{device::Device, dtype::DType, graph::Value, shield::shield, tensor::Tensor};
 use std::cell::RefCell;
 
 /// The labels that are not ignored, or the sum of their classes' weights. A tensor here is 0-d, in `f32`.

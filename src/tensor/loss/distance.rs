@@ -1,7 +1,10 @@
 //! Losses that measure a distance. One operand may broadcast to the other.
 
 use super::{Reduction, computable};
-use crate::{Tensor, origin::require, tensor::arguments::lit};
+use crate::{
+    origin::require,
+    tensor::{Tensor, arguments::lit},
+};
 
 loss! {
     /// The mean squared difference.

@@ -1,7 +1,10 @@
 //! Losses for classes of very unequal frequency.
 
 use super::{BceWithLogitsLoss, NllLoss, Reduction, computable, likelihood::require_same_shape};
-use crate::{Tensor, origin::require, tensor::arguments::lit};
+use crate::{
+    origin::require,
+    tensor::{Tensor, arguments::lit},
+};
 
 loss! {
     /// The mean of `-(1 - p)^γ · log(p)`, where `p` is the target class's softmax probability (Lin and others, 2017).

@@ -2,9 +2,9 @@
 
 use super::{Reduction, computable};
 use crate::{
-    Tensor, layout,
+    layout,
     origin::require,
-    tensor::{arguments::lit, no_grad},
+    tensor::{Tensor, arguments::lit, no_grad},
 };
 use std::f64::consts::TAU;
 

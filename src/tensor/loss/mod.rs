@@ -85,7 +85,7 @@ pub use likelihood::*;
 pub use pairs::*;
 
 use super::{Tensor, promote::common_shape};
-use crate::{DType, layout::numel, origin::require};
+use crate::{dtype::DType, layout::numel, origin::require};
 
 /// How the losses of the elements become a loss's result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -2,11 +2,10 @@
 
 use super::{CrossEntropyLoss, Reduction, computable};
 use crate::{
-    DType, Tensor,
+    dtype::DType,
     graph::Value,
-    normalize,
     origin::require,
-    tensor::{arguments::lit, modes::Modes},
+    tensor::{Tensor, arguments::lit, modes::Modes, normalize},
 };
 
 loss! {

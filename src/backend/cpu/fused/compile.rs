@@ -9,11 +9,11 @@ use super::{
     walk::{Linear, Walk},
 };
 use crate::{
-    DType,
-    ir::op::{Fold, MapOp},
+    dtype::DType,
     ir::{
         index::{Index, Reg},
         kernel::{Effect, Instr, Kernel, Store},
+        op::{Fold, MapOp},
     },
 };
 use rustc_hash::FxHashMap;

@@ -1,7 +1,7 @@
 //! The vector loop of each fold.
 
 use super::super::{element::with_lane, simd::widest};
-use crate::{DType, ir::op::Fold};
+use crate::{dtype::DType, ir::op::Fold};
 use std::slice;
 
 pub(super) struct Folds {

@@ -8,7 +8,7 @@ use super::{
     walk::{Linear, Walk},
 };
 use crate::{
-    DType,
+    dtype::DType,
     ir::index::{Atom, Index, Var},
     layout::gcd,
 };

@@ -4,7 +4,7 @@ use super::{
     super::{element::with_lane, math, simd::widest},
     folds::Lane,
 };
-use crate::{DType, ir::op::MapOp};
+use crate::{dtype::DType, ir::op::MapOp};
 use half::{bf16, f16};
 use std::{hint::select_unpredictable, slice};
 
