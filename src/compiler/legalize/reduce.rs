@@ -84,6 +84,7 @@ impl Legalizer<'_> {
         let partials = self.graph.permute(partials, &[1, 0]);
         match self.target.gpu {
             Some(_) if !self.unrolls(shape[0]) => self.fold_rows(Op::RowReduce(fold), partials),
+            None if shape[0] == 1 && !self.unrolls(1) => partials,
             _ => self.reduce_columns(fold, partials),
         }
     }
