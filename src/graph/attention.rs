@@ -2,7 +2,7 @@
 
 use super::{Op, Value};
 use crate::{
-    ir::op::{Attention, AttentionPart, Axes, Fold, MapOp},
+    ir::op::{Attention, AttentionPart, Axes, Combiner, MapOp},
     layout::resized,
 };
 
@@ -35,11 +35,11 @@ impl Attention {
         // Not `exp(scores - stats)`, which loses the sum to rounding when the scores are large.
         let shift = scores.stable_shift(Axes::one(KEYS));
         let exp = (&scores - &shift).unary(MapOp::Exp);
-        let sum = exp.reduce(Fold::Sum, Axes::one(KEYS));
+        let sum = exp.reduce(Combiner::Sum, Axes::one(KEYS));
         let weights = exp / &sum;
         let score_grad = || {
             let weight_grad = product(&inputs[5], &v.t(), wide);
-            let mean = (&weight_grad * &weights).reduce(Fold::Sum, Axes::one(KEYS));
+            let mean = (&weight_grad * &weights).reduce(Combiner::Sum, Axes::one(KEYS));
             ((weight_grad - mean) * &weights * scale).cast(dtype)
         };
         match part {

@@ -4,7 +4,7 @@ use super::{Formula, Inputs, Op, Value};
 use crate::{
     device::Device,
     dtype::{DType, Number, sealed::Scalar},
-    ir::op::{Axes, Fold, MapOp, Permutation},
+    ir::op::{Axes, Combiner, MapOp, Permutation},
     layout::{self, Sizes, resized},
 };
 use smallvec::smallvec;
@@ -130,18 +130,18 @@ impl Value {
     }
 
     /// Halves are accumulated in `f32` and rounded once.
-    pub fn reduce(&self, fold: Fold, axes: Axes) -> Value {
+    pub fn reduce(&self, combiner: Combiner, axes: Axes) -> Value {
         let shape: Sizes = (0..self.rank()).map(|dim| if axes.contains(dim) { 1 } else { self.shape[dim] }).collect();
         match axes.extent(&self.shape) {
-            0 => Value::constant(fold.identity(self.dtype), &shape, self.dtype, self.device),
+            0 => Value::constant(combiner.identity(self.dtype), &shape, self.dtype, self.device),
             1 => self.clone(),
-            _ => self.widened().derive(Op::Reduce { fold, axes }, shape).cast(self.dtype),
+            _ => self.widened().derive(Op::Reduce { combiner, axes }, shape).cast(self.dtype),
         }
     }
 
     /// The maximum along `axes`, or zero where it is infinite: a shift that keeps `exp` finite and makes no NaN.
     pub fn stable_shift(&self, axes: Axes) -> Value {
-        let max = self.reduce(Fold::Max, axes);
+        let max = self.reduce(Combiner::Max, axes);
         max.unary(MapOp::Abs).binary(MapOp::Eq, &max.literal(f64::INFINITY)).select(&max.literal(0), &max)
     }
 

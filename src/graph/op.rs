@@ -1,7 +1,7 @@
 //! The closed set of primitives.
 
 use super::Formula;
-use crate::ir::op::{Attention, AttentionPart, Axes, Convolution, ConvolutionPart, Fold, MapOp, Permutation};
+use crate::ir::op::{Attention, AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, MapOp, Permutation};
 
 /// What a pending node computes. The node's own shape and dtype complete the description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,7 +39,7 @@ pub(crate) enum Op {
 
     /// Reduced dimensions stay, with size one.
     Reduce {
-        fold: Fold,
+        combiner: Combiner,
         axes: Axes,
     },
     /// `(source, index)`: the index has the node's shape, and replaces the coordinate along `dim`.
@@ -64,7 +64,7 @@ pub(crate) enum Op {
     Attention(Attention, AttentionPart),
     Convolution(Convolution, ConvolutionPart),
     /// The running sums or products along each row of a matrix.
-    Scan(Fold),
+    Scan(Combiner),
     /// The positions that sort each row of a matrix, stably.
     Argsort {
         descending: bool,
@@ -88,7 +88,7 @@ impl Op {
     pub fn name(self) -> String {
         let name = match self {
             Op::Map(map) => format!("{map:?}"),
-            Op::Reduce { fold, .. } => format!("{fold:?}"),
+            Op::Reduce { combiner, .. } => format!("{combiner:?}"),
             Op::Attention(_, part) => format!("attention {part:?}"),
             Op::Convolution(_, part) => format!("convolution {part:?}"),
             Op::Formula(formula) => formula.name.to_owned(),

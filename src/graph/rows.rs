@@ -3,19 +3,19 @@
 use super::{Op, Value};
 use crate::{
     dtype::DType,
-    ir::op::{Fold, MapOp},
+    ir::op::{Combiner, MapOp},
     layout::{self, Sizes},
 };
 use smallvec::smallvec;
 
 impl Value {
     /// Each element folded with all before it along `dim`.
-    pub fn scan(&self, fold: Fold, dim: usize) -> Value {
+    pub fn scan(&self, combiner: Combiner, dim: usize) -> Value {
         if self.numel() == 0 || self.shape[dim] == 1 {
             return self.clone();
         }
         let wide = self.in_row_dtype();
-        wide.by_rows(Op::Scan(fold), dim, wide.dtype).cast(self.dtype)
+        wide.by_rows(Op::Scan(combiner), dim, wide.dtype).cast(self.dtype)
     }
 
     /// The positions that sort `dim`. Equal elements keep their order, and NaN is the greatest.
@@ -27,14 +27,14 @@ impl Value {
     }
 
     /// The scan of a matrix's long rows as scans of short pieces, which can run side by side.
-    pub fn scan_in_pieces(&self, fold: Fold, piece: usize) -> Value {
+    pub fn scan_in_pieces(&self, combiner: Combiner, piece: usize) -> Value {
         let (rows, len) = (self.shape[0], self.shape[1]);
         let pieces = len.div_ceil(piece);
-        let within = self.slice(1, 0, 1, pieces * piece).reshape(&[rows, pieces, piece]).scan(fold, 2);
-        let before = within.slice(2, piece as i64 - 1, 1, 1).scan(fold, 1).slice(1, -1, 1, pieces);
+        let within = self.slice(1, 0, 1, pieces * piece).reshape(&[rows, pieces, piece]).scan(combiner, 2);
+        let before = within.slice(2, piece as i64 - 1, 1, 1).scan(combiner, 1).slice(1, -1, 1, pieces);
         let number = Value::positions(pieces, 1, 3, self.device);
         let is_first = number.binary(MapOp::Eq, &number.literal(0));
-        let whole = is_first.select(&within, &before.binary(fold.combiner(), &within));
+        let whole = is_first.select(&within, &before.binary(combiner.map_op(), &within));
         whole.reshape(&[rows, pieces * piece]).slice(1, 0, 1, len)
     }
 

@@ -2,7 +2,7 @@
 
 use super::Value;
 use crate::{
-    ir::op::{Axes, Fold, Window},
+    ir::op::{Axes, Combiner, Window},
     layout::Sizes,
 };
 
@@ -35,7 +35,7 @@ impl Value {
             let flat =
                 source.slice(dim + 1, 0, 1, terms * width).regrouped(dim, 2, &[source.shape[dim] * terms, width]);
             let diagonals = flat.unfold(dim, [blocks, terms], terms as i64, 1 - shift * terms as i64);
-            diagonals.reduce(Fold::Sum, Axes::one(dim + 1)).regrouped(dim, 2, &[blocks])
+            diagonals.reduce(Combiner::Sum, Axes::one(dim + 1)).regrouped(dim, 2, &[blocks])
         };
         sum.regrouped(dim, 2, &[blocks * width]).slice(dim, padding as i64, 1, size).cast(self.dtype)
     }
@@ -47,7 +47,7 @@ impl Value {
                 let term = |t: usize| self.slice(dim, t as i64, 1, 1);
                 (1..terms).fold(term(0), |sum, t| sum + term(t))
             }
-            _ => self.reduce(Fold::Sum, Axes::one(dim)),
+            _ => self.reduce(Combiner::Sum, Axes::one(dim)),
         };
         sum.regrouped(dim, 1, &[])
     }

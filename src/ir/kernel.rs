@@ -2,7 +2,7 @@
 
 use super::{
     index::{Atom, Index, Reg},
-    op::{Fold, MapOp},
+    op::{Combiner, MapOp},
 };
 use crate::dtype::DType;
 use smallvec::SmallVec;
@@ -78,7 +78,7 @@ pub(crate) enum Instr {
     },
     Map(MapOp, SmallVec<[Reg; 3]>),
     /// Along the row.
-    Reduce(Fold, Reg),
+    Reduce(Combiner, Reg),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -98,7 +98,7 @@ pub(crate) enum Effect {
     /// One for each element where `mask` holds. Addresses may repeat.
     Scatter { mask: Reg, add: bool },
     /// Folded down the rows of a chunk, and stored at `chunk · columns + column`.
-    SplitReduce(Fold),
+    SplitReduce(Combiner),
 }
 
 /// One sweep along a row.

@@ -74,29 +74,29 @@ impl MapOp {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Fold {
+pub(crate) enum Combiner {
     Sum,
     Prod,
     Max,
     Min,
 }
 
-impl Fold {
-    pub fn combiner(self) -> MapOp {
+impl Combiner {
+    pub fn map_op(self) -> MapOp {
         match self {
-            Fold::Sum => MapOp::Add,
-            Fold::Prod => MapOp::Mul,
-            Fold::Max => MapOp::Max,
-            Fold::Min => MapOp::Min,
+            Combiner::Sum => MapOp::Add,
+            Combiner::Prod => MapOp::Mul,
+            Combiner::Max => MapOp::Max,
+            Combiner::Min => MapOp::Min,
         }
     }
 
     pub fn identity(self, dtype: DType) -> Number {
         match self {
-            Fold::Sum => Number::Int(0),
-            Fold::Prod => Number::Int(1),
-            Fold::Max => dtype.extremes().0,
-            Fold::Min => dtype.extremes().1,
+            Combiner::Sum => Number::Int(0),
+            Combiner::Prod => Number::Int(1),
+            Combiner::Max => dtype.extremes().0,
+            Combiner::Min => dtype.extremes().1,
         }
     }
 }
@@ -242,7 +242,7 @@ pub(crate) enum Routine {
     /// The part's two operands to its result, all channels-last, computed in `f32`, and of under 2³¹ elements.
     Convolution(Convolution, ConvolutionPart),
     /// From a row-major matrix to another; likewise `Argsort`.
-    Scan(Fold),
+    Scan(Combiner),
     Argsort {
         descending: bool,
     },

@@ -1,6 +1,6 @@
 //! Tensor IR: each distinct computation once, with the layout that it would have in memory.
 
-use super::op::{Fold, MapOp, Permutation, Routine};
+use super::op::{Combiner, MapOp, Permutation, Routine};
 use crate::{
     dtype::DType,
     layout::{self, Sizes, Strides},
@@ -79,11 +79,11 @@ pub(crate) enum Op {
         dim: u8,
     },
     /// `[rows, columns]` to `[rows, 1]`, by the threads of a row.
-    RowReduce(Fold),
+    RowReduce(Combiner),
     /// The same, unrolled where it is used.
-    SerialReduce(Fold),
+    SerialReduce(Combiner),
     /// `[rows, columns]` to `[chunks, columns]`, which another reduction finishes.
-    SplitReduce(Fold),
+    SplitReduce(Combiner),
     /// Its input, stored with this node's strides.
     Copy,
     /// A copy into a part of an `InPlaceConcat`'s memory.

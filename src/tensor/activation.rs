@@ -8,7 +8,7 @@ use super::{
 use crate::{
     dtype::Number,
     graph::Formula,
-    ir::op::{Fold, MapOp},
+    ir::op::{Combiner, MapOp},
     origin::{enter, require},
 };
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
@@ -191,8 +191,8 @@ impl Tensor {
         let (_op, axes) = (enter("softmax"), self.axes(dim));
         self.require_float();
         let x = self.widened();
-        let exp = (&x.value - x.value.reduce(Fold::Max, axes)).unary(MapOp::QuickExp);
-        Tensor::record(&exp * (1.0 / exp.reduce(Fold::Sum, axes)))
+        let exp = (&x.value - x.value.reduce(Combiner::Max, axes)).unary(MapOp::QuickExp);
+        Tensor::record(&exp * (1.0 / exp.reduce(Combiner::Sum, axes)))
             .wrt_result(&x, [], move |g, y, []| y * (g - (g * y).sum_over(axes)))
             .done()
             .to_dtype(self.autocast_up_dtype())
@@ -204,8 +204,8 @@ impl Tensor {
         let (_op, axes) = (enter("log_softmax"), self.axes(dim));
         self.require_float();
         let x = self.widened();
-        let shifted = &x.value - x.value.reduce(Fold::Max, axes);
-        Tensor::record(&shifted - shifted.unary(MapOp::QuickExp).reduce(Fold::Sum, axes).unary(MapOp::Log))
+        let shifted = &x.value - x.value.reduce(Combiner::Max, axes);
+        Tensor::record(&shifted - shifted.unary(MapOp::QuickExp).reduce(Combiner::Sum, axes).unary(MapOp::Log))
             .wrt_result(&x, [], move |g, y, []| g - y.quick_exp() * g.sum_over(axes))
             .done()
             .to_dtype(self.autocast_up_dtype())

@@ -5,7 +5,7 @@
 use crate::{
     error::OrPanic,
     graph::Value,
-    ir::op::{Fold, MapOp},
+    ir::op::{Combiner, MapOp},
     origin::Origin,
     runtime,
     shield::shield,
@@ -107,7 +107,7 @@ fn has_nan(value: &Value) -> bool {
     if !value.dtype.is_float() {
         return false;
     }
-    let (any, mut found) = (value.binary(MapOp::Ne, value).reduce(Fold::Max, (0..value.rank()).collect()), [0]);
+    let (any, mut found) = (value.binary(MapOp::Ne, value).reduce(Combiner::Max, (0..value.rank()).collect()), [0]);
     runtime::start(&[value.clone(), any.clone()], 0).and_then(|()| runtime::read(&any, &mut found)).or_panic();
     found != [0]
 }

@@ -4,7 +4,7 @@ use super::{Dims, Tensor, arguments::lit, modes::Modes, window::PerAxis};
 use crate::{
     dtype::{DType, Scalar},
     graph::{Op, Value},
-    ir::op::{Axes, Fold, MapOp, Window},
+    ir::op::{Axes, Combiner, MapOp, Window},
     layout::{self, Sizes},
     origin::{enter, require},
 };
@@ -194,9 +194,9 @@ impl Pooling {
         let (within, real) = (self.within(), self.coverage(input, false));
         let mut windows = self.windows(&input.detach()).value;
         if let Some(real) = &real {
-            windows = real.select(&windows, &windows.literal(Fold::Max.identity(windows.dtype)));
+            windows = real.select(&windows, &windows.literal(Combiner::Max.identity(windows.dtype)));
         }
-        let greatest = windows.reduce(Fold::Max, within);
+        let greatest = windows.reduce(Combiner::Max, within);
         if !(input.requires_grad() && Modes::current().records_grad) {
             return Tensor::new(greatest).without(within);
         }
@@ -208,7 +208,8 @@ impl Pooling {
         let places = Value::leaf(Op::Iota, &sizes, DType::I64, input.device()).cast(dtype);
         let chosen = windows.binary(MapOp::Eq, &greatest).binary(MapOp::Or, &windows.binary(MapOp::Ne, &windows));
         let chosen = real.map_or(chosen.clone(), |real| chosen.binary(MapOp::And, &real));
-        let first = chosen.select(&places, &places.literal(Fold::Min.identity(dtype))).reduce(Fold::Min, within);
+        let first =
+            chosen.select(&places, &places.literal(Combiner::Min.identity(dtype))).reduce(Combiner::Min, within);
         let rule = move |g: &Tensor, [first, places]: &[Tensor; 2]| {
             let axes = self.axes.iter().enumerate().rev();
             let spread = g.widened().only_where(&first.eq(places));
@@ -227,7 +228,7 @@ impl Pooling {
         let means = match (options.divisor, self.coverage(input, !options.skips_padding)) {
             (None, Some(counted)) => {
                 let shape = [&vec![1; self.leading][..], &windows.shape()[self.leading..]].concat();
-                sums / Tensor::new(counted.cast(windows.dtype()).expand(&shape).reduce(Fold::Sum, self.within()))
+                sums / Tensor::new(counted.cast(windows.dtype()).expand(&shape).reduce(Combiner::Sum, self.within()))
             }
             (None, None) => sums / lit(self.within().extent(windows.shape()) as f64),
             (Some(divisor), _) => sums / divisor,

@@ -4,7 +4,7 @@ use super::{Dim, Dims, PadMode, Tensor, pad};
 use crate::{
     dtype::DType,
     graph::Value,
-    ir::op::{Axes, Fold, MapOp},
+    ir::op::{Axes, Combiner, MapOp},
     layout::{self, Sizes},
     origin::{enter, require},
 };
@@ -77,7 +77,7 @@ impl Tensor {
     #[track_caller]
     pub(super) fn sum_over(&self, axes: Axes) -> Tensor {
         let (x, shape) = (self.accumulable(), Sizes::from_slice(self.shape()));
-        Tensor::record(x.value.reduce(Fold::Sum, axes)).linear(&x, move |g| g.broadcast(&shape)).done()
+        Tensor::record(x.value.reduce(Combiner::Sum, axes)).linear(&x, move |g| g.broadcast(&shape)).done()
     }
 
     /// Undoes a broadcast from `shape`, or completes one to it.
@@ -98,7 +98,7 @@ impl Tensor {
     #[track_caller]
     fn prod_over(&self, axes: Axes) -> Tensor {
         let x = self.accumulable();
-        let recorder = Tensor::record(x.value.reduce(Fold::Prod, axes));
+        let recorder = Tensor::record(x.value.reduce(Combiner::Prod, axes));
         recorder.wrt(&x, [&x], move |g, [x]| g * x.widened().product_of_the_others(axes)).done()
     }
 
@@ -116,22 +116,22 @@ impl Tensor {
 
     #[track_caller]
     pub(super) fn max_over(&self, axes: Axes) -> Tensor {
-        self.extreme_over(Fold::Max, axes)
+        self.extreme_over(Combiner::Max, axes)
     }
 
     #[track_caller]
     pub(super) fn min_over(&self, axes: Axes) -> Tensor {
-        self.extreme_over(Fold::Min, axes)
+        self.extreme_over(Combiner::Min, axes)
     }
 
     #[track_caller]
-    fn extreme_over(&self, fold: Fold, axes: Axes) -> Tensor {
+    fn extreme_over(&self, combiner: Combiner, axes: Axes) -> Tensor {
         require!(axes.extent(self.shape()) > 0, "{:?} has no elements to choose from", self.shape());
         let shared = move |g: &Tensor, y: &Tensor, [x]: &[Tensor; 1]| {
             let chosen = x.eq(y).either(&x.isnan());
             (g.widened() / chosen.sum_over(axes)).only_where(&chosen)
         };
-        Tensor::record(self.value.reduce(fold, axes)).wrt_result(self, [self], shared).done()
+        Tensor::record(self.value.reduce(combiner, axes)).wrt_result(self, [self], shared).done()
     }
 
     #[track_caller]
@@ -143,12 +143,12 @@ impl Tensor {
 
     #[track_caller]
     fn any_over(&self, axes: Axes) -> Tensor {
-        Tensor::new(self.value.cast(DType::Bool).reduce(Fold::Max, axes))
+        Tensor::new(self.value.cast(DType::Bool).reduce(Combiner::Max, axes))
     }
 
     #[track_caller]
     fn all_over(&self, axes: Axes) -> Tensor {
-        Tensor::new(self.value.cast(DType::Bool).reduce(Fold::Min, axes))
+        Tensor::new(self.value.cast(DType::Bool).reduce(Combiner::Min, axes))
     }
 
     #[track_caller]
@@ -167,6 +167,6 @@ impl Tensor {
         let sizes: Sizes = (0..x.rank()).map(|dim| if axes.contains(dim) { x.shape[dim] } else { 1 }).collect();
         let positions = Value::leaf(crate::graph::Op::Iota, &sizes, DType::I64, x.device);
         let chosen = x.binary(MapOp::Eq, &extreme.value).binary(MapOp::Or, &x.binary(MapOp::Ne, x));
-        Tensor::new(chosen.select(&positions, &positions.literal(i64::MAX)).reduce(Fold::Min, axes))
+        Tensor::new(chosen.select(&positions, &positions.literal(i64::MAX)).reduce(Combiner::Min, axes))
     }
 }

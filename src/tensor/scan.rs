@@ -4,7 +4,7 @@ use super::{Dim, Tensor, arguments::lit, promote::common_shape};
 use crate::{
     dtype::DType,
     graph::Value,
-    ir::op::Fold,
+    ir::op::Combiner,
     origin::{enter, require},
 };
 
@@ -13,7 +13,8 @@ impl Tensor {
     #[track_caller]
     pub fn cumsum(&self, dim: impl Dim) -> Tensor {
         let (_op, dim, x) = (enter("cumsum"), self.axis(dim), self.accumulable().at_least_1d());
-        let sums = Tensor::record(x.value.scan(Fold::Sum, dim)).linear(&x, move |g| g.flip(dim).cumsum(dim).flip(dim));
+        let sums =
+            Tensor::record(x.value.scan(Combiner::Sum, dim)).linear(&x, move |g| g.flip(dim).cumsum(dim).flip(dim));
         sums.done().view(self.shape())
     }
 
@@ -34,7 +35,7 @@ impl Tensor {
             }
             sums * y.shifted(dim, -1, len).masked_fill(&positions.eq(0), lit(1.0))
         };
-        let products = Tensor::record(x.value.scan(Fold::Prod, dim)).wrt_result(&x, [&x], rule).done();
+        let products = Tensor::record(x.value.scan(Combiner::Prod, dim)).wrt_result(&x, [&x], rule).done();
         products.to_dtype(input.dtype()).view(self.shape())
     }
 

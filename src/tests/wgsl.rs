@@ -7,7 +7,7 @@ use crate::{
         wgpu::{Hardware, dispatches, module_of, rules::target},
     },
     graph::{Op, Value},
-    ir::op::{Axes, Fold, MapOp},
+    ir::op::{Axes, Combiner, MapOp},
 };
 use naga::{
     back::{hlsl, msl},
@@ -64,8 +64,12 @@ fn primitives(dtype: DType, dtypes: &[DType]) -> Vec<Tensor> {
     results.extend(binary.into_iter().map(|op| x.binary(op, &y)).chain(dtypes.iter().map(|&other| x.cast(other))));
 
     let (wide, index) = (typed_input(&[515, 516], dtype), labels(&[5, 7]).value);
-    let folds = [(Fold::Sum, 0), (Fold::Max, 1)].map(|(fold, dim)| wide.reduce(fold, Axes::one(dim)));
-    results.extend(folds.into_iter().chain([wide.binary(Add, &wide), wide.argsort(1, true), x.scan(Fold::Prod, 1)]));
+    let folds = [(Combiner::Sum, 0), (Combiner::Max, 1)].map(|(combiner, dim)| wide.reduce(combiner, Axes::one(dim)));
+    results.extend(folds.into_iter().chain([
+        wide.binary(Add, &wide),
+        wide.argsort(1, true),
+        x.scan(Combiner::Prod, 1),
+    ]));
     results.extend([x.gather(0, &index), x.scatter(0, &index, &y, true), x.scatter(0, &index, &y, false)]);
     let source = "fn compute(i: u32) -> T { return input0(i % shapes[0][1]); }";
     let source = source.replace('T', &crate::backend::codegen::wgsl::expression::register(dtype)).leak();

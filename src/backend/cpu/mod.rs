@@ -141,7 +141,7 @@ impl Executable for Compiled {
                 Routine::Attention(attention) => attention::forward(attention, call, bindings),
                 Routine::AttentionGrad(attention) => attention::backward(attention, call, bindings),
                 Routine::Convolution(convolution, part) => convolution::run(convolution, part, call, bindings),
-                Routine::Scan(fold) => rows::scan(fold, call, bindings),
+                Routine::Scan(combiner) => rows::scan(combiner, call, bindings),
                 Routine::Argsort { descending } => rows::argsort(descending, call, bindings),
                 Routine::Custom(_) => unreachable!("the CPU runs a custom kernel's closure instead"),
             },

@@ -4,20 +4,20 @@ use super::{parallel, pointer};
 use crate::{
     backend::Bindings,
     dtype::DType,
-    ir::{op::Fold, plan::Call},
+    ir::{op::Combiner, plan::Call},
 };
 use std::{convert::identity, slice};
 
 /// A task takes rows until it has about this many elements.
 const TASK_ELEMENTS: usize = 1 << 14;
 
-pub(super) fn scan(fold: Fold, call: &Call, bindings: &Bindings) {
-    let float: fn(f64, f64) -> f64 = match fold {
-        Fold::Sum => |a, b| a + b,
-        Fold::Prod => |a, b| a * b,
-        Fold::Max | Fold::Min => unreachable!("only sums and products are scanned"),
+pub(super) fn scan(combiner: Combiner, call: &Call, bindings: &Bindings) {
+    let float: fn(f64, f64) -> f64 = match combiner {
+        Combiner::Sum => |a, b| a + b,
+        Combiner::Prod => |a, b| a * b,
+        Combiner::Max | Combiner::Min => unreachable!("only sums and products are scanned"),
     };
-    let integer = if fold == Fold::Sum { u64::wrapping_add } else { u64::wrapping_mul };
+    let integer = if combiner == Combiner::Sum { u64::wrapping_add } else { u64::wrapping_mul };
     match call.inputs[0].dtype {
         // One long chain of `f32` additions would stop growing at 2²⁴ terms.
         DType::F32 => running(call, bindings, f64::from, float, |total| total as f32),

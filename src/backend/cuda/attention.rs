@@ -15,7 +15,7 @@ use crate::{
 };
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t::*, cudnnBackendDescriptorType_t::*,
-    cudnnPointwiseMode_t as Mode, cudnnPointwiseMode_t::*, cudnnReduceTensorOp_t as Fold, cudnnReduceTensorOp_t::*,
+    cudnnPointwiseMode_t as Mode, cudnnPointwiseMode_t::*, cudnnReduceTensorOp_t as Combiner, cudnnReduceTensorOp_t::*,
 };
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -252,11 +252,11 @@ impl Builder<'_> {
         self.graph.add(operation)
     }
 
-    fn reduce(&mut self, fold: Fold, x: &Finished, layout: Layout) -> Outcome<Finished> {
+    fn reduce(&mut self, combiner: Combiner, x: &Finished, layout: Layout) -> Outcome<Finished> {
         let result = self.graph.tensor(F32, layout, Home::Virtual)?;
         let how = Descriptor::new(CUDNN_BACKEND_REDUCTION_DESCRIPTOR)
             .set(CUDNN_ATTR_REDUCTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, &[data_type(F32)])
-            .set(CUDNN_ATTR_REDUCTION_OPERATOR, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, &[fold]);
+            .set(CUDNN_ATTR_REDUCTION_OPERATOR, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, &[combiner]);
         let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR)
             .child(CUDNN_ATTR_OPERATION_REDUCTION_DESC, &how.finish()?)
             .child(CUDNN_ATTR_OPERATION_REDUCTION_XDESC, x)

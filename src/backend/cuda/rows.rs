@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     dtype::DType,
-    ir::{op::Fold, plan::Call},
+    ir::{op::Combiner, plan::Call},
 };
 use std::sync::Arc;
 
@@ -35,17 +35,17 @@ struct Scan {
     length: u64,
 }
 
-pub(super) fn scan(cuda: &Cuda, call: &Call, fold: Fold) -> Outcome<Arc<dyn Prepared>> {
+pub(super) fn scan(cuda: &Cuda, call: &Call, combiner: Combiner) -> Outcome<Arc<dyn Prepared>> {
     let input = &call.inputs[0];
-    let function = cuda.kernels.load(&[&scan_source(input.dtype, fold)], || ())?.0.remove(0);
+    let function = cuda.kernels.load(&[&scan_source(input.dtype, combiner)], || ())?.0.remove(0);
     Ok(Arc::new(Scan { function, rows: input.shape[0] as u64, length: input.shape[1] as u64 }))
 }
 
-fn scan_source(dtype: DType, fold: Fold) -> String {
-    let (identity, combine) = match fold {
-        Fold::Sum => (0, '+'),
-        Fold::Prod => (1, '*'),
-        Fold::Max | Fold::Min => unreachable!("only sums and products are scanned"),
+fn scan_source(dtype: DType, combiner: Combiner) -> String {
+    let (identity, combine) = match combiner {
+        Combiner::Sum => (0, '+'),
+        Combiner::Prod => (1, '*'),
+        Combiner::Max | Combiner::Min => unreachable!("only sums and products are scanned"),
     };
     // Unsigned arithmetic wraps, and gives the same bits.
     let element = if dtype.is_float() { dtype } else { DType::U64 };
@@ -117,7 +117,11 @@ mod tests {
     fn nvrtc_compiles_every_scan_and_sort() {
         libraries::nvrtc_version().expect("NVRTC is found");
         let sources = [DType::F32, DType::F64, DType::I64, DType::U64].into_iter().flat_map(|dtype| {
-            [scan_source(dtype, Fold::Sum), scan_source(dtype, Fold::Prod), sort_source(dtype, dtype.is_float())]
+            [
+                scan_source(dtype, Combiner::Sum),
+                scan_source(dtype, Combiner::Prod),
+                sort_source(dtype, dtype.is_float()),
+            ]
         });
         for source in sources.chain([MERGE.text.to_owned()]) {
             nvrtc::compile(&source, 75).unwrap_or_else(|failure| panic!("{}", failure.0));

@@ -6,7 +6,7 @@ use crate::{
         Buffer, Dispatch, THREADS,
         expression::{bits_type, register},
     },
-    ir::op::Fold,
+    ir::op::Combiner,
     ir::plan::{Call, Operand},
 };
 use bytemuck::{Pod, Zeroable};
@@ -33,14 +33,14 @@ fn span(input: &Operand) -> usize {
     input.shape[1].next_power_of_two().min(THREADS)
 }
 
-pub(super) fn scan(call: &Call, fold: Fold) -> Dispatch {
+pub(super) fn scan(call: &Call, combiner: Combiner) -> Dispatch {
     let (input, span) = (&call.inputs[0], span(&call.inputs[0]));
-    let combined = match (fold, input.dtype.is_float()) {
-        (Fold::Sum, true) => "a + b",
-        (Fold::Prod, true) => "a * b",
-        (Fold::Sum, false) => "add_u64(a, b)",
-        (Fold::Prod, false) => "mul_u64(a, b)",
-        (Fold::Max | Fold::Min, _) => unreachable!("only sums and products are scanned"),
+    let combined = match (combiner, input.dtype.is_float()) {
+        (Combiner::Sum, true) => "a + b",
+        (Combiner::Prod, true) => "a * b",
+        (Combiner::Sum, false) => "add_u64(a, b)",
+        (Combiner::Prod, false) => "mul_u64(a, b)",
+        (Combiner::Max | Combiner::Min, _) => unreachable!("only sums and products are scanned"),
     };
     let element = register(input.dtype);
     let settings =

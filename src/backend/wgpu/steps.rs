@@ -54,7 +54,7 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
             Routine::Convolution(convolution, part) => {
                 product::convolution(call, convolution, part, hardware, plan.is_dynamic)
             }
-            Routine::Scan(fold) => vec![rows::scan(call, fold)],
+            Routine::Scan(combiner) => vec![rows::scan(call, combiner)],
             Routine::Argsort { descending } => rows::argsort(call, descending),
             Routine::Custom(source) => vec![custom::dispatch(call, source)],
             Routine::Attention(_) | Routine::AttentionGrad(_) => unreachable!("the rules accept no attention"),

@@ -80,11 +80,11 @@ impl<'a> Lowering<'a> {
         };
         self.note(node.origin);
         let (value, address, effect) = match node.op {
-            Op::RowReduce(fold) => {
+            Op::RowReduce(combiner) => {
                 let element = self.value(node.inputs[0], &at);
-                (self.define(Instr::Reduce(fold, element), node.dtype), row, Effect::Row)
+                (self.define(Instr::Reduce(combiner, element), node.dtype), row, Effect::Row)
             }
-            Op::SplitReduce(fold) => (self.value(node.inputs[0], &at), column, Effect::SplitReduce(fold)),
+            Op::SplitReduce(combiner) => (self.value(node.inputs[0], &at), column, Effect::SplitReduce(combiner)),
             Op::Assign => (self.value(node.inputs[1], &at), self.assigned_address(node, at), effect),
             Op::Scatter { dim, add } => {
                 let value = self.value(node.inputs[2], &at);
@@ -137,12 +137,14 @@ impl<'a> Lowering<'a> {
                 let (base, offset) = node.strided.expect("a window has a base");
                 self.load(base, Index::linear(at, &node.strides) + offset, node.dtype)
             }
-            Op::SerialReduce(fold) => {
+            Op::SerialReduce(combiner) => {
                 let source = node.inputs[0];
                 let steps = 0..self.graph[source].shape[1] as i64;
                 let elements: Vec<Reg> = steps.map(|step| self.value(source, &[at[0].clone(), step.into()])).collect();
                 self.note(node.origin);
-                elements[1..].iter().fold(elements[0], |sum, &next| self.map(fold.combiner(), &[sum, next], node.dtype))
+                elements[1..]
+                    .iter()
+                    .fold(elements[0], |sum, &next| self.map(combiner.map_op(), &[sum, next], node.dtype))
             }
             Op::Constant(bits) => self.define(Instr::Constant(bits), node.dtype),
             Op::Iota => self.define(Instr::Position(position()), node.dtype),

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
-        op::{Attention, AttentionPart, Convolution, ConvolutionPart, Fold, Routine},
+        op::{Attention, AttentionPart, Combiner, Convolution, ConvolutionPart, Routine},
         tensor::{Node, NodeId, NodeIds, Op},
     },
     layout::{self, Sizes},
@@ -117,12 +117,12 @@ impl Legalizer<'_> {
         self.call(routine, &operands, &[(shape.into(), dtype, channels_last(shape))])[0]
     }
 
-    pub(super) fn scan(&mut self, fold: Fold, source: NodeId) -> NodeId {
+    pub(super) fn scan(&mut self, combiner: Combiner, source: NodeId) -> NodeId {
         let (shape, dtype) = (&self.graph[source].shape, self.graph[source].dtype);
         if let Some(piece) = self.target.libraries.scan_piece(shape[0], shape[1]) {
-            return self.expand(&[source], |x| x[0].scan_in_pieces(fold, piece));
+            return self.expand(&[source], |x| x[0].scan_in_pieces(combiner, piece));
         }
-        self.call_on_rows(Routine::Scan(fold), source, dtype)
+        self.call_on_rows(Routine::Scan(combiner), source, dtype)
     }
 
     pub(super) fn argsort(&mut self, descending: bool, source: NodeId) -> NodeId {

@@ -8,7 +8,7 @@ use crate::{
     dtype::DType,
     graph::Value,
     ir::{
-        op::{Axes, Fold, Routine},
+        op::{Axes, Combiner, Routine},
         plan::Operand,
         tensor::{Node, NodeId, Op, View},
     },
@@ -135,9 +135,9 @@ impl Legalizer<'_> {
             products
         } else if has_one_row && is_small && k <= outputs.max(1024) {
             let rows = self.graph.reshape(products, &[outputs, k]);
-            self.reduce_rows(Fold::Sum, rows)
+            self.reduce_rows(Combiner::Sum, rows)
         } else {
-            self.reduce(Fold::Sum, Axes::one(rank), products)
+            self.reduce(Combiner::Sum, Axes::one(rank), products)
         };
         self.expand(&[sums], |sums| sums[0].reshape(shape).cast(dtype))
     }

@@ -5,7 +5,7 @@ use crate::{
     dtype::DType,
     graph::Value,
     ir::{
-        op::{Axes, Fold},
+        op::{Axes, Combiner},
         tensor::{NodeId, Op},
     },
     layout::{self, Sizes},
@@ -19,7 +19,7 @@ const LONG_ROW: usize = 1 << 15;
 const PIECE: usize = 4096;
 
 impl Legalizer<'_> {
-    pub(super) fn reduce(&mut self, fold: Fold, axes: Axes, source: NodeId) -> NodeId {
+    pub(super) fn reduce(&mut self, combiner: Combiner, axes: Axes, source: NodeId) -> NodeId {
         let node = &self.graph[source];
         let (order, shape) = (node.memory_order(), node.shape.clone());
         let (reduced, kept): (Sizes, Sizes) = order.iter().copied().partition(|&dim| axes.contains(dim));
@@ -33,9 +33,9 @@ impl Legalizer<'_> {
         let permuted = self.graph.permute(source, &order);
         let rows = self.graph.reshape(permuted, &[outputs, extent]);
         let result = if along_rows || (small && !self.unrolls(extent)) {
-            self.reduce_rows(fold, rows)
+            self.reduce_rows(combiner, rows)
         } else {
-            self.reduce_columns(fold, rows)
+            self.reduce_columns(combiner, rows)
         };
         let sizes: Sizes = order.iter().map(|&dim| if axes.contains(dim) { 1 } else { shape[dim] }).collect();
         let result = self.graph.reshape(result, &sizes);
@@ -51,27 +51,27 @@ impl Legalizer<'_> {
         self.graph.add(op, &[source], &shape, self.graph[source].dtype, layout::row_major(&shape))
     }
 
-    pub(super) fn reduce_rows(&mut self, fold: Fold, source: NodeId) -> NodeId {
+    pub(super) fn reduce_rows(&mut self, combiner: Combiner, source: NodeId) -> NodeId {
         let [rows, columns] = [0, 1].map(|dim| self.graph[source].shape[dim]);
         if rows >= FEW_ROWS || columns <= LONG_ROW {
-            return self.fold_rows(Op::RowReduce(fold), source);
+            return self.fold_rows(Op::RowReduce(combiner), source);
         }
         let mut lengths = [PIECE, PIECE / 2, PIECE / 4].into_iter().chain((PIECE / 4..2 * PIECE).rev());
         let length = lengths.find(|length| columns % length == 0).unwrap_or(PIECE);
         let pieces = columns.div_ceil(length);
-        let padded = self.expand(&[source], |source| pad(&source[0], pieces * length, fold));
+        let padded = self.expand(&[source], |source| pad(&source[0], pieces * length, combiner));
         let cut = self.graph.reshape(padded, &[rows * pieces, length]);
-        let partials = self.fold_rows(Op::RowReduce(fold), cut);
+        let partials = self.fold_rows(Op::RowReduce(combiner), cut);
         let partials = self.graph.reshape(partials, &[rows, pieces]);
-        self.reduce_rows(fold, partials)
+        self.reduce_rows(combiner, partials)
     }
 
     /// `source` is `[outputs, extent]` with the outputs next to each other in memory.
-    fn reduce_columns(&mut self, fold: Fold, source: NodeId) -> NodeId {
+    fn reduce_columns(&mut self, combiner: Combiner, source: NodeId) -> NodeId {
         let [columns, rows] = [0, 1].map(|dim| self.graph[source].shape[dim]);
         if self.unrolls(rows) {
             self.unrolled |= 1 << rows;
-            return self.fold_rows(Op::SerialReduce(fold), source);
+            return self.fold_rows(Op::SerialReduce(combiner), source);
         }
         let rows_per_chunk = match self.target.gpu.map(|gpu| gpu.multiprocessors) {
             // Some four workgroups for each multiprocessor, where a workgroup takes about a thousand columns.
@@ -80,22 +80,22 @@ impl Legalizer<'_> {
         };
         let shape = [rows.div_ceil(rows_per_chunk), columns];
         let (grid, dtype) = (self.graph.permute(source, &[1, 0]), self.graph[source].dtype);
-        let partials = self.graph.add(Op::SplitReduce(fold), &[grid], &shape, dtype, layout::row_major(&shape));
+        let partials = self.graph.add(Op::SplitReduce(combiner), &[grid], &shape, dtype, layout::row_major(&shape));
         let partials = self.graph.permute(partials, &[1, 0]);
         match self.target.gpu {
-            Some(_) if !self.unrolls(shape[0]) => self.fold_rows(Op::RowReduce(fold), partials),
+            Some(_) if !self.unrolls(shape[0]) => self.fold_rows(Op::RowReduce(combiner), partials),
             None if shape[0] == 1 && !self.unrolls(1) => partials,
-            _ => self.reduce_columns(fold, partials),
+            _ => self.reduce_columns(combiner, partials),
         }
     }
 }
 
-/// Lengthens the rows with the fold's identity.
-fn pad(rows: &Value, length: usize, fold: Fold) -> Value {
+/// Lengthens the rows with the combiner's identity.
+fn pad(rows: &Value, length: usize, combiner: Combiner) -> Value {
     let padded = rows.slice(1, 0, 1, length);
-    if fold == Fold::Sum || length == rows.shape[1] {
+    if combiner == Combiner::Sum || length == rows.shape[1] {
         return padded;
     }
     let real = Value::constant(1, &rows.shape[1..], DType::Bool, rows.device).slice(0, 0, 1, length);
-    real.select(&padded, &rows.literal(fold.identity(rows.dtype)))
+    real.select(&padded, &rows.literal(combiner.identity(rows.dtype)))
 }

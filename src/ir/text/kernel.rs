@@ -37,7 +37,7 @@ impl Display for Definition {
             Instr::Inside { index, size } => write!(f, "inside {index}, {size}"),
             Instr::Check { index, size, ticket } => write!(f, "check %{index}, {size}, %{ticket}"),
             Instr::Map(op, operands) => write!(f, "{op} {}", names(operands)),
-            Instr::Reduce(fold, reg) => write!(f, "reduce {fold} %{reg} over c"),
+            Instr::Reduce(combiner, reg) => write!(f, "reduce {combiner} %{reg} over c"),
         }?;
         write!(f, ": {}", self.dtype)
     }
@@ -52,7 +52,7 @@ impl Display for Store {
             Effect::Scatter { mask, add } => {
                 write!(f, "scatter{} {operands} if %{mask}", if add { "_add" } else { "" })
             }
-            Effect::SplitReduce(fold) => write!(f, "split_reduce {fold} {operands} over r"),
+            Effect::SplitReduce(combiner) => write!(f, "split_reduce {combiner} {operands} over r"),
         }
     }
 }

@@ -4,7 +4,7 @@ mod kernel;
 mod plan;
 mod tensor;
 
-use super::op::{Fold, MapOp, Routine};
+use super::op::{Combiner, MapOp, Routine};
 use crate::{
     dtype::DType,
     layout::{row_major, same_strides},
@@ -54,7 +54,7 @@ impl Display for MapOp {
     }
 }
 
-impl Display for Fold {
+impl Display for Combiner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&snake_case(self))
     }
@@ -74,7 +74,7 @@ impl Display for Routine {
                 write!(f, "convolution_{}{} groups {}", snake_case(part), flag(c.tf32, " tf32"), c.groups)?;
                 write!(f, " stride {:?} padding {:?} dilation {:?}", c.stride, c.padding, c.dilation)
             }
-            Routine::Scan(fold) => write!(f, "scan {fold}"),
+            Routine::Scan(combiner) => write!(f, "scan {combiner}"),
             Routine::Argsort { descending } => write!(f, "argsort{}", flag(descending, " descending")),
             Routine::Custom(_) => f.write_str("custom"),
         }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     DType,
     compiler::schedule::Locality,
-    ir::op::{Fold, MapOp},
+    ir::op::{Combiner, MapOp},
     ir::{
         index::{Atom, Index, Reg, Var},
         kernel::{Domain, Effect, Instr, Kernel, Phase, Store, Uniformity},
@@ -255,7 +255,7 @@ impl Printer<'_> {
         emit!(self, "}}");
     }
 
-    fn reductions(&self, pass: &Phase) -> Vec<(Reg, Fold, Reg)> {
+    fn reductions(&self, pass: &Phase) -> Vec<(Reg, Combiner, Reg)> {
         let parts = |&reg: &Reg| match self.kernel.values[reg].instr {
             Instr::Reduce(fold, source) => Some((reg, fold, source)),
             _ => None,
@@ -322,9 +322,9 @@ impl Printer<'_> {
         emit!(self, "}}");
     }
 
-    fn accumulate(&mut self, total: &str, fold: Fold, source: Reg) {
+    fn accumulate(&mut self, total: &str, fold: Combiner, source: Reg) {
         let dtype = self.kernel.values[source].dtype;
-        let next = expression::map(fold.combiner(), &[total.to_owned(), self.name(source, "l")], dtype, dtype);
+        let next = expression::map(fold.map_op(), &[total.to_owned(), self.name(source, "l")], dtype, dtype);
         self.each_lane(&format!("{total} = {next};"));
     }
 
@@ -486,12 +486,12 @@ impl Printer<'_> {
     }
 }
 
-fn identity(fold: Fold, dtype: DType) -> String {
+fn identity(fold: Combiner, dtype: DType) -> String {
     expression::constant(fold.identity(dtype).to_bits(dtype), dtype)
 }
 
 /// The fold as a lambda.
-fn folder(fold: Fold, dtype: DType) -> String {
-    let body = expression::map(fold.combiner(), &["a".to_owned(), "b".to_owned()], dtype, dtype);
+fn folder(fold: Combiner, dtype: DType) -> String {
+    let body = expression::map(fold.map_op(), &["a".to_owned(), "b".to_owned()], dtype, dtype);
     format!("[]({0} a, {0} b) {{ return {body}; }}", register(dtype))
 }

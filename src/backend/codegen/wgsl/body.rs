@@ -10,7 +10,7 @@ use super::{
 use crate::{
     DType,
     backend::codegen::numbers::{Numbers, Use},
-    ir::op::Fold,
+    ir::op::Combiner,
     ir::{
         index::{Atom, Index, Reg, Var},
         kernel::{Domain, Effect, Instr, Kernel, Phase, Store, Uniformity},
@@ -203,7 +203,7 @@ impl<'a> Body<'a> {
         (0..self.schedule.lanes).map(move |lane| At { vector, lane })
     }
 
-    fn partials(&self) -> Vec<(&'a Store, Fold, At)> {
+    fn partials(&self) -> Vec<(&'a Store, Combiner, At)> {
         let mut partials = Vec::new();
         for store in &self.kernel.stores {
             if let Effect::SplitReduce(fold) = store.effect {
@@ -215,7 +215,7 @@ impl<'a> Body<'a> {
         partials
     }
 
-    fn reductions(&self, pass: &Phase) -> Vec<(Reg, Fold, Reg)> {
+    fn reductions(&self, pass: &Phase) -> Vec<(Reg, Combiner, Reg)> {
         let parts = |&reg: &Reg| match self.kernel.values[reg].instr {
             Instr::Reduce(fold, source) => Some((reg, fold, source)),
             _ => None,
@@ -224,7 +224,7 @@ impl<'a> Body<'a> {
     }
 
     /// Leaves the same bits in every thread of the row: by shuffles within a subgroup, then through shared memory.
-    fn fold_row(&mut self, reg: Reg, fold: Fold) {
+    fn fold_row(&mut self, reg: Reg, fold: Combiner) {
         let (dtype, total, width) = (self.kernel.values[reg].dtype, format!("v{reg}"), self.schedule.width);
         let mut span = 1;
         while span < width.min(self.dialect.subgroup) {
@@ -242,7 +242,7 @@ impl<'a> Body<'a> {
         }
     }
 
-    fn fold_column(&mut self, store: &Store, fold: Fold, at: At, columns: usize) {
+    fn fold_column(&mut self, store: &Store, fold: Combiner, at: At, columns: usize) {
         let (dtype, total, At { vector, lane }) = (self.kernel.values[store.value].dtype, partial(store, at), at);
         let (Schedule { lanes, width, .. }, height) = (self.schedule, self.schedule.height());
         let exchange = (height > 1).then(|| self.publish(&total, dtype));
@@ -444,11 +444,11 @@ fn partial(store: &Store, at: At) -> String {
     format!("partial{}_{}_{}", store.argument, at.vector, at.lane)
 }
 
-fn identity(fold: Fold, dtype: DType) -> String {
+fn identity(fold: Combiner, dtype: DType) -> String {
     expression::constant(fold.identity(dtype).to_bits(dtype), dtype)
 }
 
 /// The statement that folds one more value into a total.
-fn folded(total: &str, fold: Fold, next: &str, dtype: DType) -> String {
-    format!("{total} = {};", expression::map(fold.combiner(), &[total.to_owned(), next.to_owned()], dtype, dtype))
+fn folded(total: &str, fold: Combiner, next: &str, dtype: DType) -> String {
+    format!("{total} = {};", expression::map(fold.map_op(), &[total.to_owned(), next.to_owned()], dtype, dtype))
 }

@@ -13,7 +13,7 @@ use crate::{
     ir::{
         index::{Index, Reg},
         kernel::{Effect, Instr, Kernel, Store},
-        op::{Fold, MapOp},
+        op::{Combiner, MapOp},
     },
 };
 use rustc_hash::FxHashMap;
@@ -73,19 +73,19 @@ impl Compiler<'_> {
             }
             pass.before.iter().chain(&pass.elements).for_each(|&reg| self.define(reg));
             for &reg in &pass.reductions {
-                let Instr::Reduce(fold, source) = kernel.values[reg].instr else { continue };
+                let Instr::Reduce(combiner, source) = kernel.values[reg].instr else { continue };
                 let dtype = kernel.values[reg].dtype;
-                let accumulator = self.accumulator(fold, dtype, Level::Row, Section::Band(sweep));
+                let accumulator = self.accumulator(combiner, dtype, Level::Row, Section::Band(sweep));
                 let operands = [self.spread(self.value(source), Level::Element), accumulator];
-                self.effect(Action::FoldRows(folds::of(fold, dtype)), Level::Element, dtype, &operands);
+                self.effect(Action::FoldRows(folds::of(combiner, dtype)), Level::Element, dtype, &operands);
                 self.known.insert(Key::Value(reg), accumulator);
                 folded.push(reg);
             }
         }
         // Partials come first, as they may read memory that a store overwrites. So may the sweep, hence rows come last.
         for store in &kernel.stores {
-            if let Effect::SplitReduce(fold) = store.effect {
-                self.partial(fold, store);
+            if let Effect::SplitReduce(combiner) = store.effect {
+                self.partial(combiner, store);
             }
         }
         let of_elements = |store: &&Store| matches!(store.effect, Effect::Element | Effect::Scatter { .. });
@@ -204,21 +204,21 @@ impl Compiler<'_> {
         loops::narrowing(dtype).map_or(array, |narrowing| self.combine(Action::Map(narrowing), dtype, &[array]))
     }
 
-    fn accumulator(&mut self, fold: Fold, dtype: DType, level: Level, section: Section) -> Array {
-        let accumulator = self.effect(Action::Fill(fold.identity(dtype).to_bits(dtype)), level, dtype, &[]);
+    fn accumulator(&mut self, combiner: Combiner, dtype: DType, level: Level, section: Section) -> Array {
+        let accumulator = self.effect(Action::Fill(combiner.identity(dtype).to_bits(dtype)), level, dtype, &[]);
         self.instructions[accumulator].section = section;
         accumulator
     }
 
-    fn partial(&mut self, fold: Fold, store: &Store) {
+    fn partial(&mut self, combiner: Combiner, store: &Store) {
         let dtype = self.kernel.values[store.value].dtype;
-        let accumulator = self.accumulator(fold, dtype, Level::Element, Section::Opening);
+        let accumulator = self.accumulator(combiner, dtype, Level::Element, Section::Opening);
         let operands = [self.spread(self.value(store.value), Level::Element), accumulator];
-        self.effect(Action::Accumulate(folds::of(fold, dtype)), Level::Element, dtype, &operands);
+        self.effect(Action::Accumulate(folds::of(combiner, dtype)), Level::Element, dtype, &operands);
 
         let walk = Walk::Linear(Linear { constant: 0, per_row: self.geometry.columns as i64, per_column: 1 });
         let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, false));
-        let finish = Action::StorePartial(folds::of(fold, dtype), memory);
+        let finish = Action::StorePartial(folds::of(combiner, dtype), memory);
         let finish = self.effect(finish, Level::Element, dtype, &[accumulator]);
         self.instructions[finish].section = Section::Closing;
     }

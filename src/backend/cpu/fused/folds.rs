@@ -1,7 +1,7 @@
-//! The vector loop of each fold.
+//! The vector loop of each combiner.
 
 use super::super::{element::with_lane, simd::widest};
-use crate::{dtype::DType, ir::op::Fold};
+use crate::{dtype::DType, ir::op::Combiner};
 use std::slice;
 
 pub(super) struct Folds {
@@ -32,8 +32,8 @@ pub(super) trait Lane: Copy + PartialOrd {
     }
 
     #[inline(always)]
-    fn fold<const FOLD: u8>(self, other: Self) -> Self {
-        match FOLD {
+    fn fold<const COMBINER: u8>(self, other: Self) -> Self {
+        match COMBINER {
             SUM => self.plus(other),
             PROD => self.times(other),
             MAX => self.greater(other),
@@ -66,15 +66,15 @@ lanes!(f32, f64: std::ops::Add::add, std::ops::Mul::mul);
 lanes!(i64, u64: Self::wrapping_add, Self::wrapping_mul);
 lanes!(u8: std::ops::BitOr::bitor, std::ops::BitAnd::bitand);
 
-pub(super) fn of(fold: Fold, dtype: DType) -> Folds {
-    fn typed<T: Lane, const FOLD: u8>() -> Folds {
-        Folds { rows: fold_rows::<T, FOLD>, columns: fold_columns::<T, FOLD> }
+pub(super) fn of(combiner: Combiner, dtype: DType) -> Folds {
+    fn typed<T: Lane, const COMBINER: u8>() -> Folds {
+        Folds { rows: fold_rows::<T, COMBINER>, columns: fold_columns::<T, COMBINER> }
     }
-    with_lane!(dtype, T => match fold {
-        Fold::Sum => typed::<T, SUM>(),
-        Fold::Prod => typed::<T, PROD>(),
-        Fold::Max => typed::<T, MAX>(),
-        Fold::Min => typed::<T, MIN>(),
+    with_lane!(dtype, T => match combiner {
+        Combiner::Sum => typed::<T, SUM>(),
+        Combiner::Prod => typed::<T, PROD>(),
+        Combiner::Max => typed::<T, MAX>(),
+        Combiner::Min => typed::<T, MIN>(),
     })
 }
 
@@ -107,7 +107,7 @@ pub(in super::super) fn fold<T: Copy>(start: T, row: &[T], combine: impl Fn(T, T
     rest.iter().fold(folded, |folded, &x| combine(folded, x))
 }
 
-unsafe fn fold_rows<T: Lane, const FOLD: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
+unsafe fn fold_rows<T: Lane, const COMBINER: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
     // SAFETY: the caller gives this many lanes in two separate ranges.
     let (target, source): (&mut [T], &[T]) = unsafe {
         (slice::from_raw_parts_mut(target.cast(), rows), slice::from_raw_parts(source.cast(), rows * columns))
@@ -116,13 +116,13 @@ unsafe fn fold_rows<T: Lane, const FOLD: u8>(target: *mut u8, source: *const u8,
         #[inline(always)]
         || {
             for (result, row) in target.iter_mut().zip(source.chunks_exact(columns)) {
-                *result = fold(*result, row, T::fold::<FOLD>);
+                *result = fold(*result, row, T::fold::<COMBINER>);
             }
         },
     );
 }
 
-unsafe fn fold_columns<T: Lane, const FOLD: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
+unsafe fn fold_columns<T: Lane, const COMBINER: u8>(target: *mut u8, source: *const u8, rows: usize, columns: usize) {
     // SAFETY: the caller gives this many lanes in two separate ranges.
     let (target, source): (&mut [T], &[T]) = unsafe {
         (slice::from_raw_parts_mut(target.cast(), columns), slice::from_raw_parts(source.cast(), rows * columns))
@@ -131,7 +131,7 @@ unsafe fn fold_columns<T: Lane, const FOLD: u8>(target: *mut u8, source: *const 
         #[inline(always)]
         || {
             for row in source.chunks_exact(columns) {
-                target.iter_mut().zip(row).for_each(|(result, &x)| *result = result.fold::<FOLD>(x));
+                target.iter_mut().zip(row).for_each(|(result, &x)| *result = result.fold::<COMBINER>(x));
             }
         },
     );
