@@ -1,6 +1,6 @@
 //! Recording primitives. Arguments are trusted, and no pending node that has inputs is ever empty.
 
-use super::{Formula, Inputs, Op, Value};
+use super::{Composite, Inputs, Op, Value};
 use crate::{
     device::Device,
     dtype::{DType, Number, sealed::Scalar},
@@ -62,8 +62,8 @@ impl Value {
     }
 
     /// The result has the first operand's dtype.
-    pub fn formula(formula: &'static Formula, operands: &[&Value]) -> Value {
-        Value::elementwise(Op::Formula(formula), operands, operands[0].dtype)
+    pub fn composite_map(composite: &'static Composite, operands: &[&Value]) -> Value {
+        Value::elementwise(Op::Composite(composite), operands, operands[0].dtype)
     }
 
     pub fn unary(&self, op: MapOp) -> Value {
@@ -204,7 +204,7 @@ impl Value {
     }
 }
 
-/// Arithmetic for formulas and expansions. A number on the right is a constant.
+/// Arithmetic for composites and expansions. A number on the right is a constant.
 macro_rules! operators {
     ($($name:ident $method:ident),+) => {$(
         operators!(@each $name $method: Value, &Value);

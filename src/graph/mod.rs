@@ -21,20 +21,20 @@ use std::hash::{Hash, Hasher};
 
 /// A composition of primitives. Each is a `static`, and its address is its identity.
 #[derive(Debug)]
-pub(crate) struct Formula {
+pub(crate) struct Composite {
     pub name: &'static str,
     pub expand: fn(&[Value]) -> Value,
 }
 
-impl PartialEq for Formula {
-    fn eq(&self, other: &Formula) -> bool {
+impl PartialEq for Composite {
+    fn eq(&self, other: &Composite) -> bool {
         std::ptr::eq(self, other)
     }
 }
 
-impl Eq for Formula {}
+impl Eq for Composite {}
 
-impl Hash for Formula {
+impl Hash for Composite {
     fn hash<H: Hasher>(&self, state: &mut H) {
         std::ptr::hash(self, state);
     }

@@ -1,6 +1,6 @@
 //! The closed set of primitives.
 
-use super::Formula;
+use super::Composite;
 use crate::ir::op::{Attention, AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, MapOp, Permutation};
 
 /// What a pending node computes. The node's own shape and dtype complete the description.
@@ -72,7 +72,7 @@ pub(crate) enum Op {
     /// A user's kernel, by its source for the node's device. Operands are row-major.
     Custom(&'static str),
     /// One node in place of many, expanded only when the plan cache misses.
-    Formula(&'static Formula),
+    Composite(&'static Composite),
 }
 
 impl Op {
@@ -91,7 +91,7 @@ impl Op {
             Op::Reduce { combiner, .. } => format!("{combiner:?}"),
             Op::Attention(_, part) => format!("attention {part:?}"),
             Op::Convolution(_, part) => format!("convolution {part:?}"),
-            Op::Formula(formula) => formula.name.to_owned(),
+            Op::Composite(composite) => composite.name.to_owned(),
             _ => format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
         };
         name.to_lowercase()

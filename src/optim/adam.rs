@@ -6,17 +6,17 @@ use super::{
     checks::{self},
     members::{Members, Rates, penalised},
 };
-use crate::{Buffer, Param, Tensor, graph::Formula, ir::op::MapOp};
+use crate::{Buffer, Param, Tensor, graph::Composite, ir::op::MapOp};
 
 /// `(average, gradient, 1 - beta)`
-static MOMENTUM: Formula = Formula { name: "momentum", expand: |x| &x[0] + (x[1].widened() - &x[0]) * &x[2] };
+static MOMENTUM: Composite = Composite { name: "momentum", expand: |x| &x[0] + (x[1].widened() - &x[0]) * &x[2] };
 
 /// `(average, gradient, 1 - beta)`
-static SQUARE_AVERAGE: Formula =
-    Formula { name: "square average", expand: |x| &x[0] + (x[1].widened() * x[1].widened() - &x[0]) * &x[2] };
+static SQUARE_AVERAGE: Composite =
+    Composite { name: "square average", expand: |x| &x[0] + (x[1].widened() * x[1].widened() - &x[0]) * &x[2] };
 
 /// `(value, momentum, square average, kept share, step size, 1 / √correction, eps)`
-static STEP: Formula = Formula {
+static STEP: Composite = Composite {
     name: "adam",
     expand: |x| {
         let denominator = x[2].unary(MapOp::Sqrt) * &x[5] + &x[6];
@@ -28,8 +28,8 @@ const AVERAGES: &[&str] = &["exp_avg", "exp_avg_sq"];
 
 /// Moves both averages toward the gradient, and gives them.
 fn averages(state: &[Buffer], gradient: &Tensor, rate1: &Tensor, rate2: &Tensor) -> [Tensor; 2] {
-    let momentum = Tensor::formula(&MOMENTUM, [&state[0].tensor(), gradient, rate1]);
-    let square_average = Tensor::formula(&SQUARE_AVERAGE, [&state[1].tensor(), gradient, rate2]);
+    let momentum = Tensor::composite_map(&MOMENTUM, [&state[0].tensor(), gradient, rate1]);
+    let square_average = Tensor::composite_map(&SQUARE_AVERAGE, [&state[1].tensor(), gradient, rate2]);
     state[0].set(momentum.clone());
     state[1].set(square_average.clone());
     [momentum, square_average]
@@ -111,7 +111,7 @@ fn update(members: &mut Members, (beta1, beta2): (f64, f64), eps: f64, corrects:
             square_average = square_average.maximum(greatest.tensor());
             greatest.set(square_average.clone());
         }
-        Tensor::formula(&STEP, [value, &momentum, &square_average, kept, step_size, correction, eps])
+        Tensor::composite_map(&STEP, [value, &momentum, &square_average, kept, step_size, correction, eps])
     });
 }
 

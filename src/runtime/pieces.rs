@@ -47,7 +47,7 @@ pub(super) fn cut(trace: &Trace, is_step: bool) -> Pieces {
         let is_end = match node.op {
             // A library gives the statistics along with the output.
             Op::Attention(_, AttentionPart::Stats) => false,
-            Op::Map(_) | Op::Formula(_) | Op::Random => {
+            Op::Map(_) | Op::Composite(_) | Op::Random => {
                 is_shared[node.place] || size >= MOST_OPS || results >= MOST_RESULTS
             }
             op => !op.is_view(),

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     dtype::Number,
-    graph::Formula,
+    graph::Composite,
     ir::op::{Combiner, MapOp},
     origin::{enter, require},
 };
@@ -17,7 +17,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 const LINEAR: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const CUBIC: f64 = LINEAR * 0.044715;
 
-static GELU: Formula = Formula {
+static GELU: Composite = Composite {
     name: "gelu",
     expand: |operands| {
         let x = operands[0].widened();
@@ -25,7 +25,7 @@ static GELU: Formula = Formula {
     },
 };
 
-static GELU_TANH: Formula = Formula {
+static GELU_TANH: Composite = Composite {
     name: "gelu_tanh",
     expand: |operands| {
         let x = operands[0].widened();
@@ -69,7 +69,7 @@ impl Tensor {
             let density = (&x * &x * lit(-0.5)).exp() * lit(0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
             ((&x * lit(FRAC_1_SQRT_2)).erf() + lit(1.0)) * lit(0.5) + x * density
         };
-        Tensor::formula(&GELU, [self]).recorder().wrt(self, [self], move |g, [x]| g * slope(x.widened())).done()
+        Tensor::composite_map(&GELU, [self]).recorder().wrt(self, [self], move |g, [x]| g * slope(x.widened())).done()
     }
 
     /// GELU with Φ approximated by a tanh, as in GPT-2.
@@ -83,7 +83,10 @@ impl Tensor {
             let gate = (&x * (&cubic + lit(LINEAR))).sigmoid();
             &gate * (gate.complement() * x * (cubic * lit(3.0) + lit(LINEAR)) + lit(1.0))
         };
-        Tensor::formula(&GELU_TANH, [self]).recorder().wrt(self, [self], move |g, [x]| g * slope(x.widened())).done()
+        Tensor::composite_map(&GELU_TANH, [self])
+            .recorder()
+            .wrt(self, [self], move |g, [x]| g * slope(x.widened()))
+            .done()
     }
 
     /// `x` where it is positive, else `negative_slope · x`.

@@ -5,7 +5,7 @@ use super::{
 };
 use crate::{
     dtype::DType,
-    graph::{Formula, Value},
+    graph::{Composite, Value},
     ir::op::{Attention, AttentionPart},
     layout,
     origin::{enter, fail, require},
@@ -166,7 +166,7 @@ fn fused(attention: Attention, [q, k, v]: [&Tensor; 3]) -> Tensor {
 }
 
 /// `(q, k, v, scale, mask)`
-static MASKED: Formula = Formula {
+static MASKED: Composite = Composite {
     name: "attention",
     expand: |x| expand(x, |x| composed([&x[0], &x[1], &x[2]], &x[3], None, Some(&x[4]), 0.0)),
 };

@@ -3,15 +3,15 @@
 use super::{Tensor, modes::Modes};
 use crate::{
     dtype::DType,
-    graph::{Formula, Op, Value},
+    graph::{Composite, Op, Value},
     layout,
 };
 
 impl Tensor {
-    /// One node for `formula`, cast to `dtype`, unless a gradient must flow through it.
+    /// One node for `composite`, cast to `dtype`, unless a gradient must flow through it.
     #[track_caller]
     pub(super) fn composite(
-        formula: &'static Formula,
+        composite: &'static Composite,
         operands: &[&Tensor],
         shape: &[usize],
         dtype: DType,
@@ -21,16 +21,16 @@ impl Tensor {
             return None;
         }
         let inputs = operands.iter().map(|operand| operand.value.clone()).collect();
-        Some(Tensor::new(Value::record(Op::Formula(formula), inputs, layout::copied(shape), dtype)))
+        Some(Tensor::new(Value::record(Op::Composite(composite), inputs, layout::copied(shape), dtype)))
     }
 }
 
-/// Defines a formula from a function of tensors, which [`Composition::apply`] also runs where a gradient must flow.
+/// Defines a composite from a function of tensors, which [`Composition::apply`] also runs where a gradient must flow.
 macro_rules! composition {
     ($(#[$doc:meta])* $name:ident, $label:literal, $compose:expr) => {
         $(#[$doc])*
         static $name: $crate::tensor::composite::Composition = $crate::tensor::composite::Composition {
-            formula: $crate::graph::Formula { name: $label, expand: |x| $crate::tensor::composite::expand(x, $name.compose) },
+            composite: $crate::graph::Composite { name: $label, expand: |x| $crate::tensor::composite::expand(x, $name.compose) },
             compose: $compose,
         };
     };
@@ -39,20 +39,20 @@ macro_rules! composition {
 pub(super) use composition;
 
 pub(super) struct Composition {
-    pub formula: Formula,
+    pub composite: Composite,
     pub compose: fn(&[Tensor]) -> Tensor,
 }
 
 impl Composition {
     #[track_caller]
     pub fn apply(&'static self, operands: &[&Tensor], shape: &[usize], dtype: DType) -> Tensor {
-        let whole = Tensor::composite(&self.formula, operands, shape, dtype);
+        let whole = Tensor::composite(&self.composite, operands, shape, dtype);
         whole.unwrap_or_else(|| (self.compose)(&operands.iter().copied().cloned().collect::<Vec<_>>()))
     }
 }
 
-/// Expands a formula that is written in tensor ops. It may use `lit`, but takes any other number as an operand.
-pub(super) fn expand(operands: &[Value], formula: impl FnOnce(&[Tensor]) -> Tensor) -> Value {
+/// Expands a composite that is written in tensor ops. It may use `lit`, but takes any other number as an operand.
+pub(super) fn expand(operands: &[Value], composite: impl FnOnce(&[Tensor]) -> Tensor) -> Value {
     let _modes = Modes { records_grad: false, autocast: None, tf32: false, expands: true }.apply();
-    formula(&operands.iter().cloned().map(Tensor::untracked).collect::<Vec<_>>()).value
+    composite(&operands.iter().cloned().map(Tensor::untracked).collect::<Vec<_>>()).value
 }

@@ -3,7 +3,7 @@
 use super::{Tensor, modes::Modes};
 use crate::{
     dtype::{DType, Scalar},
-    graph::{Formula, Op, Value},
+    graph::{Composite, Op, Value},
     layout,
     origin::{enter, fail, require},
 };
@@ -120,7 +120,8 @@ pub(super) fn require_alike(a: &Tensor, b: &Tensor) {
 }
 
 /// `(input, weight, bias?)`
-static LINEAR: Formula = Formula { name: "linear", expand: |x| x[0].matmul(&x[1].t(), x.get(2), x[0].dtype, false) };
+static LINEAR: Composite =
+    Composite { name: "linear", expand: |x| x[0].matmul(&x[1].t(), x.get(2), x[0].dtype, false) };
 
 /// `input · weightᵀ + bias`, for an input of `[.., inputs]`, a weight of `[outputs, inputs]` and a bias of `[outputs]`.
 #[track_caller]
@@ -155,7 +156,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
         true => x.value.matmul(&w.value.t(), bias_value, x.dtype(), tf32),
         false => {
             let operands = [&x.value, &w.value].into_iter().chain(bias_value).cloned().collect();
-            Value::record(Op::Formula(&LINEAR), operands, layout::copied(&[x.shape()[0], outputs]), x.dtype())
+            Value::record(Op::Composite(&LINEAR), operands, layout::copied(&[x.shape()[0], outputs]), x.dtype())
         }
     };
     let recorder =

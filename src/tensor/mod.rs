@@ -71,7 +71,7 @@ pub(crate) use window::PerAxis;
 use crate::{
     device::Device,
     dtype::DType,
-    graph::{Formula, Value},
+    graph::{Composite, Value},
     layout::MAX_RANK,
     origin::{enter, require},
     runtime,
@@ -112,10 +112,10 @@ impl Tensor {
         Tensor { value, tape: None }
     }
 
-    /// A formula of these operands, with the dtype of the first. It has no derivative.
+    /// A composite of these operands, with the dtype of the first. It has no derivative.
     #[track_caller]
-    pub(crate) fn formula<const N: usize>(formula: &'static Formula, operands: [&Tensor; N]) -> Tensor {
-        Tensor::new(Value::formula(formula, &operands.map(|operand| &operand.value)))
+    pub(crate) fn composite_map<const N: usize>(composite: &'static Composite, operands: [&Tensor; N]) -> Tensor {
+        Tensor::new(Value::composite_map(composite, &operands.map(|operand| &operand.value)))
     }
 
     /// The size of each dimension.

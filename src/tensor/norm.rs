@@ -8,7 +8,7 @@ use super::{
     promote::{common_shape, floating},
 };
 use crate::{
-    graph::Formula,
+    graph::Composite,
     ir::op::Axes,
     layout,
     origin::{enter, fail, require},
@@ -231,14 +231,14 @@ pub fn rms_norm(input: &Tensor, normalized_shape: impl Shape, weight: Option<&Te
 }
 
 /// `(input, eps, weight, bias?)`; likewise `RMS_NORM`.
-static LAYER_NORM: Formula = Formula {
+static LAYER_NORM: Composite = Composite {
     name: "layer_norm",
     expand: |x| {
         expand(x, |x| x[0].widened().standardized(weighted_axes(x), &x[1], Passes::Two).affine(x.get(2), x.get(3)))
     },
 };
 
-static RMS_NORM: Formula = Formula {
+static RMS_NORM: Composite = Composite {
     name: "rms_norm",
     expand: |x| expand(x, |x| x[0].widened().over_rms(weighted_axes(x), &x[1]).affine(x.get(2), None)),
 };
@@ -248,9 +248,9 @@ fn weighted_axes(operands: &[Tensor]) -> Axes {
 }
 
 #[track_caller]
-fn normalized_whole(formula: &'static Formula, operands: &[&Tensor; 3], bias: Option<&Tensor>) -> Option<Tensor> {
+fn normalized_whole(composite: &'static Composite, operands: &[&Tensor; 3], bias: Option<&Tensor>) -> Option<Tensor> {
     let operands: SmallVec<[&Tensor; 4]> = operands.iter().copied().chain(bias).collect();
-    Tensor::composite(formula, &operands, operands[0].shape(), operands[0].autocast_up_dtype())
+    Tensor::composite(composite, &operands, operands[0].shape(), operands[0].autocast_up_dtype())
 }
 
 /// Standardises each of `groups` runs of channels in each sample of `[batch, channels, ..]`. Then scales each channel by

@@ -114,7 +114,7 @@ impl Legalizer<'_> {
             Recorded::Scan(combiner) => self.scan(combiner, inputs[0]),
             Recorded::Argsort { descending } => self.argsort(descending, inputs[0]),
             Recorded::Custom(source) => self.custom(source, inputs, shape, dtype),
-            Recorded::Formula(formula) => self.expand(inputs, |inputs| (formula.expand)(inputs).cast(dtype)),
+            Recorded::Composite(composite) => self.expand(inputs, |inputs| (composite.expand)(inputs).cast(dtype)),
         }
     }
 
