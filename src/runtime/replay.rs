@@ -1,8 +1,8 @@
 //! Replays a repeated plan as one captured graph, whose addresses are fixed.
 //!
 //! Inputs that keep their addresses, as state updated in place does, are read where they are. The few that move, such
-//! as a batch, are copied to a home that the capture owns. Outputs are written to homes too: if the value from the last
-//! run is still held, it is first copied away and its storage re-pointed.
+//! as a batch, are copied to a static buffer that the capture owns. Outputs are written to such buffers too: if the
+//! value from the last run is still held, it is first copied away and its storage re-pointed.
 
 use super::{compiled::Compiled, machine::Machine, trace::Trace};
 use crate::{
@@ -23,7 +23,7 @@ const STAGED_BYTES: usize = 1 << 20;
 const REMEMBERED_RUNS: usize = 8;
 const CAPTURES_PER_PLAN: usize = 4;
 const CAPTURES_PER_DEVICE: usize = 64;
-/// Homes may hold this many bytes, and four times those of the largest capture.
+/// Static buffers may hold this many bytes, and four times those of the largest capture.
 const HOME_BYTES: usize = 256 << 20;
 
 /// By input: its address, or `None` if it is staged.
@@ -43,11 +43,11 @@ struct Capture {
     graph: Box<dyn Captured>,
     pattern: Pattern,
     /// By input, then by output.
-    homes: Vec<Option<Home>>,
+    buffers: Vec<Option<StaticBuffer>>,
     arena: Arc<Block>,
 }
 
-struct Home {
+struct StaticBuffer {
     block: Arc<Block>,
     bytes: usize,
     tenant: Weak<Storage>,
@@ -120,21 +120,22 @@ impl Capture {
         let arena = compiled.arena(machine, shared)?;
         let staged =
             pattern.iter().enumerate().map(|(input, at)| at.is_none().then(|| trace.input_value(input).bytes()));
-        let home = |block, bytes| Home { block, bytes, tenant: Weak::new() };
-        let staged = staged.map(|bytes| bytes.map(|bytes| Ok(home(machine.pool.allocate(bytes)?, bytes))).transpose());
+        let buffer = |block, bytes| StaticBuffer { block, bytes, tenant: Weak::new() };
+        let staged =
+            staged.map(|bytes| bytes.map(|bytes| Ok(buffer(machine.pool.allocate(bytes)?, bytes))).transpose());
         let fresh = compiled.fresh_outputs(machine)?.into_iter().zip(&compiled.plan.outputs);
-        let fresh = fresh.map(|(block, output)| Ok(block.map(|block| home(block, output.bytes))));
-        let homes: Vec<Option<Home>> = staged.chain(fresh).collect::<Result<_>>()?;
+        let fresh = fresh.map(|(block, output)| Ok(block.map(|block| buffer(block, output.bytes))));
+        let buffers: Vec<Option<StaticBuffer>> = staged.chain(fresh).collect::<Result<_>>()?;
 
-        let at_home = |place: usize| homes[place].as_ref().map_or(0, |home| home.block.address);
-        let input = |input: usize| pattern[input].unwrap_or_else(|| at_home(input));
-        let bindings = compiled.bindings(&arena, input, |output| at_home(pattern.len() + output));
+        let address_of = |place: usize| buffers[place].as_ref().map_or(0, |buffer| buffer.block.address);
+        let input = |input: usize| pattern[input].unwrap_or_else(|| address_of(input));
+        let bindings = compiled.bindings(&arena, input, |output| address_of(pattern.len() + output));
         machine.pool.make_room();
-        Ok(Capture { graph: compiled.executable.capture(&bindings)?, pattern, homes, arena })
+        Ok(Capture { graph: compiled.executable.capture(&bindings)?, pattern, buffers, arena })
     }
 
     fn home_bytes(&self) -> usize {
-        self.homes.iter().flatten().map(|home| home.bytes).sum()
+        self.buffers.iter().flatten().map(|buffer| buffer.bytes).sum()
     }
 
     /// Drops the captures that keep a smaller arena alive, and the least recently used ones past the limits.
@@ -159,37 +160,40 @@ impl Capture {
         trace: &Trace,
         donors: impl Iterator<Item = Option<usize>>,
     ) -> Result<Replayed> {
-        for (place, home) in self.homes.iter_mut().enumerate().filter_map(|(place, home)| Some((place, home.as_mut()?)))
+        for (place, buffer) in
+            self.buffers.iter_mut().enumerate().filter_map(|(place, buffer)| Some((place, buffer.as_mut()?)))
         {
             let is_own_input =
                 |tenant: &Arc<Storage>| place < trace.input_count() && Arc::ptr_eq(&trace.input(place).storage, tenant);
-            if let Some(tenant) =
-                home.tenant.upgrade().filter(|tenant| tenant.address() == home.block.address && !is_own_input(tenant))
+            if let Some(tenant) = buffer
+                .tenant
+                .upgrade()
+                .filter(|tenant| tenant.address() == buffer.block.address && !is_own_input(tenant))
             {
-                let elsewhere = machine.pool.allocate(home.bytes)?;
-                machine.backend.copy(home.block.address, elsewhere.address, home.bytes)?;
+                let elsewhere = machine.pool.allocate(buffer.bytes)?;
+                machine.backend.copy(buffer.block.address, elsewhere.address, buffer.bytes)?;
                 tenant.move_to(elsewhere);
             }
         }
-        for (input, home) in self.homes[..trace.input_count()].iter().enumerate() {
-            let Some(home) = home else { continue };
+        for (input, buffer) in self.buffers[..trace.input_count()].iter().enumerate() {
+            let Some(buffer) = buffer else { continue };
             let address = trace.input(input).storage.address();
-            if address != home.block.address {
-                machine.backend.copy(address, home.block.address, home.bytes)?;
+            if address != buffer.block.address {
+                machine.backend.copy(address, buffer.block.address, buffer.bytes)?;
             }
         }
         let post = self.graph.launch()?;
 
         let outputs = donors.enumerate().map(|(output, donor)| {
-            let home = &mut self.homes[donor.unwrap_or(trace.input_count() + output)];
-            match (home, donor) {
-                (Some(home), _) => {
-                    let storage = Storage::new(home.block.clone());
-                    home.tenant = Arc::downgrade(&storage);
+            let buffer = &mut self.buffers[donor.unwrap_or(trace.input_count() + output)];
+            match (buffer, donor) {
+                (Some(buffer), _) => {
+                    let storage = Storage::new(buffer.block.clone());
+                    buffer.tenant = Arc::downgrade(&storage);
                     storage
                 }
                 (None, Some(donor)) => trace.input(donor).storage.clone(),
-                (None, None) => unreachable!("an output without a donor has a home"),
+                (None, None) => unreachable!("an output without a donor has a static buffer"),
             }
         });
         Ok((outputs.collect(), post))
