@@ -33,10 +33,10 @@ pub(crate) enum Source {
         index: usize,
         strides: Strides,
     },
-    /// The slot holds a `Scalar`'s bits, the start of a `Slice` that varies, or where a bad index is reported.
+    /// The scalar argument holds a `Scalar`'s bits, the start of a `Slice` that varies, or where a bad index is reported.
     Op {
         op: Op,
-        slot: Option<usize>,
+        scalar: Option<usize>,
     },
 }
 

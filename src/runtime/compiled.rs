@@ -20,7 +20,7 @@ pub(super) struct Draft {
     pub program: Program,
     order: Vec<usize>,
     starts: Vec<Option<u64>>,
-    slots: usize,
+    scalars: usize,
     edges: Box<[(u32, u32)]>,
     indexes: bool,
 }
@@ -39,9 +39,9 @@ pub(super) struct Compiled {
     order: Vec<usize>,
     /// The start of each slice, until it is seen to vary.
     starts: Vec<Option<u64>>,
-    slots: usize,
-    /// Where the slots and the back end's scratch are in the arena, which starts with the temporaries.
-    slots_at: usize,
+    scalars: usize,
+    /// Where the scalar arguments and the back end's scratch are in the arena, which starts with the temporaries.
+    scalars_at: usize,
     scratch_at: usize,
 }
 
@@ -55,30 +55,30 @@ pub(super) struct Bound {
 impl Draft {
     /// `earlier` is a plan for the same key that no longer fits.
     pub fn new(trace: &Trace, earlier: Option<&Compiled>) -> Draft {
-        let now = trace.starts.iter().map(|&slot| Some(trace.slots[slot]));
+        let now = trace.starts.iter().map(|&scalar| Some(trace.scalars[scalar]));
         let starts: Vec<Option<u64>> = match earlier {
             Some(earlier) => now.zip(&earlier.starts).map(|(now, &earlier)| now.filter(|_| now == earlier)).collect(),
             None => now.collect(),
         };
         let (program, order) =
-            trace.program(|slot| trace.starts.binary_search(&slot).is_ok_and(|at| starts[at].is_none()));
+            trace.program(|scalar| trace.starts.binary_search(&scalar).is_ok_and(|at| starts[at].is_none()));
         let (edges, indexes) = (trace.edges_in(&order), !trace.indexing.is_empty());
-        Draft { program, order, starts, slots: trace.slots.len(), edges, indexes }
+        Draft { program, order, starts, scalars: trace.scalars.len(), edges, indexes }
     }
 }
 
 impl Compiled {
     pub fn new(machine: &Machine, draft: Draft, Built { plan, executable, variant }: Built) -> Compiled {
-        let Draft { program, order, starts, slots, edges, indexes } = draft;
-        let slots = if plan.allocations.iter().any(|allocation| matches!(allocation, Allocation::Scalar(_))) {
-            slots
+        let Draft { program, order, starts, scalars, edges, indexes } = draft;
+        let scalars = if plan.allocations.iter().any(|allocation| matches!(allocation, Allocation::Scalar(_))) {
+            scalars
         } else {
             0
         };
-        let slot_bytes = (8 * slots).next_multiple_of(ALIGNMENT);
+        let scalar_bytes = (8 * scalars).next_multiple_of(ALIGNMENT);
         let binding_bytes = machine.backend.target().binding_bytes;
-        let slots_at = start_in_one_buffer(plan.arena_bytes, slot_bytes, binding_bytes);
-        let scratch_at = start_in_one_buffer(slots_at + slot_bytes, executable.scratch_bytes(), binding_bytes);
+        let scalars_at = start_in_one_buffer(plan.arena_bytes, scalar_bytes, binding_bytes);
+        let scratch_at = start_in_one_buffer(scalars_at + scalar_bytes, executable.scratch_bytes(), binding_bytes);
         let outputs = plan.outputs.iter().map(|output| order[output.node]).collect();
         let savepoint = (indexes && machine.backend.is_synchronous()).then(|| {
             let inputs: Vec<_> =
@@ -96,8 +96,8 @@ impl Compiled {
             is_reused,
             order,
             starts,
-            slots,
-            slots_at,
+            scalars,
+            scalars_at,
             scratch_at,
         }
     }
@@ -126,7 +126,10 @@ impl Compiled {
     }
 
     pub fn fits(&self, trace: &Trace) -> bool {
-        self.starts.iter().zip(&trace.starts).all(|(start, &slot)| start.is_none_or(|start| start == trace.slots[slot]))
+        self.starts
+            .iter()
+            .zip(&trace.starts)
+            .all(|(start, &scalar)| start.is_none_or(|start| start == trace.scalars[scalar]))
     }
 
     pub fn value<'a>(&self, trace: &'a Trace, node: usize) -> &'a Value {
@@ -151,15 +154,15 @@ impl Compiled {
         outputs.iter().map(|output| output.donor.is_none().then(|| block(output)).transpose()).collect()
     }
 
-    /// A block for a run's temporaries, then its slots, then the back end's scratch: the `shared` one, if that will do.
+    /// A block for a run's temporaries, then its scalar arguments, then the back end's scratch: the `shared` one, if that will do.
     pub fn arena(&self, machine: &'static Machine, shared: Option<Arc<Block>>) -> Result<Arc<Block>> {
         let bytes = self.scratch_at + self.executable.scratch_bytes();
         shared.filter(|arena| arena.bytes >= bytes).map_or_else(|| machine.pool.allocate(bytes), Ok)
     }
 
-    pub fn upload_slots(&self, machine: &Machine, trace: &Trace, arena: &Block) -> Result<()> {
-        let slots = bytemuck::cast_slice(&trace.slots[..self.slots]);
-        machine.backend.upload(slots, arena.address + self.slots_at as Address)
+    pub fn upload_scalars(&self, machine: &Machine, trace: &Trace, arena: &Block) -> Result<()> {
+        let scalars = bytemuck::cast_slice(&trace.scalars[..self.scalars]);
+        machine.backend.upload(scalars, arena.address + self.scalars_at as Address)
     }
 
     pub fn bindings(
@@ -172,7 +175,7 @@ impl Compiled {
             Allocation::Input(index) => input(index),
             Allocation::Output(index) => output(index),
             Allocation::Borrowed { output: index, offset } => output(index) + offset as Address,
-            Allocation::Scalar(index) => arena.address + (self.slots_at + 8 * index) as Address,
+            Allocation::Scalar(index) => arena.address + (self.scalars_at + 8 * index) as Address,
             Allocation::Arena(offset) => arena.address + offset as Address,
         });
         Bindings { buffers: buffers.collect(), scratch: arena.address + self.scratch_at as Address }
@@ -186,7 +189,7 @@ impl Compiled {
         let outputs: Vec<Arc<Storage>> = fresh.zip(donated).filter_map(|(fresh, donated)| fresh.or(donated)).collect();
         let bindings =
             self.bindings(&arena, |input| trace.input(input).storage.address(), |output| outputs[output].address());
-        self.upload_slots(machine, trace, &arena)?;
+        self.upload_scalars(machine, trace, &arena)?;
         Ok(Bound { outputs, bindings, _arena: arena })
     }
 

@@ -90,7 +90,7 @@ impl Faults {
         let entries = ledger.free[first..].iter().copied().cycle();
         let checks = Checks(trace.indexing.iter().copied().zip(entries).collect());
         ledger.free.truncate(first);
-        checks.0.iter().for_each(|&(op, entry)| trace.slots[op.slot] = u64::from(entry) << 32 | 1);
+        checks.0.iter().for_each(|&(op, entry)| trace.scalars[op.scalar] = u64::from(entry) << 32 | 1);
         Some((checks, used))
     }
 

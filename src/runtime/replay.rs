@@ -84,7 +84,7 @@ pub(super) fn try_replay<'a>(
     };
     replays.captures.push_front(capture);
     replays.captures.truncate(CAPTURES_PER_PLAN);
-    compiled.upload_slots(machine, trace, &replays.captures[0].arena)?;
+    compiled.upload_scalars(machine, trace, &replays.captures[0].arena)?;
     replays.captures[0].launch(machine, trace, compiled.plan.outputs.iter().map(|output| output.donor)).map(Some)
 }
 

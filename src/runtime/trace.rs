@@ -48,8 +48,8 @@ pub(super) struct Trace {
     /// The places of the computed values.
     inputs: Vec<u32>,
     /// The run-time numbers.
-    pub slots: Vec<u64>,
-    /// The slots that hold the starts of slices.
+    pub scalars: Vec<u64>,
+    /// The scalar arguments that hold the starts of slices.
     pub starts: Vec<usize>,
     pub indexing: SmallVec<[Indexing; 2]>,
     /// The places of the inputs whose runs are still open, and may yet turn out to have met a bad index.
@@ -65,7 +65,7 @@ pub(super) struct Trace {
 pub(super) struct Indexing {
     pub place: usize,
     /// Where its ticket goes.
-    pub slot: usize,
+    pub scalar: usize,
     pub origin: Origin,
     /// Of the indexed dimension.
     pub size: usize,
@@ -128,7 +128,7 @@ impl Trace {
             uses: Vec::with_capacity(room),
             edges: Vec::with_capacity(2 * room),
             inputs: Vec::with_capacity(room / 2),
-            slots: Vec::with_capacity(room / 4),
+            scalars: Vec::with_capacity(room / 4),
             starts: Vec::new(),
             indexing: SmallVec::new(),
             unsure: Vec::new(),
@@ -215,25 +215,25 @@ impl Trace {
             self.uses[place] += 1;
             self.edges.push(place as u32);
         }
-        Found::Op(op, self.slot(op, value, inputs))
+        Found::Op(op, self.scalar(op, value, inputs))
     }
 
-    fn slot(&mut self, op: Op, value: &Value, inputs: &[Value]) -> Option<usize> {
+    fn scalar(&mut self, op: Op, value: &Value, inputs: &[Value]) -> Option<usize> {
         let number = match op {
             Op::Scalar(bits) => bits,
             Op::Slice { start, .. } => {
-                self.starts.push(self.slots.len());
+                self.starts.push(self.scalars.len());
                 start as u64
             }
             Op::Gather { dim } | Op::Scatter { dim, .. } => {
-                let (place, slot, size) = (self.nodes.len(), self.slots.len(), inputs[0].shape[dim as usize]);
-                self.indexing.push(Indexing { place, slot, origin: value.origin, size });
+                let (place, scalar, size) = (self.nodes.len(), self.scalars.len(), inputs[0].shape[dim as usize]);
+                self.indexing.push(Indexing { place, scalar, origin: value.origin, size });
                 0
             }
             _ => return None,
         };
-        self.slots.push(number);
-        Some(self.slots.len() - 1)
+        self.scalars.push(number);
+        Some(self.scalars.len() - 1)
     }
 
     /// After the plan has run: the next one that meets a held value still pending will know it.
@@ -363,7 +363,7 @@ impl Trace {
         order.iter().flat_map(into).collect()
     }
 
-    /// The planner's input, and the place in the trace of each of its nodes. `varies` is by slot.
+    /// The planner's input, and the place in the trace of each of its nodes. `varies` is by scalar argument.
     pub fn program(&self, varies: impl Fn(usize) -> bool) -> (Program, Vec<usize>) {
         let order = self.order();
         let numbers = crate::layout::inverse(&order);
@@ -371,8 +371,10 @@ impl Trace {
             let Traced { ref value, found, held, root, .. } = self.nodes[place];
             let source = match found {
                 Found::Input(index) => Source::Input { index, strides: self.input(index).strides.clone() },
-                Found::Op(op @ Op::Slice { .. }, slot) => Source::Op { op, slot: slot.filter(|&slot| varies(slot)) },
-                Found::Op(op, slot) => Source::Op { op, slot },
+                Found::Op(op @ Op::Slice { .. }, scalar) => {
+                    Source::Op { op, scalar: scalar.filter(|&scalar| varies(scalar)) }
+                }
+                Found::Op(op, scalar) => Source::Op { op, scalar },
                 Found::Failed => unreachable!("a trace is checked before it is planned"),
             };
             let inputs = self.operands(place).iter().map(|&operand| numbers[operand as usize]).collect();
@@ -392,7 +394,7 @@ impl Trace {
     }
 }
 
-/// With zero for what a slot holds.
+/// With zero for what a scalar argument holds.
 #[inline]
 fn without_numbers(op: Op) -> Op {
     match op {

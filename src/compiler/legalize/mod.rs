@@ -62,11 +62,11 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
         let mut inputs: NodeIds = recorded.inputs.iter().map(|&input| legal[input]).collect();
         legal[id] = match recorded.source {
             Source::Input { index, ref strides } => graph.push(Op::Input(index), &[], shape, dtype, strides.clone()),
-            Source::Op { op: graph::Op::Scalar(_), slot: Some(slot) } => {
-                graph.generate(Op::Scalar(slot), &[], shape, dtype)
+            Source::Op { op: graph::Op::Scalar(_), scalar: Some(scalar) } => {
+                graph.generate(Op::Scalar(scalar), &[], shape, dtype)
             }
-            Source::Op { op, slot } => {
-                inputs.extend(slot.map(|slot| graph.generate(Op::Scalar(slot), &[], &[], DType::I64)));
+            Source::Op { op, scalar } => {
+                inputs.extend(scalar.map(|scalar| graph.generate(Op::Scalar(scalar), &[], &[], DType::I64)));
                 legalizer.op(op, &inputs, shape, dtype)
             }
         };
