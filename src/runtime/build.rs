@@ -31,7 +31,7 @@ pub(super) fn choose(
 ) -> (Target, Choices, Option<Variant>) {
     let (mode, mut target, mut choices) = (Mode::current(), machine.backend.target(), Choices::default());
     // Only compiled kernels are worth sharing among sizes.
-    let variant = (target.gpu.is_some() && mode != Mode::Fitted).then(|| Variant::of(program));
+    let variant = (target.gpu.is_some() && mode != Mode::Static).then(|| Variant::of(program));
     choices.baseline = variant.and_then(|variant| specializer.lock().baseline(variant));
     mode.apply(&mut target, &mut choices);
     (target, choices, variant)

@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 pub(crate) enum Mode {
     Fused,
     Eager,
-    /// Fused, with kernels fitted to every size: for the suite, whose loops over sizes would test only general ones.
-    Fitted,
+    /// Fused, with static kernels for every size: for the suite, whose loops over sizes would test only dynamic ones.
+    Static,
     /// Fused, with whatever this changes.
     #[cfg(test)]
     Altered(fn(&mut Target, &mut Choices)),
@@ -19,8 +19,8 @@ pub(crate) enum Mode {
 
 static FROM_ENVIRONMENT: LazyLock<Mode> = LazyLock::new(|| match std::env::var_os("OXYFUSE_EAGER") {
     Some(setting) if !setting.is_empty() && setting != "0" => Mode::Eager,
-    _ if cfg!(feature = "test-switches") && std::env::var_os("SUITE_FITTED").is_some_and(|on| on == "1") => {
-        Mode::Fitted
+    _ if cfg!(feature = "test-switches") && std::env::var_os("SUITE_STATIC").is_some_and(|on| on == "1") => {
+        Mode::Static
     }
     _ => Mode::Fused,
 });
@@ -63,7 +63,7 @@ impl Mode {
         match self {
             Mode::Fused => 0,
             Mode::Eager => 1,
-            Mode::Fitted => 2,
+            Mode::Static => 2,
             #[cfg(test)]
             Mode::Pieces => 3,
             #[cfg(test)]
@@ -73,7 +73,7 @@ impl Mode {
 
     pub fn apply(self, #[cfg_attr(not(test), expect(unused_variables))] target: &mut Target, choices: &mut Choices) {
         match self {
-            Mode::Fused | Mode::Fitted => {}
+            Mode::Fused | Mode::Static => {}
             Mode::Eager => choices.eager = true,
             #[cfg(test)]
             Mode::Altered(alter) => alter(target, choices),

@@ -16,6 +16,6 @@ fn looking_for_a_device_says_nothing_about_a_missing_display() {
 
 #[test]
 fn a_switch_is_not_set_for_a_build_that_ignores_it() {
-    let is_set = ["SUITE_FITTED", "SUITE_WGPU_BASELINE"].iter().any(|name| std::env::var_os(name).is_some());
+    let is_set = ["SUITE_STATIC", "SUITE_WGPU_BASELINE"].iter().any(|name| std::env::var_os(name).is_some());
     assert!(cfg!(feature = "test-switches") || !is_set, "pass `--features test-switches`");
 }

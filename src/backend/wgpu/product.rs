@@ -79,8 +79,8 @@ struct Product {
     operands: [u32; 16],
 }
 
-/// Sizes that are `ragged` choose among fewer pipelines; likewise in `convolution`.
-pub(super) fn matmul(call: &Call, hardware: Hardware, ragged: bool) -> Vec<Dispatch> {
+/// Dynamic sizes choose among fewer pipelines; likewise in `convolution`.
+pub(super) fn matmul(call: &Call, hardware: Hardware, is_dynamic: bool) -> Vec<Dispatch> {
     let (a, b, rank) = (&call.inputs[0], &call.inputs[1], call.inputs[0].shape.len());
     let batches = if rank > 2 { a.shape[0] } else { 1 };
     let sizes = Sizes { batches, m: a.shape[rank - 2], n: b.shape[rank - 1], k: a.shape[rank - 1] };
@@ -97,7 +97,7 @@ pub(super) fn matmul(call: &Call, hardware: Hardware, ragged: bool) -> Vec<Dispa
     });
     let result_strides = [sizes.m * sizes.n, sizes.n];
     Product { sizes, inputs: [0, 1], grains, result_strides, addresses: MATRICES.to_owned(), operands }
-        .dispatches(call, hardware, ragged)
+        .dispatches(call, hardware, is_dynamic)
 }
 
 pub(super) fn convolution(
@@ -105,7 +105,7 @@ pub(super) fn convolution(
     options: Convolution,
     part: ConvolutionPart,
     hardware: Hardware,
-    ragged: bool,
+    is_dynamic: bool,
 ) -> Vec<Dispatch> {
     let [input, weight, output] = part.in_roles([&call.inputs[0].shape, &call.inputs[1].shape], &call.outputs[0].shape);
     let groups = options.groups as usize;
@@ -139,7 +139,7 @@ pub(super) fn convolution(
         groups: options.groups,
         unused: 0,
     });
-    let geometry = if ragged || groups * m * n * k < SPECIALISED_WORK {
+    let geometry = if is_dynamic || groups * m * n * k < SPECIALISED_WORK {
         "parameters.operands".to_owned()
     } else {
         let pairs: String = operands[..12].chunks(2).map(|pair| format!("vec2u({}, {}), ", pair[0], pair[1])).collect();
@@ -148,14 +148,14 @@ pub(super) fn convolution(
     let addresses = format!("const PART = {name};\nfn geometry() -> Operands {{ return {geometry}; }}\n{CONVOLUTION}");
     let sizes = Sizes { batches: groups, m, n, k };
     let inputs = if part == ConvolutionPart::WeightGrad { [1, 0] } else { [0, 1] };
-    Product { sizes, inputs, grains, result_strides, addresses, operands }.dispatches(call, hardware, ragged)
+    Product { sizes, inputs, grains, result_strides, addresses, operands }.dispatches(call, hardware, is_dynamic)
 }
 
 impl Product {
-    fn dispatches(self, call: &Call, hardware: Hardware, ragged: bool) -> Vec<Dispatch> {
+    fn dispatches(self, call: &Call, hardware: Hardware, is_dynamic: bool) -> Vec<Dispatch> {
         let ([a, b], bias, result) = (self.inputs.map(|at| &call.inputs[at]), call.inputs.get(2), &call.outputs[0]);
         let (sizes, element_bytes) = (self.sizes, result.dtype.size());
-        let Tiling { tile, parts, part_length, groups } = Tiling::new(sizes, element_bytes, hardware, ragged);
+        let Tiling { tile, parts, part_length, groups } = Tiling::new(sizes, element_bytes, hardware, is_dynamic);
         let parameters = Parameters {
             m: sizes.m as u32,
             n: sizes.n as u32,
@@ -176,7 +176,7 @@ impl Product {
         let result_grain = Grain { along_k: false, vectors: sizes.n.is_multiple_of(4) };
         // A binding holds whole vectors of `f32`, but perhaps not of `f64`.
         let all_aligned = self.grains.iter().chain([&result_grain]).all(|grain| grain.vectors);
-        let has_vectors = tile.is_some() && element_bytes == 4 && (all_aligned || !ragged);
+        let has_vectors = tile.is_some() && element_bytes == 4 && (all_aligned || !is_dynamic);
         let mut settings = String::new();
         for (name, grain) in ["A", "B", "C"].into_iter().zip(self.grains.into_iter().chain([result_grain])) {
             let (along_k, vectors) = (grain.along_k, grain.vectors && has_vectors);

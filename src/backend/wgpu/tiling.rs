@@ -84,17 +84,17 @@ impl Tile {
 }
 
 impl Tiling {
-    pub fn new(sizes: Sizes, element_bytes: usize, hardware: Hardware, ragged: bool) -> Tiling {
+    pub fn new(sizes: Sizes, element_bytes: usize, hardware: Hardware, is_dynamic: bool) -> Tiling {
         let (Sizes { batches, m, n, k }, outputs) = (sizes, sizes.outputs());
         let most_parts = (PART_BYTES / (outputs * element_bytes)).max(1);
-        if !ragged && (m * n <= 64 || (m.min(n) <= 4 && k <= 64)) {
+        if !is_dynamic && (m * n <= 64 || (m.min(n) <= 4 && k <= 64)) {
             let wanted = (hardware.multiprocessors * RESIDENT_THREADS).div_ceil(outputs).min(most_parts);
             let part_length = k.div_ceil(wanted).max(DIRECT_TERMS);
             let parts = k.div_ceil(part_length);
             return Tiling { tile: None, parts, part_length, groups: (parts * outputs).div_ceil(THREADS) };
         }
         let tiles = match element_bytes {
-            4 if ragged => &[MIDDLING],
+            4 if is_dynamic => &[MIDDLING],
             4 => &TILES[..],
             _ => &[SMALLEST],
         };

@@ -28,7 +28,7 @@ fn trainer(device: Device) -> impl FnMut(usize) -> f64 {
 
 fn train_on(mut lengths: Vec<usize>, rounds: usize) {
     let cache = tempfile::tempdir().unwrap();
-    alone(&[("OXYFUSE_CACHE", cache.path().to_str().unwrap()), ("SUITE_FITTED", "0")], || {
+    alone(&[("OXYFUSE_CACHE", cache.path().to_str().unwrap()), ("SUITE_STATIC", "0")], || {
         let device = Device::best();
         let (mut step, mut reference) = (trainer(device), trainer(Device::Cpu));
         let mut check = |length| {
