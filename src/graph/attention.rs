@@ -21,7 +21,7 @@ impl Attention {
         Value::record(Op::Attention(self, part), inputs.iter().copied().cloned().collect(), shape, dtype)
     }
 
-    /// Each part spells out all that it needs; the planner merges what they share.
+    /// Each part spells out all that it needs; the compiler merges what they share.
     pub fn decompose(self, part: AttentionPart, inputs: &[Value]) -> Value {
         let [q, k, v] = [&inputs[0], &inputs[1], &inputs[2]];
         let (dtype, wide, scale) = (q.dtype, q.dtype.computed_in(), f64::from_bits(self.scale));

@@ -14,7 +14,7 @@ pub(crate) enum Op {
     Iota,
     /// `(key)`: Philox's 32 bits for each row-major position.
     Random,
-    /// Stands for a planner's term while a composite is expanded.
+    /// Stands for a node of tensor IR while a composite is expanded.
     Placeholder(usize),
     /// Operands broadcast to the node's shape.
     Map(MapOp),

@@ -33,7 +33,7 @@ pub(crate) enum Source {
         index: usize,
         strides: Strides,
     },
-    /// The scalar argument holds a `Scalar`'s bits, the start of a `Slice` that varies, or where a bad index is reported.
+    /// Its scalar argument is a `Scalar`'s bits, a `Slice`'s start if that varies, or where a bad index is reported.
     Op {
         op: Op,
         scalar: Option<usize>,

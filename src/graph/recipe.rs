@@ -1,4 +1,4 @@
-//! Doing recorded work a second time, in a way that the planner neither merges with the first nor moves early.
+//! Doing recorded work a second time, in a way that the compiler neither merges with the first nor moves early.
 
 use super::{Inputs, Op, Value};
 use crate::{device::Device, dtype::DType, ir::op::MapOp, layout::Sizes, origin::Origin};

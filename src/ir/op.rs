@@ -153,7 +153,7 @@ pub(crate) struct Attention {
     pub scale: u64,
 }
 
-/// The planner merges the parts of one direction into one library call.
+/// The compiler merges the parts of one direction into one library call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum AttentionPart {
     /// `(q, k, v)`: the log-sum-exp of each row of scores.

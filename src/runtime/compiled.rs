@@ -154,7 +154,7 @@ impl Compiled {
         outputs.iter().map(|output| output.donor.is_none().then(|| block(output)).transpose()).collect()
     }
 
-    /// A block for a run's temporaries, then its scalar arguments, then the back end's scratch: the `shared` one, if that will do.
+    /// A block for a run's temporaries, its scalar arguments and the back end's scratch: the `shared` one if it fits.
     pub fn arena(&self, machine: &'static Machine, shared: Option<Arc<Block>>) -> Result<Arc<Block>> {
         let bytes = self.scratch_at + self.executable.scratch_bytes();
         shared.filter(|arena| arena.bytes >= bytes).map_or_else(|| machine.pool.allocate(bytes), Ok)

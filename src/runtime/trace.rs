@@ -363,7 +363,7 @@ impl Trace {
         order.iter().flat_map(into).collect()
     }
 
-    /// The planner's input, and the place in the trace of each of its nodes. `varies` is by scalar argument.
+    /// The compiler's input, and the place in the trace of each of its nodes. `varies` is by scalar argument.
     pub fn program(&self, varies: impl Fn(usize) -> bool) -> (Program, Vec<usize>) {
         let order = self.order();
         let numbers = crate::layout::inverse(&order);

@@ -30,7 +30,7 @@ impl Tensor {
         self.sum_over(axes) * lit((axes.extent(self.shape()) as f64).recip())
     }
 
-    /// The mean, the distances from it, and their mean square. However often these are recorded, the planner finds that
+    /// The mean, the distances from it, and their mean square. However often these are recorded, the compiler finds that
     /// it has them already.
     #[track_caller]
     fn moments(&self, axes: Axes, passes: Passes) -> [Tensor; 3] {

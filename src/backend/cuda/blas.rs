@@ -68,7 +68,8 @@ struct Matrix {
 
 impl Matrix {
     fn new(Operand { slice, shape, strides, dtype }: &Operand) -> Matrix {
-        let (line_stride, row_major) = Operand::leading_dimension(shape, strides).expect("the planner passes matrices");
+        let (line_stride, row_major) =
+            Operand::leading_dimension(shape, strides).expect("the compiler passes matrices");
         let (rows, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
         let (lines, line_length) = if row_major { (rows, columns) } else { (columns, rows) };
         let batch_stride = if shape.len() == 3 && shape[0] > 1 { strides[0] } else { 0 };
@@ -259,7 +260,7 @@ impl Gemm {
         }
         let one = if self.problem.matrices[0].dtype == DType::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };
         let zero = 0u64;
-        // SAFETY: the planner made the operands as the layouts describe them, and the workspace as large as was asked.
+        // SAFETY: the compiler made the operands as the layouts describe them, and the workspace as large as was asked.
         unsafe {
             (api().cublasLtMatmul)(
                 self.handle.0,

@@ -83,7 +83,7 @@ impl Plans {
     }
 }
 
-/// The planner lets a dimension of size one have any stride, but cuDNN tells the format by them all.
+/// The compiler lets a dimension of size one have any stride, but cuDNN tells the format by them all.
 fn channels_last(shape: &[usize]) -> Layout {
     let sizes @ [_, channels, height, width] = [0, 1, 2, 3].map(|dim| shape[dim] as i64);
     Layout(sizes, [height * width * channels, 1, width * channels, channels])

@@ -257,7 +257,7 @@ impl Plan {
             .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, &[workspace])
             .finish()?;
         let handle = self.cudnn.handle()?;
-        // SAFETY: the handles are live, and the planner made the operands as the graph describes them.
+        // SAFETY: the handles are live, and the compiler made the operands as the graph describes them.
         unsafe {
             check((api().cudnnSetStream)(handle.0, stream.raw().cast()))?;
             check((api().cudnnBackendExecute)(handle.0, self.descriptor.raw.0, pack.raw.0))

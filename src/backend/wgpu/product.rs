@@ -88,7 +88,7 @@ pub(super) fn matmul(call: &Call, hardware: Hardware, is_dynamic: bool) -> Vec<D
     let grains = [0, 1].map(|at| {
         let operand = &call.inputs[at];
         let (lead, is_row_major) =
-            Operand::leading_dimension(&operand.shape, &operand.strides).expect("the planner passes matrices");
+            Operand::leading_dimension(&operand.shape, &operand.strides).expect("the compiler passes matrices");
         let (batch, lead) = (if batches > 1 { operand.strides[0] as u32 } else { 0 }, lead as u32);
         operands[4 * at..][..3].copy_from_slice(&[batch, lead, lead]);
         let length = operand.shape[rank - if is_row_major { 1 } else { 2 }] as u32;

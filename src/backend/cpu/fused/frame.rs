@@ -82,8 +82,8 @@ impl<'a> Frame<'a> {
         let arrays = &mut all[..];
         for &array in section {
             let instruction = &self.program.instructions[array];
-            // SAFETY: each buffer holds its array's lanes, and an instruction's is apart from its operands'. The planner
-            // keeps every address within its storage, and tasks write disjoint elements.
+            // SAFETY: each buffer holds its array's lanes, and an instruction's is apart from its operands'. The
+            // compiler keeps every address within its storage, and tasks write disjoint elements.
             arrays[array] = unsafe { self.perform(instruction, arrays, levels) };
         }
         self.arrays = all;
