@@ -121,10 +121,9 @@ impl File {
         while let Some(token) = tokens.get(at) {
             let mut past = at + 1;
             match (token, word(at).as_str()) {
+                (TokenTree::Group(_), _) if at >= 2 && word(at - 2) == "mod" && word(at - 1) == "tests" => {}
                 (TokenTree::Group(group), _) if at >= 2 && word(at - 2) == "mod" => {
-                    if word(at - 1) != "tests" {
-                        self.scan(group.stream(), depth + 1, true);
-                    }
+                    self.scan(group.stream(), depth + 1, true)
                 }
                 (TokenTree::Group(group), _) => self.scan(group.stream(), depth, false),
                 (_, "use") if word(past) != "<" => {
