@@ -160,3 +160,22 @@ fn a_loop_that_never_reads_stays_bounded_after_a_failure() {
         assert!(matches!(totals[1].try_to_data::<f32>(), Err(Error::OutOfMemory { .. })));
     });
 }
+
+#[test]
+fn failed_weights_train_again_once_they_are_set() {
+    alone(FUSED, || {
+        let weight = Param::new(picked(4));
+        realize(&[&weight.tensor()]);
+        let step = || {
+            let mut optimizer = Sgd::new(vec![weight.clone()], 1.0).momentum(0.5);
+            optimizer.zero_grad();
+            weight.tensor().square().sum().backward();
+            optimizer.try_step()
+        };
+        assert!((0..3).any(|_| step().is_err()) && step().is_err());
+        assert_eq!(bad_index(&weight.tensor()), 4);
+        weight.set(picked(2));
+        step().unwrap();
+        assert_eq!(weight.tensor().to_vec(), [0.0, -1.0, -2.0]);
+    });
+}
