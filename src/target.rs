@@ -9,6 +9,8 @@ pub(crate) struct Target {
     pub gpu: Option<Gpu>,
     /// A launch takes as long as reading this many elements across the grain.
     pub launch_cost: usize,
+    /// The memory that any plan may spend on saving launches, beyond what an eager run needs.
+    pub spare_bytes: usize,
     /// Steps that do not wait for each other run side by side.
     pub overlaps_steps: bool,
     /// Any number of threads can work on one scatter. Otherwise each takes its own columns of every row.
@@ -107,6 +109,7 @@ impl Target {
         Target {
             gpu: Some(gpu),
             launch_cost: 1 << 17,
+            spare_bytes: 8 << 20,
             overlaps_steps: true,
             atomic_scatters: true,
             resident_row: if gpu.workgroup > 512 { 8192 } else { 16 * gpu.workgroup },

@@ -1,9 +1,9 @@
-//! Which nodes a plan stores, and which inputs are donated to it.
+//! Takes a program, and gives the nodes that its plan stores and the inputs that may be donated to it.
 //!
 //! A Rust local lives to the end of its scope, so many values look wanted that will never be read. One that is a view
 //! or a cheap map of something costly stays pending, and the costly ancestor is stored in its place.
 
-use crate::graph::{Op, Program, Source};
+use crate::graph::{Op, Program, Recorded, Source};
 
 /// How many nodes a value that stays pending may have to redo.
 const LAZY_NODES: usize = 24;
@@ -30,11 +30,10 @@ pub(super) fn select(program: &Program) -> Selection {
             continue;
         }
         let sources = selector.sources(id, &mut { LAZY_NODES });
-        let saves_work = sources.iter().any(|&source| program.nodes[source].op().is_some());
-        // A map of inputs alone may be a temporary of the statement that reads. If a second plan meets it, it is not.
-        let may_die = !node.passed_over && node.numel() > SMALL && sources.iter().all(|&at| selector.outlives[at]);
-        let lazy = op.is_view() || (!node.root && (op.is_fill() || may_die || (saves_work && node.numel() > 1)));
-        for source in if lazy { sources } else { vec![id] } {
+        let is_cheap_later =
+            || op.is_fill() || selector.may_die_unread(node, &sources) || selector.saves_work(node, &sources);
+        let stays_pending = op.is_view() || (!node.root && is_cheap_later());
+        for source in if stays_pending { sources } else { vec![id] } {
             selector.outlives[source] = true;
         }
     }
@@ -51,6 +50,17 @@ struct Selector<'a> {
 }
 
 impl Selector<'_> {
+    /// A large map of what is kept anyway may be a temporary of the statement that reads. If a second plan meets it, it
+    /// is not.
+    fn may_die_unread(&self, node: &Recorded, sources: &[usize]) -> bool {
+        !node.passed_over && node.numel() > SMALL && sources.iter().all(|&source| self.outlives[source])
+    }
+
+    /// Storing what the plan computes anyway is less work than storing a map of it. A single number is likely to be read.
+    fn saves_work(&self, node: &Recorded, sources: &[usize]) -> bool {
+        node.numel() > 1 && sources.iter().any(|&source| self.program.nodes[source].op().is_some())
+    }
+
     /// The nodes with the fewest bytes from which this one can be had cheaply; perhaps itself.
     fn sources(&self, id: usize, budget: &mut usize) -> Vec<usize> {
         let node = &self.program.nodes[id];

@@ -7,7 +7,7 @@ use crate::{
     origin::Origin,
 };
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 pub(crate) type NodeId = usize;
 pub(crate) type NodeIds = SmallVec<[NodeId; 3]>;
@@ -149,16 +149,5 @@ impl std::ops::Index<NodeId> for Graph {
 
     fn index(&self, id: NodeId) -> &Node {
         &self.nodes[id]
-    }
-}
-
-impl Graph {
-    /// The nodes that write a stored one.
-    pub fn producers(&self, id: NodeId) -> NodeIds {
-        match self[id].op {
-            Op::Input(_) | Op::Scalar(_) => NodeIds::new(),
-            Op::Result | Op::InPlaceConcat => self[id].inputs.clone(),
-            _ => smallvec![id],
-        }
     }
 }

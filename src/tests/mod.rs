@@ -3,7 +3,9 @@
 #[cfg(feature = "cuda")]
 mod kernels;
 mod layers;
+mod peaks;
 mod pieces;
+mod planning;
 mod plans;
 #[cfg(feature = "cuda")]
 mod printed;

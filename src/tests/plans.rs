@@ -86,8 +86,8 @@ fn small_steps_overlap_and_large_ones_take_turns() {
 #[test]
 fn the_loss_is_ready_before_the_backward_pass() {
     let plan = gpt_mini(2);
-    let early = plan.signal.expect("the loss is sent ahead");
-    let calls = plan.steps[..early.step].iter().filter(|step| matches!(step.work, Work::Call(_)));
+    let signal = plan.signal.expect("the loss is sent ahead");
+    let calls = plan.steps[..signal.step].iter().filter(|step| matches!(step.work, Work::Call(_)));
     assert_eq!(calls.count(), 2 * 5 + 1);
 }
 
@@ -145,7 +145,7 @@ fn matmul_reads_transposes_and_slices_where_they_are() {
 }
 
 #[test]
-fn the_gradients_of_a_packed_projection_are_joined_without_a_copy() {
+fn the_gradients_of_a_packed_projection_are_concatenated_without_a_copy() {
     let packed = input(&[4, 128, 3 * 256]).to_dtype(DType::BF16);
     realize(&[&packed]);
     let packed = packed.with_grad();
@@ -185,8 +185,8 @@ fn plans_keep_to_a_devices_bindings_and_buffers() {
     let plan = plan_for(&program_of(&[&total]), &limits);
 
     assert!(plan.arena_bytes > 2 * limits.binding_bytes);
-    for (site, bytes) in plan.allocations.iter().zip(&plan.buffer_sizes) {
-        if let Allocation::Arena(start) = site {
+    for (allocation, bytes) in plan.allocations.iter().zip(&plan.buffer_sizes) {
+        if let Allocation::Arena(start) = allocation {
             assert_eq!(start / limits.binding_bytes, (start + bytes - 1) / limits.binding_bytes);
         }
     }
@@ -203,9 +203,12 @@ fn temporaries_use_the_memory_of_gradients_that_are_yet_to_be_written() {
     model.forward(&input(&[2048, 2048])).square().sum().backward();
     let gradients: Vec<Tensor> = model.parameters().iter().filter_map(Param::grad).collect();
     let plan = gpu_plan(&gradients.iter().collect::<Vec<_>>());
-    let lodged =
-        plan.allocations.iter().zip(&plan.buffer_sizes).filter(|(site, _)| matches!(site, Allocation::Borrowed { .. }));
-    assert!(lodged.map(|(_, bytes)| bytes).sum::<usize>() >= 16 << 20);
+    let borrowed = plan
+        .allocations
+        .iter()
+        .zip(&plan.buffer_sizes)
+        .filter(|(allocation, _)| matches!(allocation, Allocation::Borrowed { .. }));
+    assert!(borrowed.map(|(_, bytes)| bytes).sum::<usize>() >= 16 << 20);
 }
 
 #[test]
@@ -213,9 +216,12 @@ fn an_activation_lies_across_several_smaller_gradients() {
     let model = (0..24).fold(Sequential::new(), |model, _| model.add(Linear::new(1024, 1024).bias(false)).add(Relu));
     let x = input(&[2560, 1024]);
     let plan = training_plan(&model, false, || model.forward(&x).square().sum());
-    let lodged =
-        plan.allocations.iter().zip(&plan.buffer_sizes).filter(|(site, _)| matches!(site, Allocation::Borrowed { .. }));
-    assert!(lodged.filter(|(_, bytes)| **bytes == 10 << 20).count() >= 6);
+    let borrowed = plan
+        .allocations
+        .iter()
+        .zip(&plan.buffer_sizes)
+        .filter(|(allocation, _)| matches!(allocation, Allocation::Borrowed { .. }));
+    assert!(borrowed.filter(|(_, bytes)| **bytes == 10 << 20).count() >= 6);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use crate::{
 pub(crate) const TARGET: Target = Target {
     gpu: None,
     launch_cost: 0,
+    spare_bytes: 1 << 20,
     overlaps_steps: false,
     atomic_scatters: false,
     resident_row: 16384,

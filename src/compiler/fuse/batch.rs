@@ -1,9 +1,13 @@
-//! Joins kernels that have the same body into one launch: casts of weights, finishers, norms, updates.
+//! Takes steps of one item each, and gives steps in which kernels with the same body share a launch: casts of weights,
+//! finishers, norms, updates.
 //!
-//! Joining moves work, which lengthens lifetimes. So it is done only at the two ends of a plan, where that is bounded:
-//! kernels that read inputs alone move up, and the kernels that follow the last library call move down.
+//! Batching moves work, which lengthens lives. So it is done only at the two ends of a plan, where that is bounded:
+//! kernels that read inputs alone move up to the head, and those that no library call follows move down to the tail.
 
-use super::bufferize::{Buffer, Role};
+use super::{
+    budget::{Budget, Life, peak},
+    bufferize::{Buffer, Role},
+};
 use crate::{
     ir::{
         kernel::{Domain, Kernel},
@@ -12,98 +16,164 @@ use crate::{
     target::Target,
 };
 use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 use std::cmp::Reverse;
 
 /// The 8-byte parameters that one launch can take, less a few for its own use.
 const LAUNCH_WORDS: usize = 496;
-/// Moving kernels down may keep alive as many bytes as the plan's inputs have, and this many more.
-const SLACK_BYTES: usize = 64 << 20;
+/// Where that does not raise the peak, the tail may keep alive as many bytes as the inputs have, and this many more.
+const TAIL_BYTES: usize = 64 << 20;
 
-/// The steps in their new order. Their `after` is left empty.
-pub(super) fn batch(steps: Vec<Step>, buffers: &[Buffer], target: &Target) -> Vec<Step> {
-    let heights = tail_heights(&steps, buffers, target);
-    let mut packs: Vec<Vec<usize>> = Vec::new();
-    let mut open: FxHashMap<(&Kernel, Option<usize>), usize> = FxHashMap::default();
-    for (id, step) in steps.iter().enumerate() {
-        let pack = match &step.work {
-            Work::Kernel(kernel, _) if packs_well(kernel) && (heights[id].is_some() || is_head(step, buffers)) => {
-                *open.entry((kernel, heights[id])).or_insert(packs.len())
-            }
-            _ => packs.len(),
-        };
-        packs.resize_with(packs.len().max(pack + 1), Vec::new);
-        packs[pack].push(id);
-    }
-    packs.sort_by_key(|pack| heights[pack[0]].map(Reverse));
+/// The places of some steps.
+type Batch = SmallVec<[usize; 2]>;
 
-    let mut steps: Vec<Option<Step>> = steps.into_iter().map(Some).collect();
-    packs.iter().flat_map(|pack| join(pack.iter().filter_map(|&id| steps[id].take()).collect())).collect()
+struct Batcher<'a> {
+    steps: &'a [Step],
+    buffers: &'a [Buffer],
+    /// By step: the buffers that it reads, and those that it writes.
+    reads: Vec<SmallVec<[usize; 6]>>,
+    writes: Vec<SmallVec<[usize; 2]>>,
+    /// By buffer: the first step that writes it.
+    first_writers: Vec<usize>,
+    last_call: usize,
 }
 
-fn packs_well(kernel: &Kernel) -> bool {
-    !matches!(kernel.domain, Domain::Rows { chunks: Some(_), .. })
-}
-
-/// The host may be waiting for it, as it does for a loss.
-fn gives_a_number(step: &Step, buffers: &[Buffer]) -> bool {
-    let mut written =
-        step.work.accesses().into_iter().filter(|access| access.1).map(|(slice, _)| &buffers[slice.buffer]);
-    written.any(|buffer| matches!(buffer.role, Role::Output(_)) && buffer.bytes == size_of::<f32>())
-}
-
-/// Reads only inputs, and writes no more than it reads.
-fn is_head(step: &Step, buffers: &[Buffer]) -> bool {
-    let bytes = |written: bool| -> usize {
-        let accesses = step.work.accesses().into_iter().filter(|access| access.1 == written);
-        accesses.map(|(slice, _)| buffers[slice.buffer].bytes).sum()
-    };
-    step.after.is_empty() && bytes(true) <= bytes(false)
-}
-
-/// For each step of the tail, the longest chain of steps that follows it. Steps of one height are independent.
-fn tail_heights(steps: &[Step], buffers: &[Buffer], target: &Target) -> Vec<Option<usize>> {
+pub(super) fn batch(steps: Vec<Step>, buffers: &[Buffer], target: &Target, budget: &Budget) -> Vec<Step> {
+    let batcher = Batcher::new(&steps, buffers);
     let inputs = buffers.iter().filter(|buffer| matches!(buffer.role, Role::Input { .. }));
-    let mut room = inputs.map(|buffer| buffer.bytes).sum::<usize>() + SLACK_BYTES;
-    let mut counted = vec![false; buffers.len()];
-    let mut heights = vec![Some(0); steps.len()];
-    let last_call = steps.iter().rposition(|step| matches!(step.work, Work::Call(_))).unwrap_or(0);
-    for (id, step) in steps.iter().enumerate().rev() {
-        let reads = step.work.accesses().into_iter().filter(|access| !access.1).map(|(slice, _)| slice.buffer);
-        let held: Vec<usize> = reads.filter(|&at| buffers[at].role == Role::Temporary && !counted[at]).collect();
-        // A CPU's threads do better with a scatter each than with a part of every row, and by now memory is past its peak.
-        let is_free = !target.atomic_scatters
-            && id > last_call
-            && matches!(&step.work, Work::Kernel(kernel, _) if kernel.scatters());
-        let bytes: usize = if is_free { 0 } else { held.iter().map(|&at| buffers[at].bytes).sum() };
-        let can_join = matches!(&step.work, Work::Kernel(kernel, _) if packs_well(kernel));
-        if heights[id].is_some() && can_join && bytes <= room && !(2 * id < last_call && gives_a_number(step, buffers))
-        {
-            room -= bytes;
-            held.into_iter().for_each(|at| counted[at] = true);
-        } else {
-            heights[id] = None;
-        }
-        for &earlier in &step.after {
-            heights[earlier] = heights[earlier].zip(heights[id]).map(|(own, later)| own.max(later + 1));
-        }
+    let input_bytes: usize = inputs.map(|buffer| buffer.bytes).sum();
+    // Enough to cast every weight to halves.
+    let head_bytes = (input_bytes / 2).saturating_add(budget.slack);
+    // A CPU's threads do better with a scatter each than with a part of every row.
+    let mut batches = batcher.batches(head_bytes, &batcher.tail(input_bytes + TAIL_BYTES, !target.atomic_scatters));
+    let bytes = if budget.is_ample() { 0 } else { batcher.peak(&batches) };
+    if bytes > budget.limit {
+        let frugal = batcher.batches(head_bytes, &batcher.tail(budget.slack, false));
+        batches = if batcher.peak(&frugal) < bytes { frugal } else { batches };
     }
-    heights
+    let mut steps: Vec<Option<Step>> = steps.into_iter().map(Some).collect();
+    batches.iter().flat_map(|batch| launches(batch.iter().filter_map(|&id| steps[id].take()).collect())).collect()
+}
+
+impl<'a> Batcher<'a> {
+    fn new(steps: &'a [Step], buffers: &'a [Buffer]) -> Batcher<'a> {
+        let (mut reads, mut writes) = (vec![SmallVec::new(); steps.len()], vec![SmallVec::new(); steps.len()]);
+        let mut first_writers = vec![usize::MAX; buffers.len()];
+        for (id, step) in steps.iter().enumerate().rev() {
+            for (slice, is_written) in step.work.accesses() {
+                if is_written {
+                    writes[id].push(slice.buffer);
+                    first_writers[slice.buffer] = id;
+                } else {
+                    reads[id].push(slice.buffer);
+                }
+            }
+        }
+        let last_call = steps.iter().rposition(|step| matches!(step.work, Work::Call(_))).unwrap_or(0);
+        Batcher { steps, buffers, reads, writes, first_writers, last_call }
+    }
+
+    /// In their new order. What moves up may write `room` bytes of temporaries.
+    fn batches(&self, mut room: usize, heights: &[Option<usize>]) -> Vec<Batch> {
+        let mut batches: Vec<Batch> = Vec::new();
+        let mut open: FxHashMap<(&Kernel, Option<usize>), usize> = FxHashMap::default();
+        for (id, &height) in heights.iter().enumerate() {
+            let Some(kernel) = self.batchable(id).filter(|_| height.is_some() || self.is_head(id)) else {
+                batches.push(smallvec![id]);
+                continue;
+            };
+            let at = *open.entry((kernel, height)).or_insert(batches.len());
+            let bytes = if height.is_some() { 0 } else { self.temporary_bytes(&self.writes[id]) };
+            match batches.get_mut(at).filter(|_| bytes <= room) {
+                Some(batch) => {
+                    batch.push(id);
+                    room -= bytes;
+                }
+                None => batches.push(smallvec![id]),
+            }
+        }
+        batches.sort_by_key(|batch| heights[batch[0]].map(Reverse));
+        batches
+    }
+
+    /// A split reduction's chunks are chosen for its own extent.
+    fn batchable(&self, id: usize) -> Option<&'a Kernel> {
+        let Work::Kernel(kernel, _) = &self.steps[id].work else { return None };
+        (!matches!(kernel.domain, Domain::Rows { chunks: Some(_), .. })).then_some(kernel)
+    }
+
+    /// Needs no other step, and writes no more than it reads.
+    fn is_head(&self, id: usize) -> bool {
+        let bytes = |buffers: &[usize]| buffers.iter().map(|&at| self.buffers[at].bytes).sum::<usize>();
+        let mut needed = self.reads[id].iter().chain(self.updated(id));
+        needed.all(|&at| self.first_writers[at] >= id) && bytes(&self.writes[id]) <= bytes(&self.reads[id])
+    }
+
+    /// The buffers whose earlier writers it must follow, as a scatter follows the copy of its base.
+    fn updated(&self, id: usize) -> impl Iterator<Item = &usize> {
+        self.writes[id].iter().filter(|&&at| !self.buffers[at].has_parts)
+    }
+
+    /// The host may be waiting for such a step, as it does for a loss, so it stays where it is.
+    fn gives_a_number_early(&self, id: usize) -> bool {
+        let is_number = |buffer: &Buffer| matches!(buffer.role, Role::Output(_)) && buffer.bytes == size_of::<f32>();
+        2 * id < self.last_call && self.writes[id].iter().any(|&at| is_number(&self.buffers[at]))
+    }
+
+    fn temporary_bytes<'b>(&self, buffers: impl IntoIterator<Item = &'b usize>) -> usize {
+        let buffers = buffers.into_iter().map(|&at| &self.buffers[at]);
+        buffers.filter(|buffer| buffer.role == Role::Temporary).map(|buffer| buffer.bytes).sum()
+    }
+
+    /// For each step of the tail, its height: the longest chain of steps that follows it. Steps of one height are
+    /// independent. They may read `room` bytes of temporaries, apart from the last scatters if those are free.
+    fn tail(&self, mut room: usize, scatters_are_free: bool) -> Vec<Option<usize>> {
+        let mut is_counted = vec![false; self.buffers.len()];
+        // By buffer: the height that an earlier writer of it would have.
+        let mut of_writer = vec![Some(0); self.buffers.len()];
+        let mut heights = vec![None; self.steps.len()];
+        let higher = |a: Option<usize>, b: Option<usize>| Some(a?.max(b?));
+        for id in (0..self.steps.len()).rev() {
+            let height = self.writes[id].iter().map(|&at| of_writer[at]).fold(Some(0), higher);
+            if let Some(kernel) = self.batchable(id).filter(|_| height.is_some() && !self.gives_a_number_early(id)) {
+                let is_free = scatters_are_free && id > self.last_call && kernel.scatters();
+                let bytes = self.temporary_bytes(self.reads[id].iter().filter(|&&at| !is_free && !is_counted[at]));
+                if bytes <= room {
+                    (room, heights[id]) = (room - bytes, height);
+                    self.reads[id].iter().for_each(|&at| is_counted[at] = true);
+                }
+            }
+            for &at in self.reads[id].iter().chain(self.updated(id)) {
+                of_writer[at] = higher(of_writer[at], heights[id].map(|own| own + 1));
+            }
+        }
+        heights
+    }
+
+    /// Of the temporaries.
+    fn peak(&self, batches: &[Batch]) -> usize {
+        let mut lives: Vec<Life> = vec![usize::MAX..0; self.buffers.len()];
+        for (place, batch) in batches.iter().enumerate() {
+            for &at in batch.iter().flat_map(|&id| self.reads[id].iter().chain(&self.writes[id])) {
+                lives[at] = lives[at].start.min(place)..place + 1;
+            }
+        }
+        peak(lives.into_iter().enumerate().map(|(at, life)| (self.temporary_bytes([&at]), life)))
+    }
 }
 
 /// As few launches as hold all these steps' items.
-fn join(mut steps: Vec<Step>) -> Vec<Step> {
+fn launches(mut steps: Vec<Step>) -> Vec<Step> {
+    if steps.len() == 1 {
+        return steps;
+    }
     let items = steps.iter().filter_map(|step| match &step.work {
         Work::Kernel(_, items) => Some(items[0].clone()),
         Work::Call(_) => None,
     });
     let items: Vec<Item> = items.collect();
-    let capacity = match items.len() {
-        0 | 1 => 1,
-        _ => {
-            let own = Item::shared(&items).into_iter().filter(|shared| !shared).count();
-            (LAUNCH_WORDS - (items[0].arguments.len() - own)) / (own + 2)
-        }
-    };
+    let own = Item::shared(&items).into_iter().filter(|shared| !shared).count();
+    let capacity = (LAUNCH_WORDS - (items[0].arguments.len() - own)) / (own + 2);
     // The first item's kernel stands for all, and was simplified for sizes up to its own: it must be the largest.
     steps.sort_by_key(|step| match &step.work {
         Work::Kernel(_, items) => Reverse(items[0].extent),
@@ -123,7 +193,7 @@ fn join(mut steps: Vec<Step>) -> Vec<Step> {
                     }
                 }
             }
-            (_, work) => launches.push(Step { work, after: Vec::new(), ..step }),
+            (_, work) => launches.push(Step { work, ..step }),
         }
     }
     launches

@@ -1,20 +1,21 @@
-//! Turns groups into work on numbered buffers, none of which has a place in memory yet.
+//! Takes the groups in order, and gives their steps on numbered buffers, none of which has a place in memory yet.
 
 use super::{
+    groups::{Groups, SizedDomain},
     lower::Lowering,
-    partition::{Group, Sweep},
 };
 use crate::ir::{
+    op::Routine,
     plan::{Call, Item, Operand, Slice, Step, Work},
     tensor::{Graph, NodeId, Op},
 };
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 pub(in crate::compiler) struct Buffer {
     pub role: Role,
     pub bytes: usize,
-    /// Several stages each write a part.
-    pub joined: bool,
+    /// It holds an in-place concat, so several steps may each write a part.
+    pub has_parts: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,24 +31,31 @@ struct Builder<'a> {
     released: &'a [bool],
     /// By the node that owns the memory.
     outputs: FxHashMap<NodeId, usize>,
-    numbers: FxHashMap<NodeId, usize>,
+    /// Likewise: its buffer.
+    numbers: Vec<Option<usize>>,
+    /// By node: it is an output, or a later step reads it.
+    in_memory: Vec<bool>,
     buffers: Vec<Buffer>,
 }
 
-/// A step for each group, whose `after` so far lists only the steps whose results it reads.
+/// A step for each of these groups that has work.
 pub(super) fn bufferize(
-    graph: &Graph,
+    groups: &Groups<'_>,
+    order: &[NodeId],
     is_root: &[bool],
-    groups: &[Group],
     released: &[bool],
 ) -> (Vec<Step>, Vec<Buffer>) {
-    let outputs = graph.outputs.iter().enumerate().map(|(index, result)| (graph[result.node].alias.0, index)).collect();
-    let mut builder = Builder { graph, released, outputs, numbers: FxHashMap::default(), buffers: Vec::new() };
-    // Last to first, so that a stage is lowered after all that might read it from memory.
-    let mut in_memory: FxHashSet<NodeId> = graph.outputs.iter().map(|result| result.node).collect();
-    let steps = groups.iter().rev().map(|group| match group.sweep {
-        Some(sweep) => builder.kernel(group, sweep, is_root, &mut in_memory),
-        None => builder.call(group, &mut in_memory),
+    let graph = groups.graph;
+    let outputs = graph.outputs.iter().enumerate().map(|(index, output)| (graph[output.node].alias.0, index)).collect();
+    let (numbers, mut in_memory) = (vec![None; graph.nodes.len()], vec![false; graph.nodes.len()]);
+    graph.outputs.iter().for_each(|output| in_memory[output.node] = true);
+    let mut builder = Builder { graph, released, outputs, numbers, in_memory, buffers: Vec::new() };
+    let mut lowering = Lowering::new(graph, is_root);
+    // Last to first, so that a root is lowered after all that might read it from memory.
+    let steps = order.iter().rev().filter_map(|&leader| match (groups[leader].domain, graph[leader].op) {
+        (Some(domain), _) => Some(builder.kernel(&mut lowering, &groups[leader].members, domain)),
+        (None, Op::Call(routine)) => Some(builder.call(leader, routine)),
+        (None, _) => None,
     });
     let mut steps: Vec<Step> = steps.collect();
     steps.reverse();
@@ -55,32 +63,29 @@ pub(super) fn bufferize(
 }
 
 impl Builder<'_> {
-    fn kernel(&mut self, group: &Group, sweep: Sweep, is_root: &[bool], in_memory: &mut FxHashSet<NodeId>) -> Step {
+    fn kernel(&mut self, lowering: &mut Lowering<'_>, roots: &[NodeId], domain: SizedDomain) -> Step {
         let graph = self.graph;
-        let mut lowering = Lowering::new(graph, is_root, sweep.domain, sweep.extent);
-        for &stage in &group.stages {
-            let home = graph[stage].alias.0;
-            lowering.stage(stage, home != stage || in_memory.contains(&stage));
-            in_memory.insert(home);
-        }
-        in_memory.extend(lowering.arguments.iter().map(|argument| argument.node));
+        let roots = roots.iter().map(|&root| {
+            let owner = graph[root].alias.0;
+            (root, std::mem::replace(&mut self.in_memory[owner], true) || owner != root)
+        });
+        let kernel = lowering.kernel(domain.kind, domain.extent, roots);
+        lowering.arguments.iter().for_each(|argument| self.in_memory[argument.node] = true);
 
         let touched = lowering.arguments.iter().map(|argument| &graph[argument.node]);
         let touched = touched.filter(|node| !matches!(node.op, Op::Scalar(_)));
-        let bytes = touched.map(|node| node.numel().min(sweep.elements()) * node.dtype.size()).sum();
+        let bytes = touched.map(|node| node.numel().min(domain.elements()) * node.dtype.size()).sum();
         let arguments = lowering.arguments.iter().map(|argument| self.slice(argument.node, argument.offset)).collect();
-        let work = Work::Kernel(lowering.kernel, vec![Item { extent: sweep.extent, arguments }]);
-        Step { work, after: group.needs.clone(), origins: lowering.origins, bytes }
+        let work = Work::Kernel(kernel, vec![Item { extent: domain.extent, arguments }]);
+        Step { work, after: Vec::new(), origins: lowering.origins.clone(), bytes }
     }
 
-    fn call(&mut self, group: &Group, in_memory: &mut FxHashSet<NodeId>) -> Step {
-        let (graph, id) = (self.graph, group.stages[0]);
-        let Op::Call(routine) = graph[id].op else { unreachable!("only a call has no sweep") };
-        let mut bytes = 0;
+    fn call(&mut self, id: NodeId, routine: Routine) -> Step {
+        let (graph, mut bytes) = (self.graph, 0);
         let mut operand = |id: NodeId| {
             let node = &graph[id];
-            let (base, offset) = node.strided.expect("a call's operands are windows");
-            in_memory.insert(base);
+            let (base, offset) = node.strided.expect("a call's operands are strided views");
+            self.in_memory[base] = true;
             bytes += node.bytes().min(graph[base].bytes());
             let (shape, strides) = (node.shape.clone(), node.strides.clone());
             Operand { slice: self.slice(base, offset), shape, strides, dtype: node.dtype }
@@ -88,20 +93,20 @@ impl Builder<'_> {
         let inputs = graph[id].inputs.iter().map(|&input| operand(input)).collect();
         let outputs = graph.results[&id].iter().map(|&output| operand(output)).collect();
         let work = Work::Call(Call { routine, inputs, outputs });
-        Step { work, after: group.needs.clone(), origins: vec![graph[id].origin], bytes }
+        Step { work, after: Vec::new(), origins: vec![graph[id].origin], bytes }
     }
 
     fn slice(&mut self, id: NodeId, offset: i64) -> Slice {
         let (owner, start) = self.graph[id].alias;
         let node = &self.graph[owner];
-        let buffer = *self.numbers.entry(owner).or_insert_with(|| {
+        let buffer = *self.numbers[owner].get_or_insert_with(|| {
             let role = match node.op {
                 Op::Input(index) => Role::Input { index, released: self.released[index] },
                 Op::Scalar(index) => Role::Scalar(index),
                 _ => self.outputs.get(&owner).map_or(Role::Temporary, |&index| Role::Output(index)),
             };
             let bytes = if let Role::Scalar(_) = role { 8 } else { node.bytes() };
-            self.buffers.push(Buffer { role, bytes, joined: node.op == Op::InPlaceConcat });
+            self.buffers.push(Buffer { role, bytes, has_parts: node.op == Op::InPlaceConcat });
             self.buffers.len() - 1
         });
         Slice { buffer, offset: (start + offset) as usize * node.dtype.size() }

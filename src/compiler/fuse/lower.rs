@@ -1,4 +1,4 @@
-//! Writes the kernel of a group of stages, inlining all that lies between them and the stages that they read.
+//! Takes a group of fusion roots, and gives their kernel, inlining all that lies between them and the roots that they read.
 
 use crate::{
     dtype::DType,
@@ -13,29 +13,32 @@ use crate::{
 };
 use rustc_hash::FxHashMap;
 
-/// What a pointer of the kernel points at: `offset` elements into a stored node or a slot.
+/// What a pointer of the kernel points at: `offset` elements into a stored node or a scalar argument.
 pub(super) struct Argument {
     pub node: NodeId,
     pub offset: i64,
+    dtype: DType,
 }
 
+/// Serves one kernel after another, so that its tables are allocated once. The public ones are the latest kernel's.
 pub(super) struct Lowering<'a> {
     graph: &'a Graph,
     is_root: &'a [bool],
     rows: usize,
     columns: usize,
-    pub kernel: Kernel,
+    values: Vec<Definition>,
+    stores: Vec<Store>,
     pub arguments: Vec<Argument>,
     pub origins: Vec<Origin>,
-    /// This kernel's own stages. Grouping has made sure that each is read only where it was computed.
-    stages: FxHashMap<NodeId, Reg>,
+    /// This kernel's own roots. Partitioning has made sure that each is read only where it was computed.
+    roots: FxHashMap<NodeId, Reg>,
     inlined: FxHashMap<(NodeId, Vec<Index>), Reg>,
     defined: FxHashMap<(Instr, DType), Reg>,
 }
 
-/// The node over whose elements a stage's threads range.
-pub(super) fn swept(graph: &Graph, stage: NodeId) -> &Node {
-    let node = &graph[stage];
+/// The node over whose elements a root's threads range.
+pub(super) fn domain_node(graph: &Graph, root: NodeId) -> &Node {
+    let node = &graph[root];
     match node.op {
         Op::RowReduce(_) | Op::SplitReduce(_) => &graph[node.inputs[0]],
         Op::Assign => &graph[node.inputs[1]],
@@ -45,38 +48,54 @@ pub(super) fn swept(graph: &Graph, stage: NodeId) -> &Node {
 }
 
 impl<'a> Lowering<'a> {
-    pub fn new(graph: &'a Graph, is_root: &'a [bool], domain: Domain, extent: usize) -> Lowering<'a> {
-        let (rows, columns) = match domain {
-            Domain::Flat => (1, extent),
-            Domain::Rows { columns, .. } => (extent, columns),
-        };
-        Lowering {
-            graph,
-            is_root,
-            rows,
-            columns,
-            kernel: Kernel { domain, values: Vec::new(), stores: Vec::new(), arguments: Vec::new(), dynamic: None },
-            arguments: Vec::new(),
-            origins: Vec::new(),
-            stages: FxHashMap::default(),
-            inlined: FxHashMap::default(),
-            defined: FxHashMap::default(),
-        }
+    pub fn new(graph: &'a Graph, is_root: &'a [bool]) -> Lowering<'a> {
+        let (values, stores, arguments, origins, roots, inlined, defined) = Default::default();
+        Lowering { graph, is_root, rows: 0, columns: 0, values, stores, arguments, origins, roots, inlined, defined }
     }
 
-    /// Computes a stage, and writes it to memory if `stored`.
-    pub fn stage(&mut self, id: NodeId, stored: bool) {
-        let (node, swept) = (&self.graph[id], swept(self.graph, id));
+    /// Each root comes with whether it is written to memory.
+    pub fn kernel(&mut self, domain: Domain, extent: usize, roots: impl Iterator<Item = (NodeId, bool)>) -> Kernel {
+        self.start(domain, extent);
+        roots.for_each(|(id, stored)| self.root(id, stored));
+        let (values, stores) = (self.values.drain(..).collect(), self.stores.drain(..).collect());
+        let arguments = self.arguments.iter().map(|argument| argument.dtype).collect();
+        Kernel { domain, values, stores, arguments, dynamic: None }
+    }
+
+    /// The node and address of each load, and the number of values, in a flat kernel of this root alone.
+    pub fn reads_alone(&mut self, id: NodeId) -> (Vec<(NodeId, Index)>, usize) {
+        self.start(Domain::Flat, domain_node(self.graph, id).numel());
+        self.root(id, false);
+        let count = self.values.len();
+        let reads = self.values.drain(..).filter_map(|value| match value.instr {
+            Instr::Load { argument, address } => {
+                let Argument { node, offset, .. } = self.arguments[argument];
+                Some((node, address + offset))
+            }
+            _ => None,
+        });
+        (reads.collect(), count)
+    }
+
+    fn start(&mut self, domain: Domain, extent: usize) {
+        (self.rows, self.columns) = domain.columns().map_or((1, extent), |columns| (extent, columns));
+        self.arguments.clear();
+        self.origins.clear();
+        self.roots.clear();
+        self.inlined.clear();
+        self.defined.clear();
+    }
+
+    fn root(&mut self, id: NodeId, stored: bool) {
+        let (node, over) = (&self.graph[id], domain_node(self.graph, id));
         let (row, column) = (Index::var(Var::Row, self.rows), Index::var(Var::Column, self.columns));
-        let (position, effect) = match swept.numel() == self.rows * self.columns {
+        let (position, effect) = match over.numel() == self.rows * self.columns {
             true => (row.clone() * self.columns as i64 + column.clone(), Effect::Element),
             false => (row.clone(), Effect::Row),
         };
         let at = match node.op {
-            Op::RowReduce(_) | Op::SplitReduce(_) => {
-                position.coordinate(&swept.shape, &layout::row_major(&swept.shape))
-            }
-            _ => position.coordinate(&swept.shape, &swept.dense_strides()),
+            Op::RowReduce(_) | Op::SplitReduce(_) => position.coordinate(&over.shape, &layout::row_major(&over.shape)),
+            _ => position.coordinate(&over.shape, &over.dense_strides()),
         };
         self.note(node.origin);
         let (value, address, effect) = match node.op {
@@ -93,26 +112,15 @@ impl<'a> Lowering<'a> {
             }
             _ => (self.compute(id, &at), Index::linear(&at, &node.strides), effect),
         };
-        self.stages.insert(id, value);
+        self.roots.insert(id, value);
         if stored {
             let argument = self.argument(id, 0, node.dtype);
-            self.kernel.stores.push(Store { argument, address, value, effect });
+            self.stores.push(Store { argument, address, value, effect });
         }
     }
 
-    /// Each load's node and address.
-    pub fn reads(&self) -> impl Iterator<Item = (NodeId, Index)> + '_ {
-        self.kernel.values.iter().filter_map(|value| match &value.instr {
-            Instr::Load { argument, address } => {
-                let Argument { node, offset } = self.arguments[*argument];
-                Some((node, address.clone() + offset))
-            }
-            _ => None,
-        })
-    }
-
     fn value(&mut self, id: NodeId, at: &[Index]) -> Reg {
-        if let Some(&reg) = self.stages.get(&id) {
+        if let Some(&reg) = self.roots.get(&id) {
             return reg;
         }
         if self.is_root[id] {
@@ -134,7 +142,7 @@ impl<'a> Lowering<'a> {
             Op::Scalar(_) => self.load(id, Index::default(), node.dtype.computed_in()),
             Op::Copy | Op::Part => self.value(node.inputs[0], at),
             Op::Strided => {
-                let (base, offset) = node.strided.expect("a window has a base");
+                let (base, offset) = node.strided.expect("a strided view has a base");
                 self.load(base, Index::linear(at, &node.strides) + offset, node.dtype)
             }
             Op::SerialReduce(combiner) => {
@@ -166,7 +174,7 @@ impl<'a> Lowering<'a> {
             }
             Op::Concat { dim } => self.concat(node, dim as usize, at),
             Op::View(view) => self.view(view, node, at),
-            _ => unreachable!("{:?} is always a stage", node.op),
+            _ => unreachable!("{:?} is always a root", node.op),
         }
     }
 
@@ -192,9 +200,9 @@ impl<'a> Lowering<'a> {
             }
             View::Slice { dim, start, step } => {
                 let dim = dim as usize;
-                let start = node.inputs.get(1).map_or(start.into(), |&slot| {
+                let start = node.inputs.get(1).map_or(start.into(), |&start| {
                     let (least, most) = slice_starts(source.shape[dim], step, node.shape[dim]);
-                    Index::from(Atom::Value(self.value(slot, &[]), least, most))
+                    Index::from(Atom::Value(self.value(start, &[]), least, most))
                 });
                 at[dim] = at[dim].clone() * step + start;
                 dim
@@ -240,7 +248,7 @@ impl<'a> Lowering<'a> {
     /// Whether a gather's or scatter's index is valid here, and the coordinate that it leads to: a safe one if not.
     fn redirect(&mut self, node: &Node, dim: usize, size: usize, mut at: Vec<Index>) -> (Reg, Vec<Index>) {
         let mut index = self.value(node.inputs[1], &at);
-        if self.kernel.values[index].dtype != DType::I64 {
+        if self.values[index].dtype != DType::I64 {
             index = self.map(MapOp::Cast, &[index], DType::I64);
         }
         let ticket = self.value(node.inputs[node.inputs.len() - 1], &[]);
@@ -279,13 +287,12 @@ impl<'a> Lowering<'a> {
     }
 
     fn argument(&mut self, node: NodeId, offset: i64, dtype: DType) -> usize {
-        self.arguments.push(Argument { node, offset });
-        self.kernel.arguments.push(dtype);
+        self.arguments.push(Argument { node, offset, dtype });
         self.arguments.len() - 1
     }
 
     fn define(&mut self, instr: Instr, dtype: DType) -> Reg {
-        let values = &mut self.kernel.values;
+        let values = &mut self.values;
         *self.defined.entry((instr.clone(), dtype)).or_insert_with(|| {
             let mut uniformity = match instr.index() {
                 Some(index) if index.uses(Var::Column) => Uniformity::Element,

@@ -1,9 +1,25 @@
-//! From tensor IR to steps of kernel IR on numbered buffers.
+//! Takes tensor IR, and gives steps of kernel IR on numbered buffers.
+//!
+//! | Pass | Decides |
+//! |---|---|
+//! | `inline` | The fusion roots: the nodes that are computed once, and not wherever they are used |
+//! | `partition` | Which roots share a kernel |
+//! | `order` | The order of the kernels and calls |
+//! | `bufferize`, `lower` | Each kernel's instructions and buffers |
+//! | `batch` | Which kernels share a launch |
+//!
+//! `legal` says what may fuse, `cost` what should, and `budget` what there is memory for.
 
 mod batch;
+mod budget;
 mod bufferize;
+mod cost;
+mod groups;
 mod inline;
+mod inlined;
+mod legal;
 mod lower;
+mod order;
 mod partition;
 
 pub(super) use bufferize::{Buffer, Role};
@@ -13,11 +29,14 @@ use crate::{
     ir::{plan::Step, tensor::Graph},
     target::Target,
 };
+use budget::Budget;
 
-/// `released` says by input whether nothing can read it after the plan.
+/// `released` says by input whether nothing can read it after the plan. The steps do not yet wait for each other.
 pub(super) fn fuse(graph: &Graph, released: &[bool], target: &Target, choices: &Choices) -> (Vec<Step>, Vec<Buffer>) {
-    let (is_root, alone) = inline::choose(graph, target, choices);
-    let groups = partition::partition(graph, &is_root, &alone, target, choices);
-    let (steps, buffers) = bufferize::bufferize(graph, &is_root, &groups, released);
-    (batch::batch(steps, &buffers, target), buffers)
+    let mut budget = Budget::new(graph, target);
+    let roots = inline::choose_roots(graph, target, choices, &mut budget);
+    let groups = partition::partition(graph, &roots, target, choices, &mut budget);
+    let order = order::order(&groups, &budget);
+    let (steps, buffers) = bufferize::bufferize(&groups, &order, &roots.is_root, released);
+    (batch::batch(steps, &buffers, target, &budget), buffers)
 }

@@ -1,4 +1,4 @@
-//! Adds nodes to tensor IR, merging repeats and choosing their layouts.
+//! Takes ops one by one, and gives their nodes in tensor IR, with repeats merged and layouts chosen.
 
 use crate::{
     dtype::DType,
@@ -16,6 +16,8 @@ pub(super) struct Builder {
     graph: Graph,
     /// Given to the nodes that are added.
     pub origin: Origin,
+    /// Otherwise a call is made anew, and takes the place of any that it repeats.
+    pub merges_calls: bool,
     /// By node: what the chain of views that ends there adds to the depth of lowering.
     view_depths: Vec<usize>,
     known: FxHashMap<(Op, NodeIds, Sizes, DType, Strides), NodeId>,
@@ -30,9 +32,11 @@ impl std::ops::Index<NodeId> for Builder {
 }
 
 impl Builder {
-    pub fn new() -> Builder {
-        let (graph, view_depths, known) = Default::default();
-        Builder { graph, origin: Origin::current(), view_depths, known }
+    /// With room for this many nodes.
+    pub fn new(nodes: usize) -> Builder {
+        let graph = Graph { nodes: Vec::with_capacity(nodes), ..Graph::default() };
+        let known = FxHashMap::with_capacity_and_hasher(nodes, Default::default());
+        Builder { graph, origin: Origin::current(), merges_calls: true, view_depths: Vec::with_capacity(nodes), known }
     }
 
     pub fn finish(self, outputs: Vec<Stored>) -> Graph {
@@ -60,7 +64,7 @@ impl Builder {
     /// Adds a node, or finds the one that computes the same.
     pub fn add(&mut self, op: Op, inputs: &[NodeId], shape: &[usize], dtype: DType, strides: Strides) -> NodeId {
         let key = (op, NodeIds::from_slice(inputs), Sizes::from_slice(shape), dtype, strides.clone());
-        if let Some(&id) = self.known.get(&key) {
+        if let Some(&id) = self.known.get(&key).filter(|_| self.merges_calls || !matches!(op, Op::Call(_))) {
             return id;
         }
         let id = self.push(op, inputs, shape, dtype, strides);

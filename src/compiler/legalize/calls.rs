@@ -1,4 +1,4 @@
-//! Adds calls to libraries, and the copies that give their operands a layout that they can read.
+//! Takes a routine and its operands, and gives an extern call, with any copies that put them in a layout that it can read.
 
 use super::{Legalizer, builder::Builder};
 use crate::{

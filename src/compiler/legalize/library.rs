@@ -1,4 +1,4 @@
-//! Turns the opaque ops into calls whose operands the library can read, or into primitives where it cannot help.
+//! Takes an opaque op, and gives a call whose operands the library can read, or primitives where it cannot help.
 
 use super::{
     Legalizer,
@@ -140,7 +140,7 @@ impl Legalizer<'_> {
     }
 }
 
-/// The three gradients side by side for each token, as a packed projection has them, so that joining them is free.
+/// The three gradients side by side for each token, as a packed projection has them, so that concatenating them is free.
 fn packed_gradients(graph: &mut Builder, call: NodeId, shapes: [&Sizes; 3]) -> NodeIds {
     let heads: usize = shapes.iter().map(|shape| shape[1]).sum();
     let shape = layout::resized(shapes[0], 1, heads);

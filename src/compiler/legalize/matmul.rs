@@ -1,4 +1,4 @@
-//! Turns a matmul into a call whose operands the library reads well, or into a reduction that fuses.
+//! Takes a matmul, and gives a call whose operands the library reads well, or a reduction that fuses.
 
 use super::{
     Legalizer,

@@ -1,10 +1,11 @@
-//! Turns a program into tensor IR: composites expanded, repeats merged, and each op in the form that a kernel takes.
+//! Takes a program, and gives tensor IR: composites expanded, repeats merged, and each op in the form that a kernel takes.
 
 mod builder;
 mod calls;
 mod library;
 mod matmul;
 mod reduce;
+mod repeats;
 mod samples;
 
 use super::choices::Choices;
@@ -20,6 +21,7 @@ use crate::{
     target::Target,
 };
 use builder::Builder;
+use repeats::Repeats;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A concatenation of this many parts or fewer is a choice among loads, which fuses into whatever reads it.
@@ -53,8 +55,10 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
     }
 
     let (padded, refusals) = Default::default();
-    let mut legalizer = Legalizer { graph: Builder::new(), target, choices, padded, unrolled: 0, refusals };
+    let mut legalizer =
+        Legalizer { graph: Builder::new(program.nodes.len()), target, choices, padded, unrolled: 0, refusals };
     let (mut legal, is_sample) = (vec![NodeId::MAX; program.nodes.len()], samples::samples(program));
+    let mut repeats = Repeats::new(program, stored, target);
     let (mut outputs, mut taken) = (Vec::new(), FxHashSet::default());
     for (id, recorded) in program.nodes.iter().enumerate().filter(|(id, _)| needed[*id]) {
         let (graph, shape, dtype) = (&mut legalizer.graph, &recorded.shape, recorded.dtype);
@@ -67,6 +71,7 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
             }
             Source::Op { op, scalar } => {
                 inputs.extend(scalar.map(|scalar| graph.generate(Op::Scalar(scalar), &[], &[], DType::I64)));
+                graph.merges_calls = !repeats.is_redone(id, op, &inputs, recorded.bytes());
                 legalizer.op(op, &inputs, shape, dtype)
             }
         };

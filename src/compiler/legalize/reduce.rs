@@ -1,4 +1,4 @@
-//! Rewrites a reduction over any dimensions as one of the three that kernels do, chosen by the source's layout.
+//! Takes a reduction over any dimensions, and gives one of the three that kernels do, chosen by the source's layout.
 
 use super::Legalizer;
 use crate::{

@@ -1,4 +1,4 @@
-//! Finds the output that the host may be waiting for, such as a loss, and that is ready long before its plan ends.
+//! Takes a plan, and gives the output that the host may be waiting for, such as a loss, and that is ready long before its plan ends.
 
 use crate::{
     dtype::DType,

@@ -43,6 +43,12 @@ fn shape(rng: &mut Rng) -> Vec<usize> {
     std::iter::repeat_with(&mut any).find(|shape| numel(shape) <= MOST_ELEMENTS).expect("the draws never end")
 }
 
+/// With the first dimensions merged, or with ones in their place.
+fn as_four_dims(shape: &[usize]) -> [usize; 4] {
+    let from_end = |back: usize| shape.len().checked_sub(back).map_or(1, |dim| shape[dim]);
+    [numel(&shape[..shape.len().saturating_sub(3)]), from_end(3), from_end(2), from_end(1)]
+}
+
 pub(super) fn noise(shape: Vec<usize>) -> Line {
     code!([], [shape], |run| run.noise(&shape))
 }
@@ -158,7 +164,7 @@ impl Generator {
         let (size, width) = (x.shape.get(dim).copied().unwrap_or(1), x.shape.last().copied().unwrap_or(1));
         let (rows, is_plain) = (numel(&x.shape[..rank.saturating_sub(1)]), rank > 0 && elements > 0);
         let (len, root) = (self.rng.usize(1..=size.max(1)), (width.max(1) as f64).sqrt());
-        let kind = self.rng.usize(..24);
+        let kind = self.rng.usize(..29);
         let y = if kind < 8 { self.partner(x) } else { x.clone() };
         match kind {
             0 | 1 => code!([x, y], [], |_| (x + y) * 0.7),
@@ -195,20 +201,54 @@ impl Generator {
                 let shape = x.shape.clone();
                 code!([], [shape, dtype], |run| run.below(5, &shape).to_dtype(dtype))
             }
+            22 if is_plain && elements <= MOST_ELEMENTS / 8 => self.convolution(x),
+            23 if is_plain && rows * rows <= MOST_ELEMENTS => self.attention(x),
+            24 if is_plain => code!([x], [dim], |run| x.gather(dim, &run.noise(x.shape()).argsort(dim))),
+            // Sorted values are continuous, and their gradient is not.
+            25 if is_plain => code!([x], [dim], |_| (x + x.detach().sort_descending(dim).0) * 0.7),
+            26 if is_plain && rows.max(width) * len <= MOST_ELEMENTS / 8 => {
+                let (weight, terms) = (self.define(noise(vec![len, width])), self.rng.usize(2..24));
+                code!([x, weight], [terms, root], |_| (0..terms)
+                    .map(|at| linear(x, &(weight * (1.0 - at as f64 / 32.0)), None) / root)
+                    .fold(x.mean(), |total, term| total * 0.5 + term * 0.5))
+            }
             _ => code!([x], [dim], |_| x.sum_dim(dim).tanh() + 0.1),
         }
+    }
+
+    fn convolution(&mut self, x: &Variable) -> Line {
+        let shape = as_four_dims(&x.shape);
+        let (groups, side) = (if self.rng.bool() { 1 } else { shape[1] }, self.rng.usize(1..=3));
+        let (filters, channels) = (groups * self.rng.usize(1..=4), shape[1] / groups);
+        let (stride, padding) = (self.rng.usize(1..=2), side / 2);
+        let (noise, terms) = (self.define(noise(vec![filters, channels, side, side])), (channels * side * side) as f64);
+        // The weight gets a gradient too.
+        let (weight, root) = (self.define(code!([noise, x], [], |_| noise + x.mean().tanh() * 0.1)), terms.sqrt());
+        code!([x, weight], [shape, stride, padding, groups, root], |_| {
+            let options = ConvOptions::new().stride(stride).padding(padding).groups(groups);
+            conv2d(&x.reshape(shape), weight, None, options) / root
+        })
+    }
+
+    fn attention(&mut self, x: &Variable) -> Line {
+        let (y, shape, causal) = (self.partner(x), as_four_dims(&x.shape), self.rng.bool());
+        code!([x, y], [shape, causal], |_| {
+            let [q, k, v] = [x.tanh(), y.expand(x.shape()).tanh(), x.clone()].map(|part| part.reshape(shape));
+            scaled_dot_product_attention(&q, &k, &v, AttentionOptions::new().causal(causal))
+        })
     }
 
     fn exact(&mut self, x: &Variable, dim: usize) -> Line {
         let (y, dtype, own) = (self.partner(x), EXACT_DTYPES[self.rng.usize(..8)], x.dtype);
         let is_plain = !x.shape.is_empty() && numel(&x.shape) > 0;
-        match self.rng.usize(..10) {
+        match self.rng.usize(..11) {
             0 => code!([x], [dtype], |_| x.to_dtype(dtype)),
             1 => code!([x, y], [], |_| (x * y + 1).minimum(4)),
             2 => code!([x, y], [], |_| x.lt(y).if_else(y - x, x)),
             3 if is_plain => code!([x], [dim], |_| x.max_keepdim(dim)),
             4 if is_plain => code!([x], [dim, own], |_| x.argmax_dim(dim).remainder(5).to_dtype(own)),
             5 if own.is_integer() => code!([x], [dim, own], |_| x.sum_dim(dim).remainder(5).to_dtype(own)),
+            6 if is_plain => code!([x], [dim], |_| x.sort(dim).0),
             _ => {
                 let y = self.partner_in_f32(x);
                 code!([x, y], [], |_| (x.to_dtype(DType::F32) / 2.0 - 1.0) * y)

@@ -9,7 +9,10 @@ use crate::{
     runtime::{Mode, with_mode},
 };
 use program::{Line, Program};
-use std::panic::{self, AssertUnwindSafe};
+use std::{
+    ops::Range,
+    panic::{self, AssertUnwindSafe},
+};
 
 /// What is compared with eager ops on the CPU.
 #[derive(Clone, Copy)]
@@ -53,15 +56,18 @@ impl Subject {
         Some(format!("seed {seed}: {fault}\n\n{program}\n\nTo repeat it: {command}"))
     }
 
-    /// `RANDOM_PROGRAMS=first..last` runs other seeds.
-    fn check(self, default: std::ops::Range<u64>) {
-        let seeds = std::env::var("RANDOM_PROGRAMS").map_or(default, |range| {
-            let (first, last) = range.split_once("..").expect("RANDOM_PROGRAMS is first..last");
-            first.parse().unwrap()..last.parse().unwrap()
-        });
-        let reports: Vec<String> = seeds.filter_map(|seed| self.report(seed)).take(MOST_REPORTS).collect();
+    fn check(self, default: Range<u64>) {
+        let reports: Vec<String> = seeds(default).filter_map(|seed| self.report(seed)).take(MOST_REPORTS).collect();
         assert!(reports.is_empty(), "{}", reports.join("\n\n"));
     }
+}
+
+/// `RANDOM_PROGRAMS=first..last` runs other seeds.
+fn seeds(default: Range<u64>) -> Range<u64> {
+    std::env::var("RANDOM_PROGRAMS").map_or(default, |range| {
+        let (first, last) = range.split_once("..").expect("RANDOM_PROGRAMS is first..last");
+        first.parse().unwrap()..last.parse().unwrap()
+    })
 }
 
 /// A long run goes on past a fault, as the next may be of another kind.
@@ -78,7 +84,6 @@ fn difference(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Option<String> {
     })
 }
 
-#[cfg(feature = "cuda")]
 pub(super) fn gradients_of(seed: u64) -> crate::graph::Program {
     let program::Run { parameters, loss, .. } = generate::Generator::forward(seed).run;
     loss.backward();
@@ -95,6 +100,33 @@ fn fused_programs_agree_with_eager_ones() {
 #[test]
 fn plans_made_for_a_gpu_agree_with_eager_ones_on_the_cpu() {
     Subject::new(Mode::Altered(|target, _| *target = super::H200), Device::Cpu).check(1000..1100);
+}
+
+#[test]
+fn plans_with_no_memory_to_spare_agree_with_eager_ones() {
+    Subject::new(Mode::Altered(|target, _| target.spare_bytes = 0), Device::Cpu).check(5000..5040);
+}
+
+#[test]
+fn fused_programs_peak_near_eager_ones() {
+    use super::peaks::{eager_peak, planned_peak, targets};
+    let mut too_high = Vec::new();
+    for seed in seeds(0..200) {
+        let program = gradients_of(seed);
+        for (name, target) in targets() {
+            // These programs are smaller than a device's allowances.
+            let target = super::Target { spare_bytes: 0, overlaps_steps: false, ..target };
+            let peak = |eager| {
+                planned_peak(&super::compile(&program, &target, &super::Choices { eager, ..Default::default() }))
+            };
+            // A decomposition's temporaries show only in a plan.
+            let (fused, eager) = (peak(false), peak(true).max(eager_peak(&program)));
+            too_high.extend(
+                (fused > eager + eager / 2 + 8192).then(|| format!("seed {seed} on {name}: {fused} and {eager}")),
+            );
+        }
+    }
+    assert!(too_high.is_empty(), "{too_high:#?}");
 }
 
 #[test]
