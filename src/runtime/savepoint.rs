@@ -9,6 +9,7 @@ use crate::{
     error::Result,
     ir::plan::{Allocation, Plan},
 };
+use rustc_hash::FxHashSet;
 
 /// Copies may take this many bytes, or a 256th of what the plan moves.
 const COPIED_BYTES: usize = 64 << 10;
@@ -22,7 +23,7 @@ pub(super) struct Savepoint {
 impl Savepoint {
     pub fn new(plan: &Plan, input_bytes: impl Fn(usize) -> usize) -> Savepoint {
         let mut room = COPIED_BYTES.max(plan.steps.iter().map(|step| step.bytes).sum::<usize>() / 256);
-        let mut inputs = Vec::new();
+        let (mut inputs, mut seen) = (Vec::new(), FxHashSet::default());
         for (id, step) in plan.steps.iter().enumerate() {
             let written = step.work.accesses().into_iter().filter(|access| access.1);
             let overwritten = written.filter_map(|(slice, _)| match plan.allocations[slice.buffer] {
@@ -30,7 +31,7 @@ impl Savepoint {
                 Allocation::Output(output) | Allocation::Borrowed { output, .. } => plan.outputs[output].donor,
                 Allocation::Scalar(_) | Allocation::Arena(_) => None,
             });
-            let more: Vec<usize> = overwritten.filter(|input| !inputs.contains(input)).collect();
+            let more: Vec<usize> = overwritten.filter(|&input| seen.insert(input)).collect();
             let Some(left) = room.checked_sub(more.iter().map(|&input| input_bytes(input)).sum()) else {
                 return Savepoint { steps: id, inputs };
             };

@@ -15,13 +15,15 @@ pub(super) fn overwrite_in_place(steps: &mut Vec<Step>, buffers: &[Buffer]) -> V
     let accesses: Vec<Vec<(Slice, bool)>> = steps.iter().map(|step| step.work.accesses()).collect();
     // By buffer: the last step that touches it, and whether that does so through several arguments.
     let mut last_uses = vec![None; buffers.len()];
+    let mut reads = vec![0; buffers.len()];
     for (id, accesses) in accesses.iter().enumerate() {
-        for (slice, _) in accesses {
+        for &(slice, is_written) in accesses {
+            reads[slice.buffer] += usize::from(!is_written);
             last_uses[slice.buffer] = Some((id, last_uses[slice.buffer].is_some_and(|(last, _)| last == id)));
         }
     }
     let mut owners: Vec<usize> = (0..buffers.len()).collect();
-    let (mut first_writes, mut taken) = (vec![None; buffers.len()], vec![false; buffers.len()]);
+    let (mut written, mut taken) = (vec![false; buffers.len()], vec![false; buffers.len()]);
     for (id, (step, accesses)) in steps.iter_mut().zip(&accesses).enumerate() {
         let dies_here = |buffer: usize| {
             matches!(buffers[buffer].role, Role::Temporary | Role::Input { released: true, .. })
@@ -40,20 +42,19 @@ pub(super) fn overwrite_in_place(steps: &mut Vec<Step>, buffers: &[Buffer]) -> V
                         fits && !taken[source.buffer] && dies_here(source.buffer)
                     });
                     // State that is written over its own old value keeps its address, as replay needs.
-                    // Otherwise the oldest memory is best: an accumulator then stays where its output will be.
-                    let best = free.min_by_key(|source| first_writes[owners[source.buffer]]);
-                    if let Some(source) = best.filter(|_| first_writes[target].is_none() && !buffers[target].has_parts)
-                    {
+                    // An accumulator keeps its own too, and so lies in its output's memory all along.
+                    let best = free.min_by_key(|&Slice { buffer, .. }| {
+                        let is_accumulator = owners[buffer] != buffer && reads[buffer] == 1;
+                        (buffers[owners[buffer]].role == Role::Temporary, !is_accumulator)
+                    });
+                    if let Some(source) = best.filter(|_| !written[target] && !buffers[target].has_parts) {
                         (owners[target], taken[source.buffer], overwrote) = (owners[source.buffer], true, true);
                     }
                 }
                 !(overwrote && kernel.values.len() == 1 && kernel.stores.len() == 1)
             });
         }
-        accesses
-            .iter()
-            .filter(|access| access.1)
-            .for_each(|access| _ = first_writes[access.0.buffer].get_or_insert(id));
+        accesses.iter().filter(|access| access.1).for_each(|access| written[access.0.buffer] = true);
     }
     steps.retain(|step| !matches!(&step.work, Work::Kernel(_, items) if items.is_empty()));
     owners

@@ -3,6 +3,7 @@
 mod failures;
 mod memory;
 mod modes;
+mod peaks;
 mod plans;
 mod recovery;
 mod threads;
