@@ -33,7 +33,9 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// Programs that grow with a number.
-const FAMILIES: [(&str, fn(usize) -> Program); 6] = [
+type Family = fn(usize) -> Program;
+
+const FAMILIES: [(&str, Family); 6] = [
     ("lstm", lstm),
     ("convolutions", convolutions),
     ("parameters", parameters),

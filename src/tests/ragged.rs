@@ -88,11 +88,13 @@ fn so_does_a_convolution_with_batch_norm() {
 
 #[test]
 fn so_does_an_lstm() {
-    let model = Lstm::new(8, 16);
-    assert_few_kernels(some_lengths(), |length| {
-        let (x, y) = (input(&[length, BATCH, 8]), labels(&[length * BATCH]));
-        training_program(&model, false, || cross_entropy(&model.forward_with(&x, None).0.flatten(0, 1), &y))
-    });
+    // The wide one has no memory to sum many of its weight's gradients at once.
+    for model in [Lstm::new(8, 16), Lstm::new(8, 512)] {
+        assert_few_kernels(some_lengths(), |length| {
+            let (x, y) = (input(&[length, BATCH, 8]), labels(&[length * BATCH]));
+            training_program(&model, false, || cross_entropy(&model.forward_with(&x, None).0.flatten(0, 1), &y))
+        });
+    }
 }
 
 #[test]

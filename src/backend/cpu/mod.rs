@@ -30,6 +30,7 @@ use crate::{
     target::Target,
 };
 use fused::Program;
+use rustc_hash::FxHashMap;
 use std::{
     ptr,
     sync::Arc,
@@ -87,8 +88,13 @@ impl Backend for Cpu {
     }
 
     fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied> {
+        // An unrolled loop has the same few kernels many times.
+        let mut distinct: FxHashMap<_, Arc<Program>> = FxHashMap::default();
         let programs = plan.steps.iter().map(|step| match &step.work {
-            Work::Kernel(kernel, items) => Some(Program::new(kernel, items)),
+            Work::Kernel(kernel, items) => {
+                let extents: Vec<usize> = items.iter().map(|item| item.extent).collect();
+                Some(distinct.entry((kernel, extents)).or_insert_with(|| Program::new(kernel, items).into()).clone())
+            }
             Work::Call(_) => None,
         });
         Ok(Readied::Executable(Box::new(Compiled {
@@ -119,13 +125,14 @@ impl Backend for Cpu {
 #[derive(Clone)]
 struct Compiled {
     plan: Arc<Plan>,
-    programs: Arc<[Option<Program>]>,
+    programs: Arc<[Option<Arc<Program>>]>,
     faults: &'static [Fault],
 }
 
 impl Executable for Compiled {
     fn host_bytes(&self) -> usize {
-        size_of_val(&*self.programs) + self.programs.iter().flatten().map(Program::host_bytes).sum::<usize>()
+        let share = |program: &Arc<Program>| (size_of::<Program>() + program.host_bytes()) / Arc::strong_count(program);
+        size_of_val(&*self.programs) + self.programs.iter().flatten().map(share).sum::<usize>()
     }
 
     fn scratch_bytes(&self) -> usize {

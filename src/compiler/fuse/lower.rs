@@ -126,6 +126,10 @@ impl<'a> Lowering<'a> {
         if self.is_root[id] {
             return self.load(id, Index::linear(at, &self.graph[id].strides), self.graph[id].dtype);
         }
+        // These do not branch, so redoing one costs less than looking it up.
+        if self.graph[id].is_view() || self.graph[id].inputs.is_empty() {
+            return self.compute(id, at);
+        }
         let key = (id, at.to_vec());
         if let Some(&reg) = self.inlined.get(&key) {
             return reg;
@@ -180,7 +184,11 @@ impl<'a> Lowering<'a> {
 
     fn broadcast(&mut self, id: NodeId, at: &[Index]) -> Reg {
         let shape = &self.graph[id].shape;
-        let aligned = at[at.len() - shape.len()..].iter().zip(shape);
+        let at = &at[at.len() - shape.len()..];
+        let aligned = at.iter().zip(shape);
+        if aligned.clone().all(|(index, &size)| size != 1 || *index == Index::default()) {
+            return self.value(id, at);
+        }
         let at: Vec<Index> = aligned.map(|(index, &size)| if size == 1 { 0.into() } else { index.clone() }).collect();
         self.value(id, &at)
     }
@@ -293,7 +301,7 @@ impl<'a> Lowering<'a> {
 
     fn define(&mut self, instr: Instr, dtype: DType) -> Reg {
         let values = &mut self.values;
-        *self.defined.entry((instr.clone(), dtype)).or_insert_with(|| {
+        *self.defined.entry((instr, dtype)).or_insert_with_key(|(instr, _)| {
             let mut uniformity = match instr.index() {
                 Some(index) if index.uses(Var::Column) => Uniformity::Element,
                 Some(index) if index.uses(Var::Row) => Uniformity::Row,
@@ -307,7 +315,7 @@ impl<'a> Lowering<'a> {
             if let Instr::Reduce(..) = instr {
                 (uniformity, phase) = (Uniformity::Row, phase + 1);
             }
-            values.push(Definition { instr, dtype, uniformity, phase });
+            values.push(Definition { instr: instr.clone(), dtype, uniformity, phase });
             values.len() - 1
         })
     }

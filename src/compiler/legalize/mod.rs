@@ -71,7 +71,7 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
             }
             Source::Op { op, scalar } => {
                 inputs.extend(scalar.map(|scalar| graph.generate(Op::Scalar(scalar), &[], &[], DType::I64)));
-                graph.merges_calls = !repeats.is_redone(id, op, &inputs, recorded.bytes());
+                graph.merges_calls = !repeats.is_redone(id, op, &inputs);
                 legalizer.op(op, &inputs, shape, dtype)
             }
         };
