@@ -5,7 +5,7 @@
 //! kernels that read inputs alone move up to the head, and those that no library call follows move down to the tail.
 
 use super::{
-    budget::{Budget, Life, peak},
+    budget::{Budget, Life, UNTOUCHED, peak},
     bufferize::{Buffer, Role},
 };
 use crate::{
@@ -152,7 +152,7 @@ impl<'a> Batcher<'a> {
 
     /// Of the temporaries.
     fn peak(&self, batches: &[Batch]) -> usize {
-        let mut lives: Vec<Life> = vec![usize::MAX..0; self.buffers.len()];
+        let mut lives: Vec<Life> = vec![UNTOUCHED; self.buffers.len()];
         for (place, batch) in batches.iter().enumerate() {
             for &at in batch.iter().flat_map(|&id| self.reads[id].iter().chain(&self.writes[id])) {
                 lives[at] = lives[at].start.min(place)..place + 1;

@@ -16,6 +16,9 @@ const SLACK_SHARE: usize = 8;
 /// The places in the graph, or in any order of steps, at which a temporary takes memory.
 pub(super) type Life = Range<usize>;
 
+/// An empty life, which any first use starts sooner.
+pub(super) const UNTOUCHED: Life = Life { start: usize::MAX, end: 0 };
+
 pub(super) struct Budget {
     /// By node. Only a temporary that owns its memory has any: inputs and outputs are there for the whole plan.
     bytes: Vec<usize>,

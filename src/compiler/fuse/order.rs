@@ -1,7 +1,7 @@
 //! Takes the groups, and gives their leaders in an order in which they can run.
 
 use super::{
-    budget::{Budget, Life, peak},
+    budget::{Budget, Life, UNTOUCHED, peak},
     groups::Groups,
 };
 use crate::ir::tensor::NodeId;
@@ -39,7 +39,7 @@ fn after_their_needs(groups: &Groups<'_>, leaders: &[NodeId]) -> Vec<NodeId> {
 /// Of the temporaries that pass from one group to another.
 fn peak_of(groups: &Groups<'_>, order: &[NodeId], budget: &Budget) -> usize {
     let graph = groups.graph;
-    let mut lives: Vec<Life> = vec![usize::MAX..0; graph.nodes.len()];
+    let mut lives: Vec<Life> = vec![UNTOUCHED; graph.nodes.len()];
     for (place, &leader) in order.iter().enumerate() {
         for &member in &groups[leader].members {
             let results = graph.results.get(&member).into_iter().flatten();
