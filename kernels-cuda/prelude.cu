@@ -63,11 +63,20 @@ template <> struct Word<4> { typedef u32 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
 template <> struct Word<16> { typedef uint4 Type; };
 
+// As it lies in memory, in pieces of up to 16 bytes.
 template <class T, int LANES> union Vector {
-    typedef typename Word<sizeof(T) * LANES>::Type Whole;
-    Whole whole;
+    static constexpr int BYTES = sizeof(T) * LANES, PIECES = (BYTES + 15) / 16;
+    typedef typename Word<BYTES / PIECES>::Type Piece;
+    Piece pieces[PIECES];
     T lanes[LANES];
 };
+
+template <class T, class... R> INLINE Vector<T, sizeof...(R)> vector_of(R... lanes) {
+    Vector<T, sizeof...(R)> vector;
+    int lane = 0;
+    (put(vector.lanes[lane++], lanes), ...);
+    return vector;
+}
 
 // A streamed line is the first to leave the caches. Words under 8 bytes are always kept.
 enum Caching { KEPT, STREAMED };
@@ -88,42 +97,27 @@ INLINE void store_streamed(uint4* to, uint4 x) {
     asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }
 
-// In pieces of up to 16 bytes, each of which is also written to `copy` if KEEP.
-template <Caching CACHING, bool KEEP, class R, int LANES, class T> INLINE void load_pieces(R (&to)[LANES], const T* from, T* copy) {
-    constexpr int PIECE = sizeof(T) * LANES > 16 ? 16 / sizeof(T) : LANES;
-    typedef typename Vector<T, PIECE>::Whole Whole;
+template <Caching CACHING, int LANES, class T> INLINE Vector<T, LANES> load_vector(const T* from) {
+    Vector<T, LANES> vector;
+    auto* pieces = (const typename Vector<T, LANES>::Piece*)from;
 #pragma unroll
-    for (int start = 0; start < LANES; start += PIECE) {
-        Vector<T, PIECE> vector;
-        if constexpr (CACHING == STREAMED) load_streamed(vector.whole, (const Whole*)(from + start));
-        else vector.whole = *(const Whole*)(from + start);
-        if constexpr (KEEP) *(Whole*)(copy + start) = vector.whole;
-#pragma unroll
-        for (int lane = 0; lane < PIECE; ++lane) to[start + lane] = widen(vector.lanes[lane]);
+    for (int piece = 0; piece < vector.PIECES; ++piece) {
+        if constexpr (CACHING == STREAMED) load_streamed(vector.pieces[piece], pieces + piece);
+        else vector.pieces[piece] = pieces[piece];
     }
+    return vector;
 }
 
-template <Caching CACHING, class R, int LANES, class T> INLINE void load_vector(R (&to)[LANES], const T* from) {
-    load_pieces<CACHING, false>(to, from, (T*)nullptr);
-}
-
-template <class R, int LANES, class T> INLINE void load_and_keep(R (&to)[LANES], const T* from, T* copy) {
-    load_pieces<KEPT, true>(to, from, copy);
+template <Caching CACHING, class T, int LANES> INLINE void store_vector(T* to, const Vector<T, LANES>& vector) {
+    auto* piece = (typename Vector<T, LANES>::Piece*)to;
+    if constexpr (CACHING == STREAMED) store_streamed(piece, vector.pieces[0]);
+    else *piece = vector.pieces[0];
 }
 
 // The shared memory that the launch asked for, from a byte offset.
 template <class T> INLINE T* shared(int offset) {
     extern __shared__ uint4 shared_vectors[];
     return (T*)((u8*)shared_vectors + offset);
-}
-
-template <Caching CACHING, class R, int LANES, class T> INLINE void store_vector(T* to, const R (&from)[LANES]) {
-    Vector<T, LANES> vector;
-#pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) put(vector.lanes[lane], from[lane]);
-    auto* whole = (typename Vector<T, LANES>::Whole*)to;
-    if constexpr (CACHING == STREAMED) store_streamed(whole, vector.whole);
-    else *whole = vector.whole;
 }
 
 // From sm_90 on, a kernel may be launched while the one before it still runs. It must then wait before its first access.
@@ -204,26 +198,8 @@ static __device__ __noinline__ void report_index(u64 table, u64 ticket, i64 inde
     entry[0] = ticket & 0xffffffffu;
 }
 
-// Reports a thread's last bad index for one op as the kernel ends. A branch at each check would keep its loads from
-// overlapping.
-struct Checker {
-    u64 table, bad_ticket = 0;
-    i64 bad_index = 0;
-
-    __device__ __forceinline__ bool check(i64 index, i64 size, bool live, u64 ticket) {
-        const bool valid = (u64)index < (u64)size, is_bad = !valid && live;
-        bad_ticket = is_bad ? ticket : bad_ticket;
-        bad_index = is_bad ? index : bad_index;
-        return valid;
-    }
-
-    __device__ __forceinline__ ~Checker() {
-        if (bad_ticket) report_index(table, bad_ticket, bad_index);
-    }
-};
-
-// Philox-4x32-10. Lanes that ask for words of one block share its rounds once this is inlined.
-INLINE u32 random_word(u64 key, u64 counter, int word) {
+// Philox-4x32-10.
+INLINE Vector<u32, 4> random_block(u64 key, u64 counter) {
     u32 a = (u32)counter, b = (u32)(counter >> 32), c = 0, d = 0, low = (u32)key, high = (u32)(key >> 32);
 #pragma unroll
     for (int round = 0; round < 10; ++round) {
@@ -231,69 +207,12 @@ INLINE u32 random_word(u64 key, u64 counter, int word) {
         a = (u32)(q >> 32) ^ b ^ low, b = (u32)q, c = (u32)(p >> 32) ^ d ^ high, d = (u32)p;
         low += 0x9E3779B9u, high += 0xBB67AE85u;
     }
+    return vector_of<u32>(a, b, c, d);
+}
+
+// Lanes that ask for words of one block share its rounds once this is inlined.
+INLINE u32 random_word(u64 key, u64 counter, int word) {
+    const Vector<u32, 4> block = random_block(key, counter);
+    const u32 a = block.lanes[0], b = block.lanes[1], c = block.lanes[2], d = block.lanes[3];
     return word == 0 ? a : word == 1 ? b : word == 2 ? c : d;
-}
-
-// Folds across a block of ROWS rows of WIDTH threads. WIDTH is a power of two or a multiple of 32.
-
-// Every thread of a row gets the same bits. Each call has a `Fold` type of its own, and so its own shared memory.
-template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_row(T x, Fold fold) {
-#pragma unroll
-    for (int distance = (WIDTH < 32 ? WIDTH : 32) / 2; distance > 0; distance /= 2) {
-        x = fold(x, (T)__shfl_xor_sync(0xffffffffu, x, distance));
-    }
-    if constexpr (WIDTH > 32) {
-        __shared__ T warps[ROWS * WIDTH / 32];
-        if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
-        __syncthreads();
-        const T* row = warps + threadIdx.x / WIDTH * (WIDTH / 32);
-        x = row[0];
-#pragma unroll
-        for (int warp = 1; warp < WIDTH / 32; ++warp) x = fold(x, row[warp]);
-    }
-    return x;
-}
-
-// The same where neighbouring threads are in neighbouring rows. Both sizes are powers of two.
-template <int WIDTH, int ROWS, class T, class Fold> INLINE T fold_across(T x, Fold fold) {
-#pragma unroll
-    for (int distance = 16; distance >= ROWS; distance /= 2) x = fold(x, (T)__shfl_xor_sync(0xffffffffu, x, distance));
-    constexpr int WARPS = WIDTH * ROWS / 32;
-    if constexpr (WARPS > 1) {
-        __shared__ T warps[WARPS][ROWS];
-        if (threadIdx.x % 32 < ROWS) warps[threadIdx.x / 32][threadIdx.x % 32] = x;
-        __syncthreads();
-        x = warps[0][threadIdx.x % ROWS];
-#pragma unroll
-        for (int warp = 1; warp < WARPS; ++warp) x = fold(x, warps[warp][threadIdx.x % ROWS]);
-    }
-    return x;
-}
-
-template <int BYTES> INLINE uint4* exchange() {
-    __shared__ uint4 vectors[(BYTES + 15) / 16];
-    return vectors;
-}
-
-// Folds the block's rows of vectors, and stores the first `count` results. BYTES has room for every thread's vector.
-template <int WIDTH, int ROWS, int BYTES, class T, class R, int LANES, class Fold>
-INLINE void store_columns(T* to, int count, const R (&x)[LANES], Fold fold) {
-    if constexpr (ROWS == 1) {
-#pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) {
-            if ((int)threadIdx.x * LANES < count) put(to[threadIdx.x * LANES + lane], x[lane]);
-        }
-    } else {
-        R* rows = (R*)exchange<BYTES>();
-        __syncthreads();
-#pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) rows[threadIdx.x * LANES + lane] = x[lane];
-        __syncthreads();
-        for (int column = threadIdx.x; column < WIDTH * LANES && column < count; column += WIDTH * ROWS) {
-            R total = rows[column];
-#pragma unroll 8
-            for (int row = 1; row < ROWS; ++row) total = fold(total, rows[row * WIDTH * LANES + column]);
-            put(to[column], total);
-        }
-    }
 }

@@ -92,11 +92,7 @@ fn pow_i64(base: vec2u, exponent: vec2u) -> vec2u {
 fn guard_index(index: i32, size: u32) -> i32 { return select(0, index, u32(index) < size); }
 
 // The ticket's high half chooses the entry, and its low half is never zero.
-fn check_index(index: vec2u, size: u32, is_live: bool, ticket: vec2u) -> bool {
-    let is_valid = index.y == 0u && index.x < size;
-    if !is_valid && is_live { faults[ticket.y] = vec4u(ticket.x, 0u, index); }
-    return is_valid;
-}
+fn report_index(ticket: vec2u, index: vec2u) { faults[ticket.y] = vec4u(ticket.x, 0u, index); }
 
 // Philox-4x32-10.
 fn random_block(key: vec2u, counter: u32) -> vec4u {

@@ -35,7 +35,7 @@ pub(crate) struct Gpu {
     pub subgroup: usize,
     /// The most shared memory that one workgroup can have.
     pub shared_bytes: usize,
-    /// The shared memory that tables and rows may be kept in, and what the first cache then holds of a table.
+    /// The shared memory that tables and long rows may be kept in: none, without a large first cache and float atomics.
     pub scratchpad_bytes: usize,
     /// What the last cache keeps of one step for the next, if loads and stores take hints and can be prefetched.
     pub cache_bytes: Option<usize>,
@@ -46,6 +46,13 @@ pub(crate) struct Gpu {
     pub wide_multiply: bool,
     /// Its compiler unrolls a loop when it is told to.
     pub unrolls: bool,
+}
+
+impl Gpu {
+    /// The longest row that a workgroup keeps in registers.
+    pub const fn resident_row(&self) -> usize {
+        if self.workgroup > 512 { 8192 } else { 16 * self.workgroup }
+    }
 }
 
 /// The elements that one access can move.
@@ -112,7 +119,7 @@ impl Target {
             spare_bytes: 8 << 20,
             overlaps_steps: true,
             atomic_scatters: true,
-            resident_row: if gpu.workgroup > 512 { 8192 } else { 16 * gpu.workgroup },
+            resident_row: gpu.resident_row(),
             kernel_tensors: usize::MAX,
             binding_bytes: usize::MAX,
             f64: true,

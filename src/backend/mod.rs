@@ -1,7 +1,5 @@
 //! What runs a plan. Each back end does its work in the order that it was given.
 
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub(crate) mod codegen;
 pub(crate) mod collective;
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
@@ -9,6 +7,8 @@ pub(crate) mod cuda;
 #[cfg(all(test, not(feature = "cuda")))]
 #[path = "cuda/rules.rs"]
 pub(crate) mod cuda_rules;
+#[cfg(test)]
+pub(crate) mod interpret;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
 
@@ -18,7 +18,7 @@ pub(crate) use cuda::rules as cuda_rules;
 use crate::{
     device::Device,
     error::Result,
-    ir::plan::{Plan, Refusal, Slice},
+    ir::{loops::Launches, plan::{Plan, Refusal, Slice}},
     memory::{Address, Allocator},
     target::Target,
 };
@@ -62,7 +62,7 @@ pub(crate) trait Backend: Send + Sync {
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
 
     /// Readies every step, while other plans run.
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied>;
+    fn compile(&'static self, plan: &Arc<Plan>, launches: Launches) -> Result<Readied>;
     fn kernels_compiled(&self) -> u64;
 
     /// Waits for all the work given so far.

@@ -9,6 +9,7 @@
 //! | `fuse` | The kernel IR: what is inlined, what shares a kernel, and which kernels share a launch |
 //! | `memory` | Each buffer's memory, what each step waits for, and the signal |
 //! | `generalize` | Which kernels take their sizes as parameters |
+//! | `schedule` | The loop IR: how each kernel is dealt out to a GPU's threads. It follows [`compile`], and only for a GPU |
 //!
 //! In a debug build, what each part gives is verified.
 
@@ -18,9 +19,12 @@ mod generalize;
 mod legalize;
 mod memory;
 mod outputs;
-pub(crate) mod schedule;
+mod schedule;
 
 pub(crate) use choices::{Baseline, Choices};
+#[cfg(test)]
+pub(crate) use schedule::localities;
+pub(crate) use schedule::schedule;
 
 use crate::{graph::Program, ir::plan::Plan, target::Target};
 use std::fmt::Display;

@@ -35,7 +35,7 @@ pub(crate) enum Atom {
 pub(crate) enum Var {
     Row,
     Column,
-    /// A back end splits a column into `lanes · Vector + Lane`.
+    /// A schedule splits a column into `lanes · Vector + Lane`.
     Vector,
     Lane,
 }
@@ -128,6 +128,15 @@ impl Atom {
                 (least / divisor, most / divisor)
             }
             Atom::Mod(_, size) | Atom::Guard(_, size) => (0, size - 1),
+        }
+    }
+
+    /// Whether it goes up by one as the variable does, apart from where it wraps.
+    pub fn follows(&self, var: Var) -> bool {
+        match self {
+            Atom::Var(own, _) => *own == var,
+            Atom::Mod(operand, _) => operand.uses(var),
+            Atom::Value(..) | Atom::Div(..) | Atom::Guard(..) => false,
         }
     }
 
@@ -269,6 +278,10 @@ impl Index {
 
     pub fn uses(&self, var: Var) -> bool {
         self.any(&mut |atom| matches!(atom, Atom::Var(used, _) if *used == var))
+    }
+
+    pub fn steps_by_one(&self, var: Var) -> bool {
+        self.terms.iter().any(|(atom, step)| *step == 1 && atom.follows(var))
     }
 
     /// This with each column written as `lanes · Vector + Lane`.

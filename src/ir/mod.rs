@@ -4,10 +4,12 @@
 //! |---|---|
 //! | [`tensor`] | What is computed, on whole tensors with layouts |
 //! | [`kernel`] | What one launch computes at each point of its domain, with no threads |
+//! | [`loops`] | How: what each thread of a GPU does, with its vectors, shared memory and barriers |
 //! | [`plan`] | The steps, their buffers, and what each waits for |
 
 pub(crate) mod index;
 pub(crate) mod kernel;
+pub(crate) mod loops;
 pub(crate) mod op;
 pub(crate) mod plan;
 pub(crate) mod tensor;

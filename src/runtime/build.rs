@@ -42,8 +42,9 @@ pub(super) fn build(machine: &'static Machine, specializer: &Mutex<Specializer>,
     let (target, mut choices, variant) = choose(machine, specializer, program);
     loop {
         let plan = Arc::new(compiler::compile(program, &target, &choices));
+        let launches = target.gpu.map(|gpu| compiler::schedule(&plan, &gpu)).unwrap_or_default();
         let _compiling = machine.compiling.read();
-        let refusals = match machine.backend.compile(&plan)? {
+        let refusals = match machine.backend.compile(&plan, launches)? {
             Readied::Executable(executable) => {
                 variant.inspect(|&variant| specializer.lock().note(variant, &plan));
                 return Ok(Built { variant: variant.filter(|_| plan.is_dynamic), plan, executable });

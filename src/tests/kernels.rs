@@ -1,25 +1,15 @@
 //! Generated kernels, through the real compiler but with no GPU.
 
 use super::*;
-use crate::backend::{
-    codegen::{Target as Card, generate},
-    cuda::nvrtc,
+use crate::{
+    backend::cuda::{nvrtc, print::print},
+    compiler::localities,
 };
 use rayon::prelude::*;
 use std::collections::BTreeSet;
 
-pub(super) const CARD: Card = Card { multiprocessors: 132, shared_bytes: 223 << 10 };
-
 pub(super) fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String> {
-    let mut sources = BTreeSet::new();
-    for plan in plans {
-        for (step, locality) in plan.steps.iter().zip(crate::compiler::schedule::localities(&plan, 30 << 20)) {
-            if let Work::Kernel(kernel, items) = &step.work {
-                sources.insert(generate(kernel, items, locality, CARD).source);
-            }
-        }
-    }
-    sources
+    plans.into_iter().flat_map(|plan| launches(&plan, &H200).kernels).map(|loops| print(&loops)).collect()
 }
 
 fn compile_all(sources: &BTreeSet<String>, architectures: &[u32]) {
@@ -47,10 +37,10 @@ fn bags_plan() -> Plan {
 
 #[test]
 fn a_small_table_is_read_and_added_to_by_tiles() {
-    let sources = sources([bags_plan()]);
-    for tiled in ["block % runs", "sums[at]"] {
-        assert_eq!(sources.iter().filter(|source| source.contains(tiled)).count(), 1, "{tiled}");
-    }
+    let kernels = launches(&bags_plan(), &H200).kernels;
+    let gathers = kernels.iter().filter(|loops| loops.resident_threads == Some(512));
+    let sums = kernels.iter().filter(|loops| loops.shared_bytes() == 4 * 768 * 32);
+    assert_eq!((gathers.count(), sums.count()), (1, 1));
 }
 
 #[test]
@@ -70,11 +60,7 @@ fn large_kernels_start_where_the_last_one_ended_and_stream_what_is_not_needed_ne
     let result = centred.matmul(&weight);
     drop(centred);
     let plan = gpu_plan(&[&result]);
-    let large = plan
-        .steps
-        .iter()
-        .zip(crate::compiler::schedule::localities(&plan, 30 << 20))
-        .filter(|(step, _)| step.bytes >= 30 << 20);
+    let large = plan.steps.iter().zip(localities(&plan, &H200.gpu.unwrap())).filter(|(step, _)| step.bytes >= 30 << 20);
     let large: Vec<_> = large.map(|(_, locality)| (locality.reversed, locality.streamed.len())).collect();
     // The sums keep the product for the map, which is the last to read it.
     assert_eq!(large, [(false, 0), (true, 0), (false, 1), (false, 0)]);

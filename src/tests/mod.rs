@@ -1,5 +1,6 @@
 //! Tests that need the crate's insides. In this build the CPU replays repeated plans, as hostile as a GPU may be.
 
+mod interpreted;
 #[cfg(feature = "cuda")]
 mod kernels;
 mod layers;
@@ -10,7 +11,7 @@ mod plans;
 #[cfg(feature = "cuda")]
 mod printed;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-mod ragged;
+mod dynamic;
 mod random_programs;
 mod replay;
 mod text;
@@ -20,9 +21,12 @@ mod wgsl;
 
 use crate::{
     backend::cuda_rules::{self as rules, Rules},
-    compiler::{Baseline, Choices, compile},
+    compiler::{Baseline, Choices, compile, schedule},
     graph::Program,
-    ir::plan::{Plan, Work},
+    ir::{
+        loops::Launches,
+        plan::{Plan, Work},
+    },
     models::{Gpt2, Gpt2Config},
     prelude::*,
     target::Target,
@@ -33,6 +37,10 @@ const H200: Target = rules::target(132, 227 << 10, 60 << 20, &Rules { cudnn: 919
 
 fn plan_for(program: &Program, target: &Target) -> Plan {
     compile(program, target, &Choices::default())
+}
+
+fn launches(plan: &Plan, target: &Target) -> Launches {
+    schedule(plan, &target.gpu.unwrap())
 }
 
 /// A computed tensor of this shape, which a plan takes as an input.

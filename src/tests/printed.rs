@@ -59,14 +59,14 @@ fn print_plans_and_kernels() {
         let folder = Path::new(&folder).join(name);
         fs::create_dir_all(&folder).unwrap();
         let mut text = format!("arena {}\n", plan.arena_bytes);
-        for (id, (step, locality)) in
-            plan.steps.iter().zip(crate::compiler::schedule::localities(&plan, 30 << 20)).enumerate()
-        {
+        let Launches { kernels, steps } = launches(&plan, &H200);
+        for (id, (step, launches)) in plan.steps.iter().zip(steps).enumerate() {
             write!(text, "{id}: {} bytes after {:?}", step.bytes, step.after).unwrap();
-            if let Work::Kernel(kernel, items) = &step.work {
-                let generated = crate::backend::codegen::generate(kernel, items, locality, super::kernels::CARD);
-                write!(text, " {}x{}", generated.blocks[0] * generated.blocks[1], generated.threads).unwrap();
-                fs::write(folder.join(format!("{id:03}.cu")), generated.source).unwrap();
+            for launch in launches {
+                let loops = &kernels[launch.kernel];
+                write!(text, " {}x{}", launch.workgroups, loops.threads).unwrap();
+                fs::write(folder.join(format!("{id:03}.cu")), crate::backend::cuda::print::print(loops)).unwrap();
+                fs::write(folder.join(format!("{id:03}.loops")), loops.to_string()).unwrap();
             }
             text.push('\n');
         }

@@ -3,7 +3,6 @@
 use super::*;
 use crate::{
     backend::{
-        codegen::wgsl::Dialect,
         wgpu::{Hardware, dispatches, module_of, rules::target},
     },
     graph::{Op, Value},
@@ -17,24 +16,21 @@ use rayon::prelude::*;
 use std::collections::BTreeSet;
 
 const BASELINE: Hardware = Hardware {
-    dialect: Dialect { subgroup: 1, float_atomics: false },
+    subgroup: 1,
+    float_atomics: false,
     f64: false,
     multiprocessors: 32,
     storage_bindings: 8,
     binding_bytes: 128 << 20,
     workgroup_bytes: 16 << 10,
 };
-pub(super) const METAL: Hardware = Hardware {
-    dialect: Dialect { subgroup: 4, float_atomics: true },
-    storage_bindings: 29,
-    workgroup_bytes: 32 << 10,
-    ..BASELINE
-};
-const DIRECTX: Hardware = Hardware { dialect: Dialect { subgroup: 32, float_atomics: false }, ..METAL };
+pub(super) const METAL: Hardware =
+    Hardware { subgroup: 4, float_atomics: true, storage_bindings: 29, workgroup_bytes: 32 << 10, ..BASELINE };
+const DIRECTX: Hardware = Hardware { subgroup: 32, float_atomics: false, ..METAL };
 
 fn modules(results: &[Tensor], hardware: Hardware) -> Result<BTreeSet<String>, String> {
     let plan = plan_for(&program_of(&results.iter().collect::<Vec<_>>()), &target(hardware));
-    Ok(dispatches(&plan, hardware)?.iter().flatten().map(module_of).collect())
+    Ok(dispatches(&plan, &launches(&plan, &target(hardware)), hardware)?.iter().flatten().map(module_of).collect())
 }
 
 fn typed_input(shape: &[usize], dtype: DType) -> Value {
@@ -72,7 +68,7 @@ fn primitives(dtype: DType, dtypes: &[DType]) -> Vec<Tensor> {
     ]));
     results.extend([x.gather(0, &index), x.scatter(0, &index, &y, true), x.scatter(0, &index, &y, false)]);
     let source = "fn compute(i: u32) -> T { return input0(i % shapes[0][1]); }";
-    let source = source.replace('T', &crate::backend::codegen::wgsl::expression::register(dtype)).leak();
+    let source = source.replace('T', &crate::backend::wgpu::expression::type_name(dtype)).leak();
     results.push(Value::record(Op::Custom(source), [x.clone()].into_iter().collect(), x.shape.clone(), dtype));
     results.into_iter().map(Tensor::new).collect()
 }
@@ -91,8 +87,8 @@ fn training_steps() -> Vec<Tensor> {
 fn translate(source: &str, hardware: Hardware) -> anyhow::Result<()> {
     use naga::valid::Capabilities as Has;
     let mut allowed = Has::empty();
-    allowed.set(Has::SUBGROUP, hardware.dialect.subgroup > 1);
-    allowed.set(Has::SHADER_FLOAT32_ATOMIC, hardware.dialect.float_atomics);
+    allowed.set(Has::SUBGROUP, hardware.subgroup > 1);
+    allowed.set(Has::SHADER_FLOAT32_ATOMIC, hardware.float_atomics);
     allowed.set(Has::FLOAT64 | Has::SHADER_INT64 | Has::SHADER_INT64_ATOMIC_ALL_OPS, hardware.f64);
     let module = naga::front::wgsl::parse_str(source).map_err(|error| anyhow::anyhow!(error.emit_to_string(source)))?;
     let info = Validator::new(ValidationFlags::all(), allowed).validate(&module);
@@ -103,7 +99,7 @@ fn translate(source: &str, hardware: Hardware) -> anyhow::Result<()> {
         let (_, written) = msl::write_string(&module, &info, &options, &Default::default())?;
         written.entry_point_names.into_iter().try_for_each(|name| name.map(drop))?;
     }
-    if !hardware.f64 && !hardware.dialect.float_atomics {
+    if !hardware.f64 && !hardware.float_atomics {
         let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
         let written = hlsl::Writer::new(String::new(), &options, &Default::default()).write(&module, &info, None)?;
         written.entry_point_names.into_iter().try_for_each(|name| name.map(drop))?;

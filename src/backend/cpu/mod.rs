@@ -14,6 +14,8 @@ mod parallel;
 mod replay;
 mod rows;
 pub(crate) mod rules;
+#[cfg(test)]
+pub(crate) mod scalar;
 mod scratch;
 mod simd;
 #[cfg(test)]
@@ -23,6 +25,7 @@ use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault, Readi
 use crate::{
     error::Result,
     ir::{
+        loops::Launches,
         op::Routine,
         plan::{Plan, Work},
     },
@@ -87,7 +90,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied> {
+    fn compile(
+        &'static self,
+        plan: &Arc<Plan>,
+        #[cfg_attr(not(test), expect(unused_variables))] launches: Launches,
+    ) -> Result<Readied> {
         // An unrolled loop has the same few kernels many times.
         let mut distinct: FxHashMap<_, Arc<Program>> = FxHashMap::default();
         let programs = plan.steps.iter().map(|step| match &step.work {
@@ -101,6 +108,8 @@ impl Backend for Cpu {
             plan: plan.clone(),
             programs: programs.collect(),
             faults: &self.faults,
+            #[cfg(test)]
+            launches: Arc::new(launches),
         })))
     }
 
@@ -127,6 +136,9 @@ struct Compiled {
     plan: Arc<Plan>,
     programs: Arc<[Option<Arc<Program>>]>,
     faults: &'static [Fault],
+    /// Those of a plan that a test has made for a GPU.
+    #[cfg(test)]
+    launches: Arc<Launches>,
 }
 
 impl Executable for Compiled {
@@ -140,6 +152,15 @@ impl Executable for Compiled {
     }
 
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
+        #[cfg(test)]
+        if let Some(launches) = self.launches.steps.get(step).filter(|launches| !launches.is_empty()) {
+            let interpret = |launch: &crate::ir::loops::Launch| {
+                let loops = &self.launches.kernels[launch.kernel];
+                super::interpret::run(loops, launch, bindings, &self.plan.buffer_sizes, self.faults)
+            };
+            let failed = |reason| crate::error::Error::Backend { device: crate::device::Device::Cpu, reason };
+            return launches.iter().try_for_each(interpret).map_err(failed);
+        }
         match (&self.plan.steps[step].work, &self.programs[step]) {
             (Work::Kernel(_, items), Some(program)) => fused::run(program, items, bindings, self.faults),
             (Work::Kernel(..), None) => unreachable!("each kernel has a program"),

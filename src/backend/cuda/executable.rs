@@ -3,16 +3,17 @@
 use super::{
     Cuda,
     call::{CallArguments, Prepared},
-    driver::{Context, Failure, Function, Graph, Launch, Outcome, Stream},
+    driver::{Failure, Function, Graph, Launch, Outcome, Stream},
     nvrtc,
+    print::print,
 };
 use crate::{
     backend::{
         Bindings, Captured, Executable, Post, Readied,
-        codegen::{self, Generated, Target, Word},
     },
     error::Result,
     ir::{
+        loops::{Launches, Parameter},
         op::Routine,
         plan::{Call, Plan, Refusal, Step, Work},
     },
@@ -23,11 +24,9 @@ use std::sync::Arc;
 /// Calls with small workspaces take turns on this many, so that they can overlap. Those with large ones share one more.
 const SMALL_WORKSPACES: usize = 3;
 const SMALL_WORKSPACE_BYTES: usize = 4 << 20;
-/// For the folds of two blocks, and what the driver sets aside for each.
-const RESERVED_SHARED_BYTES: usize = 4 << 10;
 
 enum Launcher {
-    Kernel(Arc<Function>, Generated),
+    Kernel(Arc<Function>, Launch, Vec<Parameter>),
     /// With the number of its workspace.
     Call(Arc<dyn Prepared>, Option<usize>),
 }
@@ -36,7 +35,7 @@ pub(super) struct Compiled {
     cuda: &'static Cuda,
     plan: Arc<Plan>,
     launchers: Vec<Launcher>,
-    /// The kernel that posts the early output.
+    /// The kernel that posts the signal.
     post: Option<Arc<Function>>,
     workspace_bytes: [usize; SMALL_WORKSPACES + 1],
 }
@@ -54,18 +53,11 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
     }
 }
 
-pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>) -> Outcome<Readied> {
-    let Context { multiprocessors, shared_bytes, cache_bytes, .. } = *cuda.context;
-    let target = Target { multiprocessors, shared_bytes: shared_bytes - RESERVED_SHARED_BYTES };
-    let (mut kernels, mut calls) = (Vec::new(), Vec::new());
-    for (step, locality) in plan.steps.iter().zip(crate::compiler::schedule::localities(plan, cache_bytes / 2)) {
-        match &step.work {
-            Work::Kernel(kernel, items) => kernels.push(codegen::generate(kernel, items, locality, target)),
-            Work::Call(call) => calls.push(call),
-        }
-    }
+pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -> Outcome<Readied> {
+    let calls = plan.steps.iter().filter_map(|step| if let Work::Call(call) = &step.work { Some(call) } else { None });
+    let (calls, sources): (Vec<&Call>, Vec<String>) = (calls.collect(), launches.kernels.iter().map(print).collect());
     let post = plan.signal.map(|_| nvrtc::POST.text);
-    let sources: Vec<&str> = kernels.iter().map(|kernel| kernel.source.as_str()).chain(post).collect();
+    let sources: Vec<&str> = sources.iter().map(String::as_str).chain(post).collect();
     let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Vec<_>>();
     let (mut functions, prepared) = cuda.kernels.load(&sources, prepare_all)?;
     let refusals: Vec<Refusal> =
@@ -73,16 +65,21 @@ pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>) -> Outcome<Readied> {
     if !refusals.is_empty() {
         return Ok(Readied::Refused(refusals));
     }
-    let calls = prepared.into_iter().collect::<Outcome<Vec<_>>>();
+    let calls = prepared.into_iter().collect::<Outcome<Vec<_>>>()?;
     let post = post.and_then(|_| functions.pop());
-    functions.iter().zip(&kernels).try_for_each(|(function, kernel)| function.allow_shared(kernel.shared_bytes))?;
+    for (function, loops) in functions.iter().zip(&launches.kernels) {
+        function.allow_shared(loops.shared_bytes() as u32)?;
+    }
 
     let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
-    let mut kernels = functions
-        .into_iter()
-        .zip(kernels)
-        .map(|(function, kernel)| Launcher::Kernel(function, Generated { source: String::new(), ..kernel }));
-    let mut calls = calls?.into_iter().map(|call| {
+    // With pointers, each kernel's step is one launch.
+    let mut kernels = launches.steps.into_iter().flatten().map(|launch| {
+        let loops = &launches.kernels[launch.kernel];
+        let (threads, shared_bytes) = (loops.threads as u32, loops.shared_bytes() as u32);
+        let grid = Launch { blocks: [launch.workgroups as u32, 1], threads, shared_bytes, early: false };
+        Launcher::Kernel(functions[launch.kernel].clone(), grid, launch.parameters)
+    });
+    let mut calls = calls.into_iter().map(|call| {
         let bytes = call.workspace_bytes().next_multiple_of(ALIGNMENT);
         turn += 1;
         let workspace = if bytes <= SMALL_WORKSPACE_BYTES { turn % SMALL_WORKSPACES } else { SMALL_WORKSPACES };
@@ -110,15 +107,13 @@ impl Compiled {
     fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
         match &self.launchers[step] {
             Launcher::Call(call, workspace) => call.launch(self.arguments(step, *workspace, bindings), stream),
-            Launcher::Kernel(function, kernel) => {
-                let words = kernel.words.iter().map(|word| match *word {
-                    Word::Number(number) => number as u64,
-                    Word::Address(place) => bindings.address(place),
-                    Word::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
+            Launcher::Kernel(function, launch, parameters) => {
+                let words = parameters.iter().map(|parameter| match *parameter {
+                    Parameter::Number(number) => number,
+                    Parameter::Buffer(slice) => bindings.address(slice),
+                    Parameter::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
                 });
-                let Generated { blocks, threads, shared_bytes, .. } = *kernel;
-                let launch =
-                    Launch { blocks, threads, shared_bytes, early: early && self.cuda.context.architecture >= 90 };
+                let launch = Launch { early: early && self.cuda.context.architecture >= 90, ..*launch };
                 function.launch_as(launch, stream, &mut words.collect::<Vec<u64>>())
             }
         }
@@ -168,7 +163,7 @@ impl Compiled {
 impl Executable for Compiled {
     fn host_bytes(&self) -> usize {
         let words = self.launchers.iter().map(|launcher| match launcher {
-            Launcher::Kernel(_, kernel) => kernel.words.capacity() * size_of::<Word>(),
+            Launcher::Kernel(_, _, parameters) => parameters.capacity() * size_of::<Parameter>(),
             Launcher::Call(..) => 0,
         });
         words.sum::<usize>() + self.launchers.capacity() * size_of::<Launcher>()

@@ -9,11 +9,13 @@ mod cudnn;
 mod custom;
 mod driver;
 mod executable;
+mod expression;
 mod libraries;
 mod loopback;
 mod mailbox;
 mod nccl;
 pub(crate) mod nvrtc;
+pub(crate) mod print;
 mod rendezvous;
 mod rows;
 pub(crate) mod rules;
@@ -30,7 +32,7 @@ use super::{
 use crate::{
     device::Device,
     error::{Error, Result},
-    ir::plan::Plan,
+    ir::{loops::Launches, plan::Plan},
     memory::{Address, Allocator},
     target::Target,
 };
@@ -145,8 +147,8 @@ impl Backend for Cuda {
         self.call(|| transfer::copy(self.context, from, to, bytes))
     }
 
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied> {
-        self.call(|| executable::ready(self, plan))
+    fn compile(&'static self, plan: &Arc<Plan>, launches: Launches) -> Result<Readied> {
+        self.call(|| executable::ready(self, plan, launches))
     }
 
     fn kernels_compiled(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! Finds adapters and opens one, with all of its features and limits that kernels can use.
 
-use crate::{backend::codegen::wgsl::Dialect, memory::ALIGNMENT};
+use crate::memory::ALIGNMENT;
 use parking_lot::Mutex;
 use std::sync::{Arc, LazyLock};
 use wgpu::{DeviceType, Features, Limits};
@@ -60,7 +60,9 @@ pub(crate) fn has_hardware() -> bool {
 /// What kernels are chosen by.
 #[derive(Clone, Copy)]
 pub(crate) struct Hardware {
-    pub dialect: Dialect,
+    /// The fewest threads that a subgroup has; one without subgroups.
+    pub subgroup: usize,
+    pub float_atomics: bool,
     pub f64: bool,
     /// A guess from the adapter's kind, as wgpu does not say.
     pub multiprocessors: usize,
@@ -94,10 +96,8 @@ impl Gpu {
         };
         let binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LONGEST_BUFFER);
         let hardware = Hardware {
-            dialect: Dialect {
-                subgroup: if features.contains(Features::SUBGROUP) { info.subgroup_min_size as usize } else { 1 },
-                float_atomics: features.contains(Features::SHADER_FLOAT32_ATOMIC),
-            },
+            subgroup: if features.contains(Features::SUBGROUP) { info.subgroup_min_size as usize } else { 1 },
+            float_atomics: features.contains(Features::SHADER_FLOAT32_ATOMIC),
             f64: features.contains(F64),
             multiprocessors: if info.device_type == DeviceType::DiscreteGpu { 128 } else { 32 },
             // Metal counts the parameters, and a table of wgpu's own, among the buffers.

@@ -1,12 +1,11 @@
 //! A user's kernel: their function for one element, in a launch that calls it for each and stores what it gives.
 
-use super::call::{buffer, start};
+use super::{
+    dispatch::{Dispatch, THREADS, buffer, entry_point, start},
+    expression::{cast, from_bits, to_bits, type_name},
+    memory::{self, Access},
+};
 use crate::{
-    backend::codegen::wgsl::{
-        self, Dispatch, THREADS,
-        expression::{cast, from_bits, register, to_bits},
-        memory::{self, Access},
-    },
     ir::plan::{Call, Operand},
     layout::{self, MAX_RANK},
 };
@@ -21,10 +20,10 @@ pub(super) fn dispatch(call: &Call, foreign: &'static str) -> Dispatch {
     );
     for n in 0..output {
         let element = from_bits(&format!("load{n}(i32(i))"), dtype);
-        source += &memory::declare(n, n + 1, dtype, Access::Load);
-        let _ = writeln!(source, "fn input{n}(i: u32) -> {} {{ return {element}; }}", register(dtype));
+        source += &memory::declare(n, n + 1, &format!("parameters.start{n}"), dtype, Access::Load);
+        let _ = writeln!(source, "fn input{n}(i: u32) -> {} {{ return {element}; }}", type_name(dtype));
     }
-    source += &memory::declare(output, output + 1, dtype, Access::Store);
+    source += &memory::declare(output, output + 1, &format!("parameters.start{output}"), dtype, Access::Store);
     // A source that does not ask for the sizes is compiled once for them all.
     if foreign.contains("shapes") {
         let row = |operand: &&Operand| {
@@ -39,13 +38,13 @@ pub(super) fn dispatch(call: &Call, foreign: &'static str) -> Dispatch {
     let _ = writeln!(
         source,
         "{}  let index = group * {THREADS} + thread;\n  if index < parameters.elements {{ store{output}(index, {result}); }}\n}}",
-        wgsl::entry_point()
+        entry_point(THREADS)
     );
     Dispatch {
-        source,
+        source: source.into(),
         foreign: Some(foreign),
         parameters: [0, elements as u32].into_iter().chain(operands.iter().copied().map(start)).collect(),
-        buffers: operands.into_iter().map(buffer).collect(),
+        bindings: operands.into_iter().map(buffer).collect(),
         groups: elements.div_ceil(THREADS),
     }
 }

@@ -1,10 +1,10 @@
 //! A plan's dispatches with their pipelines, ready to launch one by one or all together.
 
-use super::{Wgpu, pipelines::Pipeline, steps, stream::Launch};
+use super::{Wgpu, dispatch::Binding, pipelines::Pipeline, steps, stream::Launch};
 use crate::{
-    backend::{Bindings, Captured, Executable, Post, codegen::wgsl::Buffer},
+    backend::{Bindings, Captured, Executable, Post},
     error::Result,
-    ir::plan::{Allocation, Plan},
+    ir::{loops::Launches, plan::{Allocation, Plan}},
     memory::{ALIGNMENT, Address},
 };
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ struct Prepared {
     pipeline: Pipeline,
     /// Its bytes among the plan's parameters.
     parameters: Range<usize>,
-    buffers: Vec<Buffer>,
+    bindings: Vec<Binding>,
     groups: u32,
     /// The latest launch, and the addresses that its bind group was made for.
     latest: Mutex<Option<(Vec<Address>, Arc<Launch>)>>,
@@ -33,9 +33,9 @@ pub(super) struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(wgpu: &'static Wgpu, plan: &Arc<Plan>) -> Result<Compiled, String> {
+    pub fn new(wgpu: &'static Wgpu, plan: &Arc<Plan>, launches: &Launches) -> Result<Compiled, String> {
         let gpu = wgpu.stream.gpu;
-        let dispatches = steps::dispatches(plan, gpu.hardware)?;
+        let dispatches = steps::dispatches(plan, launches, gpu.hardware)?;
         let mut pipelines = wgpu.pipelines.load(&dispatches.iter().flatten().collect::<Vec<_>>())?.into_iter();
         let (mut bytes, mut steps) = (Vec::<u8>::new(), Vec::new());
         for step in dispatches {
@@ -43,8 +43,8 @@ impl Compiled {
                 let start = bytes.len();
                 bytes.extend(bytemuck::cast_slice(&dispatch.parameters));
                 bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
-                let (buffers, groups) = (dispatch.buffers, dispatch.groups as u32);
-                Prepared { pipeline, parameters: start..bytes.len(), buffers, groups, latest: Mutex::default() }
+                let (bindings, groups) = (dispatch.bindings, dispatch.groups as u32);
+                Prepared { pipeline, parameters: start..bytes.len(), bindings, groups, latest: Mutex::default() }
             });
             steps.push(prepared.collect());
         }
@@ -54,22 +54,22 @@ impl Compiled {
     }
 
     /// The address and the bytes of a buffer, unless it is the table of faults.
-    fn span(&self, buffer: Buffer, bindings: &Bindings) -> Option<(Address, usize)> {
+    fn span(&self, buffer: Binding, bindings: &Bindings) -> Option<(Address, usize)> {
         match buffer {
-            Buffer::Storage(storage) => Some((bindings.buffers[storage], self.plan.buffer_sizes[storage])),
-            Buffer::SlotsUpTo(storage) => {
+            Binding::Buffer(storage) => Some((bindings.buffers[storage], self.plan.buffer_sizes[storage])),
+            Binding::ScalarsUpTo(storage) => {
                 let Allocation::Scalar(last) = self.plan.allocations[storage] else {
-                    unreachable!("the storage is a slot")
+                    unreachable!("the buffer is a scalar argument")
                 };
                 Some((bindings.buffers[storage] - 8 * last as Address, 8 * (last + 1)))
             }
-            Buffer::Scratch(bytes) => Some((bindings.scratch, bytes)),
-            Buffer::Faults => None,
+            Binding::Scratch(bytes) => Some((bindings.scratch, bytes)),
+            Binding::Faults => None,
         }
     }
 
     fn bind(&self, prepared: &Prepared, bindings: &Bindings) -> Result<Arc<Launch>> {
-        let spans = || prepared.buffers.iter().map(|&buffer| self.span(buffer, bindings));
+        let spans = || prepared.bindings.iter().map(|&buffer| self.span(buffer, bindings));
         let addresses: Vec<Address> = spans().flatten().map(|(address, _)| address).collect();
         let mut latest = prepared.latest.lock();
         if let Some((_, launch)) = latest.as_ref().filter(|(known, _)| *known == addresses) {
@@ -90,7 +90,7 @@ impl Compiled {
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries.collect::<Vec<_>>() };
         let bind_group = stream.gpu.device.create_bind_group(&descriptor);
         self.wgpu.named(stream.gpu.health())?;
-        let checks_indices = prepared.buffers.contains(&Buffer::Faults);
+        let checks_indices = prepared.bindings.contains(&Binding::Faults);
         let launch =
             Arc::new(Launch { pipeline: pipeline.clone(), bind_group, groups: prepared.groups, checks_indices });
         *latest = Some((addresses, launch.clone()));
@@ -107,8 +107,8 @@ impl Executable for Compiled {
     }
 
     fn scratch_bytes(&self) -> usize {
-        let buffers = self.steps.iter().flatten().flat_map(|prepared| &prepared.buffers);
-        let bytes = buffers.map(|buffer| if let Buffer::Scratch(bytes) = buffer { *bytes } else { 0 });
+        let buffers = self.steps.iter().flatten().flat_map(|prepared| &prepared.bindings);
+        let bytes = buffers.map(|buffer| if let Binding::Scratch(bytes) = buffer { *bytes } else { 0 });
         bytes.max().unwrap_or(0).next_multiple_of(ALIGNMENT)
     }
 

@@ -2,10 +2,14 @@
 
 mod adapter;
 mod buffers;
-mod call;
 mod custom;
+mod dispatch;
 mod executable;
+pub(crate) mod expression;
+mod library;
+mod memory;
 mod pipelines;
+mod print;
 mod product;
 mod rows;
 pub(crate) mod rules;
@@ -22,7 +26,7 @@ use super::{Backend, Fault, Readied};
 use crate::{
     device::Device,
     error::{Error, Result},
-    ir::plan::Plan,
+    ir::{loops::Launches, plan::Plan},
     memory::{Address, Allocator},
     target::Target,
 };
@@ -100,8 +104,8 @@ impl Backend for Wgpu {
         Ok(())
     }
 
-    fn compile(&'static self, plan: &Arc<Plan>) -> Result<Readied> {
-        Ok(Readied::Executable(Box::new(self.named(executable::Compiled::new(self, plan))?)))
+    fn compile(&'static self, plan: &Arc<Plan>, launches: Launches) -> Result<Readied> {
+        Ok(Readied::Executable(Box::new(self.named(executable::Compiled::new(self, plan, &launches))?)))
     }
 
     fn kernels_compiled(&self) -> u64 {

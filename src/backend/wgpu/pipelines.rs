@@ -1,13 +1,15 @@
 //! Compiles sources to pipelines, side by side, and keeps them. Drivers keep their own caches on disk.
 
-use super::adapter::Gpu;
-use crate::backend::codegen::wgsl::{self, Dispatch};
+use super::{adapter::Gpu, dispatch::Dispatch, library::link};
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::{
     num::NonZero,
-    sync::atomic::{AtomicU64, AtomicUsize, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
+    },
     thread,
 };
 
@@ -15,7 +17,7 @@ const KEPT_PIPELINES: NonZero<usize> = NonZero::new(4096).unwrap();
 /// Shader compilers recurse deeply, and the caller's stack may be small.
 const STACK_BYTES: usize = 16 << 20;
 
-type Key = (String, Option<&'static str>);
+type Key = (Arc<str>, Option<&'static str>);
 
 #[derive(Clone)]
 pub(super) struct Pipeline {
@@ -31,7 +33,7 @@ pub(super) struct Pipelines {
 
 /// All the text that is compiled for a dispatch.
 pub(crate) fn module_of(dispatch: &Dispatch) -> String {
-    wgsl::link(&dispatch.source) + dispatch.foreign.unwrap_or_default()
+    link(&dispatch.source) + dispatch.foreign.unwrap_or_default()
 }
 
 impl Pipelines {
@@ -93,7 +95,7 @@ impl Pipelines {
             let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
             wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
         };
-        let entries: Vec<_> = (0..=dispatch.buffers.len() as u32).map(entry).collect();
+        let entries: Vec<_> = (0..=dispatch.bindings.len() as u32).map(entry).collect();
         let is_checked = cfg!(debug_assertions) || dispatch.foreign.is_some();
         let checks =
             if is_checked { wgpu::ShaderRuntimeChecks::checked() } else { wgpu::ShaderRuntimeChecks::unchecked() };

@@ -2,11 +2,10 @@
 
 use super::{
     adapter::Hardware,
-    call::{buffer, start, written},
+    dispatch::{Binding, Dispatch, THREADS, buffer, start, written},
     tiling::{Sizes, Tile, Tiling},
 };
 use crate::{
-    backend::codegen::wgsl::{Buffer, Dispatch, THREADS},
     ir::op::{Convolution, ConvolutionPart},
     ir::plan::{Call, Operand},
 };
@@ -195,7 +194,7 @@ impl Product {
         }
         let source: [&str; 5] =
             [&real, &settings, PRODUCT, &self.addresses, if tile.is_some() { TILES } else { DIRECT }];
-        let target = if parts > 1 { Buffer::Scratch(parts * sizes.outputs() * element_bytes) } else { buffer(result) };
+        let target = if parts > 1 { Binding::Scratch(parts * sizes.outputs() * element_bytes) } else { buffer(result) };
         let multiply =
             written(&source, &parameters, vec![buffer(a), buffer(b), target, buffer(bias.unwrap_or(b))], groups);
         if parts == 1 {

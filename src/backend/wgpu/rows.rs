@@ -1,11 +1,10 @@
 //! Scan and sort, on the hand-written kernels.
 
-use super::call::{buffer, start, written};
+use super::{
+    dispatch::{Binding, Dispatch, THREADS, buffer, start, written},
+    expression::{bits_type, type_name},
+};
 use crate::{
-    backend::codegen::wgsl::{
-        Buffer, Dispatch, THREADS,
-        expression::{bits_type, register},
-    },
     ir::op::Combiner,
     ir::plan::{Call, Operand},
 };
@@ -42,7 +41,7 @@ pub(super) fn scan(call: &Call, combiner: Combiner) -> Dispatch {
         (Combiner::Prod, false) => "mul_u64(a, b)",
         (Combiner::Max | Combiner::Min, _) => unreachable!("only sums and products are scanned"),
     };
-    let element = register(input.dtype);
+    let element = type_name(input.dtype);
     let settings =
         format!("alias Element = {element};\nfn combine(a: Element, b: Element) -> Element {{ return {combined}; }}");
     let groups = (input.shape[0] * span).div_ceil(THREADS);
@@ -58,7 +57,7 @@ pub(super) fn argsort(call: &Call, descending: bool) -> Vec<Dispatch> {
     let merges = (length.next_power_of_two() / run).ilog2();
     // Merges go to and fro between the result and scratch. This has the positions while so many are left.
     let positions =
-        |left: u32| if left.is_multiple_of(2) { buffer(&call.outputs[0]) } else { Buffer::Scratch(8 * rows * length) };
+        |left: u32| if left.is_multiple_of(2) { buffer(&call.outputs[0]) } else { Binding::Scratch(8 * rows * length) };
 
     let groups = (rows * length.next_multiple_of(run)).div_ceil(THREADS);
     let sort = written(&[&settings, SORT], &parameters(input, run), vec![buffer(input), positions(merges)], groups);

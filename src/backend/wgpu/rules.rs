@@ -1,8 +1,10 @@
 //! An adapter and the hand-written kernels as the compiler sees them.
 
-use super::adapter::Hardware;
+use super::{
+    adapter::Hardware,
+    dispatch::{OWN_BINDINGS, THREADS},
+};
 use crate::{
-    backend::codegen::wgsl::{OWN_BINDINGS, THREADS},
     dtype::DType,
     target::{self, Filters, Gpu, Heads, Libraries, Support, Target, Vectors},
 };
@@ -11,7 +13,7 @@ pub(crate) fn target(hardware: Hardware) -> Target {
     let gpu = Gpu {
         multiprocessors: hardware.multiprocessors,
         workgroup: THREADS,
-        subgroup: hardware.dialect.subgroup.min(32),
+        subgroup: hardware.subgroup.min(32),
         shared_bytes: hardware.workgroup_bytes,
         scratchpad_bytes: 0,
         cache_bytes: None,

@@ -1,24 +1,40 @@
 //! Turns a plan's steps into dispatches, or says why this adapter cannot run them. Pure, so it is tested with none.
 
-use super::{adapter::Hardware, custom, product, rows};
+use super::{
+    adapter::Hardware,
+    custom,
+    dispatch::Dispatch,
+    print::{Printed, print},
+    product, rows,
+};
 use crate::{
-    backend::codegen::wgsl::{self, Dispatch},
     dtype::DType,
     ir::{
+        loops::{Launch, Launches},
         op::Routine,
         plan::{Plan, Step, Work},
     },
 };
+use std::cell::OnceCell;
 
 /// The dispatches of each step.
-pub(crate) fn dispatches(plan: &Plan, hardware: Hardware) -> Result<Vec<Vec<Dispatch>>, String> {
-    let blamed = |step: &Step| {
-        of_step(plan, step, hardware).map_err(|reason| match step.origins.last() {
+pub(crate) fn dispatches(plan: &Plan, launches: &Launches, hardware: Hardware) -> Result<Vec<Vec<Dispatch>>, String> {
+    let printed: Vec<OnceCell<Printed>> = launches.kernels.iter().map(|_| OnceCell::new()).collect();
+    let generated = |launch: &Launch| {
+        let loops = &launches.kernels[launch.kernel];
+        if loops.index != DType::I32 {
+            return Err("wgpu counts elements in 32 bits, and this op has about 2^31 or more".to_owned());
+        }
+        let printed = printed[launch.kernel].get_or_init(|| print(loops, hardware.float_atomics));
+        Ok(printed.dispatch(loops, launch, &plan.allocations))
+    };
+    let blamed = |(step, launches): (&Step, &Vec<Launch>)| {
+        of_step(plan, step, launches.iter().map(generated), hardware).map_err(|reason| match step.origins.last() {
             Some(origin) => format!("{origin}: {reason}"),
             None => reason,
         })
     };
-    plan.steps.iter().map(blamed).collect()
+    plan.steps.iter().zip(&launches.steps).map(blamed).collect()
 }
 
 pub(super) fn require_room(bytes: usize, hardware: Hardware) -> Result<(), String> {
@@ -30,7 +46,12 @@ pub(super) fn require_room(bytes: usize, hardware: Hardware) -> Result<(), Strin
     }
 }
 
-fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>, String> {
+fn of_step(
+    plan: &Plan,
+    step: &Step,
+    generated: impl Iterator<Item = Result<Dispatch, String>>,
+    hardware: Hardware,
+) -> Result<Vec<Dispatch>, String> {
     let has_f64 = match &step.work {
         Work::Kernel(kernel, _) => kernel.values.iter().any(|value| value.dtype == DType::F64),
         Work::Call(call) => call.inputs[0].dtype == DType::F64,
@@ -40,15 +61,7 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
     }
     step.work.accesses().iter().try_for_each(|(slice, _)| require_room(plan.buffer_sizes[slice.buffer], hardware))?;
     let dispatches = match &step.work {
-        Work::Kernel(kernel, items) => {
-            let generated = items.iter().map(|item| wgsl::generate(kernel, item, &plan.allocations, hardware.dialect));
-            let generated: Option<Vec<_>> = generated.collect();
-            generated
-                .ok_or("wgpu counts elements in 32 bits, and this op has about 2^31 or more")?
-                .into_iter()
-                .flatten()
-                .collect()
-        }
+        Work::Kernel(..) => generated.collect::<Result<_, _>>()?,
         Work::Call(call) => match call.routine {
             Routine::Matmul { .. } => product::matmul(call, hardware, plan.is_dynamic),
             Routine::Convolution(convolution, part) => {
@@ -60,7 +73,7 @@ fn of_step(plan: &Plan, step: &Step, hardware: Hardware) -> Result<Vec<Dispatch>
             Routine::Attention(_) | Routine::AttentionGrad(_) => unreachable!("the rules accept no attention"),
         },
     };
-    let (most, needed) = (hardware.storage_bindings, dispatches.iter().map(|dispatch| dispatch.buffers.len()).max());
+    let (most, needed) = (hardware.storage_bindings, dispatches.iter().map(|dispatch| dispatch.bindings.len()).max());
     match needed {
         Some(needed) if needed > most => {
             Err(format!("the kernel binds {needed} buffers, and this adapter allows {most}"))

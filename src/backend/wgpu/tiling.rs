@@ -1,7 +1,6 @@
 //! Chooses a product's tile, and into how many parts its sum is cut, by a rough count of clock cycles.
 
-use super::adapter::Hardware;
-use crate::backend::codegen::wgsl::THREADS;
+use super::{adapter::Hardware, dispatch::THREADS};
 
 /// Multiply-adds that a multiprocessor starts in a cycle.
 const LANES: f64 = 128.0;
@@ -29,13 +28,14 @@ pub(super) struct Tile {
 
 const SMALLEST: Tile = Tile { m: 32, n: 32, k: 16, each: [4, 4] };
 const MIDDLING: Tile = Tile { m: 64, n: 64, k: 32, each: [4, 4] };
+const LARGEST: Tile = Tile { m: 128, n: 128, k: 16, each: [8, 8] };
 const TILES: [Tile; 6] = [
     SMALLEST,
     MIDDLING,
     Tile { m: 128, n: 32, k: 16, each: [4, 4] },
     Tile { m: 32, n: 128, k: 16, each: [4, 4] },
     Tile { m: 128, n: 64, k: 16, each: [8, 4] },
-    Tile { m: 128, n: 128, k: 16, each: [8, 8] },
+    LARGEST,
 ];
 
 #[derive(Clone, Copy)]
@@ -94,7 +94,7 @@ impl Tiling {
             return Tiling { tile: None, parts, part_length, groups: (parts * outputs).div_ceil(THREADS) };
         }
         let tiles = match element_bytes {
-            4 if is_dynamic => &[MIDDLING],
+            4 if is_dynamic => &[MIDDLING, LARGEST][..],
             4 => &TILES[..],
             _ => &[SMALLEST],
         };

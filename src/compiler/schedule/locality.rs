@@ -4,8 +4,9 @@ use crate::ir::{
     kernel::{Instr, Kernel},
     plan::{Item, Plan, Step, Work},
 };
+use crate::target::Gpu;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Locality {
     /// It runs from its last row to its first, so that it starts where the large step before it ended.
     pub reversed: bool,
@@ -14,12 +15,12 @@ pub(crate) struct Locality {
 }
 
 /// By step. One that moves less than the cache holds needs no care, and leaves most of the cache as it was.
-pub(crate) fn localities(plan: &Plan, cache_bytes: usize) -> Vec<Locality> {
+pub(crate) fn localities(plan: &Plan, gpu: &Gpu) -> Vec<Locality> {
     let mut localities = vec![Locality::default(); plan.steps.len()];
-    let mut reversed = false;
+    let (Some(cache_bytes), mut reversed) = (gpu.cache_bytes, false) else { return localities };
     for (id, step) in plan.steps.iter().enumerate().filter(|(_, step)| step.bytes >= cache_bytes) {
         let (kernel, items) = match &step.work {
-            Work::Kernel(kernel, items) if !kernel.is_dynamic() => (kernel, items),
+            Work::Kernel(kernel, items) => (kernel, items),
             // A library is taken to run from first to last.
             _ => {
                 reversed = false;

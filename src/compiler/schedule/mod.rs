@@ -1,2 +1,80 @@
+//! From kernel IR to loop IR: deals each kernel's domain out to the threads of a GPU.
+//!
+//! `tile` picks the sizes. `flat`, `rows` and `tables` are the schedules: each opens a launch, says which vectors a thread
+//! takes, and has `body` compute the kernel's values for them. `unroll` then rewrites the result for a GPU that needs it.
+
+mod arithmetic;
+mod body;
+mod code;
+mod flat;
+mod lanes;
+mod launch;
 mod locality;
-pub(crate) use locality::{Locality, localities};
+mod reduce;
+mod rows;
+mod tables;
+mod tile;
+mod unroll;
+
+#[cfg(test)]
+pub(crate) use locality::localities;
+
+use crate::{
+    ir::{
+        kernel::{Domain, Kernel},
+        loops::{Launch, Launches, Parameter},
+        plan::{Item, Plan, Work},
+    },
+    target::Gpu,
+};
+use code::Word;
+use launch::{Scheduled, Task};
+use rustc_hash::FxHashMap;
+
+pub(crate) fn schedule(plan: &Plan, gpu: &Gpu) -> Launches {
+    let mut launches = Launches::default();
+    // Layers and time steps repeat, so most tasks are known: each one's kernels, workgroups and words.
+    let mut known: FxHashMap<Task<'_>, Vec<(usize, usize, Vec<Word>)>> = FxHashMap::default();
+    for (step, locality) in plan.steps.iter().zip(locality::localities(plan, gpu)) {
+        let Work::Kernel(kernel, items) = &step.work else {
+            launches.steps.push(Vec::new());
+            continue;
+        };
+        let mut own = Vec::new();
+        for items in items.chunks(if gpu.pointers { items.len() } else { 1 }) {
+            let parts = known.entry(Task::new(kernel, items, plan, locality.clone())).or_insert_with_key(|task| {
+                let keep = |Scheduled { loops, workgroups, words }| {
+                    let loops = if gpu.unrolls { loops } else { unroll::unroll(loops) };
+                    if cfg!(debug_assertions) {
+                        loops.verify(gpu).unwrap_or_else(|reason| panic!("{reason}\n{loops}"));
+                    }
+                    launches.kernels.push(loops);
+                    (launches.kernels.len() - 1, workgroups, words)
+                };
+                choose(kernel, task, gpu).into_iter().map(keep).collect()
+            });
+            own.extend(parts.iter().map(|(kernel, workgroups, words)| Launch {
+                kernel: *kernel,
+                workgroups: *workgroups,
+                parameters: words.iter().map(|&word| parameter(word, items)).collect(),
+            }));
+        }
+        launches.steps.push(own);
+    }
+    launches
+}
+
+fn choose(kernel: &Kernel, task: &Task<'_>, gpu: &Gpu) -> Vec<Scheduled> {
+    match kernel.domain {
+        Domain::Flat => tables::schedule(task, gpu).map_or_else(|| flat::schedule(task, gpu), |tiled| vec![tiled]),
+        Domain::Rows { columns, chunks } => vec![rows::schedule(task, columns, chunks, gpu)],
+    }
+}
+
+fn parameter(word: Word, items: &[Item]) -> Parameter {
+    match word {
+        Word::Number(number) => Parameter::Number(number),
+        Word::Argument { item, argument } => Parameter::Buffer(items[item].arguments[argument]),
+        Word::Faults => Parameter::Faults,
+    }
+}

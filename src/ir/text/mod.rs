@@ -1,6 +1,7 @@
 //! The text of each IR, as its `Display`. It is for people and for `diff`: nothing parses it.
 
 mod kernel;
+mod loops;
 mod plan;
 mod tensor;
 

@@ -10,6 +10,7 @@ macro_rules! ensure {
 }
 
 mod kernel;
+mod loops;
 mod plan;
 mod tensor;
 

@@ -4,9 +4,11 @@ mod generate;
 mod program;
 mod shrink;
 
+use super::{H200, interpreted};
 use crate::{
     prelude::*,
     runtime::{Mode, with_mode},
+    target::Target,
 };
 use program::{Line, Program};
 use std::{
@@ -99,7 +101,15 @@ fn fused_programs_agree_with_eager_ones() {
 
 #[test]
 fn plans_made_for_a_gpu_agree_with_eager_ones_on_the_cpu() {
-    Subject::new(Mode::Altered(|target, _| *target = super::H200), Device::Cpu).check(1000..1100);
+    let with_the_cpus_kernels = |target: &mut Target, _: &mut _| *target = Target { gpu: None, ..H200 };
+    Subject::new(Mode::Altered(with_the_cpus_kernels), Device::Cpu).check(1000..1100);
+}
+
+#[test]
+fn interpreted_schedules_agree_with_eager_ones() {
+    for (gpu, first) in interpreted::GPUS.into_iter().zip((5000..).step_by(6)) {
+        Subject::new(Mode::Altered(gpu), Device::Cpu).check(first..first + 6);
+    }
 }
 
 #[test]
@@ -131,10 +141,7 @@ fn fused_programs_peak_near_eager_ones() {
 
 #[test]
 fn dynamic_kernels_agree_with_eager_ones() {
-    let dynamic = Mode::Altered(|_, choices| {
-        choices.baseline = Some(super::Baseline { unrolled: 1 << 2, ..Default::default() }.into())
-    });
-    Subject::new(dynamic, Device::best()).check(3000..3012);
+    Subject::new(Mode::Altered(|_, choices| interpreted::dynamic(choices)), Device::best()).check(3000..3012);
 }
 
 #[test]

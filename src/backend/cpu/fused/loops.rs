@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use std::{hint::select_unpredictable, slice};
 
 /// `(target, operands, count)`. The target overlaps no operand; an operand that is not used may dangle.
-pub(super) type Map = unsafe fn(*mut u8, [*const u8; 3], usize);
+pub(in super::super) type Map = unsafe fn(*mut u8, [*const u8; 3], usize);
 
 /// The loop of `|a: A, b: B, c: C| -> O`, in as many operands as are given.
 macro_rules! map {
@@ -120,7 +120,7 @@ fn integer_power(base: i128, exponent: i128) -> u64 {
 }
 
 /// The loop of an op on operands of `source`, before its result is rounded or wrapped to `target`.
-pub(super) fn map(op: MapOp, source: DType, target: DType) -> Map {
+pub(in super::super) fn map(op: MapOp, source: DType, target: DType) -> Map {
     match source {
         _ if op == MapOp::Cast => cast(source, target),
         DType::F16 | DType::BF16 | DType::F32 => {
@@ -151,7 +151,7 @@ fn cast(source: DType, target: DType) -> Map {
 }
 
 /// The loop that rounds or wraps lanes to a dtype that is narrower than they are.
-pub(super) fn narrowing(dtype: DType) -> Option<Map> {
+pub(in super::super) fn narrowing(dtype: DType) -> Option<Map> {
     Some(match dtype {
         DType::F16 => map!(|x: f32| -> f32 { f16::from_f32(x).to_f32() }),
         DType::BF16 => map!(|x: f32| -> f32 { bf16::from_f32(x).to_f32() }),

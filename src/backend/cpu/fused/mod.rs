@@ -6,8 +6,8 @@ mod frame;
 mod geometry;
 mod indices;
 mod instruction;
-mod loops;
-mod philox;
+pub(super) mod loops;
+pub(super) mod philox;
 mod program;
 mod walk;
 

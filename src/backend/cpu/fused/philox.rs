@@ -24,7 +24,7 @@ fn blocks<const N: usize>(key: u64, first: u64) -> [[u32; N]; 4] {
 }
 
 /// The words at positions `first`, `first + step` and so on.
-pub(super) fn fill(into: &mut [i64], key: u64, first: i64, step: i64) {
+pub(in super::super) fn fill(into: &mut [i64], key: u64, first: i64, step: i64) {
     let word = |position: u64| blocks::<1>(key, position / 4)[position as usize % 4][0].into();
     let unaligned = if step == 1 && into.len() >= BLOCKS { (-first).rem_euclid(4) as usize } else { into.len() };
     let (head, body) = into.split_at_mut(unaligned);

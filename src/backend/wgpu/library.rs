@@ -6,11 +6,11 @@ use std::sync::LazyLock;
 
 /// Each function and constant, by name.
 static ITEMS: LazyLock<FxHashMap<String, String>> = LazyLock::new(|| {
-    let real = include_str!("../../../../kernels-wgsl/real.wgsl");
+    let real = include_str!("../../../kernels-wgsl/real.wgsl");
     let files = [
-        include_str!("../../../../kernels-wgsl/integers.wgsl"),
-        include_str!("../../../../kernels-wgsl/f32.wgsl"),
-        include_str!("../../../../kernels-wgsl/f64.wgsl"),
+        include_str!("../../../kernels-wgsl/integers.wgsl"),
+        include_str!("../../../kernels-wgsl/f32.wgsl"),
+        include_str!("../../../kernels-wgsl/f64.wgsl"),
         &real.replace("real", "f32"),
         &real.replace("real", "f64"),
     ];
@@ -34,7 +34,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 }
 
 /// A whole module: the source, and all of the library that it needs.
-pub(crate) fn link(source: &str) -> String {
+pub(super) fn link(source: &str) -> String {
     let (mut unread, mut seen, mut module) = (vec![source], FxHashSet::default(), String::new());
     while let Some(text) = unread.pop() {
         module.extend([text, "\n"]);

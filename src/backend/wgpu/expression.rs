@@ -1,30 +1,21 @@
 //! Types, constants and maps in WGSL. The functions that they call are in `kernels-wgsl`.
 
 use crate::{
-    DType::{self, *},
-    ir::op::MapOp,
+    dtype::DType::{self, *},
+    ir::{loops::register, op::MapOp},
 };
 
-/// The dtype that a register holds, which also ends the names of its functions.
-fn widened(dtype: DType) -> DType {
-    match dtype {
-        I8 | I16 => I32,
-        U8 | U16 => U32,
-        _ => dtype.computed_in(),
-    }
-}
-
 /// The type of a register. A 64-bit integer is two words on every adapter.
-pub(crate) fn register(dtype: DType) -> String {
-    if matches!(dtype, I64 | U64) { "vec2u".to_owned() } else { widened(dtype).to_string() }
+pub(crate) fn type_name(dtype: DType) -> String {
+    if matches!(dtype, I64 | U64) { "vec2u".to_owned() } else { register(dtype).to_string() }
 }
 
 /// The type of an element's bits. Those of a narrow one are the lowest of a word, and the others are zero.
-pub(crate) fn bits_type(dtype: DType) -> &'static str {
+pub(super) fn bits_type(dtype: DType) -> &'static str {
     if dtype.size() == 8 { "vec2u" } else { "u32" }
 }
 
-pub(crate) fn from_bits(bits: &str, dtype: DType) -> String {
+pub(super) fn from_bits(bits: &str, dtype: DType) -> String {
     match dtype {
         Bool => format!("({bits} != 0u)"),
         U8 | U16 | U32 | U64 | I64 => bits.to_owned(),
@@ -36,7 +27,7 @@ pub(crate) fn from_bits(bits: &str, dtype: DType) -> String {
     }
 }
 
-pub(crate) fn to_bits(value: &str, dtype: DType) -> String {
+pub(super) fn to_bits(value: &str, dtype: DType) -> String {
     match dtype {
         Bool | I32 => format!("u32({value})"),
         U8 | U16 | U32 | U64 | I64 => value.to_owned(),
@@ -49,9 +40,9 @@ pub(crate) fn to_bits(value: &str, dtype: DType) -> String {
     }
 }
 
-/// The register that a constant's or a slot's two words stand for.
+/// The register that a constant's or a scalar argument's two words stand for.
 pub(super) fn from_words(words: &str, dtype: DType) -> String {
-    from_bits(&if dtype.size() == 8 { words.to_owned() } else { format!("{words}.x") }, widened(dtype))
+    from_bits(&if dtype.size() == 8 { words.to_owned() } else { format!("{words}.x") }, register(dtype))
 }
 
 pub(super) fn constant(bits: u64, dtype: DType) -> String {
@@ -81,12 +72,12 @@ pub(super) fn map(op: MapOp, operands: &[String], source: DType, target: DType) 
     let (a, b) = (&operands[0], &operands[operands.len().min(2) - 1]);
     let exact = match (op, source) {
         (MapOp::Cast, _) => return cast(a, source, target),
-        (MapOp::QuickExp, _) => return map(MapOp::Exp, operands, source, target),
+        (MapOp::Select, _) if target.is_half() => format!("select({}, {b}, {a})", operands[2]),
         (MapOp::Select, _) => return format!("select({}, {b}, {a})", operands[2]),
         (_, Bool) => return on_bools(op, a, b),
         (_, I64 | U64) => return on_pairs(op, operands, source),
-        _ if source.is_float() => on_floats(op, operands, widened(source)),
-        _ => on_words(op, operands, widened(source)),
+        _ if source.is_float() => on_floats(op, operands, register(source)),
+        _ => on_words(op, operands, register(source)),
     };
     match target {
         Bool | I32 | U32 => exact,
@@ -168,12 +159,48 @@ fn on_floats(op: MapOp, operands: &[String], dtype: DType) -> String {
         MapOp::Ne => format!("!{}", call(MapOp::Eq, operands, dtype)),
         MapOp::Abs => built_in(op, operands),
         MapOp::Floor | MapOp::Ceil | MapOp::Trunc | MapOp::Round if dtype == F32 => built_in(op, operands),
-        _ => call(op, operands, dtype),
+        MapOp::Floor
+        | MapOp::Ceil
+        | MapOp::Trunc
+        | MapOp::Round
+        | MapOp::Sqrt
+        | MapOp::Rsqrt
+        | MapOp::Exp
+        | MapOp::Exp2
+        | MapOp::Expm1
+        | MapOp::Log
+        | MapOp::Log2
+        | MapOp::Log10
+        | MapOp::Log1p
+        | MapOp::Sin
+        | MapOp::Cos
+        | MapOp::Tan
+        | MapOp::Asin
+        | MapOp::Acos
+        | MapOp::Atan
+        | MapOp::Sinh
+        | MapOp::Cosh
+        | MapOp::Tanh
+        | MapOp::Sigmoid
+        | MapOp::Erf
+        | MapOp::Div
+        | MapOp::Rem
+        | MapOp::Pow
+        | MapOp::Atan2
+        | MapOp::Max
+        | MapOp::Min
+        | MapOp::Eq
+        | MapOp::Lt
+        | MapOp::Le => call(op, operands, dtype),
+        MapOp::QuickExp => call(MapOp::Exp, operands, dtype),
+        MapOp::Cast | MapOp::Select | MapOp::Not | MapOp::And | MapOp::Or | MapOp::Xor | MapOp::Shl | MapOp::Shr => {
+            unreachable!("{op:?} is no function of floats")
+        }
     }
 }
 
-pub(crate) fn cast(value: &str, source: DType, target: DType) -> String {
-    let (from, to) = (widened(source), widened(target));
+pub(super) fn cast(value: &str, source: DType, target: DType) -> String {
+    let (from, to) = (register(source), register(target));
     match (from, to) {
         (F32 | F64, Bool) => format!("(magnitude_{from}({value}) != 0u)"),
         (I64 | U64, Bool) => format!("any({value} != vec2u())"),

@@ -1,22 +1,9 @@
 //! Types, constants and maps in CUDA C. The helpers that they call are in `kernels-cuda/prelude.cu`.
 
 use crate::{
-    DType::{self, *},
-    ir::op::MapOp,
+    dtype::DType::{self, *},
+    ir::{loops::register, op::MapOp},
 };
-
-/// The type of a register. That of memory is the dtype's own name.
-pub(super) fn register(dtype: DType) -> DType {
-    match dtype {
-        I8 | I16 => I32,
-        U8 | U16 => U32,
-        _ => dtype.computed_in(),
-    }
-}
-
-pub(super) fn constant(bits: u64, dtype: DType) -> String {
-    from_word(&format!("{bits:#x}ull"), dtype)
-}
 
 pub(super) fn from_word(word: &str, dtype: DType) -> String {
     match register(dtype) {
@@ -63,7 +50,7 @@ pub(super) fn map(op: MapOp, operands: &[String], source: DType, target: DType) 
         MapOp::Rem if !source.is_float() => call("rest"),
         MapOp::Pow if !source.is_float() => call("power"),
 
-        MapOp::Neg => format!("-{a}"),
+        MapOp::Neg => format!("-({a})"),
         MapOp::Add => infix("+"),
         MapOp::Sub => infix("-"),
         MapOp::Mul => infix("*"),
@@ -98,9 +85,9 @@ pub(super) fn map(op: MapOp, operands: &[String], source: DType, target: DType) 
         | MapOp::Pow
         | MapOp::Atan2 => libm(&format!("{op:?}").to_lowercase()),
     };
-    if target.is_half() {
-        format!("round_{target}((f32){exact})")
-    } else {
-        format!("({})({target}){exact}", register(target))
+    match register(target) {
+        _ if target.is_half() => format!("round_{target}((f32){exact})"),
+        wide if wide == target => format!("({target}){exact}"),
+        wide => format!("({wide})({target}){exact}"),
     }
 }

@@ -4,10 +4,10 @@
 //! one that has only a part writes it with atomics.
 
 use super::expression::bits_type;
-use crate::DType::{self, *};
+use crate::dtype::DType::{self, *};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
+pub(super) enum Access {
     /// `load{n}(index)`
     Load,
     /// That, and `load_four{n}(index)` for an aligned index.
@@ -22,12 +22,11 @@ pub(crate) enum Access {
     Add { float_atomics: bool },
 }
 
-/// Declares argument `n`, whose first element is at `parameters.start{n}`.
-pub(crate) fn declare(n: usize, binding: usize, dtype: DType, access: Access) -> String {
+/// Declares argument `n`, whose first element is at `start`.
+pub(super) fn declare(n: usize, binding: usize, start: &str, dtype: DType, access: Access) -> String {
     let (size, bits) = (dtype.size(), bits_type(dtype));
-    let function = |signature: String, body: &str| {
-        format!("fn {signature} {{\n  let at = u32(parameters.start{n} + index);\n  {body}\n}}\n")
-    };
+    let function =
+        |signature: String, body: &str| format!("fn {signature} {{\n  let at = u32({start} + index);\n  {body}\n}}\n");
     let load = |body: &str| function(format!("load{n}(index: i32) -> {bits}"), &format!("return {body};"));
     let store = |body: &str| function(format!("store{n}(index: i32, bits: {bits})"), body);
     let (per_word, mask) = (4 / size.min(4), u32::MAX >> (32 - 8 * size.min(4)));

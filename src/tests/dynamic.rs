@@ -25,7 +25,12 @@ fn cuda(specializer: &mut Specializer, program: &Program) -> Vec<String> {
 fn wgpu(specializer: &mut Specializer, program: &Program) -> Vec<String> {
     use crate::backend::wgpu::{dispatches, rules::target};
     let plan = specialized(specializer, program, &target(super::wgsl::METAL));
-    dispatches(&plan, super::wgsl::METAL).unwrap().into_iter().flatten().map(|dispatch| dispatch.source).collect()
+    dispatches(&plan, &launches(&plan, &target(super::wgsl::METAL)), super::wgsl::METAL)
+        .unwrap()
+        .into_iter()
+        .flatten()
+        .map(|dispatch| dispatch.source.to_string())
+        .collect()
 }
 
 const COMPILERS: &[(&str, Compiler)] = &[

@@ -1,0 +1,177 @@
+//! Spells loop IR in CUDA C, as a kernel named `fused` whose one parameter is an array of words.
+
+use super::expression;
+use crate::{
+    dtype::DType,
+    ir::loops::{Caching, Expr, IndexOp, Loops, Memory, Statement, Type, Unroll, Write, register},
+};
+
+struct Printer<'a> {
+    loops: &'a Loops,
+    text: String,
+    depth: usize,
+}
+
+pub(crate) fn print(loops: &Loops) -> String {
+    let Loops { threads, index, parameters, .. } = *loops;
+    let unsigned = if index == DType::I64 { DType::U64 } else { DType::U32 };
+    let resident = loops.resident_threads.map_or(String::new(), |resident| format!(", {}", resident / threads));
+    // A function is allowed its shared memory once, so the amount is part of its text.
+    let text = format!(
+        "// {} bytes of shared memory\ntypedef {index} I;\ntypedef {unsigned} U;\n\
+         extern \"C\" __global__ void __launch_bounds__({threads}{resident})\n\
+         fused(const __grid_constant__ Parameters<{parameters}> p) {{\n",
+        loops.shared_bytes()
+    );
+    let mut printer = Printer { loops, text, depth: 0 };
+    printer.block(&loops.body);
+    printer.text + "}\n"
+}
+
+fn spell(ty: Type) -> String {
+    if ty.lanes == 1 { register(ty.dtype).to_string() } else { format!("Vector<{}, {}>", ty.dtype, ty.lanes) }
+}
+
+fn hint(caching: Caching) -> &'static str {
+    match caching {
+        Caching::Kept => "KEPT",
+        Caching::Streamed => "STREAMED",
+    }
+}
+
+impl Printer<'_> {
+    fn line(&mut self, line: &str) {
+        self.text.extend(std::iter::repeat_n("  ", self.depth).chain([line, "\n"]));
+    }
+
+    fn block(&mut self, block: &[Statement]) {
+        self.depth += 1;
+        for statement in block {
+            let last_line = self.statement(statement);
+            self.line(&last_line);
+        }
+        self.depth -= 1;
+    }
+
+    /// Writes all but the statement's last line, and gives that.
+    fn statement(&mut self, statement: &Statement) -> String {
+        let variables = &self.loops.variables;
+        match statement {
+            Statement::Bind { argument, parameter } => {
+                let dtype = self.loops.arguments[*argument].dtype;
+                format!("{dtype}* const a{argument} = global<{dtype}>(p.words[{}]);", self.expr(parameter))
+            }
+            Statement::Let(id, value) => format!("const {} v{id} = {};", spell(variables[*id].ty), self.expr(value)),
+            Statement::Declare(id) => {
+                let length = variables[*id].length.map_or(String::new(), |length| format!("[{length}]"));
+                format!("{} v{id}{length};", spell(variables[*id].ty))
+            }
+            Statement::Set { variable, at, value } => {
+                format!("{} = {};", self.element(*variable, at.as_ref()), self.expr(value))
+            }
+            Statement::Store { memory, address, value, write } => {
+                let (target, lanes) = (self.place(*memory, address), self.loops.type_of(value).lanes);
+                match *write {
+                    Write::Add => format!("add_atomically(&{target}, {});", self.expr(value)),
+                    Write::Own(caching) if lanes > 1 => {
+                        format!("store_vector<{}>(&{target}, {});", hint(caching), self.expr(value))
+                    }
+                    Write::Own(_) | Write::Any => format!("put({target}, {});", self.expr(value)),
+                }
+            }
+            Statement::Prefetch { argument, address } => format!("prefetch(&a{argument}[{}]);", self.expr(address)),
+            Statement::Report { ticket, index } => {
+                format!("report_index(p.words[0], {}, {});", self.expr(ticket), self.expr(index))
+            }
+            Statement::If { condition, then, otherwise } => {
+                let opening = format!("if ({})", self.expr(condition));
+                let closing = self.braced(&opening, then);
+                if otherwise.is_empty() { closing } else { self.braced("} else", otherwise) }
+            }
+            Statement::For { counter, start, end, step, unroll, body } => {
+                match unroll {
+                    Unroll::Fully => self.line("#pragma unroll"),
+                    Unroll::By(count) => self.line(&format!("#pragma unroll {count}")),
+                    Unroll::Freely => {}
+                }
+                let [start, end, step] = [start, end, step].map(|bound| self.expr(bound));
+                self.braced(&format!("for (I v{counter} = {start}; v{counter} < {end}; v{counter} += {step})"), body)
+            }
+            Statement::While { condition, body } => self.braced(&format!("while ({})", self.expr(condition)), body),
+            Statement::Barrier(_) => "__syncthreads();".to_owned(),
+            Statement::LetNextKernelLaunch => "let_next_kernel_launch();".to_owned(),
+            Statement::WaitForEarlierKernels => "wait_for_earlier_kernels();".to_owned(),
+        }
+    }
+
+    fn braced(&mut self, opening: &str, block: &[Statement]) -> String {
+        self.line(&format!("{opening} {{"));
+        self.block(block);
+        "}".to_owned()
+    }
+
+    fn element(&self, variable: usize, at: Option<&Expr>) -> String {
+        at.map_or_else(|| format!("v{variable}"), |at| format!("v{variable}[{}]", self.expr(at)))
+    }
+
+    fn place(&self, memory: Memory, address: &Expr) -> String {
+        match memory {
+            Memory::Argument(argument) => format!("a{argument}[{}]", self.expr(address)),
+            Memory::Shared(array, dtype) => {
+                let offset: usize = self.loops.shared[..array].iter().map(|array| array.bytes()).sum();
+                format!("shared<{dtype}>({offset})[{}]", self.expr(address))
+            }
+        }
+    }
+
+    fn each(&self, exprs: &[Expr]) -> Vec<String> {
+        exprs.iter().map(|expr| self.expr(expr)).collect()
+    }
+
+    fn expr(&self, expr: &Expr) -> String {
+        match expr {
+            Expr::Int(number) => number.to_string(),
+            Expr::Thread => "(I)threadIdx.x".to_owned(),
+            Expr::Workgroup => "(I)blockIdx.x".to_owned(),
+            Expr::Workgroups => "(I)gridDim.x".to_owned(),
+            Expr::Constant(bits, dtype) => expression::from_word(&format!("{bits:#x}ull"), *dtype),
+            Expr::Parameter(at, dtype) => expression::from_word(&format!("p.words[{}]", self.expr(at)), *dtype),
+            Expr::Read(variable, at) => self.element(*variable, at.as_deref()),
+            Expr::Index(op, operands) => {
+                let [a, b] = operands.each_ref().map(|operand| self.expr(operand));
+                match op {
+                    IndexOp::Add => format!("({a} + {b})"),
+                    IndexOp::Sub => format!("({a} - {b})"),
+                    IndexOp::Mul => format!("({a} * {b})"),
+                    IndexOp::Div => format!("(I)((U){a} / (U){b})"),
+                    IndexOp::Rem => format!("(I)((U){a} % (U){b})"),
+                    IndexOp::Shr => format!("(I)((U){a} >> {b})"),
+                    IndexOp::MulHigh => format!("(I)__umulhi((U){a}, (U){b})"),
+                    IndexOp::Min => format!("lesser<I>({a}, {b})"),
+                    IndexOp::Guard => format!("guard<I>({a}, {b})"),
+                    IndexOp::Lt => format!("({a} < {b})"),
+                    IndexOp::Eq => format!("({a} == {b})"),
+                    IndexOp::Inside => format!("((U){a} < (U){b})"),
+                }
+            }
+            Expr::Map(op, operands, dtype) => {
+                let source = self.loops.type_of(&operands[operands.len() - 1]).dtype;
+                expression::map(*op, &self.each(operands), source, *dtype)
+            }
+            Expr::Load { memory, address, lanes: 1, .. } => format!("widen({})", self.place(*memory, address)),
+            Expr::Load { memory, address, lanes, caching } => {
+                format!("load_vector<{}, {lanes}>(&{})", hint(*caching), self.place(*memory, address))
+            }
+            Expr::Lane(vector, lane) => format!("widen(v{vector}.lanes[{}])", self.expr(lane)),
+            Expr::Vector(lanes, dtype) => format!("vector_of<{dtype}>({})", self.each(lanes).join(", ")),
+            Expr::RandomBlock(operands) => {
+                format!("random_block({}, (U){})", self.expr(&operands[0]), self.expr(&operands[1]))
+            }
+            Expr::RandomWord(operands) => {
+                let [key, counter, word] = operands.each_ref().map(|operand| self.expr(operand));
+                format!("random_word({key}, (U){counter}, {word})")
+            }
+            Expr::Shuffle(variable, bit) => format!("__shfl_xor_sync(0xffffffffu, v{variable}, {bit})"),
+        }
+    }
+}

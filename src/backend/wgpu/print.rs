@@ -1,0 +1,259 @@
+//! Spells loop IR in WGSL, and gives each launch its parameters and bindings.
+
+use super::{
+    dispatch::{Binding, Dispatch, entry_point},
+    expression::{self, from_bits, to_bits},
+    memory::{self, Access},
+};
+use crate::{
+    dtype::DType,
+    ir::{
+        loops::{Expr, IndexOp, Launch, Loops, Memory, Parameter, Space, Statement, Write, register},
+        plan::Allocation,
+    },
+};
+use std::sync::Arc;
+
+/// A kernel's text, and what it binds.
+pub(super) struct Printed {
+    source: Arc<str>,
+    /// The parameter of each argument that is a tensor, in the order of their bindings.
+    tensors: Vec<usize>,
+    reports: bool,
+}
+
+struct Printer<'a> {
+    loops: &'a Loops,
+    float_atomics: bool,
+    /// By argument: its parameter, and how it is used.
+    arguments: Vec<(usize, Access)>,
+    reports: bool,
+    text: String,
+    depth: usize,
+}
+
+pub(super) fn print(loops: &Loops, float_atomics: bool) -> Printed {
+    let arguments = vec![(0, Access::Load); loops.arguments.len()];
+    let mut printer = Printer { loops, float_atomics, arguments, reports: false, text: String::new(), depth: 0 };
+    printer.block(&loops.body);
+    let Printer { arguments, reports, text, .. } = printer;
+
+    let mut source = format!(
+        "struct Parameters {{ zero: u32, groups: i32, words: array<vec4u, {}> }}\n\
+         @group(0) @binding(0) var<uniform> parameters: Parameters;\n",
+        loops.parameters.div_ceil(2)
+    );
+    let mut tensors = Vec::new();
+    for (n, (argument, (parameter, access))) in loops.arguments.iter().zip(arguments).enumerate() {
+        if !argument.is_scalar {
+            tensors.push(parameter);
+            source +=
+                &memory::declare(n, tensors.len(), &format!("i32({}.x)", word(parameter)), argument.dtype, access);
+        }
+    }
+    let scalars = loops.arguments.iter().any(|argument| argument.is_scalar).then_some("scalars: array<vec2u>");
+    for (variable, binding) in
+        scalars.into_iter().chain(reports.then_some("faults: array<vec4u>")).zip(tensors.len() + 1..)
+    {
+        source += &format!("@group(0) @binding({binding}) var<storage, read_write> {variable};\n");
+    }
+    for (id, array) in loops.shared.iter().enumerate() {
+        let element = if array.element_bytes == 8 { "vec2u" } else { "u32" };
+        source += &format!("var<workgroup> s{id}: array<{element}, {}>;\n", array.length);
+    }
+    source += &format!("{}  if group >= parameters.groups {{ return; }}\n{text}}}\n", entry_point(loops.threads));
+    Printed { source: source.into(), tensors, reports }
+}
+
+impl Printed {
+    /// A buffer's parameter is where it starts in its binding, in elements.
+    pub fn dispatch(&self, loops: &Loops, launch: &Launch, allocations: &[Allocation]) -> Dispatch {
+        let mut words = vec![0u64; launch.parameters.len().next_multiple_of(2)];
+        let mut last_scalar = None;
+        for (word, parameter) in words.iter_mut().zip(&launch.parameters) {
+            match *parameter {
+                Parameter::Number(number) => *word = number,
+                Parameter::Buffer(slice) => {
+                    if let Allocation::Scalar(scalar) = allocations[slice.buffer] {
+                        (*word, last_scalar) = (scalar as u64, last_scalar.max(Some((scalar, slice.buffer))));
+                    }
+                }
+                Parameter::Faults => {}
+            }
+        }
+        let mut bindings = Vec::new();
+        for (&at, argument) in self.tensors.iter().zip(loops.arguments.iter().filter(|argument| !argument.is_scalar)) {
+            let Parameter::Buffer(slice) = launch.parameters[at] else {
+                unreachable!("an argument is bound to a buffer")
+            };
+            words[at] = (slice.offset / argument.dtype.size()) as u64;
+            bindings.push(Binding::Buffer(slice.buffer));
+        }
+        bindings.extend(last_scalar.map(|(_, buffer)| Binding::ScalarsUpTo(buffer)));
+        bindings.extend(self.reports.then_some(Binding::Faults));
+        let parameters = [&[0, launch.workgroups as u32, 0, 0], bytemuck::cast_slice(&words)].concat();
+        Dispatch { source: self.source.clone(), foreign: None, parameters, bindings, groups: launch.workgroups }
+    }
+}
+
+fn word(parameter: usize) -> String {
+    format!("parameters.words[{}].{}", parameter / 2, ["xy", "zw"][parameter % 2])
+}
+
+fn constant(at: &Expr) -> usize {
+    let Expr::Int(at) = at else { unreachable!("without pointers, each parameter's place is constant") };
+    *at as usize
+}
+
+impl Printer<'_> {
+    fn line(&mut self, line: &str) {
+        self.text.extend(std::iter::repeat_n("  ", self.depth).chain([line, "\n"]));
+    }
+
+    fn block(&mut self, block: &[Statement]) {
+        self.depth += 1;
+        for statement in block {
+            if let Some(last_line) = self.statement(statement) {
+                self.line(&last_line);
+            }
+        }
+        self.depth -= 1;
+    }
+
+    /// Writes all but the statement's last line, and gives that.
+    fn statement(&mut self, statement: &Statement) -> Option<String> {
+        let declared = |id: usize| match self.loops.variables[id].ty {
+            ty if ty.lanes == 1 => format!("v{id}: {}", expression::type_name(ty.dtype)),
+            _ => format!("v{id}: vec4u"),
+        };
+        Some(match statement {
+            Statement::Bind { argument, parameter } => {
+                self.arguments[*argument].0 = constant(parameter);
+                return None;
+            }
+            Statement::Let(id, value) => format!("let {} = {};", declared(*id), self.expr(value)),
+            Statement::Declare(id) => format!("var {};", declared(*id)),
+            Statement::Set { variable, value, .. } => format!("v{variable} = {};", self.expr(value)),
+            Statement::Store { memory, address, value, write } => self.store(*memory, address, value, *write),
+            Statement::Report { ticket, index } => {
+                self.reports = true;
+                format!("report_index({}, {});", self.expr(ticket), self.expr(index))
+            }
+            Statement::If { condition, then, otherwise } => {
+                let opening = format!("if {}", self.expr(condition));
+                let closing = self.braced(&opening, then);
+                if otherwise.is_empty() { closing } else { self.braced("} else", otherwise) }
+            }
+            Statement::For { counter, start, end, step, body, .. } => {
+                let [start, end, step] = [start, end, step].map(|bound| self.expr(bound));
+                self.braced(&format!("for (var v{counter} = {start}; v{counter} < {end}; v{counter} += {step})"), body)
+            }
+            Statement::While { condition, body } => {
+                let opening = format!("while {}", self.expr(condition));
+                self.braced(&opening, body)
+            }
+            Statement::Barrier(Space::Shared) => "workgroupBarrier();".to_owned(),
+            Statement::Barrier(Space::Global) => "storageBarrier();".to_owned(),
+            // One dispatch ends before the next starts, and there is no way to ask for memory early.
+            Statement::LetNextKernelLaunch | Statement::WaitForEarlierKernels | Statement::Prefetch { .. } => {
+                return None;
+            }
+        })
+    }
+
+    fn braced(&mut self, opening: &str, block: &[Statement]) -> String {
+        self.line(&format!("{opening} {{"));
+        self.block(block);
+        "}".to_owned()
+    }
+
+    fn store(&mut self, memory: Memory, address: &Expr, value: &Expr, write: Write) -> String {
+        let (dtype, is_vector) = (self.loops.dtype_in(memory), self.loops.type_of(value).lanes > 1);
+        let (address, value) = (self.expr(address), self.expr(value));
+        let n = match memory {
+            Memory::Argument(argument) => argument,
+            Memory::Shared(array, _) => return format!("s{array}[{address}] = {};", to_bits(&value, dtype)),
+        };
+        self.arguments[n].1 = match write {
+            Write::Own(_) if is_vector => Access::StoreFours,
+            Write::Own(_) => Access::Store,
+            Write::Any => Access::Scatter,
+            Write::Add => Access::Add { float_atomics: self.float_atomics },
+        };
+        match is_vector {
+            true => format!("store_four{n}({address}, {value});"),
+            false => format!("store{n}({address}, {});", to_bits(&value, dtype)),
+        }
+    }
+
+    fn load(&mut self, memory: Memory, address: &Expr, lanes: usize) -> String {
+        let (dtype, address) = (self.loops.dtype_in(memory), self.expr(address));
+        match memory {
+            Memory::Shared(array, _) => from_bits(&format!("s{array}[{address}]"), dtype),
+            Memory::Argument(n) if self.loops.arguments[n].is_scalar => {
+                expression::from_words(&format!("scalars[{}.x]", word(self.arguments[n].0)), dtype)
+            }
+            Memory::Argument(n) if lanes == 1 => from_bits(&format!("load{n}({address})"), dtype),
+            Memory::Argument(n) => {
+                self.arguments[n].1 = Access::LoadFours;
+                format!("load_four{n}({address})")
+            }
+        }
+    }
+
+    fn each(&mut self, exprs: &[Expr]) -> Vec<String> {
+        exprs.iter().map(|expr| self.expr(expr)).collect()
+    }
+
+    fn expr(&mut self, expr: &Expr) -> String {
+        match expr {
+            Expr::Int(number) => format!("i32({number})"),
+            Expr::Thread => "thread".to_owned(),
+            Expr::Workgroup => "group".to_owned(),
+            Expr::Workgroups => "parameters.groups".to_owned(),
+            Expr::Constant(bits, dtype) => expression::constant(*bits, *dtype),
+            Expr::Parameter(at, dtype) => expression::from_words(&word(constant(at)), *dtype),
+            Expr::Read(variable, _) => format!("v{variable}"),
+            Expr::Index(op, operands) => {
+                let [a, b] = operands.each_ref().map(|operand| self.expr(operand));
+                match op {
+                    IndexOp::Add => format!("({a} + {b})"),
+                    IndexOp::Sub => format!("({a} - {b})"),
+                    IndexOp::Mul => format!("({a} * {b})"),
+                    IndexOp::Div => format!("i32(u32({a}) / u32({b}))"),
+                    IndexOp::Rem => format!("i32(u32({a}) % u32({b}))"),
+                    IndexOp::Shr => format!("({a} >> u32({b}))"),
+                    IndexOp::MulHigh => format!("i32(wide_product(u32({a}), u32({b})).y)"),
+                    IndexOp::Min => format!("min({a}, {b})"),
+                    IndexOp::Guard => format!("guard_index({a}, u32({b}))"),
+                    IndexOp::Lt => format!("({a} < {b})"),
+                    IndexOp::Eq => format!("({a} == {b})"),
+                    IndexOp::Inside => format!("(u32({a}) < u32({b}))"),
+                }
+            }
+            Expr::Map(op, operands, dtype) => {
+                let source = self.loops.type_of(&operands[operands.len() - 1]).dtype;
+                expression::map(*op, &self.each(operands), source, *dtype)
+            }
+            Expr::Load { memory, address, lanes, .. } => self.load(*memory, address, *lanes),
+            Expr::Lane(vector, lane) => {
+                from_bits(&format!("v{vector}[{}]", constant(lane)), self.loops.variables[*vector].ty.dtype)
+            }
+            Expr::Vector(lanes, dtype) => {
+                let bits: Vec<String> = self.each(lanes).iter().map(|lane| to_bits(lane, *dtype)).collect();
+                format!("vec4u({})", bits.join(", "))
+            }
+            Expr::RandomBlock(operands) => {
+                format!("random_block({}, u32({}))", self.expr(&operands[0]), self.expr(&operands[1]))
+            }
+            Expr::RandomWord(operands) => {
+                let [key, counter, word] = operands.each_ref().map(|operand| self.expr(operand));
+                format!("random_block({key}, u32({counter}))[{word}]")
+            }
+            Expr::Shuffle(variable, bit) => {
+                let dtype: DType = register(self.loops.variables[*variable].ty.dtype);
+                from_bits(&format!("subgroupShuffleXor({}, {bit}u)", to_bits(&format!("v{variable}"), dtype)), dtype)
+            }
+        }
+    }
+}

@@ -1,0 +1,340 @@
+//! Loop IR: what each thread of a GPU does, in structured loops and branches. A printer spells it and decides nothing.
+
+use super::{op::MapOp, plan::Slice};
+use crate::dtype::DType;
+use smallvec::{SmallVec, smallvec};
+
+/// How a plan's kernels run on a GPU.
+#[derive(Default)]
+pub(crate) struct Launches {
+    /// Steps that do the same to other buffers share one.
+    pub kernels: Vec<Loops>,
+    /// By step. A call has none.
+    pub steps: Vec<Vec<Launch>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Launch {
+    /// Its place among the kernels.
+    pub kernel: usize,
+    pub workgroups: usize,
+    pub parameters: Vec<Parameter>,
+}
+
+/// One 8-byte word that a launch is given.
+#[derive(Clone, Copy)]
+pub(crate) enum Parameter {
+    Number(u64),
+    Buffer(Slice),
+    /// The device's table of bad indices, which is always the first.
+    Faults,
+}
+
+pub(crate) struct Loops {
+    /// Of a workgroup.
+    pub threads: usize,
+    /// How many threads a multiprocessor must hold, where a compiler would spend their registers on fewer.
+    pub resident_threads: Option<usize>,
+    /// The type of addresses and counters: `I32` or `I64`.
+    pub index: DType,
+    pub parameters: usize,
+    pub arguments: Vec<Argument>,
+    pub shared: Vec<Shared>,
+    pub variables: Vec<Variable>,
+    pub body: Vec<Statement>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Argument {
+    pub dtype: DType,
+    /// It is one of the plan's scalar arguments, and no tensor.
+    pub is_scalar: bool,
+}
+
+/// An array in a workgroup's memory. Between two barriers it holds one dtype, of up to `element_bytes`.
+#[derive(Clone, Copy)]
+pub(crate) struct Shared {
+    pub element_bytes: usize,
+    pub length: usize,
+}
+
+/// By its place in [`Loops::variables`].
+pub(crate) type VariableId = usize;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Variable {
+    pub ty: Type,
+    /// Set for an array. Its indices are constant once loops are unrolled, so that it stays in registers.
+    pub length: Option<usize>,
+}
+
+/// One lane is a number in a register. Several are a vector as it lies in memory, which can only be stored or taken apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Type {
+    pub dtype: DType,
+    pub lanes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Memory {
+    Argument(usize),
+    Shared(usize, DType),
+}
+
+#[derive(Clone)]
+pub(crate) enum Statement {
+    /// Points an argument at the buffer that is this parameter.
+    Bind {
+        argument: usize,
+        parameter: Expr,
+    },
+    /// A variable that never changes.
+    Let(VariableId, Expr),
+    /// A variable that has no value yet.
+    Declare(VariableId),
+    Set {
+        variable: VariableId,
+        at: Option<Expr>,
+        value: Expr,
+    },
+    /// Of a number, or of a vector whose address is a multiple of its lanes.
+    Store {
+        memory: Memory,
+        address: Expr,
+        value: Expr,
+        write: Write,
+    },
+    /// Asks for an address that a later load will want.
+    Prefetch {
+        argument: usize,
+        address: Expr,
+    },
+    /// Tells the host of a bad index.
+    Report {
+        ticket: Expr,
+        index: Expr,
+    },
+    If {
+        condition: Expr,
+        then: Vec<Statement>,
+        otherwise: Vec<Statement>,
+    },
+    For {
+        counter: VariableId,
+        start: Expr,
+        end: Expr,
+        step: Expr,
+        unroll: Unroll,
+        body: Vec<Statement>,
+    },
+    While {
+        condition: Expr,
+        body: Vec<Statement>,
+    },
+    /// Waits for the whole workgroup, and orders its accesses to this memory.
+    Barrier(Space),
+    /// From here on the next kernel may be launched, on a GPU that starts one while another ends.
+    LetNextKernelLaunch,
+    /// Until here the kernel may run beside earlier ones, so it only prefetches.
+    WaitForEarlierKernels,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Write {
+    /// No other thread touches the address.
+    Own(Caching),
+    /// Of the threads that write one address, any one wins.
+    Any,
+    Add,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caching {
+    Kept,
+    /// It is the first to leave the caches.
+    Streamed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Space {
+    Shared,
+    Global,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unroll {
+    /// Its bounds are constant, and its counter may index a variable.
+    Fully,
+    /// A hint.
+    By(usize),
+    /// As the GPU's compiler sees fit.
+    Freely,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Expr {
+    /// Of the index type; likewise the next three.
+    Int(i64),
+    /// Its number within the workgroup. Those of a subgroup are consecutive.
+    Thread,
+    Workgroup,
+    Workgroups,
+    Constant(u64, DType),
+    Parameter(Box<Expr>, DType),
+    Read(VariableId, Option<Box<Expr>>),
+    Index(IndexOp, Box<[Expr; 2]>),
+    /// The result is rounded or wrapped to the dtype.
+    Map(MapOp, Vec<Expr>, DType),
+    Load {
+        memory: Memory,
+        address: Box<Expr>,
+        lanes: usize,
+        caching: Caching,
+    },
+    /// One number of a vector. The lane is constant once loops are unrolled.
+    Lane(VariableId, Box<Expr>),
+    Vector(Vec<Expr>, DType),
+    /// `(key, counter)`: the four words of a Philox block.
+    RandomBlock(Box<[Expr; 2]>),
+    /// `(key, counter, word)`: one of them.
+    RandomWord(Box<[Expr; 3]>),
+    /// The variable of the thread whose number differs in this bit, which is below the size of a subgroup.
+    Shuffle(VariableId, usize),
+}
+
+/// Arithmetic on the index type, which never overflows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IndexOp {
+    Add,
+    Sub,
+    Mul,
+    /// Neither operand is negative; likewise in `Rem` and `Shr`.
+    Div,
+    Rem,
+    Shr,
+    /// The high half of the product of two unsigned words.
+    MulHigh,
+    Min,
+    /// The first operand where it is in `0..second`, and elsewhere zero.
+    Guard,
+    /// This and the rest give a Bool.
+    Lt,
+    Eq,
+    /// Whether the first operand is in `0..second`.
+    Inside,
+}
+
+/// The type of the register that holds a dtype.
+pub(crate) fn register(dtype: DType) -> DType {
+    use DType::*;
+    match dtype {
+        I8 | I16 | I32 => I32,
+        U8 | U16 | U32 => U32,
+        F16 | BF16 | F32 => F32,
+        Bool | U64 | I64 | F64 => dtype,
+    }
+}
+
+impl From<DType> for Type {
+    fn from(dtype: DType) -> Type {
+        Type { dtype, lanes: 1 }
+    }
+}
+
+impl IndexOp {
+    pub fn is_comparison(self) -> bool {
+        matches!(self, IndexOp::Lt | IndexOp::Eq | IndexOp::Inside)
+    }
+
+    pub fn apply(self, a: i64, b: i64) -> i64 {
+        match self {
+            IndexOp::Add => a + b,
+            IndexOp::Sub => a - b,
+            IndexOp::Mul => a * b,
+            IndexOp::Div => a / b,
+            IndexOp::Rem => a % b,
+            IndexOp::Shr => a >> b,
+            IndexOp::MulHigh => ((u64::from(a as u32) * u64::from(b as u32)) >> 32) as i64,
+            IndexOp::Min => a.min(b),
+            IndexOp::Guard => a * IndexOp::Inside.apply(a, b),
+            IndexOp::Lt => (a < b).into(),
+            IndexOp::Eq => (a == b).into(),
+            IndexOp::Inside => (0..b).contains(&a).into(),
+        }
+    }
+}
+
+impl Shared {
+    /// With room for the next array to start at a whole vector.
+    pub fn bytes(self) -> usize {
+        (self.element_bytes * self.length).next_multiple_of(16)
+    }
+}
+
+impl Loops {
+    pub fn shared_bytes(&self) -> usize {
+        self.shared.iter().map(|array| array.bytes()).sum()
+    }
+
+    pub fn dtype_in(&self, memory: Memory) -> DType {
+        match memory {
+            Memory::Argument(argument) => self.arguments[argument].dtype,
+            Memory::Shared(_, dtype) => dtype,
+        }
+    }
+
+    pub fn type_of(&self, expr: &Expr) -> Type {
+        match *expr {
+            Expr::Index(op, _) if op.is_comparison() => DType::Bool.into(),
+            Expr::Int(_) | Expr::Thread | Expr::Workgroup | Expr::Workgroups | Expr::Index(..) => self.index.into(),
+            Expr::Constant(_, dtype) | Expr::Parameter(_, dtype) | Expr::Map(_, _, dtype) => dtype.into(),
+            Expr::Read(variable, _) | Expr::Shuffle(variable, _) => self.variables[variable].ty,
+            Expr::Load { memory, lanes, .. } => Type { dtype: self.dtype_in(memory), lanes },
+            Expr::Lane(vector, _) => self.variables[vector].ty.dtype.into(),
+            Expr::Vector(ref lanes, dtype) => Type { dtype, lanes: lanes.len() },
+            Expr::RandomBlock(_) => Type { dtype: DType::U32, lanes: 4 },
+            Expr::RandomWord(_) => DType::U32.into(),
+        }
+    }
+}
+
+impl Expr {
+    pub fn operands_mut(&mut self) -> &mut [Expr] {
+        match self {
+            Expr::Int(_) | Expr::Thread | Expr::Workgroup | Expr::Workgroups | Expr::Constant(..) => &mut [],
+            Expr::Read(_, None) | Expr::Shuffle(..) => &mut [],
+            Expr::Parameter(only, _) | Expr::Read(_, Some(only)) | Expr::Lane(_, only) => std::slice::from_mut(only),
+            Expr::Load { address, .. } => std::slice::from_mut(address),
+            Expr::Index(_, operands) | Expr::RandomBlock(operands) => &mut **operands,
+            Expr::RandomWord(operands) => &mut **operands,
+            Expr::Map(_, operands, _) | Expr::Vector(operands, _) => operands,
+        }
+    }
+
+    /// The variable that it reads itself, apart from its operands.
+    pub fn variable_mut(&mut self) -> Option<&mut VariableId> {
+        match self {
+            Expr::Read(variable, _) | Expr::Lane(variable, _) | Expr::Shuffle(variable, _) => Some(variable),
+            _ => None,
+        }
+    }
+}
+
+impl Statement {
+    /// Its own expressions, and the blocks within it.
+    pub fn parts_mut(&mut self) -> (SmallVec<[&mut Expr; 3]>, SmallVec<[&mut Vec<Statement>; 2]>) {
+        match self {
+            Statement::Declare(_) | Statement::Barrier(_) => Default::default(),
+            Statement::LetNextKernelLaunch | Statement::WaitForEarlierKernels => Default::default(),
+            Statement::Bind { parameter: only, .. }
+            | Statement::Let(_, only)
+            | Statement::Prefetch { address: only, .. } => (smallvec![only], smallvec![]),
+            Statement::Set { at, value, .. } => (at.iter_mut().chain([value]).collect(), smallvec![]),
+            Statement::Store { address, value, .. } => (smallvec![address, value], smallvec![]),
+            Statement::Report { ticket, index } => (smallvec![ticket, index], smallvec![]),
+            Statement::If { condition, then, otherwise } => (smallvec![condition], smallvec![then, otherwise]),
+            Statement::For { start, end, step, body, .. } => (smallvec![start, end, step], smallvec![body]),
+            Statement::While { condition, body } => (smallvec![condition], smallvec![body]),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Loop IR as text.
+
+use super::{constant, list, snake_case};
+use crate::ir::loops::{Caching, Expr, IndexOp, Loops, Memory, Statement, Type, Unroll, Write};
+use std::fmt::{self, Display, Formatter};
+
+impl Display for Loops {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "loops: {} threads, {} indices", self.threads, self.index)?;
+        for (id, array) in self.shared.iter().enumerate() {
+            writeln!(f, "  s{id} = shared [{}] of {} bytes", array.length, array.element_bytes)?;
+        }
+        self.write_block(f, &self.body, 1)
+    }
+}
+
+impl Loops {
+    fn write_block(&self, f: &mut Formatter<'_>, block: &[Statement], depth: usize) -> fmt::Result {
+        let indent = "  ".repeat(depth);
+        for statement in block {
+            writeln!(f, "{indent}{}", self.heading(statement))?;
+            match statement {
+                Statement::For { body, .. } | Statement::While { body, .. } => self.write_block(f, body, depth + 1)?,
+                Statement::If { then, otherwise, .. } => {
+                    self.write_block(f, then, depth + 1)?;
+                    if !otherwise.is_empty() {
+                        writeln!(f, "{indent}else:")?;
+                        self.write_block(f, otherwise, depth + 1)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A statement without the blocks within it.
+    pub fn heading(&self, statement: &Statement) -> String {
+        match statement {
+            Statement::Bind { argument, parameter } => {
+                format!("a{argument} = bind {} parameter[{parameter}]", self.arguments[*argument].dtype)
+            }
+            Statement::Let(variable, value) => format!("v{variable}: {} = {value}", self.variables[*variable].ty),
+            Statement::Declare(id) => {
+                let length = self.variables[*id].length.map_or(String::new(), |length| format!("[{length}]"));
+                format!("var v{id}: {}{length}", self.variables[*id].ty)
+            }
+            Statement::Set { variable, at: None, value } => format!("v{variable} = {value}"),
+            Statement::Set { variable, at: Some(at), value } => format!("v{variable}[{at}] = {value}"),
+            Statement::Store { memory, address, value, write } => {
+                let name = match write {
+                    Write::Own(Caching::Kept) => "store",
+                    Write::Own(Caching::Streamed) => "store.streamed",
+                    Write::Any => "store.any",
+                    Write::Add => "atomic_add",
+                };
+                format!("{name} {memory}[{address}], {value}")
+            }
+            Statement::Prefetch { argument, address } => format!("prefetch a{argument}[{address}]"),
+            Statement::Report { ticket, index } => format!("report {ticket}, {index}"),
+            Statement::If { condition, .. } => format!("if {condition}:"),
+            Statement::For { counter, start, end, step, unroll, .. } => {
+                let step = if *step == Expr::Int(1) { String::new() } else { format!(" step {step}") };
+                let unroll = match unroll {
+                    Unroll::Fully => " unroll".to_owned(),
+                    Unroll::By(count) => format!(" unroll {count}"),
+                    Unroll::Freely => String::new(),
+                };
+                format!("for v{counter} in {start}..{end}{step}{unroll}:")
+            }
+            Statement::While { condition, .. } => format!("while {condition}:"),
+            Statement::Barrier(space) => format!("barrier {space:?}").to_lowercase(),
+            Statement::LetNextKernelLaunch => "let_next_kernel_launch".to_owned(),
+            Statement::WaitForEarlierKernels => "wait_for_earlier_kernels".to_owned(),
+        }
+    }
+}
+
+impl Display for Type {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if self.lanes == 1 { self.dtype.fmt(f) } else { write!(f, "{}x{}", self.dtype, self.lanes) }
+    }
+}
+
+impl Display for Memory {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Memory::Argument(argument) => write!(f, "a{argument}"),
+            Memory::Shared(array, dtype) => write!(f, "s{array}.{dtype}"),
+        }
+    }
+}
+
+fn call(f: &mut Formatter<'_>, name: &str, operands: &[Expr]) -> fmt::Result {
+    write!(f, "{name}({})", list(operands))
+}
+
+impl Display for Expr {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Expr::Int(number) => number.fmt(f),
+            Expr::Thread => f.write_str("thread"),
+            Expr::Workgroup => f.write_str("workgroup"),
+            Expr::Workgroups => f.write_str("workgroups"),
+            Expr::Constant(bits, dtype) => f.write_str(&constant(*bits, *dtype)),
+            Expr::Parameter(at, _) => write!(f, "parameter[{at}]"),
+            Expr::Read(variable, None) => write!(f, "v{variable}"),
+            Expr::Read(variable, Some(at)) | Expr::Lane(variable, at) => write!(f, "v{variable}[{at}]"),
+            Expr::Index(op, operands) => {
+                let sign = match op {
+                    IndexOp::Add => "+",
+                    IndexOp::Sub => "-",
+                    IndexOp::Mul => "*",
+                    IndexOp::Div => "/",
+                    IndexOp::Rem => "%",
+                    IndexOp::Shr => ">>",
+                    IndexOp::Lt => "<",
+                    IndexOp::Eq => "==",
+                    IndexOp::MulHigh | IndexOp::Min | IndexOp::Guard | IndexOp::Inside => {
+                        return call(f, &snake_case(op), &**operands);
+                    }
+                };
+                write!(f, "({} {sign} {})", operands[0], operands[1])
+            }
+            Expr::Map(op, operands, dtype) => call(f, &format!("{op}.{dtype}"), operands),
+            Expr::Load { memory, address, lanes, caching } => {
+                let lanes = if *lanes > 1 { format!(".x{lanes}") } else { String::new() };
+                let caching = if *caching == Caching::Streamed { ".streamed" } else { "" };
+                write!(f, "load{lanes}{caching} {memory}[{address}]")
+            }
+            Expr::Vector(lanes, _) => call(f, "vector", lanes),
+            Expr::RandomBlock(operands) => call(f, "random_block", &**operands),
+            Expr::RandomWord(operands) => call(f, "random_word", &**operands),
+            Expr::Shuffle(variable, bit) => write!(f, "shuffle(v{variable}, {bit})"),
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! Checks loop IR's scopes and types, that all threads reach each barrier and shuffle, and a GPU's limits.
+
+use crate::{
+    dtype::DType,
+    ir::{
+        loops::{Expr, IndexOp, Loops, Memory, Statement, Type, Unroll, VariableId, Write, register},
+        op::MapOp,
+    },
+    target::{Gpu, Vectors},
+};
+
+/// When a value is known. Each is later than the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Known {
+    /// Once loops are unrolled.
+    Constant,
+    /// It is the same throughout a workgroup.
+    Uniform,
+    ByThread,
+}
+
+#[derive(Clone, Copy)]
+struct Binding {
+    known: Known,
+    is_mutable: bool,
+}
+
+struct Verifier<'a> {
+    loops: &'a Loops,
+    gpu: &'a Gpu,
+    /// By variable, while it is in scope.
+    variables: Vec<Option<Binding>>,
+    is_bound: Vec<bool>,
+    /// By argument: the lanes of its stores.
+    stored_lanes: Vec<Option<usize>>,
+    has_waited: bool,
+}
+
+fn require(holds: bool, reason: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(reason.to_owned()) }
+}
+
+impl Loops {
+    pub fn verify(&self, gpu: &Gpu) -> Result<(), String> {
+        require((1..=gpu.workgroup).contains(&self.threads), "the workgroup has too many threads, or none")?;
+        require(self.shared_bytes() <= gpu.shared_bytes, "it takes too much shared memory")?;
+        let mut verifier = Verifier {
+            loops: self,
+            gpu,
+            variables: vec![None; self.variables.len()],
+            is_bound: vec![false; self.arguments.len()],
+            stored_lanes: vec![None; self.arguments.len()],
+            has_waited: false,
+        };
+        verifier.block(&self.body, Known::Uniform)
+    }
+}
+
+impl Verifier<'_> {
+    /// `reached` says when it is known whether a thread runs the block.
+    fn block(&mut self, block: &[Statement], reached: Known) -> Result<(), String> {
+        for statement in block {
+            let blame = |reason| format!("{reason}\n  in `{}`", self.loops.heading(statement));
+            self.statement(statement, reached).map_err(blame)?;
+        }
+        for statement in block {
+            if let Statement::Let(variable, _) | Statement::Declare(variable) = statement {
+                self.variables[*variable] = None;
+            }
+        }
+        Ok(())
+    }
+
+    fn statement(&mut self, statement: &Statement, reached: Known) -> Result<(), String> {
+        let (loops, index) = (self.loops, self.loops.index);
+        match statement {
+            Statement::Bind { argument, parameter } => {
+                self.is_bound[*argument] = true;
+                self.parameter(parameter).map(drop)
+            }
+            Statement::Let(variable, value) => {
+                require(
+                    reached < Known::ByThread || !matches!(value, Expr::Shuffle(..)),
+                    "some threads skip a shuffle",
+                )?;
+                let known = match value {
+                    &Expr::Shuffle(source, bit) => {
+                        require(bit.is_power_of_two() && bit < self.gpu.subgroup, "the shuffle leaves the subgroup")?;
+                        self.typed(&Expr::Read(source, None), loops.variables[*variable].ty).and(Ok(Known::ByThread))?
+                    }
+                    _ => self.typed(value, loops.variables[*variable].ty)?,
+                };
+                self.declare(*variable, Binding { known: known.max(Known::Uniform), is_mutable: false })
+            }
+            Statement::Declare(variable) => {
+                require(self.gpu.unrolls || loops.variables[*variable].length.is_none(), "an array is left")?;
+                self.declare(*variable, Binding { known: Known::ByThread, is_mutable: true })
+            }
+            Statement::Set { variable, at, value } => {
+                require(self.element(*variable, at.as_ref())?.is_mutable, "the variable is a constant")?;
+                self.typed(value, loops.variables[*variable].ty).map(drop)
+            }
+            Statement::Store { memory, address, value, write } => {
+                let ty = Type { dtype: loops.dtype_in(*memory), lanes: loops.type_of(value).lanes };
+                require(ty.lanes == 1 || matches!(write, Write::Own(_)), "only a number is stored atomically")?;
+                require(ty.lanes * ty.dtype.size() <= 16, "a store moves over 16 bytes")?;
+                if let (Memory::Argument(argument), Vectors::Four) = (*memory, self.gpu.vectors) {
+                    let lanes = *self.stored_lanes[argument].get_or_insert(ty.lanes);
+                    require(lanes == ty.lanes, "this GPU cannot store both vectors and numbers to one buffer")?;
+                }
+                self.access(*memory, address, ty.lanes)?;
+                self.typed(value, ty).map(drop)
+            }
+            Statement::Prefetch { argument, address } => {
+                require(self.gpu.cache_bytes.is_some(), "this GPU cannot prefetch")?;
+                require(self.is_bound[*argument], "the argument is not bound")?;
+                self.typed(address, index).map(drop)
+            }
+            Statement::Report { ticket, index } => {
+                self.typed(ticket, DType::I64).and(self.typed(index, DType::I64)).map(drop)
+            }
+            Statement::If { condition, then, otherwise } => {
+                let reached = reached.max(self.typed(condition, DType::Bool)?);
+                self.block(then, reached).and_then(|()| self.block(otherwise, reached))
+            }
+            Statement::For { counter, start, end, step, unroll, body } => {
+                let bounds = self.all(&[start, end, step], index)?;
+                let is_unrolled = *unroll == Unroll::Fully;
+                require(
+                    !is_unrolled || (bounds == Known::Constant && self.gpu.unrolls),
+                    "the loop cannot be unrolled",
+                )?;
+                let known = if is_unrolled { bounds } else { bounds.max(Known::Uniform) };
+                self.declare(*counter, Binding { known, is_mutable: false })?;
+                self.block(body, reached.max(bounds))?;
+                self.variables[*counter] = None;
+                Ok(())
+            }
+            Statement::While { condition, body } => self.block(body, reached.max(self.typed(condition, DType::Bool)?)),
+            Statement::Barrier(_) => require(reached < Known::ByThread, "some threads skip a barrier"),
+            Statement::LetNextKernelLaunch => Ok(()),
+            Statement::WaitForEarlierKernels => {
+                self.has_waited = true;
+                require(reached < Known::ByThread, "some threads do not wait")
+            }
+        }
+    }
+
+    fn declare(&mut self, variable: VariableId, binding: Binding) -> Result<(), String> {
+        require(self.variables[variable].replace(binding).is_none(), "the variable is declared twice")
+    }
+
+    fn element(&self, variable: VariableId, at: Option<&Expr>) -> Result<Binding, String> {
+        require(self.loops.variables[variable].length.is_some() == at.is_some(), "just an array takes an index")?;
+        at.map(|at| self.constant(at)).transpose()?;
+        self.variables[variable].ok_or(format!("v{variable} is not in scope"))
+    }
+
+    fn constant(&self, at: &Expr) -> Result<(), String> {
+        require(self.typed(at, self.loops.index)? == Known::Constant, "registers take only constant indices")
+    }
+
+    fn parameter(&self, at: &Expr) -> Result<Known, String> {
+        require(!matches!(at, Expr::Int(at) if *at as usize >= self.loops.parameters), "there is no such parameter")?;
+        require(self.gpu.pointers || matches!(at, Expr::Int(_)), "this GPU has no table of parameters")?;
+        self.typed(at, self.loops.index)
+    }
+
+    fn access(&self, memory: Memory, address: &Expr, lanes: usize) -> Result<(), String> {
+        let size = self.loops.dtype_in(memory).size();
+        match memory {
+            Memory::Argument(argument) => {
+                require(self.is_bound[argument], "the argument is not bound")?;
+                require(self.has_waited, "an earlier kernel may still be running")?;
+            }
+            Memory::Shared(array, _) => {
+                require(size <= self.loops.shared[array].element_bytes, "the dtype is too wide")?
+            }
+        }
+        let is_possible = match self.gpu.vectors {
+            Vectors::Bytes16 => lanes.is_power_of_two() && lanes <= 8,
+            Vectors::Four => lanes == 1 || (lanes == 4 && size <= 4 && matches!(memory, Memory::Argument(_))),
+        };
+        require(is_possible, "this GPU has no such vector")?;
+        self.typed(address, self.loops.index).map(drop)
+    }
+
+    fn all(&self, exprs: &[&Expr], dtype: DType) -> Result<Known, String> {
+        exprs.iter().try_fold(Known::Constant, |known, expr| Ok(known.max(self.typed(expr, dtype)?)))
+    }
+
+    fn typed(&self, expr: &Expr, wanted: impl Into<Type>) -> Result<Known, String> {
+        let (wanted, found) = (wanted.into(), self.loops.type_of(expr));
+        let in_register = |ty: Type| if ty.lanes == 1 { register(ty.dtype).into() } else { ty };
+        match in_register(wanted) == in_register(found) {
+            true => self.expr(expr),
+            false => Err(format!("`{expr}` is {found}, where {wanted} is wanted")),
+        }
+    }
+
+    fn expr(&self, expr: &Expr) -> Result<Known, String> {
+        let index = self.loops.index;
+        Ok(match expr {
+            Expr::Int(_) | Expr::Constant(..) => Known::Constant,
+            Expr::Workgroup | Expr::Workgroups => Known::Uniform,
+            Expr::Thread => Known::ByThread,
+            Expr::Parameter(at, _) => self.parameter(at)?.max(Known::Uniform),
+            Expr::Read(variable, at) => self.element(*variable, at.as_deref())?.known,
+            Expr::Index(op, operands) => {
+                let has_op = *op != IndexOp::MulHigh || (self.gpu.wide_multiply && index == DType::I32);
+                require(has_op, "this GPU has no such product")?;
+                self.all(&operands.each_ref(), index)?
+            }
+            Expr::Map(op, operands, dtype) => {
+                let (conditions, values) = operands.split_at(usize::from(*op == MapOp::Select));
+                let source = self.loops.type_of(&operands[operands.len() - 1]).dtype;
+                let result = if op.is_comparison() { DType::Bool } else { register(source) };
+                require(*op == MapOp::Cast || result == register(*dtype), "the map gives another type")?;
+                let known = self.all(&Vec::from_iter(conditions), DType::Bool)?;
+                known.max(self.all(&Vec::from_iter(values), source)?)
+            }
+            Expr::Load { memory, address, lanes, .. } => {
+                self.access(*memory, address, *lanes).and(Ok(Known::ByThread))?
+            }
+            Expr::Lane(vector, lane) => {
+                require(self.loops.variables[*vector].ty.lanes > 1, "the variable is no vector")?;
+                self.constant(lane).and(self.element(*vector, None))?.known
+            }
+            Expr::Vector(lanes, dtype) => self.all(&Vec::from_iter(lanes), *dtype)?,
+            Expr::RandomBlock(operands) => self.random(&**operands)?,
+            Expr::RandomWord(operands) => self.random(&**operands)?,
+            Expr::Shuffle(..) => return Err("a shuffle is a statement of its own".to_owned()),
+        })
+    }
+
+    fn random(&self, operands: &[Expr]) -> Result<Known, String> {
+        require(self.loops.type_of(&operands[0]).dtype.size() == 8, "a key has 64 bits")?;
+        Ok(self.expr(&operands[0])?.max(self.all(&Vec::from_iter(&operands[1..]), self.loops.index)?))
+    }
+}
