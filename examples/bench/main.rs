@@ -1,7 +1,9 @@
 //! Times a workload and prints one line of JSON. `docs/benchmarks.md` has the method and the results.
 
-mod dynamic;
+mod irregular;
+mod lengths;
 mod spelled;
+mod step;
 mod workloads;
 
 use anyhow::{Result, ensure};
@@ -27,6 +29,9 @@ struct Args {
     /// Run each block of a GPT or a Llama under `checkpoint`
     #[arg(long)]
     checkpoint: bool,
+    /// Where sizes vary, first repeat each until it gets static kernels
+    #[arg(long)]
+    settle: bool,
     /// Read the loss after every step
     #[arg(long)]
     read_loss: bool,
@@ -41,7 +46,7 @@ fn main() -> Result<()> {
     let device = args.device.unwrap_or_else(|| group.device());
     device.check()?;
     manual_seed(0);
-    let mut step = args.workload.build(device, args.checkpoint, args.batches.get());
+    let mut step = args.workload.build(device, args.checkpoint, args.settle, args.batches.get());
 
     let start = Instant::now();
     let first_loss = step().map(|loss| loss.item());

@@ -1,8 +1,9 @@
 //! The workloads, written as a user would write them. The CPU gets smaller sizes, in `f32`.
 
 use crate::{
-    dynamic,
+    irregular, lengths,
     spelled::{self, SpelledGpt},
+    step::{Step, labels, language_optimizer, precision},
 };
 use clap::ValueEnum;
 use oxyfuse::{
@@ -10,9 +11,6 @@ use oxyfuse::{
     models::{Gpt2, Gpt2Config, Llama, LlamaConfig, ResNet, ResNetConfig},
     prelude::*,
 };
-
-/// Starts one step. A training step gives its loss.
-pub type Step = Box<dyn FnMut() -> Option<Tensor>>;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Workload {
@@ -52,6 +50,12 @@ pub enum Workload {
     Experts,
     /// Answer a small request while another thread works through large batches
     Request,
+    /// Train a small Llama on eight lengths of batch
+    LlamaLengths,
+    /// Train two stages of convolution on eight sizes of image
+    CnnSizes,
+    /// `chain` on eight lengths of row
+    ChainLengths,
 }
 
 impl Workload {
@@ -60,7 +64,7 @@ impl Workload {
     }
 
     /// `batches` multiplies the batch, where there is one.
-    pub fn build(self, device: Device, checkpoint: bool, batches: usize) -> Step {
+    pub fn build(self, device: Device, checkpoint: bool, settle: bool, batches: usize) -> Step {
         let gpu = device != Device::Cpu;
         let config = Gpt2Config::new().checkpoint(checkpoint);
         match self {
@@ -83,15 +87,14 @@ impl Workload {
             Workload::Chain => chain(device, batches * if gpu { 16384 } else { 2048 }),
             Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
             Workload::Add => add(device),
-            Workload::Tree => dynamic::tree(device, 8 * batches),
-            Workload::Experts => dynamic::experts(device, batches * if gpu { 4096 } else { 256 }),
+            Workload::Tree => irregular::tree(device, 8 * batches),
+            Workload::Experts => irregular::experts(device, batches * if gpu { 4096 } else { 256 }),
             Workload::Request => request(device),
+            Workload::LlamaLengths => lengths::llama(device, settle),
+            Workload::CnnSizes => lengths::cnn(device, settle),
+            Workload::ChainLengths => lengths::chain(device, settle),
         }
     }
-}
-
-fn labels<const RANK: usize>(shape: [usize; RANK], classes: usize, device: Device) -> Tensor {
-    (Tensor::rand(shape) * classes).to_dtype(DType::I64).to(device)
 }
 
 fn mlp(device: Device, batch: usize) -> Step {
@@ -141,10 +144,6 @@ fn cnn_loader(device: Device, batch: usize) -> Step {
     Box::new(move || batches.next().and_then(|(x, y)| step(&x, &y)))
 }
 
-fn precision(device: Device) -> DType {
-    if matches!(device, Device::Cuda(_)) { DType::BF16 } else { DType::F32 }
-}
-
 fn gpt(device: Device, config: Gpt2Config, tokens: [usize; 2], vocab: usize) -> Step {
     language_model(device, Gpt2::new(config.context(tokens[1]).vocab(vocab)), cross_entropy, tokens, vocab)
 }
@@ -170,10 +169,6 @@ fn gpt2_in_group(device: Device, config: Gpt2Config, batch: usize) -> Result<Ste
     let model = Gpt2::new(config.context(1024).vocab(50304)).to(device);
     let optimizer = DataParallel::new(language_optimizer(&model), &model, &ProcessGroup::join()?)?;
     Ok(language_step(device, (model, optimizer), cross_entropy, [batch, 1024], 50304))
-}
-
-fn language_optimizer(model: &impl Module) -> AdamW {
-    AdamW::new(model.parameters(), 3e-4).weight_decay(0.1)
 }
 
 fn language_step(

@@ -18,7 +18,10 @@ pub(crate) use cuda::rules as cuda_rules;
 use crate::{
     device::Device,
     error::Result,
-    ir::{loops::Launches, plan::{Plan, Refusal, Slice}},
+    ir::{
+        loops::Launches,
+        plan::{Plan, Refusal, Slice},
+    },
     memory::{Address, Allocator},
     target::Target,
 };

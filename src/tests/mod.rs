@@ -1,5 +1,7 @@
 //! Tests that need the crate's insides. In this build the CPU replays repeated plans, as hostile as a GPU may be.
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod dynamic;
 mod interpreted;
 #[cfg(feature = "cuda")]
 mod kernels;
@@ -10,8 +12,6 @@ mod planning;
 mod plans;
 #[cfg(feature = "cuda")]
 mod printed;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-mod dynamic;
 mod random_programs;
 mod replay;
 mod text;

@@ -2,9 +2,7 @@
 
 use super::*;
 use crate::{
-    backend::{
-        wgpu::{Hardware, dispatches, module_of, rules::target},
-    },
+    backend::wgpu::{Hardware, dispatches, module_of, rules::target},
     graph::{Op, Value},
     ir::op::{Axes, Combiner, MapOp},
 };

@@ -8,9 +8,7 @@ use super::{
     print::print,
 };
 use crate::{
-    backend::{
-        Bindings, Captured, Executable, Post, Readied,
-    },
+    backend::{Bindings, Captured, Executable, Post, Readied},
     error::Result,
     ir::{
         loops::{Launches, Parameter},

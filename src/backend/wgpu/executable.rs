@@ -4,7 +4,10 @@ use super::{Wgpu, dispatch::Binding, pipelines::Pipeline, steps, stream::Launch}
 use crate::{
     backend::{Bindings, Captured, Executable, Post},
     error::Result,
-    ir::{loops::Launches, plan::{Allocation, Plan}},
+    ir::{
+        loops::Launches,
+        plan::{Allocation, Plan},
+    },
     memory::{ALIGNMENT, Address},
 };
 use parking_lot::Mutex;

@@ -92,9 +92,7 @@ fn cycles(imports: &[Import]) -> Vec<String> {
 fn imports_of_the_crate() -> Vec<Import> {
     let mut sources = Sources::default();
     sources.read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), Vec::new());
-    let mut imports = sources.imports();
-    // The printers do not yet take loop IR.
-    imports.retain(|import| !import.from.contains(&"codegen".into()) && !import.path.ends_with("::localities"));
+    let imports = sources.imports();
     assert!(imports.len() > 1000, "only {} imports were found", imports.len());
     imports
 }

@@ -1,6 +1,6 @@
 //! Workloads whose graph never repeats. Compare them with `OXYFUSE_EAGER=1`.
 
-use crate::workloads::Step;
+use crate::step::Step;
 use oxyfuse::prelude::*;
 
 const EXPERTS: usize = 8;
