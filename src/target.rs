@@ -1,7 +1,10 @@
 //! A device as plain data: its limits, its costs, and what its libraries accept. Back ends write it, and the compiler
 //! reads it, so plans for any device are made and tested without one.
 
-use crate::{dtype::DType, ir::op::Convolution};
+use crate::{
+    dtype::DType,
+    ir::{gpu::Gpu, op::Convolution},
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Target {
@@ -23,45 +26,6 @@ pub(crate) struct Target {
     pub binding_bytes: usize,
     pub f64: bool,
     pub libraries: &'static dyn Libraries,
-}
-
-/// What a schedule may use.
-#[derive(Clone, Copy)]
-pub(crate) struct Gpu {
-    pub multiprocessors: usize,
-    /// The most threads that a workgroup has: a power of two from 256 to 1,024.
-    pub workgroup: usize,
-    /// The fewest threads that a subgroup has, up to 32; one without subgroups.
-    pub subgroup: usize,
-    /// The most shared memory that one workgroup can have.
-    pub shared_bytes: usize,
-    /// The shared memory that tables and long rows may be kept in: none, without a large first cache and float atomics.
-    pub scratchpad_bytes: usize,
-    /// What the last cache keeps of one step for the next, if loads and stores take hints and can be prefetched.
-    pub cache_bytes: Option<usize>,
-    pub vectors: Vectors,
-    /// A kernel's parameters can hold addresses, so one launch can serve many tensors.
-    pub pointers: bool,
-    /// The high half of a product of words takes one instruction.
-    pub wide_multiply: bool,
-    /// Its compiler unrolls a loop when it is told to.
-    pub unrolls: bool,
-}
-
-impl Gpu {
-    /// The longest row that a workgroup keeps in registers.
-    pub const fn resident_row(&self) -> usize {
-        if self.workgroup > 512 { 8192 } else { 16 * self.workgroup }
-    }
-}
-
-/// The elements that one access can move.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Vectors {
-    /// Up to eight, in up to 16 bytes. A load may take several such pieces.
-    Bytes16,
-    /// Four of up to 4 bytes. Two threads may not store to one vector, even to different elements of it.
-    Four,
 }
 
 /// Which calls a device's libraries and hand-written kernels take. What they do not is decomposed.

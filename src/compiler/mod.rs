@@ -22,7 +22,7 @@ mod outputs;
 mod schedule;
 
 pub(crate) use choices::{Baseline, Choices};
-#[cfg(test)]
+#[cfg(all(test, feature = "cuda"))]
 pub(crate) use schedule::localities;
 pub(crate) use schedule::schedule;
 

@@ -14,6 +14,7 @@ pub(crate) struct Launches {
 }
 
 #[derive(Clone)]
+#[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "only a GPU launches"))]
 pub(crate) struct Launch {
     /// Its place among the kernels.
     pub kernel: usize,
@@ -23,6 +24,7 @@ pub(crate) struct Launch {
 
 /// One 8-byte word that a launch is given.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "only a GPU launches"))]
 pub(crate) enum Parameter {
     Number(u64),
     Buffer(Slice),

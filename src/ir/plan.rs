@@ -120,6 +120,11 @@ pub(crate) struct Output {
 }
 
 impl Plan {
+    #[cfg(any(test, feature = "cuda"))]
+    pub fn calls(&self) -> impl Iterator<Item = &Call> {
+        self.steps.iter().filter_map(|step| if let Work::Call(call) = &step.work { Some(call) } else { None })
+    }
+
     /// Whether each step waits for the one before.
     pub fn is_chain(&self) -> bool {
         self.steps.iter().enumerate().skip(1).all(|(id, step)| step.after == [id - 1])

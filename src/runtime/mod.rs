@@ -30,11 +30,10 @@ pub use profile::{Profile, profile};
 
 pub(crate) use exchange::{Peers, join};
 pub(crate) use journal::{Journaled, begin_step, note_change, step_has_begun};
+#[cfg(test)]
+pub(crate) use mode::{Mode, with_mode};
 pub(crate) use pending::track;
+#[cfg(all(test, any(feature = "cuda", feature = "wgpu")))]
+pub(crate) use specialize::{Specializer, Variant};
 pub(crate) use start::{read, realize, upload};
 pub(crate) use step::{abandon_step, start, step, step_with};
-#[cfg(test)]
-pub(crate) use {
-    mode::{Mode, with_mode},
-    specialize::{Specializer, Variant},
-};

@@ -128,3 +128,31 @@ fn another_model_on_the_same_lines_gets_static_kernels() {
         assert!(!specialized(&mut specializer, &program, &H200).is_dynamic);
     }
 }
+
+#[test]
+fn dynamic_kernels_move_vectors_keep_rows_in_registers_and_do_not_divide() {
+    let accesses = |first: Program, second: Program| {
+        let mut specializer = Specializer::new();
+        let [_, dynamic] = [&first, &second].map(|program| specialized(&mut specializer, program, &H200));
+        assert!(matches!(&dynamic.steps[0].work, Work::Kernel(kernel, _) if kernel.is_dynamic()));
+        [plan_for(&second, &H200), dynamic].map(|plan| {
+            let text = launches(&plan, &H200).kernels[0].to_string();
+            (text.matches("load.x4").count(), text.matches("vector(").count(), text.matches(" / parameter").count())
+        })
+    };
+    let softmax = |length| program_of(&[&input(&[512, length]).softmax(1)]);
+    assert_eq!(accesses(softmax(100), softmax(700)), [(1, 1, 0); 2]);
+    let with_positions = |length| program_of(&[&(input(&[8, length, 64]) + input(&[length, 64]))]);
+    assert_eq!(accesses(with_positions(100), with_positions(77)), [(2, 1, 0); 2]);
+}
+
+#[test]
+fn one_dynamic_kernel_serves_rows_of_many_lengths() {
+    let choices = Choices { baseline: Some(Default::default()), ..Choices::default() };
+    let text = |length| {
+        let plan = compile(&program_of(&[&input(&[512, length]).softmax(1)]), &H200, &choices);
+        launches(&plan, &H200).kernels[0].to_string()
+    };
+    // One with vectors, and one without.
+    assert_eq!([8, 12, 100, 768, 4096, 3, 37, 101, 2050].map(text).into_iter().collect::<BTreeSet<_>>().len(), 2);
+}

@@ -4,11 +4,11 @@ use super::*;
 use crate::{
     backend::{Bindings, interpret},
     ir::{
+        gpu::{Gpu, Vectors},
         loops::{Expr, IndexOp, Loops, Space, Statement},
         plan::Allocation,
     },
     runtime::{Mode, with_mode},
-    target::{Gpu, Vectors},
 };
 
 /// An H200 so small that these tensors fill it and outgrow its cache.

@@ -13,6 +13,7 @@ mod plans;
 #[cfg(feature = "cuda")]
 mod printed;
 mod random_programs;
+mod refusals;
 mod replay;
 mod text;
 mod verify;

@@ -50,6 +50,20 @@ impl Cpu {
     }
 }
 
+#[cfg(test)]
+thread_local! {
+    /// The calls that this thread's test has the CPU turn down.
+    pub(crate) static REFUSES: std::cell::Cell<fn(&crate::ir::plan::Call) -> bool> = const { std::cell::Cell::new(|_| false) };
+}
+
+#[cfg(test)]
+fn refusals(plan: &Plan) -> Vec<crate::ir::plan::Refusal> {
+    let calls = plan.calls().filter(|call| REFUSES.get()(call));
+    calls
+        .map(|call| crate::ir::plan::Refusal { call: call.signature(), reason: "the test says so".to_owned() })
+        .collect()
+}
+
 fn pointer<T>(address: Address) -> *mut T {
     ptr::with_exposed_provenance_mut(address as usize)
 }
@@ -95,6 +109,10 @@ impl Backend for Cpu {
         plan: &Arc<Plan>,
         #[cfg_attr(not(test), expect(unused_variables))] launches: Launches,
     ) -> Result<Readied> {
+        #[cfg(test)]
+        if let refusals @ [_, ..] = &refusals(plan)[..] {
+            return Ok(Readied::Refused(refusals.to_vec()));
+        }
         // An unrolled loop has the same few kernels many times.
         let mut distinct: FxHashMap<_, Arc<Program>> = FxHashMap::default();
         let programs = plan.steps.iter().map(|step| match &step.work {

@@ -52,8 +52,8 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
 }
 
 pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -> Outcome<Readied> {
-    let calls = plan.steps.iter().filter_map(|step| if let Work::Call(call) = &step.work { Some(call) } else { None });
-    let (calls, sources): (Vec<&Call>, Vec<String>) = (calls.collect(), launches.kernels.iter().map(print).collect());
+    let (calls, sources): (Vec<&Call>, Vec<String>) =
+        (plan.calls().collect(), launches.kernels.iter().map(print).collect());
     let post = plan.signal.map(|_| nvrtc::POST.text);
     let sources: Vec<&str> = sources.iter().map(String::as_str).chain(post).collect();
     let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Vec<_>>();

@@ -2,7 +2,8 @@
 
 use crate::{
     dtype::DType,
-    target::{self, Filters, Gpu, Heads, Libraries, Support, Target, Vectors},
+    ir::gpu::{Gpu, Vectors},
+    target::{self, Filters, Heads, Libraries, Support, Target},
 };
 
 /// Tensor cores load this many halves at a time. Lines of another length or start make a matmul six times slower.

@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{
     dtype::DType,
-    target::{self, Filters, Gpu, Heads, Libraries, Support, Target, Vectors},
+    ir::gpu::{Gpu, Vectors},
+    target::{self, Filters, Heads, Libraries, Support, Target},
 };
 
 pub(crate) fn target(hardware: Hardware) -> Target {

@@ -9,12 +9,12 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
+        gpu::Gpu,
         index::{Atom, Index, Reg, Var},
         kernel::{Effect, Instr, Kernel, Phase, Store, Uniformity},
         loops::{Caching, Expr, IndexOp, Memory, Statement, Type, VariableId, Write},
         op::{Combiner, MapOp},
     },
-    target::Gpu,
 };
 use rustc_hash::FxHashMap;
 

@@ -8,9 +8,9 @@ use super::{
     launch::{Entry, Scheduled, Task},
     tile::{self, THREADS},
 };
-use crate::{
-    ir::loops::{Expr, Unroll},
-    target::{Gpu, Vectors},
+use crate::ir::{
+    gpu::{Gpu, Vectors},
+    loops::{Expr, Unroll},
 };
 
 pub(super) fn schedule(task: &Task<'_>, gpu: &Gpu) -> Vec<Scheduled> {

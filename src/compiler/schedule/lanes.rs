@@ -1,12 +1,10 @@
 //! A kernel's indices in terms of a thread's vector and its lanes, and which accesses can then move whole vectors.
 
 use super::launch::{MOST_LANES, Task};
-use crate::{
-    ir::{
-        index::{Index, Reg, Var},
-        kernel::{Effect, Instr, Kernel, Uniformity},
-    },
-    target::{Gpu, Vectors},
+use crate::ir::{
+    gpu::{Gpu, Vectors},
+    index::{Index, Reg, Var},
+    kernel::{Effect, Instr, Kernel, Uniformity},
 };
 
 pub(super) struct Lanes {

@@ -1,10 +1,10 @@
 //! How large kernels use a GPU's cache, which holds only the end of what the step before them touched.
 
 use crate::ir::{
+    gpu::Gpu,
     kernel::{Instr, Kernel},
     plan::{Item, Plan, Step, Work},
 };
-use crate::target::Gpu;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Locality {

@@ -16,16 +16,14 @@ mod tables;
 mod tile;
 mod unroll;
 
-#[cfg(test)]
+#[cfg(all(test, feature = "cuda"))]
 pub(crate) use locality::localities;
 
-use crate::{
-    ir::{
-        kernel::{Domain, Kernel},
-        loops::{Launch, Launches, Parameter},
-        plan::{Item, Plan, Work},
-    },
-    target::Gpu,
+use crate::ir::{
+    gpu::Gpu,
+    kernel::{Domain, Kernel},
+    loops::{Launch, Launches, Parameter},
+    plan::{Item, Plan, Work},
 };
 use code::Word;
 use launch::{Scheduled, Task};

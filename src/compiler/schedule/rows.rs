@@ -15,12 +15,12 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
+        gpu::{Gpu, Vectors},
         index::Var,
         kernel::{Effect, Instr, Kernel, Phase},
         loops::{Expr, IndexOp, Memory, Space, Statement, Unroll},
         op::Combiner,
     },
-    target::{Gpu, Vectors},
 };
 
 /// A workgroup that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.

@@ -15,13 +15,13 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
+        gpu::Gpu,
         index::{Atom, Index, Reg, Var},
         kernel::{Effect, Instr, Store},
         loops::{Expr, Memory, Space, Statement, Unroll, Write},
         op::MapOp,
     },
     layout::gcd,
-    target::Gpu,
 };
 
 /// A cache line of `f32`, and all the banks of shared memory.

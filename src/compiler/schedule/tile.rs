@@ -1,12 +1,10 @@
 //! Picks how many threads share a row, and how much of it each holds.
 
 use super::{lanes, launch::Task};
-use crate::{
-    ir::{
-        index::{Index, Var},
-        kernel::{Instr, Kernel, Uniformity},
-    },
-    target::{Gpu, Vectors},
+use crate::ir::{
+    gpu::{Gpu, Vectors},
+    index::{Index, Var},
+    kernel::{Instr, Kernel, Uniformity},
 };
 
 /// Of a workgroup, unless one row needs more.

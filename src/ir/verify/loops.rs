@@ -3,10 +3,10 @@
 use crate::{
     dtype::DType,
     ir::{
+        gpu::{Gpu, Vectors},
         loops::{Expr, IndexOp, Loops, Memory, Statement, Type, Unroll, VariableId, Write, register},
         op::MapOp,
     },
-    target::{Gpu, Vectors},
 };
 
 /// When a value is known. Each is later than the one before.
