@@ -67,6 +67,15 @@ pub enum Error {
         /// The size of the indexed dimension.
         size: usize,
     },
+    /// A kernel met an integer divisor of zero. Its result stays this error, as does all that is made from it.
+    #[error("{op} at {location}: integer division by zero")]
+    #[non_exhaustive]
+    DivisionByZero {
+        /// The op that was given the divisor.
+        op: &'static str,
+        /// Where the op was called.
+        location: &'static Location<'static>,
+    },
     /// A file could not be read, understood or written.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]
@@ -142,6 +151,11 @@ fn list(kind: &str, keys: &[String]) -> String {
 }
 
 impl Error {
+    /// Whether a kernel met a bad element, which fails only the values that are made from it.
+    pub(crate) fn is_fault(&self) -> bool {
+        matches!(self, Error::IndexOutOfRange { .. } | Error::DivisionByZero { .. })
+    }
+
     pub(crate) fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Error {
         Error::File { path: path.into(), reason: reason.to_string() }
     }

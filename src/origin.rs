@@ -8,6 +8,8 @@ pub(crate) struct Origin {
     pub location: &'static Location<'static>,
     /// Recorded by the op's derivative.
     pub backward: bool,
+    /// Recorded to check the op's divisor, so a bad index here stands for a zero there.
+    pub checks_divisor: bool,
 }
 
 thread_local! {
@@ -16,8 +18,13 @@ thread_local! {
 
 impl Origin {
     #[track_caller]
+    fn new(op: &'static str) -> Origin {
+        Origin { op, location: Location::caller(), backward: false, checks_divisor: false }
+    }
+
+    #[track_caller]
     pub fn current() -> Origin {
-        CURRENT.get().unwrap_or(Origin { op: "tensor", location: Location::caller(), backward: false })
+        CURRENT.get().unwrap_or(Origin::new("tensor"))
     }
 
     /// Makes this the origin of all that is recorded while the scope lives.
@@ -48,7 +55,7 @@ impl Drop for Scope {
 /// Names the op being recorded. The outermost name wins, so a composition speaks as the op that the user called.
 #[track_caller]
 pub(crate) fn enter(op: &'static str) -> Scope {
-    CURRENT.get().unwrap_or(Origin { op, location: Location::caller(), backward: false }).resume()
+    CURRENT.get().unwrap_or(Origin::new(op)).resume()
 }
 
 /// Panics at the user's line, with the op's name before the message.

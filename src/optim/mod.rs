@@ -62,8 +62,8 @@ pub trait Optimizer: Send {
     /// Updates, and starts the whole step without waiting for it.
     ///
     /// On [`Error::OutOfMemory`](crate::Error::OutOfMemory) the step has not happened: parameters, buffers and the
-    /// optimizer's state are as they were. After [`Error::IndexOutOfRange`](crate::Error::IndexOutOfRange) they are either
-    /// that, or errors until they are loaded anew.
+    /// optimizer's state are as they were. After [`Error::IndexOutOfRange`](crate::Error::IndexOutOfRange) or
+    /// [`Error::DivisionByZero`](crate::Error::DivisionByZero) they are either that, or errors until they are loaded anew.
     #[track_caller]
     fn try_step(&mut self) -> Result<()> {
         let scope = crate::origin::enter("step");

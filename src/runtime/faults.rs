@@ -1,4 +1,5 @@
-//! Turns the kernels' reports of bad indices into errors in the values that were made from them.
+//! Turns the kernels' reports of bad indices into errors in the values that were made from them. An integer
+//! divisor of zero is reported as a bad index too.
 //!
 //! Each op that indexes has an entry in the device's table for as long as its run is open, that is, not yet seen to
 //! finish. A run that reads an open run's output is open too. Runs close in order, each with a verdict on its outputs,
@@ -97,10 +98,15 @@ impl Faults {
     /// By place in the trace: the bad indices that have been reported so far.
     pub fn reported(&self, checks: &Checks) -> FxHashMap<usize, Error> {
         let errors = checks.0.iter().filter_map(|&(Indexing { place, origin, size, .. }, entry)| {
-            let (fault, Origin { op, location, .. }) = (&self.table[entry as usize], origin);
-            let index = || fault.index.load(Ordering::Relaxed) as i64;
+            let (fault, Origin { op, location, checks_divisor, .. }) = (&self.table[entry as usize], origin);
+            let error = || match checks_divisor {
+                true => Error::DivisionByZero { op, location },
+                false => {
+                    Error::IndexOutOfRange { op, location, index: fault.index.load(Ordering::Relaxed) as i64, size }
+                }
+            };
             let is_bad = fault.site.load(Ordering::Acquire) != 0;
-            is_bad.then(|| (place, Error::IndexOutOfRange { op, location, index: index(), size }))
+            is_bad.then(|| (place, error()))
         });
         errors.collect()
     }

@@ -36,9 +36,9 @@ pub(crate) fn realize(values: &[Value]) -> Result<()> {
     devices_of(values.iter().map(|value| value.device)).into_iter().try_for_each(|device| {
         let engine = Engine::of(device)?;
         let (mut started, mut sound) = (start_on(engine, Goal::Values, values, &[]), None);
-        while let Err(Error::IndexOutOfRange { .. }) = started {
+        while started.as_ref().is_err_and(Error::is_fault) {
             let sound = sound.get_or_insert_with(|| values.to_vec());
-            sound.retain(|value| !matches!(value.check(), Err(Error::IndexOutOfRange { .. })));
+            sound.retain(|value| !value.failure().is_some_and(Error::is_fault));
             started = start_on(engine, Goal::Values, sound, &[]);
         }
         started
@@ -50,7 +50,7 @@ pub(super) fn start_on(engine: &Engine, goal: Goal, roots: &[Value], candidates:
     loop {
         let Err(error) = engine.start(goal, roots, candidates) else { return Ok(()) };
         // A bad index may be the last op of a candidate, and then leaves nothing to spread.
-        let may_go_on = spread_failures(engine, roots, candidates) || matches!(error, Error::IndexOutOfRange { .. });
+        let may_go_on = spread_failures(engine, roots, candidates) || error.is_fault();
         roots.iter().filter(|root| root.device == engine.device).try_for_each(|root| root.check())?;
         if !may_go_on {
             return Err(error);
@@ -76,7 +76,9 @@ fn spread_failures(engine: &Engine, roots: &[Value], candidates: &[Weak<Node>]) 
 
 /// This thread is given the error, so `synchronize` need not give it again.
 pub(super) fn note_heard(device: Device, error: &Error) {
-    if let (Ok(engine), Error::IndexOutOfRange { .. }) = (Engine::of(device), error) {
+    if error.is_fault()
+        && let Ok(engine) = Engine::of(device)
+    {
         engine.faults.take_unheard();
     }
 }

@@ -61,20 +61,20 @@ impl Tensor {
         self * self.adopt(Argument::Number(factor), dtype.computed_in())
     }
 
-    /// The quotient rounded toward zero, as Rust divides integers. An integer divisor of zero gives zero.
+    /// The quotient rounded toward zero, as Rust divides integers. An integer divisor of zero is an error.
     #[track_caller]
     pub fn div_trunc(&self, other: impl Operand) -> Tensor {
         let _op = enter("div_trunc");
         self.whole_quotient(other.argument(), |a, b| Tensor::new(&a.value / &b.value).trunc())
     }
 
-    /// The quotient rounded down, as Python's `//`. An integer divisor of zero gives zero.
+    /// The quotient rounded down, as Python's `//`. An integer divisor of zero is an error.
     #[track_caller]
     pub fn div_floor(&self, other: impl Operand) -> Tensor {
         let _op = enter("div_floor");
         // From the exact remainder: `a / b` may round up to a whole number that the quotient does not reach.
         self.whole_quotient(other.argument(), |a, b| {
-            let rest = a.fmod(b);
+            let rest = a.unchecked_fmod(b);
             let is_above = rest.ne(0).both(&rest.lt(0).ne(b.lt(0)));
             let floor = Tensor::new((&a.value - &rest.value) / &b.value).round() - is_above;
             b.eq(0).if_else(Tensor::new(&a.value / &b.value), floor)
@@ -85,6 +85,7 @@ impl Tensor {
     fn whole_quotient(&self, other: Argument, divide: fn(&Tensor, &Tensor) -> Tensor) -> Tensor {
         let ([a, b], dtype) = self.computable([self.argument(), other], |dtype| dtype);
         require!(dtype != DType::Bool, "bool tensors have no whole quotients. Cast them first");
+        let b = b.checked_divisor(&a);
         let recorder = no_grad(|| divide(&a, &b).to_dtype(dtype)).recorder();
         recorder.linear(&a, Tensor::zeros_like).linear(&b, Tensor::zeros_like).done()
     }

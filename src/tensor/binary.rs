@@ -148,30 +148,37 @@ impl Tensor {
             .done()
     }
 
-    /// The remainder with the sign of the dividend, as Rust's `%`. An integer divisor of zero gives zero.
+    /// The remainder with the sign of the dividend, as Rust's `%`. An integer divisor of zero is an error.
     #[track_caller]
     pub fn fmod(&self, other: impl Operand) -> Tensor {
         let _op = enter("fmod");
         let [a, b] = self.divisible(other.argument());
-        let recorder = Tensor::record(a.value.binary(MapOp::Rem, &b.value)).through(&a);
-        recorder.wrt(&b, [&a, &b], |g, [a, b]| -(g * (a.widened() / b).trunc())).done()
+        a.unchecked_fmod(&b)
     }
 
-    /// The remainder with the sign of the divisor, as Python's `%`. An integer divisor of zero gives zero.
+    /// Of two tensors of one dtype that broadcast.
+    #[track_caller]
+    pub(super) fn unchecked_fmod(&self, divisor: &Tensor) -> Tensor {
+        let recorder = Tensor::record(self.value.binary(MapOp::Rem, &divisor.value)).through(self);
+        recorder.wrt(divisor, [self, divisor], |g, [a, b]| -(g * (a.widened() / b).trunc())).done()
+    }
+
+    /// The remainder with the sign of the divisor, as Python's `%`. An integer divisor of zero is an error.
     #[track_caller]
     pub fn remainder(&self, other: impl Operand) -> Tensor {
         let _op = enter("remainder");
         let [a, b] = self.divisible(other.argument());
-        let rest = a.widened().fmod(b.widened());
+        let rest = a.widened().unchecked_fmod(&b.widened());
         let wrong_sign = rest.ne(0).both(&rest.lt(0).ne(b.lt(0)));
         wrong_sign.if_else(&rest + &b, &rest).to_dtype(a.dtype())
     }
 
     #[track_caller]
     fn divisible(&self, other: Argument) -> [Tensor; 2] {
-        let operands = self.promoted([self.argument(), other]);
-        require!(operands[0].dtype() != DType::Bool, "bool tensors have no remainders. Cast them first");
-        operands
+        let [a, b] = self.promoted([self.argument(), other]);
+        require!(a.dtype() != DType::Bool, "bool tensors have no remainders. Cast them first");
+        let b = b.checked_divisor(&a);
+        [a, b]
     }
 
     comparisons! {

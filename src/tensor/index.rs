@@ -77,7 +77,7 @@ impl Tensor {
     }
 
     /// Whether the host has seen that these integers are all in `0..size`.
-    pub(super) fn is_known_below(&self, size: usize) -> bool {
+    pub(crate) fn is_known_below(&self, size: usize) -> bool {
         self.value.known_range().is_some_and(|(least, most)| least >= 0 && most < size as i64)
     }
 

@@ -13,6 +13,7 @@ mod composite;
 mod convolution;
 mod create;
 mod custom;
+mod divisor;
 mod einsum;
 mod index;
 mod logic;

@@ -35,7 +35,7 @@ impl Tensor {
         let moved = match self.value.pending_op().filter(|op| op.is_fill()) {
             Some(fill) => Tensor::new(Value::leaf(fill, self.shape(), self.dtype(), device)),
             None => with_element!(self.dtype(), T => match self.try_to_data::<T>() {
-                Err(error @ Error::IndexOutOfRange { .. }) => {
+                Err(error) if error.is_fault() => {
                     Tensor::new(Value::settled(Err(error), self.value.shape.clone(), self.dtype(), device))
                 }
                 data => Tensor::upload(&data.or_panic(), self.shape(), device),
@@ -92,7 +92,7 @@ impl Tensor {
         self.try_to_data().or_panic()
     }
 
-    /// Gives what the other reads panic with: no memory, an index out of range, a device that failed.
+    /// Gives what the other reads panic with: no memory, an index out of range, an integer division by zero, a device that failed.
     #[track_caller]
     pub fn try_to_data<T: Element>(&self) -> Result<Vec<T>> {
         let _op = enter("to_data");

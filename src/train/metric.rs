@@ -27,8 +27,8 @@ pub fn accuracy(logits: &Tensor, targets: &Tensor) -> Tensor {
 
 /// The share of samples whose target is among their `k` greatest logits, in `f32`. Of equal logits the first is greater.
 ///
-/// The logits are `[batch, classes, ..]`. The targets are integers in that shape without the classes, of which negative
-/// ones are left out, or else probabilities in the logits' shape.
+/// The logits are `[batch, classes, ..]`. The targets are integers in that shape without the classes, or else
+/// probabilities in the logits' shape. An integer that is no class, such as -100 or 255 among 20 classes, is left out.
 #[track_caller]
 pub fn top_k_accuracy(logits: &Tensor, targets: &Tensor, k: usize) -> Tensor {
     let (_op, logits) = (enter("top_k_accuracy"), logits.detach());
@@ -44,7 +44,7 @@ pub fn top_k_accuracy(logits: &Tensor, targets: &Tensor, k: usize) -> Tensor {
         targets.dtype(),
         targets.shape()
     );
-    let is_whole = is_soft || targets.value.known_range().is_some_and(|(least, _)| least >= 0);
+    let is_whole = is_soft || targets.is_known_below(logits.size(1));
     let targets = targets.to_dtype(DType::I64).unsqueeze(1);
     let classes = Tensor::new(Value::positions(logits.size(1), 1, logits.ndim(), logits.device()));
     let is_target = classes.eq(&targets);
@@ -53,7 +53,7 @@ pub fn top_k_accuracy(logits: &Tensor, targets: &Tensor, k: usize) -> Tensor {
     let is_behind = classes.lt(&targets).if_else(logits.lt(&own), logits.le(&own));
     let ahead = is_behind.logical_not().to_dtype(DType::F32).sum_keepdim(1);
     let count = |hits: Tensor| hits.to_dtype(DType::F32).sum();
-    let counted = count(targets.ge(0));
+    let counted = count(targets.ge(0).logical_and(targets.lt(logits.size(1))));
     Count::note(|| if is_whole { Count::Known(targets.numel()) } else { Count::Unknown(counted.clone()) });
     count(ahead.lt(k).logical_and(is_target.any_keepdim(1))) / counted.maximum(1.0)
 }

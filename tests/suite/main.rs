@@ -7,6 +7,7 @@ mod custom;
 mod derivatives;
 mod devices;
 mod distributed;
+mod division;
 mod dtypes;
 mod dynamic;
 mod files;

@@ -96,7 +96,8 @@ fn integers_keep_all_their_bits() {
         assert_exact(&[&x.unsqueeze(1), &x], |x| {
             let (a, b) = (&x[0], &x[1]);
             let shifts = [a.bitwise_left_shift(b), a.bitwise_right_shift(b)];
-            let others = [a + b, a - b, a * b, a.fmod(b), a.remainder(b), a.pow(b), a.minimum(b), a.lt(b), a.le(b)];
+            let c = &b.masked_fill(&b.eq(0), 1);
+            let others = [a + b, a - b, a * b, a.fmod(c), a.remainder(c), a.pow(b), a.minimum(b), a.lt(b), a.le(b)];
             [&shifts[..], &others, &[b.abs(), b.cumsum(0), b.argsort(0), b.to_dtype(DType::F32)]].concat()
         });
     }

@@ -92,6 +92,22 @@ fn the_rest_of_a_loss_counts_when_targets_hold_more_than_labels() {
 }
 
 #[test]
+fn a_label_that_is_no_class_counts_in_no_accuracy() {
+    let logits = tensor(&[3.0, 2.0, 1.0].repeat(6), [6, 3]);
+    let labels = [0u8, 255, 1, 3, 255, 255];
+    for targets in [vector(&labels), vector(&labels).to_dtype(DType::I64) + 0] {
+        assert_close(&flat([accuracy(&logits, &targets), top_k_accuracy(&logits, &targets, 2)]), &[0.5, 1.0], 0.0);
+    }
+    // The batches have one, two and no labels that count.
+    let data = TensorDataset::new(logits.to(Device::Cpu), Tensor::from_data(vec![0i64, 255, 1, 0, 255, 255], [6]));
+    let (model, mut optimizer) = (Sequential::new().add(Relu), Sgd::new(Vec::new(), 0.1));
+    let loss = |logits: &Tensor, y: &Tensor| CrossEntropyLoss::new().ignore_index(255).forward(logits, y);
+    let trainer = Trainer::new(&model, &mut optimizer, loss).metric(Metric::accuracy());
+    let score = trainer.evaluate(&DataLoader::new(data, 2)).unwrap().metrics["accuracy"];
+    assert!((score - 2.0 / 3.0).abs() < 1e-6, "{score}");
+}
+
+#[test]
 fn one_logit_is_a_yes_or_no_for_a_vector_of_labels_too() {
     assert_close(&accuracy(&tensor(&[2.0, -1.0, 3.0, 1.0], [4, 1]), &vector(&[1, 0, 1, 0])), &[0.75], 0.0);
 }
