@@ -112,3 +112,13 @@ fn an_index_prints_as_arithmetic() {
 fn an_explanation_shows_its_kernels() {
     assert!(explain(&[&input(&[100]).sin()]).plan().contains("= sin %0: f32"));
 }
+
+#[test]
+fn the_architecture_page_shows_each_ir_as_it_prints() {
+    let x = input(&[4096, 16]);
+    let program = program_of(&[&x.exp().sum_dim(1)]);
+    let (page, plan) = (std::fs::read_to_string("docs/architecture.md").unwrap(), plan_for(&program, &H200));
+    let texts =
+        [tensor_ir(&program, &H200).to_string(), plan.to_string(), launches(&plan, &H200).kernels[0].to_string()];
+    assert!(texts.iter().all(|text| page.replace('\r', "").contains(text)), "the texts are\n{}", texts.join("\n"));
+}
