@@ -44,6 +44,8 @@ pub enum Workload {
     Matmul,
     /// Add two tensors of four elements, and read the sum
     Add,
+    /// Train a small LSTM over 100 time steps, which `--batches` multiplies
+    Lstm,
     /// Train a network on eight new trees of 20 leaves
     Tree,
     /// Train two layers of eight experts, in a loop, with new numbers of tokens for each
@@ -87,6 +89,7 @@ impl Workload {
             Workload::Chain => chain(device, batches * if gpu { 16384 } else { 2048 }),
             Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
             Workload::Add => add(device),
+            Workload::Lstm => lstm(device, 100 * batches),
             Workload::Tree => irregular::tree(device, 8 * batches),
             Workload::Experts => irregular::experts(device, batches * if gpu { 4096 } else { 256 }),
             Workload::Request => request(device),
@@ -255,6 +258,19 @@ fn add(device: Device) -> Step {
     Box::new(move || {
         std::hint::black_box((&a + &b).to_vec());
         None
+    })
+}
+
+/// Its graph grows with the length, so its warm-up shows how the compiler scales.
+fn lstm(device: Device, length: usize) -> Step {
+    let (model, x) = (Lstm::new(16, 32).to(device), Tensor::randn([length, 8, 16]).to(device));
+    let mut optimizer = AdamW::new(model.parameters(), 1e-3);
+    Box::new(move || {
+        optimizer.zero_grad();
+        let loss = model.forward(&x).square().mean();
+        loss.backward();
+        optimizer.step();
+        Some(loss)
     })
 }
 

@@ -72,9 +72,9 @@ pub(super) trait Writer: Sized {
         variable
     }
 
-    /// Computes a value once, for all its uses.
+    /// Computes a value once, for all its uses. A variable stands for itself, and is not copied.
     fn name(&mut self, value: Expr) -> Expr {
-        if matches!(value, Expr::Int(_) | Expr::Thread) {
+        if matches!(value, Expr::Int(_) | Expr::Thread | Expr::Read(_, None)) {
             return value;
         }
         let ty = self.code().loops.type_of(&value);

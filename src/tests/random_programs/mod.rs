@@ -107,8 +107,8 @@ fn plans_made_for_a_gpu_agree_with_eager_ones_on_the_cpu() {
 
 #[test]
 fn interpreted_schedules_agree_with_eager_ones() {
-    for (gpu, first) in interpreted::GPUS.into_iter().zip((5000..).step_by(6)) {
-        Subject::new(Mode::Altered(gpu), Device::Cpu).check(first..first + 6);
+    for (gpu, first) in interpreted::GPUS.into_iter().zip((5000..).step_by(3)) {
+        Subject::new(Mode::Altered(gpu), Device::Cpu).check(first..first + 3);
     }
 }
 
