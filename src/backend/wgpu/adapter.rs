@@ -31,8 +31,8 @@ static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
     adapters
 });
 
-/// To list the adapters, Mesa asks Wayland which one has the display, and Wayland complains if there is no session. The
-/// instance has loaded the copy that Mesa uses. Without a session the program has no other use for its log.
+/// To list the adapters, Mesa asks Wayland which one has the display, and Wayland complains if there is none. The
+/// instance has loaded the copy that Mesa uses. Without a display the program has no other use for its log.
 #[cfg(target_os = "linux")]
 fn hush_wayland() {
     type Log = extern "C" fn(*const std::ffi::c_char, *mut std::ffi::c_void);
