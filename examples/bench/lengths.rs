@@ -16,7 +16,8 @@ fn each_size(first: usize, sizes: [usize; 8], settle: bool, prepare: impl Fn(usi
     for step in steps.iter_mut().filter(|_| settle) {
         (0..SETTLING_RUNS).for_each(|_| _ = step());
     }
-    Box::new(move || steps.iter_mut().fold(None, |_, step| step()))
+    // Settling learns the last batch by heart, so its loss then has no lower to go.
+    Box::new(move || steps.iter_mut().fold(None, |_, step| step()).filter(|_| !settle))
 }
 
 /// A step of training for each batch that `batch` makes.

@@ -21,7 +21,8 @@ impl Tensor {
         Tensor::new(runtime::upload(bytemuck::cast_slice(data), shape, T::DTYPE, range, device))
     }
 
-    /// The same value on another device. This computes it, and waits for it. One with a bad index is an error there too.
+    /// The same value on another device. This computes it, and waits for it. One that has failed, by a bad index or
+    /// because its file could not give it, is an error there too.
     ///
     /// # Panics
     /// If the device cannot be used: see [`Device::check`].
@@ -35,7 +36,7 @@ impl Tensor {
         let moved = match self.value.pending_op().filter(|op| op.is_fill()) {
             Some(fill) => Tensor::new(Value::leaf(fill, self.shape(), self.dtype(), device)),
             None => with_element!(self.dtype(), T => match self.try_to_data::<T>() {
-                Err(error) if error.is_fault() => {
+                Err(error) if error.is_fault() || matches!(error, crate::error::Error::File { .. }) => {
                     Tensor::new(Value::settled(Err(error), self.value.shape.clone(), self.dtype(), device))
                 }
                 data => Tensor::upload(&data.or_panic(), self.shape(), device),

@@ -162,6 +162,8 @@ fn launch(test: &str, ranks: &[usize], fate: &str) -> Vec<Output> {
         command.args(["--include-ignored", "--nocapture", "--exact", &format!("distributed::{test}")]);
         command.envs([("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2"), ("NCCL_IB_DISABLE", "1")]);
         command.envs(["RANK", "LOCAL_RANK", "NCCL_HOSTID"].map(|name| (name, rank.to_string())));
+        // A test has threads, so an older NCCL must be told. The test of loopback is left to the default.
+        command.envs((!test.contains("loopback")).then_some(("NCCL_SOCKET_IFNAME", "lo")));
         command.env("MASTER_PORT", &port).env("OXYFUSE_GROUP_TIMEOUT", LIMIT.as_secs().to_string());
         command.env("SUITE_FATE", fate).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };

@@ -115,6 +115,7 @@ pub(super) struct NcclConfig {
 
 functions! {
     Nccl {
+        ncclGetVersion(*mut c_int) -> NcclStatus;
         ncclGetUniqueId(*mut NcclId) -> NcclStatus;
         ncclCommInitRankConfig(*mut NcclComm, c_int, NcclId, c_int, *mut NcclConfig) -> NcclStatus;
         ncclCommDestroy(NcclComm) -> NcclStatus;

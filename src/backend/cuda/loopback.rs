@@ -2,14 +2,20 @@
 //!
 //! NCCL takes that setting only from the environment, which a process with threads cannot safely change, or from a
 //! plugin. From 2.28.7 on it asks the system for `libnccl-env.so`, and a library of that name that is already open
-//! serves. The plugin is four pointers and no code, so its file is written here.
+//! serves. The plugin is four pointers and no code, so its file is written here. An earlier NCCL gets the
+//! variable if the process has one thread, and is otherwise refused.
 
+use super::libraries::NCCL;
 use std::{
+    env,
     ffi::{CStr, c_char, c_int},
+    fs,
     io::{self, Write},
     sync::OnceLock,
 };
 
+const INTERFACE: &str = "NCCL_SOCKET_IFNAME";
+const FIRST_WITH_PLUGINS: c_int = 22807;
 /// The library's name starts at 1, and its symbol's at 16.
 const STRINGS: &[u8; 40] = b"\0libnccl-env.so\0ncclEnvPlugin_v1\0\0\0\0\0\0\0\0";
 
@@ -31,8 +37,32 @@ unsafe extern "C" fn setting(name: *const c_char) -> *const c_char {
     if value.is_null() && name == c"NCCL_SOCKET_IFNAME" { c"=lo".as_ptr() } else { value }
 }
 
-/// It must come before NCCL's first call.
+/// Whether nothing names an interface, and NCCL would ask no plugin.
+fn needs_the_variable() -> bool {
+    let mut version = 0;
+    // SAFETY: the pointer is to a live integer, and this call starts nothing.
+    NCCL.as_ref().map(|nccl| unsafe { (nccl.ncclGetVersion)(&mut version) });
+    env::var_os(INTERFACE).is_none() && (1..FIRST_WITH_PLUGINS).contains(&version)
+}
+
+/// It must come before the driver starts its threads.
+pub(super) fn confine_old_nccl() {
+    if needs_the_variable() && fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        // SAFETY: no other thread can be reading the environment, as there is none.
+        unsafe { env::set_var(INTERFACE, "lo") };
+    }
+}
+
+/// It must come before NCCL reads its settings.
 pub(super) fn confine_nccl() -> io::Result<()> {
+    if needs_the_variable() {
+        let mend = "Call `ProcessGroup::join` before any thread starts, set NCCL_SOCKET_IFNAME=lo, or update NCCL";
+        return Err(io::Error::other(format!("it is older than 2.28.7, and the process has threads. {mend}")));
+    }
+    load_plugin()
+}
+
+fn load_plugin() -> io::Result<()> {
     static PLUGIN: OnceLock<libloading::Library> = OnceLock::new();
     if PLUGIN.get().is_none() {
         let mut file = tempfile::NamedTempFile::new()?;
@@ -80,12 +110,11 @@ fn plugin() -> Vec<u8> {
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
-    use std::env;
 
     #[test]
     fn the_plugin_is_found_by_name_and_adds_only_the_interface() {
         type Setting = unsafe extern "C" fn(*const c_char) -> *const c_char;
-        confine_nccl().unwrap();
+        load_plugin().unwrap();
         // SAFETY: this is what NCCL does, and the table's last pointer has that type.
         let ask = |name: &CStr| unsafe {
             let plugin = libloading::Library::new("libnccl-env.so").unwrap();

@@ -69,6 +69,9 @@ pub(super) struct Cuda {
 
 /// A launcher that shows each rank one GPU still numbers the ranks of the machine.
 pub(super) fn ordinal_for(rendezvous: &Rendezvous) -> usize {
+    if rendezvous::is_on_loopback(rendezvous) {
+        loopback::confine_old_nccl();
+    }
     let count = libraries::require_driver().and_then(|_| Context::count());
     count.ok().and_then(|count| rendezvous.local_rank.checked_rem(count)).unwrap_or(rendezvous.local_rank)
 }
