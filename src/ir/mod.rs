@@ -7,6 +7,7 @@
 //! | [`loops`] | How: what each thread of a GPU does, with its vectors, shared memory and barriers |
 //! | [`plan`] | The steps, their buffers, and what each waits for |
 
+pub(crate) mod flash;
 pub(crate) mod gpu;
 pub(crate) mod index;
 pub(crate) mod kernel;

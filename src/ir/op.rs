@@ -1,5 +1,6 @@
 //! The operations and their settings that the graph and every IR share.
 
+use super::flash::Flash;
 use crate::{
     dtype::{DType, Number},
     layout::{MAX_RANK, Sizes},
@@ -239,6 +240,7 @@ pub(crate) enum Routine {
     Attention(Attention),
     /// `(q, k, v, stats, output, output's gradient) -> the gradients of (q, k, v)`
     AttentionGrad(Attention),
+    Flash(Flash),
     /// The part's two operands to its result, all channels-last, computed in `f32`, and of under 2³¹ elements.
     Convolution(Convolution, ConvolutionPart),
     /// From a row-major matrix to another; likewise `Argsort`.

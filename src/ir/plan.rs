@@ -62,6 +62,17 @@ pub(crate) struct Call {
     pub routine: Routine,
     pub inputs: Vec<Operand>,
     pub outputs: Vec<Operand>,
+    /// Only a routine that the compiler schedules, or that the CPU runs, has one.
+    pub region: Option<Region>,
+}
+
+/// Maps that run inside a call, on values that never reach memory. The routine says what those are.
+pub(crate) struct Region {
+    /// Of rows and columns, with no reduction.
+    pub kernel: Kernel,
+    pub rows: usize,
+    /// `None` for what the call gives the region, or takes from it, at each row-major position.
+    pub arguments: Vec<Option<Slice>>,
 }
 
 /// What tells one call from another, wherever its operands are.
@@ -141,7 +152,11 @@ impl Work {
             }
             Work::Call(call) => {
                 let reads = call.inputs.iter().map(|operand| (operand.slice, false));
-                reads.chain(call.outputs.iter().map(|operand| (operand.slice, true))).collect()
+                let writes = call.outputs.iter().map(|operand| (operand.slice, true));
+                let of_region = call.region.iter().flat_map(|Region { kernel, arguments, .. }| {
+                    arguments.iter().enumerate().filter_map(|(at, &slice)| Some((slice?, kernel.writes(at))))
+                });
+                reads.chain(writes).chain(of_region).collect()
             }
         }
     }
@@ -161,6 +176,8 @@ impl fmt::Display for Signature {
             Routine::Matmul { .. } => write!(f, "matmul {dtype}{a:?} × {b:?}"),
             Routine::Attention(_) => write!(f, "attention {dtype}{a:?}"),
             Routine::AttentionGrad(_) => write!(f, "attention gradient {dtype}{a:?}"),
+            Routine::Flash(flash) if flash.is_gradient => write!(f, "flash attention gradient {dtype}{a:?}"),
+            Routine::Flash(_) => write!(f, "flash attention {dtype}{a:?}"),
             Routine::Convolution(_, part) => write!(f, "convolution {part:?} {dtype}{a:?}, {b:?}"),
             Routine::Custom(_) => write!(f, "custom {dtype}{a:?}"),
             Routine::Scan(_) => write!(f, "scan {dtype}{a:?}"),

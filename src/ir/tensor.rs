@@ -21,7 +21,19 @@ pub(crate) struct Graph {
     pub nodes: Vec<Node>,
     /// By call: what it writes.
     pub results: FxHashMap<NodeId, NodeIds>,
+    /// By call.
+    pub regions: FxHashMap<NodeId, Region>,
     pub outputs: Vec<Stored>,
+}
+
+/// Nodes that a call computes for each element of its own, and that nothing stores.
+pub(crate) struct Region {
+    /// The last dimension is the columns. Each result broadcasts to it.
+    pub shape: Sizes,
+    pub results: NodeIds,
+    /// How many of the call's last inputs are there for the region. They are the stored nodes that it loads from, and
+    /// all between them and the results is inlined.
+    pub captures: usize,
 }
 
 /// A value of the program that outlives the plan.
@@ -92,6 +104,8 @@ pub(crate) enum Op {
     /// Has no value. What it writes are its `Result`s, or strided views of them.
     Call(Routine),
     Result,
+    /// What a call gives its region.
+    Given,
     /// The elements that its strides pick from the memory of a result.
     Strided,
 }

@@ -186,6 +186,7 @@ impl Executable for Compiled {
                 Routine::Matmul { .. } => matmul::run(call, bindings),
                 Routine::Attention(attention) => attention::forward(attention, call, bindings),
                 Routine::AttentionGrad(attention) => attention::backward(attention, call, bindings),
+                Routine::Flash(_) => unreachable!("no target takes it yet"),
                 Routine::Convolution(convolution, part) => convolution::run(convolution, part, call, bindings),
                 Routine::Scan(combiner) => rows::scan(combiner, call, bindings),
                 Routine::Argsort { descending } => rows::argsort(descending, call, bindings),

@@ -63,6 +63,7 @@ fn of_step(
     let dispatches = match &step.work {
         Work::Kernel(..) => generated.collect::<Result<_, _>>()?,
         Work::Call(call) => match call.routine {
+            Routine::Flash(_) => generated.collect::<Result<_, _>>()?,
             Routine::Matmul { .. } => product::matmul(call, hardware, plan.is_dynamic),
             Routine::Convolution(convolution, part) => {
                 product::convolution(call, convolution, part, hardware, plan.is_dynamic)

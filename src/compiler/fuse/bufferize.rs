@@ -2,11 +2,11 @@
 
 use super::{
     groups::{Groups, SizedDomain},
-    lower::Lowering,
+    lower::{Argument, Lowering},
 };
 use crate::ir::{
     op::Routine,
-    plan::{Call, Item, Operand, Slice, Step, Work},
+    plan::{Call, Item, Operand, Region, Slice, Step, Work},
     tensor::{Graph, NodeId, Op},
 };
 use rustc_hash::FxHashMap;
@@ -54,7 +54,7 @@ pub(super) fn bufferize(
     // Last to first, so that a root is lowered after all that might read it from memory.
     let steps = order.iter().rev().filter_map(|&leader| match (groups[leader].domain, graph[leader].op) {
         (Some(domain), _) => Some(builder.kernel(&mut lowering, &groups[leader].members, domain)),
-        (None, Op::Call(routine)) => Some(builder.call(leader, routine)),
+        (None, Op::Call(routine)) => Some(builder.call(&mut lowering, leader, routine)),
         (None, _) => None,
     });
     let mut steps: Vec<Step> = steps.collect();
@@ -80,20 +80,35 @@ impl Builder<'_> {
         Step { work, after: Vec::new(), origins: lowering.origins.clone(), bytes }
     }
 
-    fn call(&mut self, id: NodeId, routine: Routine) -> Step {
+    fn call(&mut self, lowering: &mut Lowering<'_>, id: NodeId, routine: Routine) -> Step {
         let (graph, mut bytes) = (self.graph, 0);
         let mut operand = |id: NodeId| {
             let node = &graph[id];
-            let (base, offset) = node.strided.expect("a call's operands are strided views");
+            let scalar = matches!(node.op, Op::Scalar(_)).then_some((id, 0));
+            let (base, offset) = node.strided.or(scalar).expect("a call's operands are strided views or scalars");
             self.in_memory[base] = true;
             bytes += node.bytes().min(graph[base].bytes());
             let (shape, strides) = (node.shape.clone(), node.strides.clone());
             Operand { slice: self.slice(base, offset), shape, strides, dtype: node.dtype }
         };
-        let inputs = graph[id].inputs.iter().map(|&input| operand(input)).collect();
+        let own = graph[id].inputs.len() - graph.regions.get(&id).map_or(0, |region| region.captures);
+        let inputs = graph[id].inputs[..own].iter().map(|&input| operand(input)).collect();
         let outputs = graph.results[&id].iter().map(|&output| operand(output)).collect();
-        let work = Work::Call(Call { routine, inputs, outputs });
+        let region = graph.regions.contains_key(&id).then(|| self.region(lowering, id));
+        let work = Work::Call(Call { routine, inputs, outputs, region });
         Step { work, after: Vec::new(), origins: vec![graph[id].origin], bytes }
+    }
+
+    fn region(&mut self, lowering: &mut Lowering<'_>, call: NodeId) -> Region {
+        let (graph, kernel) = (self.graph, lowering.region(call));
+        let arguments = lowering.arguments.iter().map(|&Argument { node, offset, .. }| {
+            (node != call && graph[node].op != Op::Given).then(|| {
+                self.in_memory[node] = true;
+                self.slice(node, offset)
+            })
+        });
+        let shape = &graph.regions[&call].shape;
+        Region { kernel, rows: shape[..shape.len() - 1].iter().product(), arguments: arguments.collect() }
     }
 
     fn slice(&mut self, id: NodeId, offset: i64) -> Slice {

@@ -19,7 +19,7 @@ use crate::{
 pub(super) fn can_be_inlined(op: Op) -> bool {
     match op {
         Op::Scalar(_) | Op::Constant(_) | Op::Iota | Op::Random | Op::Map(_) | Op::View(_) | Op::Strided => true,
-        Op::Gather { .. } | Op::Concat { .. } | Op::SerialReduce(_) => true,
+        Op::Gather { .. } | Op::Concat { .. } | Op::SerialReduce(_) | Op::Given => true,
         Op::Input(_) | Op::Scatter { .. } | Op::Assign | Op::RowReduce(_) | Op::SplitReduce(_) | Op::Copy => false,
         Op::Part | Op::InPlaceConcat | Op::Call(_) | Op::Result => false,
     }

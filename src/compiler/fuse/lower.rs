@@ -6,7 +6,7 @@ use crate::{
         index::{Atom, Index, Reg, Var},
         kernel::{Definition, Domain, Effect, Instr, Kernel, Store, Uniformity},
         op::{MapOp, slice_starts},
-        tensor::{Graph, Node, NodeId, Op, View},
+        tensor::{Graph, Node, NodeId, Op, Region, View},
     },
     layout,
     origin::Origin,
@@ -24,6 +24,8 @@ pub(super) struct Argument {
 pub(super) struct Lowering<'a> {
     graph: &'a Graph,
     is_root: &'a [bool],
+    /// Set in a region: the only nodes that it loads.
+    captures: Option<&'a [NodeId]>,
     rows: usize,
     columns: usize,
     values: Vec<Definition>,
@@ -50,13 +52,47 @@ pub(super) fn domain_node(graph: &Graph, root: NodeId) -> &Node {
 impl<'a> Lowering<'a> {
     pub fn new(graph: &'a Graph, is_root: &'a [bool]) -> Lowering<'a> {
         let (values, stores, arguments, origins, roots, inlined, defined) = Default::default();
-        Lowering { graph, is_root, rows: 0, columns: 0, values, stores, arguments, origins, roots, inlined, defined }
+        Lowering {
+            graph,
+            is_root,
+            captures: None,
+            rows: 0,
+            columns: 0,
+            values,
+            stores,
+            arguments,
+            origins,
+            roots,
+            inlined,
+            defined,
+        }
     }
 
     /// Each root comes with whether it is written to memory.
     pub fn kernel(&mut self, domain: Domain, extent: usize, roots: impl Iterator<Item = (NodeId, bool)>) -> Kernel {
         self.start(domain, extent);
         roots.for_each(|(id, stored)| self.root(id, stored));
+        self.finish(domain)
+    }
+
+    /// A call's region. Each result is stored to an argument of its own, whose node is the call.
+    pub fn region(&mut self, call: NodeId) -> Kernel {
+        let (Region { shape, results, captures }, inputs) = (&self.graph.regions[&call], &self.graph[call].inputs);
+        let (&columns, outer) = shape.split_last().expect("a region has columns");
+        let domain = Domain::Rows { columns, chunks: None };
+        self.start(domain, layout::numel(outer));
+        self.captures = Some(&inputs[inputs.len() - captures..]);
+        let (row, column) = (Index::var(Var::Row, self.rows), Index::var(Var::Column, columns));
+        let address = row.clone() * columns as i64 + column.clone();
+        let at = [row.coordinate(outer, &layout::row_major(outer)), vec![column]].concat();
+        for &result in results {
+            let (value, argument) = (self.broadcast(result, &at), self.argument(call, 0, self.graph[result].dtype));
+            self.stores.push(Store { argument, address: address.clone(), value, effect: Effect::Element });
+        }
+        self.finish(domain)
+    }
+
+    fn finish(&mut self, domain: Domain) -> Kernel {
         let (values, stores) = (self.values.drain(..).collect(), self.stores.drain(..).collect());
         let arguments = self.arguments.iter().map(|argument| argument.dtype).collect();
         Kernel { domain, values, stores, arguments, dynamic: None }
@@ -79,6 +115,7 @@ impl<'a> Lowering<'a> {
 
     fn start(&mut self, domain: Domain, extent: usize) {
         (self.rows, self.columns) = domain.columns().map_or((1, extent), |columns| (extent, columns));
+        self.captures = None;
         self.arguments.clear();
         self.origins.clear();
         self.roots.clear();
@@ -123,7 +160,7 @@ impl<'a> Lowering<'a> {
         if let Some(&reg) = self.roots.get(&id) {
             return reg;
         }
-        if self.is_root[id] {
+        if self.captures.map_or(self.is_root[id], |captures| captures.contains(&id)) {
             return self.load(id, Index::linear(at, &self.graph[id].strides), self.graph[id].dtype);
         }
         // These do not branch, so redoing one costs less than looking it up.
@@ -144,6 +181,7 @@ impl<'a> Lowering<'a> {
         let position = || Index::linear(at, &layout::row_major(&node.shape));
         match node.op {
             Op::Scalar(_) => self.load(id, Index::default(), node.dtype.computed_in()),
+            Op::Given => self.load(id, position(), node.dtype),
             Op::Copy | Op::Part => self.value(node.inputs[0], at),
             Op::Strided => {
                 let (base, offset) = node.strided.expect("a strided view has a base");

@@ -71,6 +71,11 @@ impl Display for Routine {
                 let (causal, tf32) = (flag(attention.causal, " causal"), flag(attention.tf32, " tf32"));
                 write!(f, "attention{gradient}{causal}{tf32} scale {:?}", f64::from_bits(attention.scale))
             }
+            Routine::Flash(flash) => {
+                write!(f, "flash{}{}", flag(flash.is_gradient, "_grad"), flag(flash.has_dropout, " dropout"))?;
+                let tiles = [flash.by_queries, flash.by_keys].map(|tile| [tile.kept, tile.walked]);
+                write!(f, " tiles {:?} splits {}", &tiles[..1 + usize::from(flash.is_gradient)], flash.splits)
+            }
             Routine::Convolution(c, part) => {
                 write!(f, "convolution_{}{} groups {}", snake_case(part), flag(c.tf32, " tf32"), c.groups)?;
                 write!(f, " stride {:?} padding {:?} dilation {:?}", c.stride, c.padding, c.dilation)

@@ -1,7 +1,7 @@
 //! A line for each buffer and each output, then each step: what it waits for, its kernel or call, and its operands.
 
 use super::{list, tensor_type};
-use crate::ir::plan::{Allocation, Operand, Plan, Slice, Step, Work};
+use crate::ir::plan::{Allocation, Operand, Plan, Region, Slice, Step, Work};
 use std::fmt::{self, Display};
 
 impl Display for Plan {
@@ -35,7 +35,12 @@ impl Display for Work {
             Work::Call(call) => {
                 writeln!(f, "call {}", call.routine)?;
                 call.inputs.iter().try_for_each(|operand| writeln!(f, "  read {operand}"))?;
-                call.outputs.iter().try_for_each(|operand| writeln!(f, "  write {operand}"))
+                call.outputs.iter().try_for_each(|operand| writeln!(f, "  write {operand}"))?;
+                call.region.iter().try_for_each(|Region { kernel, rows, arguments }| {
+                    let arguments =
+                        arguments.iter().map(|slice| slice.map_or("_".to_owned(), |slice| slice.to_string()));
+                    writeln!(f, "  with {kernel}  on ({}), n = {rows}", list(arguments))
+                })
             }
         }
     }

@@ -11,6 +11,9 @@ impl Display for Graph {
             if !node.inputs.is_empty() {
                 write!(f, " {}", names(&node.inputs))?;
             }
+            if let Some(region) = self.regions.get(&id) {
+                write!(f, " with {}", names(&region.results))?;
+            }
             if !matches!(node.op, Op::Call(_)) {
                 // The strides of any other are only a hint.
                 let strides = if node.strided.is_some() { &node.strides[..] } else { &[] };
@@ -53,6 +56,7 @@ fn name(node: &Node) -> String {
         Op::Part => "part".into(),
         Op::InPlaceConcat => "in_place_concat".into(),
         Op::Call(routine) => format!("call {routine}"),
+        Op::Given => "given".into(),
         Op::Result => "result".into(),
         Op::Strided => "strided".into(),
     }

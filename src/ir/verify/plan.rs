@@ -7,7 +7,7 @@ use crate::{
     dtype::DType,
     ir::{
         kernel::{Definition, Effect, Instr, Kernel, Uniformity},
-        plan::{Allocation, Item, Plan, Slice, Work},
+        plan::{Allocation, Item, Plan, Region, Slice, Work},
     },
     memory::ALIGNMENT,
 };
@@ -33,11 +33,21 @@ impl Work {
                     kernel.verify_item(*extent, &each.collect::<Result<Vec<_>, _>>()?)
                 })
             }
-            Work::Call(call) => call.inputs.iter().chain(&call.outputs).try_for_each(|operand| {
-                let bounds = bounds(operand.slice, operand.dtype)?;
-                view_within(&operand.shape, &operand.strides, -bounds.start, (bounds.end - bounds.start) as usize)
-                    .map_err(|fault| format!("{operand}: {fault}"))
-            }),
+            Work::Call(call) => {
+                call.inputs.iter().chain(&call.outputs).try_for_each(|operand| {
+                    let bounds = bounds(operand.slice, operand.dtype)?;
+                    view_within(&operand.shape, &operand.strides, -bounds.start, (bounds.end - bounds.start) as usize)
+                        .map_err(|fault| format!("{operand}: {fault}"))
+                })?;
+                call.region.iter().try_for_each(|Region { kernel, rows, arguments }| {
+                    kernel.verify()?;
+                    ensure!(!kernel.reduces_rows(), "a region reduces");
+                    let all = 0..(rows * kernel.domain.columns().unwrap_or(1)) as i64;
+                    let each = arguments.iter().zip(&kernel.arguments);
+                    let each = each.map(|(slice, &dtype)| slice.map_or(Ok(all.clone()), |slice| bounds(slice, dtype)));
+                    kernel.verify_item(*rows, &each.collect::<Result<Vec<_>, _>>()?)
+                })
+            }
         }
     }
 }

@@ -59,7 +59,7 @@ fn shapes_fit(node: &Node, inputs: &[&Node]) -> bool {
     };
     let are_numbers = |inputs: &[&Node]| inputs.iter().all(|input| input.shape.is_empty());
     match (node.op, inputs) {
-        (Op::Input(_) | Op::Scalar(_) | Op::Constant(_) | Op::Iota, _) => inputs.is_empty(),
+        (Op::Input(_) | Op::Scalar(_) | Op::Constant(_) | Op::Iota | Op::Given, _) => inputs.is_empty(),
         (Op::Random, _) => inputs.len() == 1 && are_numbers(inputs),
         (Op::Map(_), _) => inputs.iter().all(|input| stretches(input)),
         (Op::Concat { dim }, _) => {
@@ -117,7 +117,7 @@ fn dtypes(node: &Node, inputs: &[&Node]) -> Verdict {
     let integers = |values: &[DType]| values.iter().all(|dtype| dtype.is_integer());
     let fits = match node.op {
         Op::Map(op) => return map_types(op, &dtypes, node.dtype),
-        Op::Input(_) | Op::Scalar(_) | Op::Constant(_) | Op::Iota | Op::Call(_) | Op::Result => true,
+        Op::Input(_) | Op::Scalar(_) | Op::Constant(_) | Op::Iota | Op::Call(_) | Op::Result | Op::Given => true,
         Op::Random => integers(&dtypes) && node.dtype.is_integer(),
         Op::View(_) | Op::Gather { .. } => like(&dtypes[..1]) && integers(&dtypes[1..]),
         Op::Scatter { .. } => like(&[dtypes[0], dtypes[2]]) && integers(&[dtypes[1], dtypes[3]]),
