@@ -5,15 +5,16 @@ use super::{
     math,
     matmul::PARALLEL_PRODUCTS,
     matrix::Matrix,
-    panels::{Panels, ROWS},
+    panels::Panels,
     parallel::{self, cut},
+    rules::ATTENTION_TILE,
     scratch::{LINE, with_scratch},
     simd::{next_vector, widest},
 };
 use crate::{backend::Bindings, ir::op::Attention, ir::plan::Call};
 use std::ops::Range;
 
-const BLOCK: usize = 8 * ROWS;
+const BLOCK: usize = ATTENTION_TILE.kept as usize;
 
 struct Sizes {
     /// Of the whole batch.

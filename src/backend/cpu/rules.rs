@@ -2,6 +2,7 @@
 
 use crate::{
     dtype::DType,
+    ir::flash::Tile,
     target::{Filters, Heads, Libraries, Support, Target},
 };
 
@@ -17,6 +18,9 @@ pub(crate) const TARGET: Target = Target {
     f64: true,
     libraries: &Rules,
 };
+
+/// Whole register blocks of queries, and the widest panel of keys.
+pub(crate) const ATTENTION_TILE: Tile = Tile { kept: 48, walked: 64 };
 
 struct Rules;
 
