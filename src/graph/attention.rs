@@ -1,53 +1,195 @@
-//! Attention as matmuls and maps, for where no library computes it whole.
+//! The op that all attention is recorded as: what its scores are, and its form as matmuls and maps.
 
-use super::{Op, Value};
+use super::{Inputs, Op, Value};
 use crate::{
-    ir::op::{Attention, AttentionPart, Axes, Combiner, MapOp},
+    dtype::DType,
+    ir::op::{self, AttentionPart, Axes, Combiner, MapOp},
     layout::resized,
 };
 
+const QUERIES: usize = 2;
 const KEYS: usize = 3;
 
+/// The settings of an attention, which say which [`Extras`] it has.
+///
+/// Its operands are `q` of `[batch, heads, queries, features]`, then `k` and `v`, each of whose heads serves a run of
+/// `q`'s, and then the extras.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Attention {
+    /// The bits of an `f64`, unless the scale is an operand.
+    scale: u64,
+    causal: bool,
+    tf32: bool,
+    /// A bit for each of the extras, in their order.
+    present: u8,
+}
+
+/// The operands after `q`, `k` and `v`. Each broadcasts to the scores.
+pub(crate) struct Extras<T> {
+    pub scale: Option<T>,
+    /// A score becomes `cap · tanh(score / cap)`.
+    pub cap: Option<T>,
+    /// Under causality a query sees the keys up to its position plus this.
+    pub past: Option<T>,
+    /// A query sees only keys after its position plus this and, without causality, before its position minus this.
+    pub reach: Option<T>,
+    /// Bool, or floats to add.
+    pub mask: Option<T>,
+    /// The number of each query's sequence, and of each key's. A query sees only its own.
+    pub sequences: Option<[T; 2]>,
+    /// Philox's key, the `u32` below which a weight is dropped, and the gain on the others.
+    pub dropout: Option<[T; 3]>,
+}
+
 impl Attention {
-    pub fn record(self, part: AttentionPart, inputs: &[&Value]) -> Value {
-        let [q, k, v] = [inputs[0], inputs[1], inputs[2]];
+    /// The settings, and the extras as they follow `v`. `scale` counts only if the extras have none.
+    pub fn new(scale: f64, causal: bool, tf32: bool, extras: Extras<Value>, operands: &mut Inputs) -> Attention {
+        let scale = if extras.scale.is_some() { 0 } else { scale.to_bits() };
+        let Extras { scale: given_scale, cap, past, reach, sequences, mask, dropout } = extras;
+        let singles = [given_scale, cap, past, reach, mask];
+        let flags = singles.iter().map(Option::is_some).chain([sequences.is_some(), dropout.is_some()]);
+        let present = flags.rev().fold(0, |present, flag| present << 1 | u8::from(flag));
+        operands.extend(singles.into_iter().flatten());
+        operands.extend(sequences.into_iter().flatten().chain(dropout.into_iter().flatten()));
+        Attention { scale, causal, tf32, present }
+    }
+
+    fn name<T>(self, mut next: impl FnMut() -> T) -> Extras<T> {
+        let has = |at: usize| self.present >> at & 1 == 1;
+        let [scale, cap, past, reach, mask] = std::array::from_fn(|at| has(at).then(&mut next));
+        let sequences = has(5).then(|| [next(), next()]);
+        Extras { scale, cap, past, reach, mask, sequences, dropout: has(6).then(|| [next(), next(), next()]) }
+    }
+
+    pub fn extras<T>(self, inputs: &[T]) -> Extras<&T> {
+        let mut rest = inputs[3..].iter();
+        self.name(|| rest.next().expect("the settings say how many operands there are"))
+    }
+
+    /// How many inputs come before the stats.
+    pub fn operands(self) -> usize {
+        let mut count = 3;
+        self.name(|| count += 1);
+        count
+    }
+
+    pub fn dropout<T: Clone>(self, inputs: &[T]) -> Option<[T; 3]> {
+        self.extras(inputs).dropout.map(|scalars| scalars.map(T::clone))
+    }
+
+    /// The settings for a library, if there is nothing but a constant scale and perhaps square causality.
+    pub fn plain(self) -> Option<op::Attention> {
+        (self.present == 0).then_some(op::Attention { causal: self.causal, tf32: self.tf32, scale: self.scale })
+    }
+
+    /// The dtype of `past` and `reach`, and of the positions that they are added to.
+    pub fn position_dtype(queries: usize, keys: usize) -> DType {
+        if queries.max(keys) < 1 << 30 { DType::I32 } else { DType::I64 }
+    }
+
+    pub fn record(self, part: AttentionPart, inputs: Inputs) -> Value {
+        let [q, k, v] = [&inputs[0], &inputs[1], &inputs[2]];
         let (shape, dtype) = match part {
-            AttentionPart::Stats => (resized(&q.shape, 3, 1), q.dtype.computed_in()),
+            AttentionPart::Stats => (resized(&q.shape, 3, 2), q.dtype.computed_in()),
             AttentionPart::Output => (resized(&q.shape, 3, v.shape[3]), q.dtype),
             AttentionPart::QueryGrad => (q.shape.clone(), q.dtype),
             AttentionPart::KeyGrad => (k.shape.clone(), q.dtype),
             AttentionPart::ValueGrad => (v.shape.clone(), q.dtype),
         };
-        Value::record(Op::Attention(self, part), inputs.iter().copied().cloned().collect(), shape, dtype)
+        Value::record(Op::Attention(self, part), inputs, shape, dtype)
+    }
+
+    pub fn scale(self, inputs: &[Value]) -> Value {
+        self.extras(inputs).scale.cloned().unwrap_or_else(|| inputs[0].literal(f64::from_bits(self.scale)))
+    }
+
+    /// What enters the softmax, from the product `q · kᵀ`. A hidden score is minus infinity.
+    pub fn score(self, product: &Value, inputs: &[Value]) -> Value {
+        let (extras, scale) = (self.extras(inputs), self.scale(inputs));
+        let mut score = match extras.cap {
+            Some(cap) => (product * (scale / cap)).unary(MapOp::Tanh) * cap,
+            None => product * scale,
+        };
+        if let Some(mask) = extras.mask.filter(|mask| mask.dtype != DType::Bool) {
+            score = score + mask.cast(product.dtype);
+        }
+        match self.visible(inputs) {
+            Some(visible) => visible.select(&score, &score.literal(f64::NEG_INFINITY)),
+            None => score,
+        }
+    }
+
+    /// The derivative of a score that is not hidden by its product. It broadcasts to the scores.
+    pub fn slope(self, product: &Value, inputs: &[Value]) -> Value {
+        let scale = self.scale(inputs);
+        let Some(cap) = self.extras(inputs).cap else { return scale };
+        let tanh = (product * (&scale / cap)).unary(MapOp::Tanh);
+        (1.0 - &tanh * &tanh) * scale
+    }
+
+    /// Which keys each query sees, unless it is all of them. Each shift is on the query's side, where it is paid once a row.
+    pub fn visible(self, inputs: &[Value]) -> Option<Value> {
+        let (extras, [queries, keys]) = (self.extras(inputs), [0, 1].map(|at| inputs[at].shape[2]));
+        let dtype = Attention::position_dtype(queries, keys);
+        let [query, key] = [(queries, QUERIES), (keys, KEYS)]
+            .map(|(size, dim)| Value::positions(size, dim, 4, inputs[0].device).cast(dtype));
+        let conditions = [
+            self.causal
+                .then(|| key.binary(MapOp::Le, &extras.past.map_or_else(|| query.clone(), |past| &query + past))),
+            extras.reach.map(|reach| (&query + reach).binary(MapOp::Lt, &key)),
+            extras.reach.filter(|_| !self.causal).map(|reach| key.binary(MapOp::Lt, &(&query - reach))),
+            extras.sequences.map(|[of_query, of_key]| of_query.binary(MapOp::Eq, of_key)),
+            extras.mask.filter(|mask| mask.dtype == DType::Bool).cloned(),
+        ];
+        conditions.into_iter().flatten().reduce(|a, b| a.binary(MapOp::And, &b))
+    }
+
+    /// Which weights are dropped, and the gain on the others.
+    pub fn dropped(self, inputs: &[Value]) -> Option<(Value, Value)> {
+        let [key, threshold, gain] = self.dropout(inputs)?;
+        let scores = resized(&inputs[0].shape, KEYS, inputs[1].shape[2]);
+        let bits = Value::record(Op::Random, Inputs::from_iter([key]), scores, DType::U32);
+        Some((bits.binary(MapOp::Lt, &threshold), gain))
     }
 
     /// Each part spells out all that it needs; the compiler merges what they share.
     pub fn decompose(self, part: AttentionPart, inputs: &[Value]) -> Value {
         let [q, k, v] = [&inputs[0], &inputs[1], &inputs[2]];
-        let (dtype, wide, scale) = (q.dtype, q.dtype.computed_in(), f64::from_bits(self.scale));
-        let product = |a: &Value, b: &Value, result| a.matmul(b, None, result, self.tf32);
+        let (dtype, wide) = (q.dtype, q.dtype.computed_in());
+        // The heads of a group stand as further queries of one head, so that no key is repeated.
+        let fold = |x: &Value| x.reshape(&[k.shape[0], k.shape[1], q.shape[1] / k.shape[1] * q.shape[2], x.shape[3]]);
+        let by_queries = |a: &Value, b: &Value, result| {
+            fold(a).matmul(b, None, result, self.tf32).reshape(&resized(&q.shape, 3, b.shape[3]))
+        };
+        let by_keys = |a: &Value, b: &Value| fold(a).t().matmul(&fold(b), None, dtype, self.tf32);
+        let thinned = |x: Value| match self.dropped(inputs) {
+            Some((dropped, gain)) => dropped.select(&x.literal(0), &(&x * gain)),
+            None => x,
+        };
 
-        let mut scores = product(q, &k.t(), wide) * scale;
-        if self.causal {
-            let [query, key] = [2, 3].map(|dim| Value::positions(scores.shape[dim], dim, 4, q.device));
-            scores = key.binary(MapOp::Le, &query).select(&scores, &scores.literal(f64::NEG_INFINITY));
-        }
-        // Not `exp(scores - stats)`, which loses the sum to rounding when the scores are large.
+        let product = by_queries(q, &k.t(), wide);
+        let scores = self.score(&product, inputs);
+        // Not from the stats, which a library may have rounded to one number.
         let shift = scores.stable_shift(Axes::one(KEYS));
         let exp = (&scores - &shift).unary(MapOp::Exp);
         let sum = exp.reduce(Combiner::Sum, Axes::one(KEYS));
+        let is_blind = sum.binary(MapOp::Eq, &sum.literal(0));
+        let sum = is_blind.select(&sum.literal(1), &sum);
         let weights = exp / &sum;
-        let score_grad = || {
-            let weight_grad = product(&inputs[5], &v.t(), wide);
+        let incoming = || &inputs[self.operands() + 2];
+        let product_grad = || {
+            let weight_grad = thinned(by_queries(incoming(), &v.t(), wide));
             let mean = (&weight_grad * &weights).reduce(Combiner::Sum, Axes::one(KEYS));
-            ((weight_grad - mean) * &weights * scale).cast(dtype)
+            let grad = (weight_grad - mean) * &weights * self.slope(&product, inputs);
+            let is_hidden = scores.binary(MapOp::Eq, &scores.literal(f64::NEG_INFINITY));
+            is_hidden.select(&grad.literal(0), &grad).cast(dtype)
         };
         match part {
-            AttentionPart::Stats => sum.unary(MapOp::Log) + shift,
-            AttentionPart::Output => product(&weights.cast(dtype), v, dtype),
-            AttentionPart::QueryGrad => product(&score_grad(), k, dtype),
-            AttentionPart::KeyGrad => product(&score_grad().t(), q, dtype),
-            AttentionPart::ValueGrad => product(&weights.cast(dtype).t(), &inputs[5], dtype),
+            AttentionPart::Stats => Value::concat(&[shift, sum.unary(MapOp::Log)], 3),
+            AttentionPart::Output => by_queries(&thinned(weights.clone()).cast(dtype), v, dtype),
+            AttentionPart::QueryGrad => by_queries(&product_grad(), k, dtype),
+            AttentionPart::KeyGrad => by_keys(&product_grad(), q),
+            AttentionPart::ValueGrad => by_keys(&thinned(weights.clone()).cast(dtype), incoming()),
         }
     }
 }

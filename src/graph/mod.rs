@@ -12,6 +12,7 @@ mod recipe;
 mod rows;
 mod window;
 
+pub(crate) use attention::{Attention, Extras};
 pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};
 pub(crate) use op::Op;
 pub(crate) use program::{Program, Recorded, Source};

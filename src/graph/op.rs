@@ -1,7 +1,7 @@
 //! The closed set of primitives.
 
-use super::Composite;
-use crate::ir::op::{Attention, AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, MapOp, Permutation};
+use super::{Attention, Composite};
+use crate::ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, MapOp, Permutation};
 
 /// What a pending node computes. The node's own shape and dtype complete the description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -157,11 +157,12 @@ pub(crate) struct Attention {
 /// The compiler merges the parts of one direction into one library call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum AttentionPart {
-    /// `(q, k, v)`: the log-sum-exp of each row of scores.
+    /// `(operands...)`: for each row of scores a shift, and the log of the sum of `exp(score - shift)`. A query that sees no
+    /// key has zeros.
     Stats,
-    /// `(q, k, v, stats)`
+    /// `(operands..., stats)`
     Output,
-    /// `(q, k, v, stats, output, output's gradient)`; likewise the other two.
+    /// `(operands..., stats, output, output's gradient)`; likewise the other two.
     QueryGrad,
     KeyGrad,
     ValueGrad,

@@ -1,16 +1,17 @@
 //! Scaled dot-product attention.
 
 use super::{
-    Tensor, arguments::lit, backward::pull_back, composite::expand, dropout, matmul::require_alike, modes::Modes,
+    Tensor, arguments::lit, backward::pull_back, matmul::require_alike, modes::Modes, random::dropout_scalars,
 };
 use crate::{
     dtype::DType,
-    graph::{Composite, Value},
-    ir::op::{Attention, AttentionPart},
-    layout,
+    graph::{Attention, Extras, Inputs, Value},
+    ir::op::AttentionPart,
+    layout::{self, Sizes},
     origin::{enter, fail, require},
 };
-use std::borrow::Cow;
+use smallvec::SmallVec;
+use std::sync::Arc;
 
 /// The keyword arguments of [`scaled_dot_product_attention`].
 #[derive(Clone, Debug, Default)]
@@ -50,7 +51,7 @@ impl AttentionOptions {
         AttentionOptions { scale: Some(scale), ..self }
     }
 
-    /// The probability of [`dropout`] on the attention weights. Pass zero outside training.
+    /// The probability of [`dropout`](super::dropout) on the attention weights. Pass zero outside training.
     pub fn dropout(self, p: f64) -> AttentionOptions {
         AttentionOptions { dropout: p, ..self }
     }
@@ -62,8 +63,6 @@ impl AttentionOptions {
 }
 
 /// `softmax(q · kᵀ / √features) · v`, on tensors of `[.., time, features]`. A query that sees no key gives zeros.
-///
-/// With no mask or dropout, the scores are never stored whole for halves on CUDA, or for halves and `f32` on the CPU.
 #[track_caller]
 pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options: AttentionOptions) -> Tensor {
     let _op = enter("scaled_dot_product_attention");
@@ -82,16 +81,7 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
         "of {}, q and k must agree in features, k and v in time",
         shapes()
     );
-    if let (true, Some(heads), Some(shared)) = (options.grouped, q_batch.last(), k_batch.last())
-        && heads != shared
-    {
-        let divides = *shared > 0 && heads % shared == 0 && v_batch.last() == Some(shared);
-        require!(divides, "of {}, k and v must agree in heads, and those must divide q's", shapes());
-        return grouped([&q, &k, &v], AttentionOptions { grouped: false, ..options });
-    }
-    let Some(batch) = layout::broadcast(q_batch, k_batch).and_then(|batch| layout::broadcast(&batch, v_batch)) else {
-        fail!("the leading dimensions of {} do not broadcast", shapes())
-    };
+    let (batch, shared) = leading_sizes([q_batch, k_batch, v_batch], options.grouped, shapes);
     require!(
         !options.causal || options.past.is_some() || queries == keys,
         "`causal` is ambiguous for {queries} queries and {keys} keys. Say how many keys come first with `causal_offset`"
@@ -105,86 +95,123 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
     }
 
     let _exact = Modes { autocast: None, ..Modes::current() }.apply();
-    let scale = options.scale.unwrap_or((*features.max(&1) as f64).sqrt().recip());
-    let past = options.causal.then(|| options.past.unwrap_or(0));
-    let [q, k, v] = [&*q, &*k, &*v].map(|x| match x.shape().split_at(x.ndim() - 2) {
-        (own, last) if *own != *batch => Cow::Owned(x.broadcast(&layout::joined(&[&batch, last]))),
-        _ => Cow::Borrowed(x),
-    });
-    let is_aligned = past.is_none() || (past == Some(0) && queries == keys);
-    if options.mask.is_some() || options.dropout != 0.0 || !is_aligned || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
-        let (scale, shape) = (q.as_wide(scale), layout::resized(q.shape(), q.ndim() - 1, *v_features));
-        let is_plain = past.is_none() && options.dropout == 0.0 && !Modes::current().tf32;
-        let mask = options.mask.as_ref().filter(|_| is_plain);
-        let whole = mask.and_then(|mask| Tensor::composite(&MASKED, &[&q, &k, &v, &scale, mask], &shape, q.dtype()));
-        return whole.unwrap_or_else(|| composed([&q, &k, &v], &scale, past, options.mask.as_ref(), options.dropout));
-    }
-    let heads = batch.last().copied().unwrap_or(1);
-    let [q, k, v] = [q, k, v].map(|x| x.view(&[layout::numel(&batch) / heads, heads, x.size(-2), x.size(-1)]));
-    let attention = Attention { causal: options.causal, tf32: Modes::current().tf32, scale: scale.to_bits() };
-    fused(attention, [&q, &k, &v]).view(&layout::joined(&[&batch, &[*queries, *v_features]]))
-}
+    let (heads, outer) = batch.split_last().map_or((1, &[][..]), |(heads, outer)| (*heads, outer));
+    let [q, k, v] = [(&q, heads), (&k, shared), (&v, shared)]
+        .map(|(x, heads)| in_four_dimensions(x, outer, [heads, x.size(-2), x.size(-1)]));
+    let mask = options.mask.as_ref().map(|mask| broadcasting(mask, outer));
 
-#[track_caller]
-fn grouped([q, k, v]: [&Tensor; 3], options: AttentionOptions) -> Tensor {
-    let (heads, shared) = (q.size(-3), k.size(-3));
-    let is_same_for_heads = |mask: &Tensor| mask.shape().iter().rev().skip(1).take(2).all(|&size| size == 1);
-    if q.size(-2) > 1 || q.numel() == 0 || options.causal || !options.mask.iter().all(is_same_for_heads) {
-        let [k, v] = [k, v].map(|x| x.repeat_interleave(heads / shared, -3));
-        return scaled_dot_product_attention(q, &k, &v, options);
-    }
-    // With one query, the heads of a group stand as queries of one head, and the keys and values are not copied.
-    let regrouped =
-        |x: &Tensor, sizes: [usize; 2]| x.view(&layout::joined(&[&x.shape()[..x.ndim() - 3], &sizes, &[x.size(-1)]]));
-    regrouped(&scaled_dot_product_attention(&regrouped(q, [shared, heads / shared]), k, v, options), [heads, 1])
-}
-
-#[track_caller]
-fn fused(attention: Attention, [q, k, v]: [&Tensor; 3]) -> Tensor {
-    let stats = Tensor::new(attention.record(AttentionPart::Stats, &[&q.value, &k.value, &v.value]));
-    let output = attention.record(AttentionPart::Output, &[&q.value, &k.value, &v.value, &stats.value]);
-    let parts = [AttentionPart::QueryGrad, AttentionPart::KeyGrad, AttentionPart::ValueGrad];
-    let mut recorder = Tensor::record(output);
-    for (at, operand) in [q, k, v].into_iter().enumerate() {
-        recorder = recorder.wrt_result(operand, [q, k, v, &stats], move |g, output, [q, k, v, stats]| {
-            if !Modes::current().records_grad {
-                return Tensor::new(attention.record(parts[at], &[q, k, v, stats, output, g].map(|x| &x.value)));
-            }
-            // Three nodes of their own, as the operands may be one tensor.
-            let operands = [q, k, v].map(|x| x.clone().recorder().through(x).done());
-            let output = composed(
-                operands.each_ref(),
-                &q.as_wide(f64::from_bits(attention.scale)),
-                attention.causal.then_some(0),
-                None,
-                0.0,
-            );
-            pull_back(&output, g, &[&operands[at]]).remove(0)
-        });
-    }
-    recorder.done()
-}
-
-/// `(q, k, v, scale, mask)`
-static MASKED: Composite = Composite {
-    name: "attention",
-    expand: |x| expand(x, |x| composed([&x[0], &x[1], &x[2]], &x[3], None, Some(&x[4]), 0.0)),
-};
-
-#[track_caller]
-fn composed([q, k, v]: [&Tensor; 3], scale: &Tensor, past: Option<usize>, mask: Option<&Tensor>, p: f64) -> Tensor {
-    let mut scores = q.times(&k.t(), q.dtype().computed_in()) * scale;
-    let hidden = || lit(f64::NEG_INFINITY);
-    if let Some(past) = past {
-        let [query, key] =
-            [0, 1].map(|dim| Tensor::new(Value::positions(scores.size(dim as i64 - 2), dim, 2, q.device())));
-        scores = scores.masked_fill(&key.gt(query + past.min(scores.size(-1))), hidden());
-    }
-    scores = match mask {
-        Some(mask) if mask.dtype() == DType::Bool => mask.if_else(&scores, hidden()),
-        Some(mask) => &scores + mask.to_dtype(scores.dtype()),
-        None => scores,
+    let (device, wide) = (q.device(), q.dtype().computed_in());
+    let dropout = dropout_scalars(options.dropout, wide, device);
+    let has_extras = mask.is_some() || dropout.is_some();
+    let past = options.past.filter(|&past| has_extras || past > 0 || queries != keys);
+    let position = |number: usize| Value::scalar(number, &[], Attention::position_dtype(*queries, *keys), device);
+    let extras = Extras {
+        // Only a library needs the scale as a constant.
+        scale: options
+            .scale
+            .filter(|_| has_extras || past.is_some())
+            .map(|scale| Value::scalar(scale, &[], wide, device)),
+        cap: None,
+        past: past.map(|past| position(past.min(*keys))),
+        reach: None,
+        mask: mask.as_ref().map(|mask| mask.value.clone()),
+        sequences: None,
+        dropout,
     };
+    let scale = options.scale.unwrap_or((*features.max(&1) as f64).sqrt().recip());
+    let mut operands: Inputs = [&q, &k, &v].into_iter().map(|x| x.value.clone()).collect();
+    let attention = Attention::new(scale, options.causal, Modes::current().tf32, extras, &mut operands);
+
+    let is_trained = |x: &Tensor| x.requires_grad() && Modes::current().records_grad;
+    let output = if mask.iter().any(is_trained) || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
+        composed(attention, &operands, [&q, &k, &v], mask.as_ref())
+    } else {
+        whole(attention, operands, [&q, &k, &v])
+    };
+    output.view(&layout::joined(&[&batch, &[*queries, *v_features]]))
+}
+
+/// The output's leading sizes, of which the last counts the heads; and how many heads the keys and values have.
+#[track_caller]
+fn leading_sizes([q, k, v]: [&[usize]; 3], grouped: bool, shapes: impl Fn() -> String) -> (Sizes, usize) {
+    let common = |k: &[usize], v: &[usize]| layout::broadcast(&layout::broadcast(q, k)?, v);
+    let batch = match (q.last(), k.last()) {
+        (Some(heads), Some(shared)) if grouped && heads != shared => {
+            let divides = *shared > 0 && heads % shared == 0 && v.last() == Some(shared);
+            require!(divides, "of {}, k and v must agree in heads, and those must divide q's", shapes());
+            common(&layout::resized(k, k.len() - 1, 1), &layout::resized(v, v.len() - 1, 1))
+        }
+        _ => common(k, v),
+    };
+    let Some(batch) = batch else { fail!("the leading dimensions of {} do not broadcast", shapes()) };
+    let [of_k, of_v] = [k, v].map(|sizes| sizes.last().copied().unwrap_or(1));
+    (batch, if of_k == 1 { of_v } else { of_k })
+}
+
+/// Stretched to `outer` and then `inner`, with the outer dimensions as one.
+#[track_caller]
+fn in_four_dimensions(x: &Tensor, outer: &[usize], inner: [usize; 3]) -> Tensor {
+    let (stretched, shape) = (layout::joined(&[outer, &inner]), layout::joined(&[&[layout::numel(outer)], &inner]));
+    if x.numel() == layout::numel(&shape) && x.numel() > 0 {
+        x.view(&shape)
+    } else {
+        x.broadcast(&stretched).view(&shape)
+    }
+}
+
+/// What broadcasts to the scores, made to do so once their `outer` dimensions are one.
+#[track_caller]
+fn broadcasting(x: &Tensor, outer: &[usize]) -> Tensor {
+    match x.shape().split_last_chunk() {
+        Some((own, &inner)) if outer.len() > 1 && layout::numel(own) != 1 => in_four_dimensions(x, outer, inner),
+        Some((own, inner)) if own.len() > 1 => x.view(&layout::joined(&[&[1], inner])),
+        _ => x.clone(),
+    }
+}
+
+/// One op, whose gradients are ops too.
+#[track_caller]
+fn whole(attention: Attention, mut inputs: Inputs, [q, k, v]: [&Tensor; 3]) -> Tensor {
+    inputs.push(attention.record(AttentionPart::Stats, inputs.clone()));
+    if !Modes::current().records_grad || ![q, k, v].iter().any(|x| x.requires_grad()) {
+        return Tensor::new(attention.record(AttentionPart::Output, inputs));
+    }
+    let rest: SmallVec<[Tensor; 4]> = inputs[3..].iter().cloned().map(Tensor::untracked).collect();
+    let saved: SmallVec<[&Tensor; 8]> = [q, k, v].into_iter().chain(&rest).collect();
+    let gradients = move |g: &Tensor, saved: &[Tensor]| {
+        let inputs: Inputs = saved.iter().chain([g]).map(|x| x.value.clone()).collect();
+        if !Modes::current().records_grad {
+            let parts = [AttentionPart::ValueGrad, AttentionPart::KeyGrad, AttentionPart::QueryGrad];
+            let [v, k, q] = parts.map(|part| Tensor::new(attention.record(part, inputs.clone())));
+            return vec![q, k, v];
+        }
+        // Three nodes of their own, as the operands may be one tensor.
+        let operands = [0, 1, 2].map(|at| saved[at].clone().recorder().through(&saved[at]).done());
+        let output = composed(attention, &inputs, operands.each_ref(), attention.extras(saved).mask);
+        pull_back(&output, g, &operands.each_ref())
+    };
+    Tensor::record(attention.record(AttentionPart::Output, inputs)).wrt_all(&saved, Arc::new(gradients)).done()
+}
+
+/// In plain ops, which have derivatives of every order, by the mask too. `inputs` are those that the op would have.
+#[track_caller]
+fn composed(attention: Attention, inputs: &[Value], [q, k, v]: [&Tensor; 3], mask: Option<&Tensor>) -> Tensor {
+    let times = |a: &Tensor, b: &Tensor, dtype| {
+        let folded = a.view(&[k.size(0), k.size(1), q.size(1) / k.size(1).max(1) * q.size(2), a.size(3)]);
+        folded.times(b, dtype).view(&layout::resized(q.shape(), 3, b.size(3)))
+    };
+    let hidden = || lit(f64::NEG_INFINITY);
+    let mut scores = times(q, &k.t(), q.dtype().computed_in()) * Tensor::untracked(attention.scale(inputs));
+    if let Some(mask) = mask.filter(|mask| mask.dtype() != DType::Bool) {
+        scores = &scores + mask.to_dtype(scores.dtype());
+    }
+    if let Some(visible) = attention.visible(inputs) {
+        scores = Tensor::untracked(visible).if_else(&scores, hidden());
+    }
     let blind = scores.eq(hidden()).all_keepdim(-1);
-    dropout(&scores.zero_where(&blind).softmax(-1).zero_where(&blind), p, true).to_dtype(v.dtype()).times(v, v.dtype())
+    let mut weights = scores.zero_where(&blind).softmax(-1).zero_where(&blind);
+    if let Some((dropped, gain)) = attention.dropped(inputs) {
+        weights = (weights * Tensor::untracked(gain)).zero_where(&Tensor::untracked(dropped));
+    }
+    times(&weights.to_dtype(v.dtype()), v, v.dtype())
 }

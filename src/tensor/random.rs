@@ -125,18 +125,18 @@ pub(crate) fn mix(state: u64) -> u64 {
     state ^ state >> 31
 }
 
-/// 32 fresh bits for each element.
-fn bits(shape: &[usize], device: Device) -> Value {
+/// The key of one draw.
+fn key(device: Device) -> Value {
     let key = with_generator(|generator| {
         let is_own = generator.is_training || device != Device::Cpu;
         generator.next_key() ^ if is_own { mix(generator.rank) } else { 0 }
     });
-    Value::record(
-        Op::Random,
-        smallvec![Value::leaf(Op::Scalar(key), &[], DType::U64, device)],
-        shape.into(),
-        DType::U32,
-    )
+    Value::leaf(Op::Scalar(key), &[], DType::U64, device)
+}
+
+/// 32 fresh bits for each element.
+fn bits(shape: &[usize], device: Device) -> Value {
+    Value::record(Op::Random, smallvec![key(device)], shape.into(), DType::U32)
 }
 
 /// 64 fresh bits for each element, on the CPU.
@@ -262,7 +262,7 @@ impl Tensor {
 #[track_caller]
 pub fn dropout(input: &Tensor, p: f64, training: bool) -> Tensor {
     let _op = enter("dropout");
-    require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
+    require_probability(p);
     input.require_float();
     if !training || p == 0.0 {
         return input.clone();
@@ -270,7 +270,28 @@ pub fn dropout(input: &Tensor, p: f64, training: bool) -> Tensor {
     if p == 1.0 {
         return input * 0.0;
     }
-    let threshold = Value::scalar(p * 2f64.powi(32), &[], DType::U32, input.device());
-    let dropped = Tensor::new(bits(input.shape(), input.device()).binary(MapOp::Lt, &threshold));
+    let dropped = Tensor::new(bits(input.shape(), input.device()).binary(MapOp::Lt, &threshold(p, input.device())));
     (input * (1.0 / (1.0 - p))).zero_where(&dropped)
+}
+
+/// The key, the threshold and the gain with which an op drops just what [`dropout`] would.
+#[track_caller]
+pub(super) fn dropout_scalars(p: f64, dtype: DType, device: Device) -> Option<[Value; 3]> {
+    require_probability(p);
+    let gain = |gain: f64| Value::scalar(gain, &[], dtype, device);
+    match p {
+        0.0 => None,
+        1.0 => Some([Value::scalar(0, &[], DType::U64, device), threshold(0.0, device), gain(0.0)]),
+        _ => Some([key(device), threshold(p, device), gain(1.0 / (1.0 - p))]),
+    }
+}
+
+/// An element whose bits are below this is dropped.
+fn threshold(p: f64, device: Device) -> Value {
+    Value::scalar(p * 2f64.powi(32), &[], DType::U32, device)
+}
+
+#[track_caller]
+fn require_probability(p: f64) {
+    require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
 }

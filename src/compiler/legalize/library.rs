@@ -7,8 +7,9 @@ use super::{
 };
 use crate::{
     dtype::DType,
+    graph::Attention,
     ir::{
-        op::{Attention, AttentionPart, Combiner, Convolution, ConvolutionPart, Routine},
+        op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, Routine},
         tensor::{Node, NodeId, NodeIds, Op},
     },
     layout::{self, Sizes},
@@ -23,6 +24,7 @@ impl Legalizer<'_> {
 
     fn attention_call(&mut self, attention: Attention, part: AttentionPart, inputs: &[NodeId]) -> Option<NodeId> {
         let [q, k, v] = [0, 1, 2].map(|at| &self.graph[inputs[at]]);
+        let attention = attention.plain().filter(|_| k.shape[1] == q.shape[1])?;
         let (queries, keys, features, dtype) = (q.shape[2], k.shape[2], q.shape[3], q.dtype);
         let forward = matches!(part, AttentionPart::Stats | AttentionPart::Output);
         let heads = Heads { dtype, keys, features, is_gradient: !forward };
@@ -40,9 +42,13 @@ impl Legalizer<'_> {
             let routine = Routine::Attention(attention);
             let results =
                 (!self.is_refused(routine, &operands)).then(|| self.call(routine, &operands, &[like_q, stats]))?;
-            return Some(results[usize::from(part == AttentionPart::Stats)]);
+            return Some(match part {
+                AttentionPart::Stats => self.expand(&[results[1]], |x| x[0].slice(3, 0, 1, 2)),
+                _ => results[0],
+            });
         }
-        operands.push(self.readable(inputs[3], is_aligned_row_major));
+        let log_sums = self.expand(&[inputs[3]], |x| x[0].reduce(Combiner::Sum, Axes::one(3)));
+        operands.push(self.readable(log_sums, is_aligned_row_major));
         for &input in &inputs[4..] {
             let node = &self.graph[input];
             let fits = is_heads(node) && layout::same_strides(&node.shape, &node.strides, &like_q.2);

@@ -19,7 +19,7 @@ pub(super) struct Repeats<'a> {
     last_uses: Vec<usize>,
     /// By op and operands: the last use of its result so far.
     products: FxHashMap<(Op, NodeIds), usize>,
-    /// By queries, keys and values: where an attention was made whose gradients have yet to start.
+    /// By its operands: where an attention was made whose gradients have yet to start.
     attended: FxHashMap<NodeIds, usize>,
     /// For each result that was kept past its last use: where its repeat is, and the bytes of all before it.
     kept: Vec<(usize, usize)>,
@@ -49,15 +49,17 @@ impl<'a> Repeats<'a> {
     pub fn is_redone(&mut self, id: usize, op: Op, operands: &[usize]) -> bool {
         let node = &self.program.nodes[id];
         match op {
-            Op::Attention(_, AttentionPart::Stats | AttentionPart::Output) => {
-                self.attended.insert(operands[..3].into(), id);
+            Op::Attention(attention, AttentionPart::Stats | AttentionPart::Output) => {
+                self.attended.insert(operands[..attention.operands()].into(), id);
                 false
             }
-            Op::Attention(..) => {
+            Op::Attention(attention, _) => {
                 let [queries, keys] = [0, 1].map(|at| &self.program.nodes[node.inputs[at]].shape);
                 let scores = [queries[0], queries[1], queries[2], keys[2], node.dtype.computed_in().size()];
                 let bytes = scores.into_iter().fold(1, usize::saturating_mul);
-                self.attended.remove(&operands[..3]).is_some_and(|made| !self.try_keep(bytes, made, id))
+                self.attended
+                    .remove(&operands[..attention.operands()])
+                    .is_some_and(|made| !self.try_keep(bytes, made, id))
             }
             _ if is_product(op) => {
                 let last_use = self.products.entry((op, operands.into())).or_insert(id);
