@@ -116,7 +116,7 @@ template <Caching CACHING, class T, int LANES> INLINE void store_vector(T* to, c
 
 // The shared memory that the launch asked for, from a byte offset.
 template <class T> INLINE T* shared(int offset) {
-    extern __shared__ uint4 shared_vectors[];
+    extern __shared__ __align__(1024) uint4 shared_vectors[];
     return (T*)((u8*)shared_vectors + offset);
 }
 
@@ -162,6 +162,11 @@ INLINE f32 sigmoidf(f32 x) {
     return x;
 }
 INLINE f64 sigmoid(f64 x) { return 1.0 / (1.0 + exp(-x)); }
+
+INLINE f32 quick_exp2(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 
 // Three instructions in place of eight. The square reaches the subnormal numbers that the first flushes.
 INLINE f32 quickexpf(f32 x) {

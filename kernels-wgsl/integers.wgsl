@@ -95,8 +95,8 @@ fn guard_index(index: i32, size: u32) -> i32 { return select(0, index, u32(index
 fn report_index(ticket: vec2u, index: vec2u) { faults[ticket.y] = vec4u(ticket.x, 0u, index); }
 
 // Philox-4x32-10.
-fn random_block(key: vec2u, counter: u32) -> vec4u {
-    var words = vec4u(counter, 0u, 0u, 0u);
+fn random_block(key: vec2u, counter: vec2u) -> vec4u {
+    var words = vec4u(counter, 0u, 0u);
     for (var turn = 0u; turn < 10u; turn++) {
         let turn_key = key + turn * vec2u(0x9e3779b9u, 0xbb67ae85u);
         let p = wide_product(words.x, 0xd2511f53u);

@@ -21,6 +21,26 @@ pub(crate) struct Gpu {
     pub wide_multiply: bool,
     /// Its compiler unrolls a loop when it is told to.
     pub unrolls: bool,
+    /// Who multiplies halves on tensor cores, in registers whose layout is known. Such a GPU also copies in the background.
+    pub tensor_cores: Option<Team>,
+}
+
+/// The threads that do a product together. Each 32 have 16 of its rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Team {
+    /// With `mma.sync`.
+    Subgroup,
+    /// Four subgroups, with `wgmma`, in the background.
+    Warpgroup,
+}
+
+impl Team {
+    pub fn threads(self) -> usize {
+        match self {
+            Team::Subgroup => 32,
+            Team::Warpgroup => 128,
+        }
+    }
 }
 
 impl Gpu {

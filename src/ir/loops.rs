@@ -1,6 +1,6 @@
 //! Loop IR: what each thread of a GPU does, in structured loops and branches. A printer spells it and decides nothing.
 
-use super::{op::MapOp, plan::Slice};
+use super::{gpu::Team, op::MapOp, plan::Slice};
 use crate::dtype::DType;
 use smallvec::{SmallVec, smallvec};
 
@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 pub(crate) struct Launches {
     /// Steps that do the same to other buffers share one.
     pub kernels: Vec<Loops>,
-    /// By step. A call has none.
+    /// By step. A call that the back end does itself has none.
     pub steps: Vec<Vec<Launch>>,
 }
 
@@ -58,6 +58,8 @@ pub(crate) struct Argument {
 pub(crate) struct Shared {
     pub element_bytes: usize,
     pub length: usize,
+    /// On a GPU with vectors of four, the lanes of each store: one or four. A load takes as many, or one.
+    pub lanes: usize,
 }
 
 /// By its place in [`Loops::variables`].
@@ -106,6 +108,23 @@ pub(crate) enum Statement {
         value: Expr,
         write: Write,
     },
+    /// Starts to copy 16 bytes into shared memory, or zeros unless they are there. Only then may the address be out of bounds.
+    Copy {
+        to: Memory,
+        at: Expr,
+        argument: usize,
+        address: Expr,
+        is_there: Expr,
+    },
+    /// For all of this thread's.
+    WaitForCopies,
+    /// Each team of the workgroup does these in order. A warpgroup only starts them.
+    Multiply(Team, Vec<Product>),
+    /// Until only so many of a warpgroup's last batches are still running. The `sums` may then be used.
+    WaitForProducts {
+        pending: usize,
+        sums: Vec<VariableId>,
+    },
     /// Asks for an address that a later load will want.
     Prefetch {
         argument: usize,
@@ -139,6 +158,43 @@ pub(crate) enum Statement {
     LetNextKernelLaunch,
     /// Until here the kernel may run beside earlier ones, so it only prefetches.
     WaitForEarlierKernels,
+}
+
+/// Sixteen steps of a sum of products of halves, on tensor cores.
+///
+/// Of a subgroup's 16 rows, thread `t` has rows `t / 4` and eight below it, and of every eight columns the two from
+/// `2 · (t % 4)`. Its registers go through those two columns, then the two rows, and then the eights.
+#[derive(Clone)]
+pub(crate) struct Product {
+    /// An array of `f32`, from its element `first`.
+    pub sum: VariableId,
+    pub first: usize,
+    /// A multiple of 16: up to 256 along rows, and otherwise up to 64.
+    pub columns: usize,
+    /// Otherwise it overwrites the sum.
+    pub adds: bool,
+    pub left: Left,
+    pub right: SharedTile,
+    /// The right tile has a row for each column, and the sum runs along its rows, as it does on the left. Otherwise down.
+    pub along_rows: bool,
+}
+
+#[derive(Clone)]
+pub(crate) enum Left {
+    /// Four [pairs](Expr::Pair) of an array from this element on, laid out as a sum of 16 columns is.
+    Registers(VariableId, usize),
+    /// From the team's first row.
+    Shared(SharedTile),
+}
+
+/// Rows of 64 halves, in an array that starts at a multiple of 1,024 bytes. Against bank conflicts, column `c` of row `r`
+/// lies at column `c ^ 8 · (r % 8)`.
+#[derive(Clone)]
+pub(crate) struct SharedTile {
+    pub array: usize,
+    pub dtype: DType,
+    /// In a row that is a multiple of eight, and a column that is a multiple of 16.
+    pub first: Expr,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,6 +243,14 @@ pub(crate) enum Expr {
     Index(IndexOp, Box<[Expr; 2]>),
     /// The result is rounded or wrapped to the dtype.
     Map(MapOp, Vec<Expr>, DType),
+    /// `a · b + c` on floats of a register's type, with one rounding or two.
+    Fma(Box<[Expr; 3]>),
+    /// Two to the power of an `f32`, by one instruction. It may take a subnormal result for zero.
+    QuickExp2(Box<Expr>),
+    /// A `u32` of two `f32`s that are rounded to this half, the first in the low bits.
+    Pair(Box<[Expr; 2]>, DType),
+    /// Its operand, which the schedule knows to be the same throughout the workgroup.
+    Uniform(Box<Expr>),
     Load {
         memory: Memory,
         address: Box<Expr>,
@@ -196,7 +260,7 @@ pub(crate) enum Expr {
     /// One number of a vector. The lane is constant once loops are unrolled.
     Lane(VariableId, Box<Expr>),
     Vector(Vec<Expr>, DType),
-    /// `(key, counter)`: the four words of a Philox block.
+    /// `(key, counter)`: the four words of a Philox block. The counter is an index or an `i64`.
     RandomBlock(Box<[Expr; 2]>),
     /// `(key, counter, word)`: one of them.
     RandomWord(Box<[Expr; 3]>),
@@ -275,7 +339,12 @@ impl Shared {
 
 impl Loops {
     pub fn shared_bytes(&self) -> usize {
-        self.shared.iter().map(|array| array.bytes()).sum()
+        self.shared_offset(self.shared.len())
+    }
+
+    /// In bytes.
+    pub fn shared_offset(&self, array: usize) -> usize {
+        self.shared[..array].iter().map(|array| array.bytes()).sum()
     }
 
     pub fn dtype_in(&self, memory: Memory) -> DType {
@@ -291,11 +360,14 @@ impl Loops {
             Expr::Int(_) | Expr::Thread | Expr::Workgroup | Expr::Workgroups | Expr::Index(..) => self.index.into(),
             Expr::Constant(_, dtype) | Expr::Parameter(_, dtype) | Expr::Map(_, _, dtype) => dtype.into(),
             Expr::Read(variable, _) | Expr::Shuffle(variable, _) => self.variables[variable].ty,
+            Expr::Fma(ref operands) => register(self.type_of(&operands[2]).dtype).into(),
+            Expr::QuickExp2(_) => DType::F32.into(),
+            Expr::Uniform(ref operand) => self.type_of(operand),
             Expr::Load { memory, lanes, .. } => Type { dtype: self.dtype_in(memory), lanes },
             Expr::Lane(vector, _) => self.variables[vector].ty.dtype.into(),
             Expr::Vector(ref lanes, dtype) => Type { dtype, lanes: lanes.len() },
             Expr::RandomBlock(_) => Type { dtype: DType::U32, lanes: 4 },
-            Expr::RandomWord(_) => DType::U32.into(),
+            Expr::RandomWord(_) | Expr::Pair(..) => DType::U32.into(),
         }
     }
 }
@@ -306,9 +378,11 @@ impl Expr {
             Expr::Int(_) | Expr::Thread | Expr::Workgroup | Expr::Workgroups | Expr::Constant(..) => &mut [],
             Expr::Read(_, None) | Expr::Shuffle(..) => &mut [],
             Expr::Parameter(only, _) | Expr::Read(_, Some(only)) | Expr::Lane(_, only) => std::slice::from_mut(only),
-            Expr::Load { address, .. } => std::slice::from_mut(address),
-            Expr::Index(_, operands) | Expr::RandomBlock(operands) => &mut **operands,
-            Expr::RandomWord(operands) => &mut **operands,
+            Expr::Load { address: only, .. } | Expr::QuickExp2(only) | Expr::Uniform(only) => {
+                std::slice::from_mut(only)
+            }
+            Expr::Index(_, operands) | Expr::RandomBlock(operands) | Expr::Pair(operands, _) => &mut **operands,
+            Expr::RandomWord(operands) | Expr::Fma(operands) => &mut **operands,
             Expr::Map(_, operands, _) | Expr::Vector(operands, _) => operands,
         }
     }
@@ -328,6 +402,15 @@ impl Statement {
         match self {
             Statement::Declare(_) | Statement::Barrier(_) => Default::default(),
             Statement::LetNextKernelLaunch | Statement::WaitForEarlierKernels => Default::default(),
+            Statement::WaitForCopies | Statement::WaitForProducts { .. } => Default::default(),
+            Statement::Copy { at, address, is_there, .. } => (smallvec![at, address, is_there], smallvec![]),
+            Statement::Multiply(_, products) => {
+                let tiles = products.iter_mut().flat_map(|Product { left, right, .. }| match left {
+                    Left::Shared(left) => [Some(left), Some(right)],
+                    Left::Registers(..) => [None, Some(right)],
+                });
+                (tiles.flatten().map(|tile| &mut tile.first).collect(), smallvec![])
+            }
             Statement::Bind { parameter: only, .. }
             | Statement::Let(_, only)
             | Statement::Prefetch { address: only, .. } => (smallvec![only], smallvec![]),

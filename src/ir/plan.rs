@@ -131,9 +131,9 @@ pub(crate) struct Output {
 }
 
 impl Plan {
-    #[cfg(any(test, feature = "cuda"))]
+    #[cfg(test)]
     pub fn calls(&self) -> impl Iterator<Item = &Call> {
-        self.steps.iter().filter_map(|step| if let Work::Call(call) = &step.work { Some(call) } else { None })
+        self.steps.iter().filter_map(|step| step.work.call())
     }
 
     /// Whether each step waits for the one before.
@@ -143,6 +143,10 @@ impl Plan {
 }
 
 impl Work {
+    pub fn call(&self) -> Option<&Call> {
+        if let Work::Call(call) = self { Some(call) } else { None }
+    }
+
     /// Every slice that is touched, and whether it is written.
     pub fn accesses(&self) -> Vec<(Slice, bool)> {
         match self {

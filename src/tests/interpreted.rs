@@ -30,6 +30,7 @@ pub(super) fn webgpu<const SUBGROUP: usize>(target: &mut Target, _: &mut Choices
         pointers: false,
         wide_multiply: false,
         unrolls: false,
+        tensor_cores: None,
     };
     *target = Target { kernel_tensors: 6, ..Target::of_gpu(gpu, target.libraries) };
 }

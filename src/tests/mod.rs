@@ -34,7 +34,7 @@ use crate::{
 };
 
 /// An H200 with cuDNN.
-const H200: Target = rules::target(132, 227 << 10, 60 << 20, &Rules { cudnn: 91900 });
+const H200: Target = rules::target(90, 132, 227 << 10, 60 << 20, &Rules { cudnn: 91900 });
 
 fn plan_for(program: &Program, target: &Target) -> Plan {
     compile(program, target, &Choices::default())

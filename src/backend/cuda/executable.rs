@@ -11,9 +11,9 @@ use crate::{
     backend::{Bindings, Captured, Executable, Post, Readied},
     error::Result,
     ir::{
-        loops::{Launches, Parameter},
+        loops::{self, Launches, Parameter},
         op::Routine,
-        plan::{Call, Plan, Refusal, Step, Work},
+        plan::{Call, Plan, Refusal, Work},
     },
     memory::{ALIGNMENT, Address},
 };
@@ -24,7 +24,8 @@ const SMALL_WORKSPACES: usize = 3;
 const SMALL_WORKSPACE_BYTES: usize = 4 << 20;
 
 enum Launcher {
-    Kernel(Arc<Function>, Launch, Vec<Parameter>),
+    /// One after another.
+    Kernels(Vec<(Arc<Function>, Launch, Vec<Parameter>)>),
     /// With the number of its workspace.
     Call(Arc<dyn Prepared>, Option<usize>),
 }
@@ -53,8 +54,9 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
 }
 
 pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -> Outcome<Readied> {
-    let (calls, sources): (Vec<&Call>, Vec<String>) =
-        (plan.calls().collect(), launches.kernels.iter().map(print).collect());
+    let unscheduled = plan.steps.iter().zip(&launches.steps).filter(|(_, launches)| launches.is_empty());
+    let calls: Vec<&Call> = unscheduled.filter_map(|(step, _)| step.work.call()).collect();
+    let sources: Vec<String> = launches.kernels.iter().map(print).collect();
     let post = plan.signal.map(|_| nvrtc::POST.text);
     let sources: Vec<&str> = sources.iter().map(String::as_str).chain(post).collect();
     let prepare_all = || calls.iter().map(|call| prepare(cuda, call)).collect::<Vec<_>>();
@@ -71,13 +73,12 @@ pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -
     }
 
     let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
-    // With pointers, each kernel's step is one launch.
-    let mut kernels = launches.steps.into_iter().flatten().map(|launch| {
+    let kernel = |launch: loops::Launch| {
         let loops = &launches.kernels[launch.kernel];
         let (threads, shared_bytes) = (loops.threads as u32, loops.shared_bytes() as u32);
         let grid = Launch { blocks: [launch.workgroups as u32, 1], threads, shared_bytes, early: false };
-        Launcher::Kernel(functions[launch.kernel].clone(), grid, launch.parameters)
-    });
+        (functions[launch.kernel].clone(), grid, launch.parameters)
+    };
     let mut calls = calls.into_iter().map(|call| {
         let bytes = call.workspace_bytes().next_multiple_of(ALIGNMENT);
         turn += 1;
@@ -85,8 +86,11 @@ pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -
         workspace_bytes[workspace] = workspace_bytes[workspace].max(bytes);
         Launcher::Call(call, (bytes > 0).then_some(workspace))
     });
-    let next = |step: &Step| if let Work::Kernel(..) = step.work { kernels.next() } else { calls.next() };
-    let launchers = plan.steps.iter().filter_map(next).collect();
+    let next = |own: Vec<loops::Launch>| match own.is_empty() {
+        true => calls.next(),
+        false => Some(Launcher::Kernels(own.into_iter().map(kernel).collect())),
+    };
+    let launchers = launches.steps.into_iter().filter_map(next).collect();
     Ok(Readied::Executable(Box::new(Compiled { cuda, plan: plan.clone(), launchers, post, workspace_bytes })))
 }
 
@@ -106,7 +110,7 @@ impl Compiled {
     fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
         match &self.launchers[step] {
             Launcher::Call(call, workspace) => call.launch(self.arguments(step, *workspace, bindings), stream),
-            Launcher::Kernel(function, launch, parameters) => {
+            Launcher::Kernels(kernels) => kernels.iter().try_for_each(|(function, launch, parameters)| {
                 let words = parameters.iter().map(|parameter| match *parameter {
                     Parameter::Number(number) => number,
                     Parameter::Buffer(slice) => bindings.address(slice),
@@ -114,7 +118,7 @@ impl Compiled {
                 });
                 let launch = Launch { early: early && self.cuda.context.architecture >= 90, ..*launch };
                 function.launch_as(launch, stream, &mut words.collect::<Vec<u64>>())
-            }
+            }),
         }
     }
 
@@ -162,7 +166,9 @@ impl Compiled {
 impl Executable for Compiled {
     fn host_bytes(&self) -> usize {
         let words = self.launchers.iter().map(|launcher| match launcher {
-            Launcher::Kernel(_, _, parameters) => parameters.capacity() * size_of::<Parameter>(),
+            Launcher::Kernels(kernels) => {
+                kernels.iter().map(|kernel| size_of_val(kernel) + size_of_val(&*kernel.2)).sum()
+            }
             Launcher::Call(..) => 0,
         });
         words.sum::<usize>() + self.launchers.capacity() * size_of::<Launcher>()

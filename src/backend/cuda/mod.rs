@@ -16,6 +16,7 @@ mod mailbox;
 mod nccl;
 pub(crate) mod nvrtc;
 pub(crate) mod print;
+mod products;
 mod rendezvous;
 mod rows;
 pub(crate) mod rules;
@@ -122,8 +123,8 @@ impl Backend for Cuda {
     }
 
     fn target(&self) -> Target {
-        let Context { multiprocessors, shared_bytes, cache_bytes, .. } = *self.context;
-        rules::target(multiprocessors, shared_bytes, cache_bytes, self.rules)
+        let Context { architecture, multiprocessors, shared_bytes, cache_bytes, .. } = *self.context;
+        rules::target(architecture, multiprocessors, shared_bytes, cache_bytes, self.rules)
     }
 
     fn allocator(&self) -> Box<dyn Allocator> {

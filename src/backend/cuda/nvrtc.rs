@@ -55,7 +55,8 @@ fn api() -> Outcome<&'static Nvrtc> {
 pub(crate) fn compile(source: &str, architecture: u32) -> Outcome<Vec<u8>> {
     let c_string = |text: String| CString::new(text).map_err(|error| Failure(error.to_string()));
     let (api, text) = (api()?, c_string(format!("{}\n#line 1\n{source}", PRELUDE.text))?);
-    let target = c_string(format!("-arch=sm_{architecture}"))?;
+    // Only the variant that no later GPU runs has `wgmma`.
+    let target = c_string(format!("-arch=sm_{architecture}{}", if architecture == 90 { "a" } else { "" }))?;
     let options: Vec<_> = OPTIONS.into_iter().chain([&*target]).map(CStr::as_ptr).collect();
     let (failed, mut program) = (|error: NvrtcError| Failure(format!("NVRTC gave {:?}", error.0)), null_mut());
     // SAFETY: the program and the strings live until the last line, and each buffer has the size that NVRTC asks for.

@@ -1,15 +1,16 @@
 //! Spells loop IR in CUDA C, as a kernel named `fused` whose one parameter is an array of words.
 
-use super::expression;
+use super::{expression, nvrtc::TILES, products};
 use crate::{
     dtype::DType,
-    ir::loops::{Caching, Expr, IndexOp, Loops, Memory, Statement, Type, Unroll, Write, register},
+    ir::loops::{Caching, Expr, IndexOp, Loops, Memory, SharedTile, Statement, Type, Unroll, Write, register},
 };
 
 struct Printer<'a> {
     loops: &'a Loops,
     text: String,
     depth: usize,
+    copies_tiles: bool,
 }
 
 pub(crate) fn print(loops: &Loops) -> String {
@@ -23,9 +24,9 @@ pub(crate) fn print(loops: &Loops) -> String {
          fused(const __grid_constant__ Parameters<{parameters}> p) {{\n",
         loops.shared_bytes()
     );
-    let mut printer = Printer { loops, text, depth: 0 };
+    let mut printer = Printer { loops, text, depth: 0, copies_tiles: false };
     printer.block(&loops.body);
-    printer.text + "}\n"
+    [if printer.copies_tiles { TILES.text } else { "" }, &printer.text, "}\n"].concat()
 }
 
 fn spell(ty: Type) -> String {
@@ -79,6 +80,17 @@ impl Printer<'_> {
                     Write::Own(_) | Write::Any => format!("put({target}, {});", self.expr(value)),
                 }
             }
+            Statement::Copy { to, at, argument, address, is_there } => {
+                self.copies_tiles = true;
+                let [to, from] = [self.place(*to, at), self.place(Memory::Argument(*argument), address)];
+                format!("copy_async(&{to}, &{from}, {});", self.expr(is_there))
+            }
+            Statement::WaitForCopies => "wait_for_copies();".to_owned(),
+            Statement::Multiply(team, each) => {
+                let pointer = |tile: &SharedTile| self.place(Memory::Shared(tile.array, tile.dtype), &tile.first);
+                self.lines(products::multiply(*team, each, |tile| format!("&{}", pointer(tile))))
+            }
+            Statement::WaitForProducts { pending, sums } => self.lines(products::wait(*pending, sums)),
             Statement::Prefetch { argument, address } => format!("prefetch(&a{argument}[{}]);", self.expr(address)),
             Statement::Report { ticket, index } => {
                 format!("report_index(p.words[0], {}, {});", self.expr(ticket), self.expr(index))
@@ -104,6 +116,12 @@ impl Printer<'_> {
         }
     }
 
+    fn lines(&mut self, mut lines: Vec<String>) -> String {
+        let last = lines.pop().unwrap_or_default();
+        lines.iter().for_each(|line| self.line(line));
+        last
+    }
+
     fn braced(&mut self, opening: &str, block: &[Statement]) -> String {
         self.line(&format!("{opening} {{"));
         self.block(block);
@@ -118,14 +136,19 @@ impl Printer<'_> {
         match memory {
             Memory::Argument(argument) => format!("a{argument}[{}]", self.expr(address)),
             Memory::Shared(array, dtype) => {
-                let offset: usize = self.loops.shared[..array].iter().map(|array| array.bytes()).sum();
-                format!("shared<{dtype}>({offset})[{}]", self.expr(address))
+                format!("shared<{dtype}>({})[{}]", self.loops.shared_offset(array), self.expr(address))
             }
         }
     }
 
     fn each(&self, exprs: &[Expr]) -> Vec<String> {
         exprs.iter().map(|expr| self.expr(expr)).collect()
+    }
+
+    /// Unsigned, so that the compiler knows the high word of a narrow one.
+    fn counter(&self, counter: &Expr) -> String {
+        let is_index = self.loops.type_of(counter).dtype == self.loops.index;
+        format!("({}){}", if is_index { "U" } else { "u64" }, self.expr(counter))
     }
 
     fn expr(&self, expr: &Expr) -> String {
@@ -158,6 +181,13 @@ impl Printer<'_> {
                 let source = self.loops.type_of(&operands[operands.len() - 1]).dtype;
                 expression::map(*op, &self.each(operands), source, *dtype)
             }
+            Expr::Fma(operands) => {
+                let suffix = if self.loops.type_of(expr).dtype == DType::F32 { "f" } else { "" };
+                format!("fma{suffix}({})", self.each(&**operands).join(", "))
+            }
+            Expr::QuickExp2(operand) => format!("quick_exp2({})", self.expr(operand)),
+            Expr::Pair(operands, dtype) => format!("pair_{dtype}({})", self.each(&**operands).join(", ")),
+            Expr::Uniform(operand) => self.expr(operand),
             Expr::Load { memory, address, lanes: 1, .. } => format!("widen({})", self.place(*memory, address)),
             Expr::Load { memory, address, lanes, caching } => {
                 format!("load_vector<{}, {lanes}>(&{})", hint(*caching), self.place(*memory, address))
@@ -165,11 +195,11 @@ impl Printer<'_> {
             Expr::Lane(vector, lane) => format!("widen(v{vector}.lanes[{}])", self.expr(lane)),
             Expr::Vector(lanes, dtype) => format!("vector_of<{dtype}>({})", self.each(lanes).join(", ")),
             Expr::RandomBlock(operands) => {
-                format!("random_block({}, (U){})", self.expr(&operands[0]), self.expr(&operands[1]))
+                format!("random_block({}, {})", self.expr(&operands[0]), self.counter(&operands[1]))
             }
             Expr::RandomWord(operands) => {
-                let [key, counter, word] = operands.each_ref().map(|operand| self.expr(operand));
-                format!("random_word({key}, (U){counter}, {word})")
+                let [key, counter, word] = &**operands;
+                format!("random_word({}, {}, {})", self.expr(key), self.counter(counter), self.expr(word))
             }
             Expr::Shuffle(variable, bit) => format!("__shfl_xor_sync(0xffffffffu, v{variable}, {bit})"),
         }

@@ -2,7 +2,7 @@
 
 use crate::{
     dtype::DType,
-    ir::gpu::{Gpu, Vectors},
+    ir::gpu::{Gpu, Team, Vectors},
     target::{self, Filters, Heads, Libraries, Support, Target},
 };
 
@@ -17,6 +17,7 @@ pub(crate) struct Rules {
 }
 
 pub(crate) const fn target(
+    architecture: u32,
     multiprocessors: usize,
     shared_bytes: usize,
     cache_bytes: usize,
@@ -34,6 +35,11 @@ pub(crate) const fn target(
         pointers: true,
         wide_multiply: true,
         unrolls: true,
+        tensor_cores: match architecture {
+            ..80 => None,
+            90 => Some(Team::Warpgroup),
+            _ => Some(Team::Subgroup),
+        },
     };
     Target::of_gpu(gpu, rules)
 }

@@ -76,8 +76,7 @@ impl Memories {
     }
 
     pub fn shared_region(&mut self, loops: &Loops, array: usize) -> Region {
-        let offset: usize = loops.shared[..array].iter().map(|array| array.bytes()).sum();
-        let start = (self.shared.as_mut_ptr().expose_provenance() + offset) as Address;
+        let start = (self.shared.as_mut_ptr().expose_provenance() + loops.shared_offset(array)) as Address;
         Region {
             start,
             first: start,

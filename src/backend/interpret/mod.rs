@@ -4,6 +4,7 @@
 //! two threads that write one address with no barrier between them, and a store of anything undefined. A value is undefined
 //! if it was never set, or was loaded while another thread could be writing it.
 
+mod background;
 mod memory;
 mod threads;
 

@@ -1,5 +1,6 @@
 //! One workgroup's threads, which run each statement in turn before any goes on to the next.
 
+use super::background::{Background, pack};
 use super::memory::{Location, Memories, Region, Stamp, UNDEFINED, Value};
 use crate::{
     backend::cpu::scalar,
@@ -18,19 +19,20 @@ struct Active {
 }
 
 pub(super) struct Workgroup<'a> {
-    loops: &'a Loops,
+    pub loops: &'a Loops,
     launch: &'a Launch,
     /// By parameter.
     regions: &'a [Option<Region>],
     id: usize,
-    memories: &'a mut Memories,
+    pub memories: &'a mut Memories,
     arguments: Vec<Option<Region>>,
     /// By variable: each thread's elements or lanes, one thread after another.
-    variables: Vec<Vec<Value>>,
+    pub variables: Vec<Vec<Value>>,
     /// How many it has passed, of shared memory and of global.
     barriers: [usize; 2],
     /// The ticket and the index of each report.
     reports: Vec<(u64, u64)>,
+    pub background: Background,
 }
 
 fn defined(bits: u64) -> Value {
@@ -46,7 +48,8 @@ impl<'a> Workgroup<'a> {
         memories: &'a mut Memories,
     ) -> Workgroup<'a> {
         let (arguments, variables) = (vec![None; loops.arguments.len()], vec![Vec::new(); loops.variables.len()]);
-        Workgroup { loops, launch, regions, id, memories, arguments, variables, barriers: [0; 2], reports: Vec::new() }
+        let (barriers, reports, background) = Default::default();
+        Workgroup { loops, launch, regions, id, memories, arguments, variables, barriers, reports, background }
     }
 
     pub fn run(mut self) -> Result<Vec<(u64, u64)>, String> {
@@ -92,6 +95,15 @@ impl<'a> Workgroup<'a> {
                 }
                 Ok(())
             }
+            Statement::Multiply(team, products) => self.multiply(*team, products),
+            Statement::WaitForProducts { pending, .. } => {
+                self.finish_products(*pending);
+                Ok(())
+            }
+            Statement::WaitForCopies => self.finish_copies(),
+            Statement::Barrier(_) if self.background.is_multiplying() => {
+                Err("a product may still be reading shared memory at a barrier".to_owned())
+            }
             Statement::Barrier(space) => {
                 self.barriers[usize::from(*space == Space::Global)] += 1;
                 if active.len() == self.loops.threads { Ok(()) } else { Err("some threads skip a barrier".to_owned()) }
@@ -126,7 +138,7 @@ impl<'a> Workgroup<'a> {
         Ok(parts)
     }
 
-    fn size(&self, variable: VariableId) -> usize {
+    pub fn size(&self, variable: VariableId) -> usize {
         self.loops.variables[variable].length.unwrap_or(self.loops.variables[variable].ty.lanes)
     }
 
@@ -163,6 +175,9 @@ impl<'a> Workgroup<'a> {
                     self.memories.store(location, dtype, stamp, *write, value)?;
                 }
             }
+            Statement::Copy { to, at, argument, address, is_there } => {
+                self.copy(*to, *argument, [at, address, is_there], thread)?
+            }
             Statement::Prefetch { argument, address } => {
                 let element = self.number(address, thread)?;
                 self.locate(Memory::Argument(*argument), element, [0, 1], thread)?;
@@ -172,14 +187,20 @@ impl<'a> Workgroup<'a> {
                 self.reports.push(report);
             }
             Statement::Declare(_) | Statement::LetNextKernelLaunch | Statement::WaitForEarlierKernels => {}
-            Statement::If { .. } | Statement::For { .. } | Statement::While { .. } | Statement::Barrier(_) => {
+            Statement::If { .. }
+            | Statement::For { .. }
+            | Statement::While { .. }
+            | Statement::Barrier(_)
+            | Statement::WaitForCopies
+            | Statement::Multiply(..)
+            | Statement::WaitForProducts { .. } => {
                 unreachable!("the threads take these together")
             }
         }
         Ok(())
     }
 
-    fn locate(
+    pub fn locate(
         &mut self,
         memory: Memory,
         element: Value,
@@ -192,8 +213,11 @@ impl<'a> Workgroup<'a> {
         };
         let dtype = self.loops.dtype_in(memory);
         let address = region.find(element.bits as i64, lanes, dtype)? + (lane * dtype.size()) as u64;
-        let barriers = self.barriers[usize::from(owner.is_none())];
-        Ok(((owner, address), dtype, Stamp { workgroup: self.id, thread, barriers }))
+        Ok(((owner, address), dtype, self.stamp(if owner.is_some() { Space::Shared } else { Space::Global }, thread)))
+    }
+
+    pub fn stamp(&self, space: Space, thread: usize) -> Stamp {
+        Stamp { workgroup: self.id, thread, barriers: self.barriers[usize::from(space == Space::Global)] }
     }
 
     /// Where a thread's element or lane is among a variable's values.
@@ -210,7 +234,7 @@ impl<'a> Workgroup<'a> {
         Ok(self.number(expr, thread)?.bits as i64)
     }
 
-    fn number(&mut self, expr: &Expr, thread: usize) -> Result<Value, String> {
+    pub fn number(&mut self, expr: &Expr, thread: usize) -> Result<Value, String> {
         self.lane(expr, 0, thread)
     }
 
@@ -238,6 +262,23 @@ impl<'a> Workgroup<'a> {
                 self.apply(*op, a, b)?
             }
             Expr::Map(op, operands, dtype) => self.map(*op, operands, *dtype, thread)?,
+            Expr::Fma(operands) => {
+                let dtype = self.loops.type_of(expr).dtype;
+                let (product, addend) =
+                    (self.map(MapOp::Mul, &operands[..2], dtype, thread)?, self.number(&operands[2], thread)?);
+                let bits = scalar::map(MapOp::Add, [product.bits, addend.bits, 0], dtype, dtype);
+                Value { bits, is_defined: product.is_defined && addend.is_defined }
+            }
+            Expr::QuickExp2(operand) => self.map(MapOp::Exp2, std::slice::from_ref(operand), DType::F32, thread)?,
+            Expr::Pair(operands, dtype) => {
+                let [low, high] = [0, 1].map(|at| self.map(MapOp::Cast, &operands[at..=at], *dtype, thread));
+                let (low, high) = (low?, high?);
+                Value { bits: pack([low.bits, high.bits], *dtype), is_defined: low.is_defined && high.is_defined }
+            }
+            Expr::Uniform(operand) => match (self.number(operand, thread)?, self.number(operand, 0)?) {
+                (own, first) if own.bits == first.bits => own,
+                _ => return Err("the value is not uniform".to_owned()),
+            },
             Expr::Load { memory, address, lanes, .. } => {
                 let element = self.number(address, thread)?;
                 let (location, dtype, stamp) = self.locate(*memory, element, [lane, *lanes], thread)?;

@@ -58,8 +58,8 @@ pub(super) fn print(loops: &Loops, float_atomics: bool) -> Printed {
         source += &format!("@group(0) @binding({binding}) var<storage, read_write> {variable};\n");
     }
     for (id, array) in loops.shared.iter().enumerate() {
-        let element = if array.element_bytes == 8 { "vec2u" } else { "u32" };
-        source += &format!("var<workgroup> s{id}: array<{element}, {}>;\n", array.length);
+        let element = ["u32", "vec2u", "vec4u"][array.element_bytes * array.lanes / 8];
+        source += &format!("var<workgroup> s{id}: array<{element}, {}>;\n", array.length / array.lanes);
     }
     source += &format!("{}  if group >= parameters.groups {{ return; }}\n{text}}}\n", entry_point(loops.threads));
     Printed { source: source.into(), tensors, reports }
@@ -154,6 +154,10 @@ impl Printer<'_> {
             }
             Statement::Barrier(Space::Shared) => "workgroupBarrier();".to_owned(),
             Statement::Barrier(Space::Global) => "storageBarrier();".to_owned(),
+            Statement::Copy { .. }
+            | Statement::WaitForCopies
+            | Statement::Multiply(..)
+            | Statement::WaitForProducts { .. } => unreachable!("the target has no tensor cores of a known layout"),
             // One dispatch ends before the next starts, and there is no way to ask for memory early.
             Statement::LetNextKernelLaunch | Statement::WaitForEarlierKernels | Statement::Prefetch { .. } => {
                 return None;
@@ -172,6 +176,7 @@ impl Printer<'_> {
         let (address, value) = (self.expr(address), self.expr(value));
         let n = match memory {
             Memory::Argument(argument) => argument,
+            Memory::Shared(array, _) if is_vector => return format!("s{array}[u32({address}) / 4u] = {value};"),
             Memory::Shared(array, _) => return format!("s{array}[{address}] = {};", to_bits(&value, dtype)),
         };
         self.arguments[n].1 = match write {
@@ -189,6 +194,10 @@ impl Printer<'_> {
     fn load(&mut self, memory: Memory, address: &Expr, lanes: usize) -> String {
         let (dtype, address) = (self.loops.dtype_in(memory), self.expr(address));
         match memory {
+            Memory::Shared(array, _) if lanes > 1 => format!("s{array}[u32({address}) / 4u]"),
+            Memory::Shared(array, _) if self.loops.shared[array].lanes > 1 => {
+                from_bits(&format!("s{array}[u32({address}) / 4u][u32({address}) % 4u]"), dtype)
+            }
             Memory::Shared(array, _) => from_bits(&format!("s{array}[{address}]"), dtype),
             Memory::Argument(n) if self.loops.arguments[n].is_scalar => {
                 expression::from_words(&format!("scalars[{}.x]", word(self.arguments[n].0)), dtype)
@@ -203,6 +212,11 @@ impl Printer<'_> {
 
     fn each(&mut self, exprs: &[Expr]) -> Vec<String> {
         exprs.iter().map(|expr| self.expr(expr)).collect()
+    }
+
+    fn counter(&mut self, counter: &Expr) -> String {
+        let text = self.expr(counter);
+        if self.loops.type_of(counter).dtype == DType::I64 { text } else { format!("vec2u(u32({text}), 0u)") }
     }
 
     fn expr(&mut self, expr: &Expr) -> String {
@@ -235,6 +249,10 @@ impl Printer<'_> {
                 let source = self.loops.type_of(&operands[operands.len() - 1]).dtype;
                 expression::map(*op, &self.each(operands), source, *dtype)
             }
+            Expr::Fma(operands) => format!("fma({})", self.each(&**operands).join(", ")),
+            Expr::QuickExp2(operand) => format!("exp2({})", self.expr(operand)),
+            Expr::Pair(..) => unreachable!("the target has no tensor cores of a known layout"),
+            Expr::Uniform(operand) => self.expr(operand),
             Expr::Load { memory, address, lanes, .. } => self.load(*memory, address, *lanes),
             Expr::Lane(vector, lane) => {
                 from_bits(&format!("v{vector}[{}]", constant(lane)), self.loops.variables[*vector].ty.dtype)
@@ -244,11 +262,11 @@ impl Printer<'_> {
                 format!("vec4u({})", bits.join(", "))
             }
             Expr::RandomBlock(operands) => {
-                format!("random_block({}, u32({}))", self.expr(&operands[0]), self.expr(&operands[1]))
+                format!("random_block({}, {})", self.expr(&operands[0]), self.counter(&operands[1]))
             }
             Expr::RandomWord(operands) => {
-                let [key, counter, word] = operands.each_ref().map(|operand| self.expr(operand));
-                format!("random_block({key}, u32({counter}))[{word}]")
+                let [key, counter, word] = &**operands;
+                format!("random_block({}, {})[{}]", self.expr(key), self.counter(counter), self.expr(word))
             }
             Expr::Shuffle(variable, bit) => {
                 let dtype: DType = register(self.loops.variables[*variable].ty.dtype);

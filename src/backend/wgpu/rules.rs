@@ -22,6 +22,7 @@ pub(crate) fn target(hardware: Hardware) -> Target {
         pointers: false,
         wide_multiply: false,
         unrolls: false,
+        tensor_cores: None,
     };
     Target {
         kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,

@@ -55,8 +55,13 @@ pub(super) trait Writer: Sized {
     }
 
     fn shared_array(&mut self, element_bytes: usize, length: usize) -> usize {
+        self.shared_vectors(element_bytes, length, 1)
+    }
+
+    /// An array that is stored to so many lanes at a time.
+    fn shared_vectors(&mut self, element_bytes: usize, length: usize, lanes: usize) -> usize {
         let shared = &mut self.code().loops.shared;
-        shared.push(Shared { element_bytes, length });
+        shared.push(Shared { element_bytes, length, lanes });
         shared.len() - 1
     }
 

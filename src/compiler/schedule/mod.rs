@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod body;
+mod call;
 mod code;
 mod flat;
 mod lanes;
@@ -25,41 +26,61 @@ use crate::ir::{
     loops::{Launch, Launches, Parameter},
     plan::{Item, Plan, Work},
 };
+use call::CallTask;
 use code::Word;
 use launch::{Scheduled, Task};
 use rustc_hash::FxHashMap;
 
+/// A kernel, its workgroups and its words.
+type Known = Vec<(usize, usize, Vec<Word>)>;
+
 pub(crate) fn schedule(plan: &Plan, gpu: &Gpu) -> Launches {
     let mut launches = Launches::default();
-    // Layers and time steps repeat, so most tasks are known: each one's kernels, workgroups and words.
-    let mut known: FxHashMap<Task<'_>, Vec<(usize, usize, Vec<Word>)>> = FxHashMap::default();
+    // Layers and time steps repeat, so most tasks and calls are known.
+    let (mut tasks, mut calls) = (FxHashMap::default(), FxHashMap::default());
     for (step, locality) in plan.steps.iter().zip(locality::localities(plan, gpu)) {
-        let Work::Kernel(kernel, items) = &step.work else {
-            launches.steps.push(Vec::new());
-            continue;
+        let mut keep = |all: Vec<Scheduled>| -> Known {
+            let keep = |Scheduled { loops, workgroups, words }| {
+                let loops = if gpu.unrolls { loops } else { unroll::unroll(loops) };
+                if cfg!(debug_assertions) {
+                    loops.verify(gpu).unwrap_or_else(|reason| panic!("{reason}\n{loops}"));
+                }
+                launches.kernels.push(loops);
+                (launches.kernels.len() - 1, workgroups, words)
+            };
+            all.into_iter().map(keep).collect()
         };
         let mut own = Vec::new();
-        for items in items.chunks(if gpu.pointers { items.len() } else { 1 }) {
-            let parts = known.entry(Task::new(kernel, items, plan, locality.clone())).or_insert_with_key(|task| {
-                let keep = |Scheduled { loops, workgroups, words }| {
-                    let loops = if gpu.unrolls { loops } else { unroll::unroll(loops) };
-                    if cfg!(debug_assertions) {
-                        loops.verify(gpu).unwrap_or_else(|reason| panic!("{reason}\n{loops}"));
-                    }
-                    launches.kernels.push(loops);
-                    (launches.kernels.len() - 1, workgroups, words)
-                };
-                choose(kernel, task, gpu).into_iter().map(keep).collect()
-            });
-            own.extend(parts.iter().map(|(kernel, workgroups, words)| Launch {
-                kernel: *kernel,
-                workgroups: *workgroups,
-                parameters: words.iter().map(|&word| parameter(word, items)).collect(),
-            }));
+        match &step.work {
+            Work::Kernel(kernel, items) => {
+                for items in items.chunks(if gpu.pointers { items.len() } else { 1 }) {
+                    let known = tasks.entry(Task::new(kernel, items, plan, locality.clone()));
+                    own.extend(bind(known.or_insert_with_key(|task| keep(choose(kernel, task, gpu))), items));
+                }
+            }
+            Work::Call(call) => {
+                let (task, item) = CallTask::new(call, plan);
+                own.extend(bind(calls.entry(task).or_insert_with_key(|task| keep(template(task, gpu))), &[item]));
+            }
         }
         launches.steps.push(own);
     }
     launches
+}
+
+fn bind<'a>(known: &'a Known, items: &'a [Item]) -> impl Iterator<Item = Launch> + 'a {
+    known.iter().map(|(kernel, workgroups, words)| Launch {
+        kernel: *kernel,
+        workgroups: *workgroups,
+        parameters: words.iter().map(|&word| parameter(word, items)).collect(),
+    })
+}
+
+/// Nothing for a call that the back end does itself.
+fn template(task: &CallTask<'_>, _: &Gpu) -> Vec<Scheduled> {
+    match task.routine {
+        _ => Vec::new(),
+    }
 }
 
 fn choose(kernel: &Kernel, task: &Task<'_>, gpu: &Gpu) -> Vec<Scheduled> {

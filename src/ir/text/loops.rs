@@ -1,7 +1,9 @@
 //! Loop IR as text.
 
 use super::{constant, list, snake_case};
-use crate::ir::loops::{Caching, Expr, IndexOp, Loops, Memory, Statement, Type, Unroll, Write};
+use crate::ir::loops::{
+    Caching, Expr, IndexOp, Left, Loops, Memory, Product, SharedTile, Statement, Type, Unroll, Write,
+};
 use std::fmt::{self, Display, Formatter};
 
 impl Display for Loops {
@@ -27,6 +29,9 @@ impl Loops {
                         writeln!(f, "{indent}else:")?;
                         self.write_block(f, otherwise, depth + 1)?;
                     }
+                }
+                Statement::Multiply(_, products) => {
+                    products.iter().try_for_each(|one| writeln!(f, "{indent}  {one}"))?
                 }
                 _ => {}
             }
@@ -56,6 +61,12 @@ impl Loops {
                 };
                 format!("{name} {memory}[{address}], {value}")
             }
+            Statement::Copy { to, at, argument, address, is_there } => {
+                format!("copy {to}[{at}], a{argument}[{address}] if {is_there}")
+            }
+            Statement::WaitForCopies => "wait_for_copies".to_owned(),
+            Statement::Multiply(team, _) => format!("multiply by {}:", snake_case(team)),
+            Statement::WaitForProducts { pending, .. } => format!("wait_for_products but {pending}"),
             Statement::Prefetch { argument, address } => format!("prefetch a{argument}[{address}]"),
             Statement::Report { ticket, index } => format!("report {ticket}, {index}"),
             Statement::If { condition, .. } => format!("if {condition}:"),
@@ -73,6 +84,24 @@ impl Loops {
             Statement::LetNextKernelLaunch => "let_next_kernel_launch".to_owned(),
             Statement::WaitForEarlierKernels => "wait_for_earlier_kernels".to_owned(),
         }
+    }
+}
+
+impl Display for Product {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Product { sum, first, columns, right, .. } = self;
+        write!(f, "v{sum}[{first}..{}] {} ", first + columns / 2, if self.adds { "+=" } else { "=" })?;
+        match &self.left {
+            Left::Registers(pairs, first) => write!(f, "v{pairs}[{first}..{}]", first + 4)?,
+            Left::Shared(tile) => tile.fmt(f)?,
+        }
+        write!(f, " × {right}{}", if self.along_rows { "ᵀ" } else { "" })
+    }
+}
+
+impl Display for SharedTile {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", Memory::Shared(self.array, self.dtype), self.first)
     }
 }
 
@@ -123,6 +152,10 @@ impl Display for Expr {
                 write!(f, "({} {sign} {})", operands[0], operands[1])
             }
             Expr::Map(op, operands, dtype) => call(f, &format!("{op}.{dtype}"), operands),
+            Expr::Fma(operands) => call(f, "fma", &**operands),
+            Expr::QuickExp2(operand) => write!(f, "quick_exp2({operand})"),
+            Expr::Pair(operands, dtype) => call(f, &format!("pair.{dtype}"), &**operands),
+            Expr::Uniform(operand) => write!(f, "uniform({operand})"),
             Expr::Load { memory, address, lanes, caching } => {
                 let lanes = if *lanes > 1 { format!(".x{lanes}") } else { String::new() };
                 let caching = if *caching == Caching::Streamed { ".streamed" } else { "" };

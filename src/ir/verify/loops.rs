@@ -3,8 +3,11 @@
 use crate::{
     dtype::DType,
     ir::{
-        gpu::{Gpu, Vectors},
-        loops::{Expr, IndexOp, Loops, Memory, Statement, Type, Unroll, VariableId, Write, register},
+        gpu::{Gpu, Team, Vectors},
+        loops::{
+            Expr, IndexOp, Left, Loops, Memory, Product, SharedTile, Statement, Type, Unroll, VariableId, Write,
+            register,
+        },
         op::MapOp,
     },
 };
@@ -104,12 +107,33 @@ impl Verifier<'_> {
                 let ty = Type { dtype: loops.dtype_in(*memory), lanes: loops.type_of(value).lanes };
                 require(ty.lanes == 1 || matches!(write, Write::Own(_)), "only a number is stored atomically")?;
                 require(ty.lanes * ty.dtype.size() <= 16, "a store moves over 16 bytes")?;
-                if let (Memory::Argument(argument), Vectors::Four) = (*memory, self.gpu.vectors) {
-                    let lanes = *self.stored_lanes[argument].get_or_insert(ty.lanes);
+                if self.gpu.vectors == Vectors::Four {
+                    let lanes = match *memory {
+                        Memory::Argument(argument) => *self.stored_lanes[argument].get_or_insert(ty.lanes),
+                        Memory::Shared(array, _) => loops.shared[array].lanes,
+                    };
                     require(lanes == ty.lanes, "this GPU cannot store both vectors and numbers to one buffer")?;
                 }
                 self.access(*memory, address, ty.lanes)?;
                 self.typed(value, ty).map(drop)
+            }
+            Statement::Copy { to, at, argument, address, is_there } => {
+                require(self.gpu.tensor_cores.is_some(), "this GPU cannot copy in the background")?;
+                require(*to != Memory::Argument(*argument), "only shared memory is copied to")?;
+                require(loops.dtype_in(*to) == loops.arguments[*argument].dtype, "a copy does not cast")?;
+                self.access(*to, at, 1).and(self.access(Memory::Argument(*argument), address, 1))?;
+                self.typed(is_there, DType::Bool).map(drop)
+            }
+            Statement::Multiply(team, products) => {
+                let has_team = self.gpu.tensor_cores.is_some_and(|widest| team.threads() <= widest.threads());
+                require(has_team && loops.threads.is_multiple_of(team.threads()), "there is no such team")?;
+                require(reached < Known::ByThread, "some threads skip a product")?;
+                products.iter().try_for_each(|product| self.product(product))
+            }
+            Statement::WaitForCopies => require(reached < Known::ByThread, "some threads do not wait"),
+            Statement::WaitForProducts { .. } => {
+                require(self.gpu.tensor_cores == Some(Team::Warpgroup), "no product runs in the background")?;
+                require(reached < Known::ByThread, "some threads do not wait")
             }
             Statement::Prefetch { argument, address } => {
                 require(self.gpu.cache_bytes.is_some(), "this GPU cannot prefetch")?;
@@ -146,6 +170,25 @@ impl Verifier<'_> {
         }
     }
 
+    fn product(&self, product: &Product) -> Result<(), String> {
+        let registers = |variable: VariableId, end: usize, dtype: DType| {
+            require(Some(end) <= self.loops.variables[variable].length, "the array is too short")?;
+            self.typed(&Expr::Read(variable, Some(Box::new(Expr::Int(0)))), dtype).map(drop)
+        };
+        let tile = |tile: &SharedTile| {
+            require(tile.dtype.is_half() && tile.dtype == product.right.dtype, "only like halves are multiplied")?;
+            require(self.loops.shared_offset(tile.array).is_multiple_of(1024), "the tile is not aligned")?;
+            self.access(Memory::Shared(tile.array, tile.dtype), &tile.first, 1)
+        };
+        let widest = if product.along_rows { 256 } else { 64 };
+        require(product.columns.is_multiple_of(16) && product.columns <= widest, "there is no such product")?;
+        registers(product.sum, product.first + product.columns / 2, DType::F32).and(tile(&product.right))?;
+        match &product.left {
+            Left::Registers(pairs, first) => registers(*pairs, first + 4, DType::U32),
+            Left::Shared(left) => tile(left),
+        }
+    }
+
     fn declare(&mut self, variable: VariableId, binding: Binding) -> Result<(), String> {
         require(self.variables[variable].replace(binding).is_none(), "the variable is declared twice")
     }
@@ -179,7 +222,10 @@ impl Verifier<'_> {
         }
         let is_possible = match self.gpu.vectors {
             Vectors::Bytes16 => lanes.is_power_of_two() && lanes <= 8,
-            Vectors::Four => lanes == 1 || (lanes == 4 && size <= 4 && matches!(memory, Memory::Argument(_))),
+            Vectors::Four => match memory {
+                Memory::Argument(_) => lanes == 1 || (lanes == 4 && size <= 4),
+                Memory::Shared(array, _) => lanes == 1 || (lanes == self.loops.shared[array].lanes && size == 4),
+            },
         };
         require(is_possible, "this GPU has no such vector")?;
         self.typed(address, self.loops.index).map(drop)
@@ -219,6 +265,17 @@ impl Verifier<'_> {
                 let known = self.all(&Vec::from_iter(conditions), DType::Bool)?;
                 known.max(self.all(&Vec::from_iter(values), source)?)
             }
+            Expr::Fma(operands) => {
+                let dtype = self.loops.type_of(expr).dtype;
+                require(dtype.is_float(), "only floats are multiplied and added at once")?;
+                self.all(&operands.each_ref(), dtype)?
+            }
+            Expr::QuickExp2(operand) => self.typed(operand, DType::F32)?,
+            Expr::Pair(operands, dtype) => {
+                require(self.gpu.tensor_cores.is_some() && dtype.is_half(), "this GPU has no such pair")?;
+                self.all(&operands.each_ref(), DType::F32)?
+            }
+            Expr::Uniform(operand) => self.expr(operand)?.min(Known::Uniform),
             Expr::Load { memory, address, lanes, .. } => {
                 self.access(*memory, address, *lanes).and(Ok(Known::ByThread))?
             }
@@ -235,6 +292,7 @@ impl Verifier<'_> {
 
     fn random(&self, operands: &[Expr]) -> Result<Known, String> {
         require(self.loops.type_of(&operands[0]).dtype.size() == 8, "a key has 64 bits")?;
-        Ok(self.expr(&operands[0])?.max(self.all(&Vec::from_iter(&operands[1..]), self.loops.index)?))
+        let counter = self.typed(&operands[1], DType::I64).or_else(|_| self.typed(&operands[1], self.loops.index))?;
+        Ok(self.expr(&operands[0])?.max(counter).max(self.all(&Vec::from_iter(&operands[2..]), self.loops.index)?))
     }
 }
