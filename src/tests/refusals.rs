@@ -1,7 +1,7 @@
 //! What happens when a library turns a call down.
 
 use super::*;
-use crate::{backend::cpu::REFUSES, ir::op::Routine};
+use crate::{backend::cpu::hooks::REFUSES, ir::op::Routine};
 
 #[test]
 fn only_the_refused_call_is_decomposed_and_explain_says_so() {

@@ -3,8 +3,11 @@
 mod attention;
 mod convolution;
 mod element;
+mod flash;
 mod fused;
 mod heap;
+#[cfg(test)]
+pub(crate) mod hooks;
 mod math;
 mod matmul;
 mod matrix;
@@ -32,6 +35,7 @@ use crate::{
     memory::{Address, Allocator},
     target::Target,
 };
+use flash::Scorers;
 use fused::Program;
 use rustc_hash::FxHashMap;
 use std::{
@@ -48,20 +52,6 @@ impl Cpu {
     pub fn new() -> Cpu {
         Cpu { faults: (0..FAULT_ENTRIES).map(|_| Fault::default()).collect() }
     }
-}
-
-#[cfg(test)]
-thread_local! {
-    /// The calls that this thread's test has the CPU turn down.
-    pub(crate) static REFUSES: std::cell::Cell<fn(&crate::ir::plan::Call) -> bool> = const { std::cell::Cell::new(|_| false) };
-}
-
-#[cfg(test)]
-fn refusals(plan: &Plan) -> Vec<crate::ir::plan::Refusal> {
-    let calls = plan.calls().filter(|call| REFUSES.get()(call));
-    calls
-        .map(|call| crate::ir::plan::Refusal { call: call.signature(), reason: "the test says so".to_owned() })
-        .collect()
 }
 
 fn pointer<T>(address: Address) -> *mut T {
@@ -109,26 +99,11 @@ impl Backend for Cpu {
         plan: &Arc<Plan>,
         #[cfg_attr(not(test), expect(unused_variables))] launches: Launches,
     ) -> Result<Readied> {
+        let compiled = Compiled::new(plan, &self.faults);
         #[cfg(test)]
-        if let refusals @ [_, ..] = &refusals(plan)[..] {
-            return Ok(Readied::Refused(refusals.to_vec()));
-        }
-        // An unrolled loop has the same few kernels many times.
-        let mut distinct: FxHashMap<_, Arc<Program>> = FxHashMap::default();
-        let programs = plan.steps.iter().map(|step| match &step.work {
-            Work::Kernel(kernel, items) => {
-                let extents: Vec<usize> = items.iter().map(|item| item.extent).collect();
-                Some(distinct.entry((kernel, extents)).or_insert_with(|| Program::new(kernel, items).into()).clone())
-            }
-            Work::Call(_) => None,
-        });
-        Ok(Readied::Executable(Box::new(Compiled {
-            plan: plan.clone(),
-            programs: programs.collect(),
-            faults: &self.faults,
-            #[cfg(test)]
-            launches: Arc::new(launches),
-        })))
+        return Ok(hooks::ready(compiled, launches));
+        #[cfg(not(test))]
+        Ok(Readied::Executable(Box::new(compiled)))
     }
 
     fn kernels_compiled(&self) -> u64 {
@@ -149,20 +124,45 @@ impl Backend for Cpu {
     }
 }
 
-#[derive(Clone)]
 struct Compiled {
     plan: Arc<Plan>,
-    programs: Arc<[Option<Arc<Program>>]>,
+    /// By step.
+    code: Vec<Code>,
     faults: &'static [Fault],
-    /// Those of a plan that a test has made for a GPU.
-    #[cfg(test)]
-    launches: Arc<Launches>,
+}
+
+enum Code {
+    Kernel(Arc<Program>),
+    Flash(Box<Scorers>),
+    /// The routine needs none.
+    None,
+}
+
+impl Compiled {
+    fn new(plan: &Arc<Plan>, faults: &'static [Fault]) -> Compiled {
+        // An unrolled loop has the same few kernels many times.
+        let mut distinct: FxHashMap<_, Arc<Program>> = FxHashMap::default();
+        let code = plan.steps.iter().map(|step| match &step.work {
+            Work::Kernel(kernel, items) => {
+                let extents: Vec<usize> = items.iter().map(|item| item.extent).collect();
+                let program = distinct.entry((kernel, extents)).or_insert_with(|| Program::new(kernel, items).into());
+                Code::Kernel(program.clone())
+            }
+            Work::Call(call) if matches!(call.routine, Routine::Flash(_)) => Code::Flash(Scorers::new(call).into()),
+            Work::Call(_) => Code::None,
+        });
+        Compiled { plan: plan.clone(), code: code.collect(), faults }
+    }
 }
 
 impl Executable for Compiled {
     fn host_bytes(&self) -> usize {
-        let share = |program: &Arc<Program>| (size_of::<Program>() + program.host_bytes()) / Arc::strong_count(program);
-        size_of_val(&*self.programs) + self.programs.iter().flatten().map(share).sum::<usize>()
+        let bytes = |code: &Code| match code {
+            Code::Kernel(program) => (size_of::<Program>() + program.host_bytes()) / Arc::strong_count(program),
+            Code::Flash(scorers) => scorers.host_bytes(),
+            Code::None => 0,
+        };
+        size_of_val(&*self.code) + self.code.iter().map(bytes).sum::<usize>()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -170,38 +170,26 @@ impl Executable for Compiled {
     }
 
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
-        #[cfg(test)]
-        if let Some(launches) = self.launches.steps.get(step).filter(|launches| !launches.is_empty()) {
-            let interpret = |launch: &crate::ir::loops::Launch| {
-                let loops = &self.launches.kernels[launch.kernel];
-                super::interpret::run(loops, launch, bindings, &self.plan.buffer_sizes, self.faults)
-            };
-            let failed = |reason| crate::error::Error::Backend { device: crate::device::Device::Cpu, reason };
-            return launches.iter().try_for_each(interpret).map_err(failed);
-        }
-        match (&self.plan.steps[step].work, &self.programs[step]) {
-            (Work::Kernel(_, items), Some(program)) => fused::run(program, items, bindings, self.faults),
-            (Work::Kernel(..), None) => unreachable!("each kernel has a program"),
-            (Work::Call(call), _) => match call.routine {
-                Routine::Matmul { .. } => matmul::run(call, bindings),
-                Routine::Attention(attention) => attention::forward(attention, call, bindings),
-                Routine::AttentionGrad(attention) => attention::backward(attention, call, bindings),
-                Routine::Flash(_) => unreachable!("no target takes it yet"),
-                Routine::Convolution(convolution, part) => convolution::run(convolution, part, call, bindings),
-                Routine::Scan(combiner) => rows::scan(combiner, call, bindings),
-                Routine::Argsort { descending } => rows::argsort(descending, call, bindings),
-                Routine::Custom(_) => unreachable!("the CPU runs a custom kernel's closure instead"),
+        match (&self.plan.steps[step].work, &self.code[step]) {
+            (Work::Kernel(_, items), Code::Kernel(program)) => fused::run(program, items, bindings, self.faults),
+            (Work::Kernel(..), _) => unreachable!("each kernel has a program"),
+            (Work::Call(call), code) => match (call.routine, code) {
+                (Routine::Matmul { .. }, _) => matmul::run(call, bindings),
+                (Routine::Attention(attention), _) => attention::forward(attention, call, bindings),
+                (Routine::AttentionGrad(attention), _) => attention::backward(attention, call, bindings),
+                (Routine::Flash(flash), Code::Flash(scorers)) => {
+                    flash::run(flash, call, scorers, bindings, self.faults)
+                }
+                (Routine::Flash(_), _) => unreachable!("each has its scorers"),
+                (Routine::Convolution(convolution, part), _) => convolution::run(convolution, part, call, bindings),
+                (Routine::Scan(combiner), _) => rows::scan(combiner, call, bindings),
+                (Routine::Argsort { descending }, _) => rows::argsort(descending, call, bindings),
+                (Routine::Custom(_), _) => unreachable!("the CPU runs a custom kernel's closure instead"),
             },
         }
         Ok(())
     }
 
-    #[cfg(test)]
-    fn capture(&self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
-        Ok(Box::new(replay::Shuffled { compiled: self.clone(), bindings: bindings.clone() }))
-    }
-
-    #[cfg(not(test))]
     fn capture(&self, _: &Bindings) -> Result<Box<dyn Captured>> {
         unreachable!("a synchronous device captures nothing")
     }

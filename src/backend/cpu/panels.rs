@@ -18,8 +18,11 @@ pub(super) const WIDEST_PANEL: usize = 64;
 pub(super) const DEPTH: usize = 256;
 
 /// A matrix as row-major strips of a few vectors' width.
+#[derive(Clone, Copy)]
 pub(super) struct Panels<'a> {
     memory: &'a [f32],
+    /// Those before it are passed over.
+    first_row: usize,
     rows: usize,
     columns: usize,
     width: Width,
@@ -48,14 +51,21 @@ impl<'a> Panels<'a> {
         }
         // Leftovers might be subnormal, and so slow.
         memory[matrix.len()..Panels::room(matrix.len())].fill(0.0);
-        Panels { memory, rows, columns, width }
+        Panels { memory, first_row: 0, rows, columns, width }
+    }
+
+    /// The part from this row and column on. The column starts a panel.
+    pub fn part_from(self, row: usize, column: usize) -> Panels<'a> {
+        assert!(column.is_multiple_of(WIDEST_PANEL));
+        let memory = &self.memory[column * self.rows..];
+        Panels { memory, first_row: self.first_row + row, columns: self.columns - column, ..self }
     }
 
     /// Writes or adds `left · self` to `sums`, from the corner of `self` that their sizes give.
     ///
     /// Both are `f32`, and the columns of `sums` are adjacent.
     pub unsafe fn multiply(&self, left: Matrix, sums: Matrix, add: bool) {
-        assert!(left.columns <= self.rows && sums.columns <= self.columns && left.rows == sums.rows);
+        assert!(self.first_row + left.columns <= self.rows && sums.columns <= self.columns && left.rows == sums.rows);
         // SAFETY: the caller vouches for the matrices, and the processor has the width that was current.
         unsafe {
             match self.width {
@@ -80,7 +90,8 @@ impl<'a> Panels<'a> {
         for columns in cut(0..sums.columns, panel_columns) {
             let per_row = panel_columns.min(self.columns - columns.start);
             for terms in cut(0..left.columns, DEPTH) {
-                let panel = self.memory[columns.start * self.rows + terms.start * per_row..].as_ptr();
+                let panel =
+                    self.memory[columns.start * self.rows + (self.first_row + terms.start) * per_row..].as_ptr();
                 let add = add || terms.start > 0;
                 let (left, sums) = (left.with_columns(terms), sums.with_columns(columns.clone()));
                 // SAFETY: the caller vouches for the matrices, and the panels have room for their last vector.

@@ -1,20 +1,22 @@
 //! Replay as hostile as a GPU's may be: temporaries start as garbage, and steps run in any order that the plan allows.
 
-use super::{Compiled, pointer};
+use super::pointer;
 use crate::{
     backend::{Bindings, Captured, Executable, Post},
     error::Result,
-    ir::plan::Allocation,
+    ir::plan::{Allocation, Plan},
 };
+use std::sync::Arc;
 
 pub(super) struct Shuffled {
-    pub compiled: Compiled,
+    pub plan: Arc<Plan>,
+    pub steps: Box<dyn Executable>,
     pub bindings: Bindings,
 }
 
 impl Shuffled {
     fn poison(&self) {
-        let plan = &self.compiled.plan;
+        let plan = &self.plan;
         for (site, &address) in plan.allocations.iter().zip(&self.bindings.buffers) {
             let bytes = match *site {
                 Allocation::Arena(0) => plan.arena_bytes,
@@ -30,7 +32,7 @@ impl Shuffled {
 impl Captured for Shuffled {
     fn launch(&self) -> Result<Option<Post>> {
         self.poison();
-        let steps = &self.compiled.plan.steps;
+        let steps = &self.plan.steps;
         let mut waits: Vec<usize> = steps.iter().map(|step| step.after.len()).collect();
         let mut followers = vec![Vec::new(); steps.len()];
         for (id, step) in steps.iter().enumerate() {
@@ -39,7 +41,7 @@ impl Captured for Shuffled {
         let mut ready: Vec<usize> = (0..steps.len()).filter(|&id| waits[id] == 0).collect();
         while !ready.is_empty() {
             let id = ready.swap_remove(fastrand::usize(..ready.len()));
-            self.compiled.launch(id, &self.bindings)?;
+            self.steps.launch(id, &self.bindings)?;
             for &follower in &followers[id] {
                 waits[follower] -= 1;
                 ready.extend((waits[follower] == 0).then_some(follower));

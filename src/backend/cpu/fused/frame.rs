@@ -4,7 +4,6 @@ use super::{
     super::{
         element::Runs,
         parallel::cut,
-        pointer,
         simd::{next_vector, widest},
     },
     geometry::{Level, Tile},
@@ -13,16 +12,22 @@ use super::{
     program::{OVERRUN, Program},
     walk::Walk,
 };
-use crate::{
-    backend::{Bindings, Fault},
-    ir::plan::Item,
-};
+use crate::backend::Fault;
+use smallvec::SmallVec;
 use std::{ptr, slice, sync::atomic::Ordering};
+
+/// Where an argument is.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub start: *mut u8,
+    /// The address, in the kernel's terms, of the element at `start`.
+    pub first: i64,
+}
 
 pub(super) struct Frame<'a> {
     program: &'a Program,
-    item: &'a Item,
-    bindings: &'a Bindings,
+    extent: usize,
+    places: SmallVec<[Place; 16]>,
     faults: &'a [Fault],
     buffers: *mut u8,
     /// Where each array's lanes are now: in its buffer, in another's, or in a tensor's memory.
@@ -34,13 +39,13 @@ pub(super) struct Frame<'a> {
 impl<'a> Frame<'a> {
     pub fn new(
         program: &'a Program,
-        item: &'a Item,
-        bindings: &'a Bindings,
+        extent: usize,
+        places: impl Iterator<Item = Place>,
         faults: &'a [Fault],
         buffers: &'a mut [f32],
     ) -> Frame<'a> {
-        let arrays = vec![ptr::null_mut(); program.instructions.len()];
-        Frame { program, item, bindings, faults, buffers: buffers.as_mut_ptr().cast(), arrays, rows_before: 0 }
+        let (places, arrays) = (places.collect(), vec![ptr::null_mut(); program.instructions.len()]);
+        Frame { program, extent, places, faults, buffers: buffers.as_mut_ptr().cast(), arrays, rows_before: 0 }
     }
 
     pub fn run(&mut self, region: &Tile) {
@@ -52,7 +57,7 @@ impl<'a> Frame<'a> {
             let is_of_rows = program.instructions[*array].level == Level::Row;
             self.execute(slice::from_ref(array), if is_of_rows { &whole_band } else { &whole });
         }
-        let chunk_height = geometry.chunk_height(self.item.extent).unwrap_or(region.rows.end);
+        let chunk_height = geometry.chunk_height(self.extent).unwrap_or(region.rows.end);
         for chunk in cut(region.rows.clone(), chunk_height) {
             self.execute(&program.opening, &whole);
             cut(chunk.clone(), program.band).for_each(|rows| self.sweep(Tile { rows, ..region.clone() }));
@@ -97,6 +102,10 @@ impl<'a> Frame<'a> {
         let operand = |(array, per_row): (Array, usize)| arrays[array].wrapping_add(self.rows_before * per_row);
         let (a, b, c) = (operand(instruction.reads[0]), operand(instruction.reads[1]), operand(instruction.reads[2]));
         let runs = |walk: &Walk| walk.runs(levels, instruction.level, a);
+        let locate = |memory: &Memory| {
+            let (Place { start, first }, runs) = (self.places[memory.argument], runs(&memory.walk));
+            (start, Runs { first: runs.first - first, ..runs })
+        };
         // SAFETY: as in `execute`.
         unsafe {
             let integers = |runs: &Runs| slice::from_raw_parts_mut(target.cast::<i64>(), count).chunks_mut(runs.len);
@@ -106,11 +115,11 @@ impl<'a> Frame<'a> {
                 Action::Fill(bits) => spread(target, ptr::from_ref(bits).cast(), size, 1, count),
                 Action::Spread(level) => spread(target, a, size, levels[*level as usize].len(), count),
                 Action::Load { memory, in_place } => {
-                    let runs = runs(&memory.walk);
+                    let (start, runs) = locate(memory);
                     if *in_place && runs.count == 1 && runs.step == 1 {
-                        return self.start(memory).offset(runs.start(0) * size as isize);
+                        return start.offset(runs.start(0) * size as isize);
                     }
-                    (memory.transfer)(target, self.start(memory), &runs);
+                    (memory.transfer)(target, start, &runs);
                 }
                 Action::Position(linear) => {
                     let runs = linear.runs(tile);
@@ -140,19 +149,17 @@ impl<'a> Frame<'a> {
                 Action::Store(memory) => {
                     let lanes = if matches!(memory.walk, Walk::Linear(_)) { a } else { b };
                     let mask = if instruction.operands.len() == 3 { c } else { ptr::null_mut() };
-                    (memory.transfer)(lanes, self.start(memory), &Runs { mask, ..runs(&memory.walk) });
+                    let (start, runs) = locate(memory);
+                    (memory.transfer)(lanes, start, &Runs { mask, ..runs });
                 }
                 Action::StorePartial(folds, memory) => {
                     (folds.columns)(a, a.add(count * size), self.program.geometry.height - 1, count);
-                    (memory.transfer)(a, self.start(memory), &runs(&memory.walk));
+                    let (start, runs) = locate(memory);
+                    (memory.transfer)(a, start, &runs);
                 }
             }
         }
         target
-    }
-
-    fn start(&self, memory: &Memory) -> *mut u8 {
-        pointer(self.bindings.address(self.item.arguments[memory.argument]))
     }
 
     fn check(&self, valid: &mut [u8], indices: &[i64], size: i64, ticket: u64) {

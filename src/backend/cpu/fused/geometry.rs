@@ -17,6 +17,9 @@ const SHORTEST_RUN: usize = 4;
 /// A scatter's columns are shared among threads in blocks of at least this many.
 const SCATTER_COLUMNS: usize = 64;
 
+/// The most rows in a tile of a patch.
+const PATCH_HEIGHT: usize = 16;
+
 /// What an array has a lane for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Level {
@@ -94,6 +97,15 @@ impl Geometry {
             return geometry;
         }
         Geometry { height: (TILE / width).min(geometry.domain(extent).rows.end).max(1), ..geometry }
+    }
+
+    /// For maps that run on patches of about this size, each from a multiple of `unit` columns to another, or to the end.
+    pub fn of_patches(kernel: &Kernel, columns: usize, [rows, width]: [usize; 2], unit: usize) -> Geometry {
+        let (period, width) = (period(kernel, common(columns, unit)).unwrap_or(columns), width.min(columns));
+        // What depends only on the column is redone for each patch, at the height of a tile.
+        let height = (TILE / width).min(PATCH_HEIGHT).min(rows);
+        let shape = Shape::Grid { chunks: None };
+        Geometry { shape, columns, period, width, height, reduces_rows: false, resident: false, scatters: false }
     }
 
     pub fn domain(&self, extent: usize) -> Tile {

@@ -9,20 +9,23 @@ mod instruction;
 pub(super) mod loops;
 pub(super) mod philox;
 mod program;
+mod region;
 mod walk;
 
 pub(super) use folds::fold;
 pub(super) use program::Program;
+pub(super) use region::{Patch, RegionProgram};
 
 use super::{
     parallel::{self, cut},
+    pointer,
     scratch::with_scratch,
 };
 use crate::{
     backend::{Bindings, Fault},
     ir::plan::Item,
 };
-use frame::Frame;
+use frame::{Frame, Place};
 use geometry::{Shape, Tile};
 use smallvec::SmallVec;
 
@@ -41,7 +44,9 @@ pub(super) fn run(program: &Program, items: &[Item], bindings: &Bindings, faults
     parallel::for_each(tasks.len(), threads, &|task| {
         let (item, region) = &tasks[task];
         with_scratch([program.bytes.div_ceil(size_of::<f32>())], |[buffers]| {
-            Frame::new(program, item, bindings, faults, buffers).run(region);
+            let places =
+                item.arguments.iter().map(|&slice| Place { start: pointer(bindings.address(slice)), first: 0 });
+            Frame::new(program, item.extent, places, faults, buffers).run(region);
         });
     });
 }

@@ -35,10 +35,11 @@ pub(super) struct Sweep {
 
 impl Program {
     pub fn new(kernel: &Kernel, items: &[Item]) -> Program {
-        let shared = Program::tiled(kernel, items, Geometry::new(kernel, items, rayon::current_num_threads()));
+        let extent = items[0].extent;
+        let shared = Program::tiled(kernel, extent, Geometry::new(kernel, items, rayon::current_num_threads()));
         // Then the order of the additions follows the tiles, whose shape must not depend on the threads.
         match shared.collides_across_columns.then(|| Geometry::new(kernel, items, 1)) {
-            Some(alone) if alone != shared.geometry => Program::tiled(kernel, items, alone),
+            Some(alone) if alone != shared.geometry => Program::tiled(kernel, extent, alone),
             _ => shared,
         }
     }
@@ -48,7 +49,7 @@ impl Program {
         self.instructions.capacity() * (size_of::<Instruction>() + 2 * size_of::<Array>())
     }
 
-    fn tiled(kernel: &Kernel, items: &[Item], geometry: Geometry) -> Program {
+    pub(super) fn tiled(kernel: &Kernel, extent: usize, geometry: Geometry) -> Program {
         let (instructions, collides_across_columns) = compile::instructions(kernel, &geometry);
         let [mut prologue, mut opening, mut closing] = [const { Vec::new() }; 3];
         let mut sweeps: Vec<Sweep> = Vec::new();
@@ -65,7 +66,7 @@ impl Program {
             }
         }
         let is_one_pass = sweeps.iter().filter(|sweep| !sweep.tiles.is_empty()).count() <= 1;
-        let rows = geometry.domain(items[0].extent).rows.end;
+        let rows = geometry.domain(extent).rows.end;
         let band = if is_one_pass { BAND.min(rows).max(1).next_multiple_of(geometry.height) } else { geometry.height };
         let mut program = Program {
             geometry,
