@@ -79,7 +79,12 @@ fn f16_value(bits: u32) -> f32 {
     return bitcast<f32>(select(normal, bitcast<u32>(f32(size) * 0x1p-24), size < 0x400u) | ((bits & 0x8000u) << 16u));
 }
 
-fn round_f16(x: f32) -> f32 { return f16_value(f16_bits(x)); }
+fn round_f16(x: f32) -> f32 {
+    // Its last place is that of the half, so adding it rounds.
+    let large = bitcast<f32>(clamp(high_word_f32(x) & INFINITE_f32, 0x38800000u, 0x47800000u) + 0x06800000u);
+    let size = bitcast<u32>(fence_f32(bitcast<f32>(magnitude_f32(x)) + large) - large);
+    return bitcast<f32>(select(size, max(size, INFINITE_f32), size > 0x477fe000u) | (high_word_f32(x) & 0x80000000u));
+}
 
 fn round_bf16(x: f32) -> f32 {
     let bits = bitcast<u32>(x);

@@ -23,6 +23,17 @@ pub(crate) struct Gpu {
     pub unrolls: bool,
     /// Who multiplies halves on tensor cores, in registers whose layout is known. Such a GPU also copies in the background.
     pub tensor_cores: Option<Team>,
+    /// Its cooperative matrices: tensor cores whose registers are opaque.
+    pub matrices: Option<Matrices>,
+}
+
+/// Square matrices of `f16` that a subgroup multiplies, and adds to one of `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Matrices {
+    /// Of a side: 8 or 16.
+    pub size: usize,
+    /// The threads that every subgroup has.
+    pub subgroup: usize,
 }
 
 /// The threads that do a product together. Each 32 have 16 of its rows.
@@ -55,6 +66,6 @@ impl Gpu {
 pub(crate) enum Vectors {
     /// Up to eight, in up to 16 bytes. A load may take several such pieces.
     Bytes16,
-    /// Four of up to 4 bytes. Two threads may not store to one vector, even to different elements of it.
+    /// Four of up to 4 bytes, or in a load eight of 2. Two threads may not store to one vector, even to different elements of it.
     Four,
 }

@@ -1,6 +1,10 @@
 //! Loop IR: what each thread of a GPU does, in structured loops and branches. A printer spells it and decides nothing.
 
-use super::{gpu::Team, op::MapOp, plan::Slice};
+use super::{
+    gpu::{Matrices, Team},
+    op::MapOp,
+    plan::Slice,
+};
 use crate::dtype::DType;
 use smallvec::{SmallVec, smallvec};
 
@@ -60,6 +64,9 @@ pub(crate) struct Shared {
     pub length: usize,
     /// On a GPU with vectors of four, the lanes of each store: one or four. A load takes as many, or one.
     pub lanes: usize,
+    /// Set if [fragments](Fragment) are loaded from it or stored to it. It then holds only this dtype, `f16` or `f32`, and
+    /// one of halves with four lanes can be stored to eight at a time too.
+    pub fragments: Option<DType>,
 }
 
 /// By its place in [`Loops::variables`].
@@ -70,6 +77,48 @@ pub(crate) struct Variable {
     pub ty: Type,
     /// Set for an array. Its indices are constant once loops are unrolled, so that it stays in registers.
     pub length: Option<usize>,
+    pub fragment: Option<Fragment>,
+}
+
+/// A cooperative matrix, which the threads of a subgroup hold between them. Only a [`MatrixOp`] can use it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Fragment {
+    pub role: Role,
+    pub shape: Matrices,
+}
+
+/// A fragment's place in `sum += left · right`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Left,
+    Right,
+    Sum,
+}
+
+/// All the threads of a subgroup do it together. Each fragment is what reading its variable or element would be.
+#[derive(Clone)]
+pub(crate) enum MatrixOp {
+    Zero(Expr),
+    /// A barrier comes between any store to the square and this.
+    Load(Expr, Square),
+    Store(Expr, Square),
+    MultiplyAdd {
+        sum: Expr,
+        left: Expr,
+        right: Expr,
+    },
+}
+
+/// Where a fragment lies in shared memory. Each line starts at a multiple of 16 bytes.
+#[derive(Clone)]
+pub(crate) struct Square {
+    pub array: usize,
+    /// The same throughout the subgroup.
+    pub first: Expr,
+    /// From one line to the next, in elements.
+    pub pitch: usize,
+    /// Its lines are the fragment's columns, and not its rows.
+    pub is_transposed: bool,
 }
 
 /// One lane is a number in a register. Several are a vector as it lies in memory, which can only be stored or taken apart.
@@ -125,6 +174,7 @@ pub(crate) enum Statement {
         pending: usize,
         sums: Vec<VariableId>,
     },
+    Matrix(MatrixOp),
     /// Asks for an address that a later load will want.
     Prefetch {
         argument: usize,
@@ -307,6 +357,12 @@ impl From<DType> for Type {
     }
 }
 
+impl Role {
+    pub fn dtype(self) -> DType {
+        if self == Role::Sum { DType::F32 } else { DType::F16 }
+    }
+}
+
 impl IndexOp {
     pub fn is_comparison(self) -> bool {
         matches!(self, IndexOp::Lt | IndexOp::Eq | IndexOp::Inside)
@@ -411,7 +467,12 @@ impl Statement {
                 });
                 (tiles.flatten().map(|tile| &mut tile.first).collect(), smallvec![])
             }
+            Statement::Matrix(MatrixOp::Load(fragment, square) | MatrixOp::Store(fragment, square)) => {
+                (smallvec![fragment, &mut square.first], smallvec![])
+            }
+            Statement::Matrix(MatrixOp::MultiplyAdd { sum, left, right }) => (smallvec![sum, left, right], smallvec![]),
             Statement::Bind { parameter: only, .. }
+            | Statement::Matrix(MatrixOp::Zero(only))
             | Statement::Let(_, only)
             | Statement::Prefetch { address: only, .. } => (smallvec![only], smallvec![]),
             Statement::Set { at, value, .. } => (at.iter_mut().chain([value]).collect(), smallvec![]),

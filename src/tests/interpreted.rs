@@ -31,6 +31,7 @@ pub(super) fn webgpu<const SUBGROUP: usize>(target: &mut Target, _: &mut Choices
         wide_multiply: false,
         unrolls: false,
         tensor_cores: None,
+        matrices: None,
     };
     *target = Target { kernel_tensors: 6, ..Target::of_gpu(gpu, target.libraries) };
 }

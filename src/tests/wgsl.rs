@@ -17,6 +17,7 @@ const BASELINE: Hardware = Hardware {
     subgroup: 1,
     float_atomics: false,
     f64: false,
+    matrices: None,
     multiprocessors: 32,
     storage_bindings: 8,
     binding_bytes: 128 << 20,

@@ -91,6 +91,7 @@ impl Printer<'_> {
                 self.lines(products::multiply(*team, each, |tile| format!("&{}", pointer(tile))))
             }
             Statement::WaitForProducts { pending, sums } => self.lines(products::wait(*pending, sums)),
+            Statement::Matrix(_) => unreachable!("the target has no cooperative matrices"),
             Statement::Prefetch { argument, address } => format!("prefetch(&a{argument}[{}]);", self.expr(address)),
             Statement::Report { ticket, index } => {
                 format!("report_index(p.words[0], {}, {});", self.expr(ticket), self.expr(index))

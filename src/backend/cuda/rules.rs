@@ -35,6 +35,7 @@ pub(crate) const fn target(
         pointers: true,
         wide_multiply: true,
         unrolls: true,
+        matrices: None,
         tensor_cores: match architecture {
             ..80 => None,
             90 => Some(Team::Warpgroup),

@@ -5,6 +5,7 @@
 //! if it was never set, or was loaded while another thread could be writing it.
 
 mod background;
+mod fragments;
 mod memory;
 mod threads;
 

@@ -6,7 +6,7 @@ use crate::{
     backend::cpu::scalar,
     dtype::DType,
     ir::{
-        loops::{Expr, IndexOp, Launch, Loops, Memory, Parameter, Space, Statement, VariableId},
+        loops::{Expr, Fragment, IndexOp, Launch, Loops, Memory, Parameter, Space, Statement, Variable, VariableId},
         op::MapOp,
     },
 };
@@ -100,6 +100,10 @@ impl<'a> Workgroup<'a> {
                 self.finish_products(*pending);
                 Ok(())
             }
+            Statement::Matrix(op) => {
+                let threads: Vec<usize> = active.iter().map(|active| active.thread).collect();
+                self.matrix(op, &threads).map_err(|why| self.blame(statement, &active[0], &why))
+            }
             Statement::WaitForCopies => self.finish_copies(),
             Statement::Barrier(_) if self.background.is_multiplying() => {
                 Err("a product may still be reading shared memory at a barrier".to_owned())
@@ -139,7 +143,8 @@ impl<'a> Workgroup<'a> {
     }
 
     pub fn size(&self, variable: VariableId) -> usize {
-        self.loops.variables[variable].length.unwrap_or(self.loops.variables[variable].ty.lanes)
+        let Variable { ty, length, fragment } = self.loops.variables[variable];
+        length.unwrap_or(ty.lanes) * fragment.map_or(1, |Fragment { shape, .. }| shape.size.pow(2) / shape.subgroup)
     }
 
     fn declare(&mut self, variable: VariableId) {
@@ -161,8 +166,12 @@ impl<'a> Workgroup<'a> {
                 }
             }
             Statement::Set { variable, at, value } => {
-                let (at, value) = (self.element(*variable, at.as_ref(), thread)?, self.number(value, thread)?);
-                self.variables[*variable][at] = Value { is_defined: is_defined && value.is_defined, ..value };
+                let at = self.element(*variable, at.as_ref(), thread)?;
+                for lane in 0..self.loops.variables[*variable].ty.lanes {
+                    let value = self.lane(value, lane, thread)?;
+                    self.variables[*variable][at + lane] =
+                        Value { is_defined: is_defined && value.is_defined, ..value };
+                }
             }
             Statement::Store { memory, address, value, write } => {
                 let (lanes, element) = (self.loops.type_of(value).lanes, self.number(address, thread)?);
@@ -193,6 +202,7 @@ impl<'a> Workgroup<'a> {
             | Statement::Barrier(_)
             | Statement::WaitForCopies
             | Statement::Multiply(..)
+            | Statement::Matrix(_)
             | Statement::WaitForProducts { .. } => {
                 unreachable!("the threads take these together")
             }

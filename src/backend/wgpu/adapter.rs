@@ -1,13 +1,15 @@
 //! Finds adapters and opens one, with all of its features and limits that kernels can use.
 
-use crate::memory::ALIGNMENT;
+use crate::{ir::gpu::Matrices, memory::ALIGNMENT};
 use parking_lot::Mutex;
 use std::sync::{Arc, LazyLock};
-use wgpu::{DeviceType, Features, Limits};
+use wgpu::{CooperativeScalarType, DeviceType, Features, Limits};
 
 /// Kernels take f64 apart as 64-bit integers, and scatter it with their atomics.
 const F64: Features = Features::SHADER_F64.union(Features::SHADER_INT64).union(Features::SHADER_INT64_ATOMIC_ALL_OPS);
 const OPTIONAL: Features = Features::SUBGROUP.union(Features::SHADER_FLOAT32_ATOMIC).union(Features::TIMESTAMP_QUERY);
+const MATRICES: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
 /// Elements are counted in `i32`, with room for the last workgroup's overhang.
 const LONGEST_BUFFER: u64 = (1 << 31) - (1 << 20);
 
@@ -64,6 +66,7 @@ pub(crate) struct Hardware {
     pub subgroup: usize,
     pub float_atomics: bool,
     pub f64: bool,
+    pub matrices: Option<Matrices>,
     /// A guess from the adapter's kind, as wgpu does not say.
     pub multiprocessors: usize,
     pub storage_bindings: usize,
@@ -89,16 +92,21 @@ impl Gpu {
         let (info, offered) = (adapter.get_info(), adapter.features());
         // The tests hold an adapter to what every WebGPU device has.
         let is_baseline = cfg!(feature = "test-switches") && std::env::var_os("SUITE_WGPU_BASELINE").is_some();
-        let (features, limits) = if is_baseline {
+        let matrices = matrices_of(adapter).filter(|_| !is_baseline);
+        let (mut features, limits) = if is_baseline {
             (Features::empty(), Limits::defaults().or_worse_values_from(&adapter.limits()))
         } else {
             (offered & if offered.contains(F64) { OPTIONAL | F64 } else { OPTIONAL }, adapter.limits())
         };
+        if matrices.is_some() {
+            features |= MATRICES;
+        }
         let binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LONGEST_BUFFER);
         let hardware = Hardware {
             subgroup: if features.contains(Features::SUBGROUP) { info.subgroup_min_size as usize } else { 1 },
             float_atomics: features.contains(Features::SHADER_FLOAT32_ATOMIC),
             f64: features.contains(F64),
+            matrices,
             multiprocessors: if info.device_type == DeviceType::DiscreteGpu { 128 } else { 32 },
             // Metal counts the parameters, and a table of wgpu's own, among the buffers.
             storage_bindings: (limits.max_storage_buffers_per_shader_stage)
@@ -115,8 +123,12 @@ impl Gpu {
             return Err(format!("{} is below WebGPU's baseline limits", info.name));
         }
 
-        let descriptor =
+        let mut descriptor =
             wgpu::DeviceDescriptor { required_features: features, required_limits: limits, ..Default::default() };
+        if matrices.is_some() {
+            // SAFETY: only whole subgroups use the matrices, in a shape that the adapter lists, and within shared arrays.
+            descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        }
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|error| format!("{}: {error}", info.name))?;
         let failure = Arc::new(Mutex::new(None));
@@ -155,6 +167,25 @@ impl Gpu {
         let descriptor = wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
         self.attempt(|| self.device.create_buffer(&descriptor))
     }
+}
+
+/// A kernel deals its tile out to a known number of subgroups, and wgpu cannot fix their size where it may vary. Only
+/// Vulkan loads a matrix from an array of vectors. With subgroups of four, lavapipe lists matrices and then refuses them.
+fn matrices_of(adapter: &wgpu::Adapter) -> Option<Matrices> {
+    let (info, shapes) = (adapter.get_info(), adapter.cooperative_matrix_properties());
+    let is_listed = |&size: &u32| {
+        shapes.iter().any(|shape| {
+            [shape.m_size, shape.n_size, shape.k_size] == [size; 3]
+                && (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                && !shape.saturating_accumulation
+        })
+    };
+    let (size, subgroup) = ([16, 8].into_iter().find(is_listed)? as usize, info.subgroup_min_size as usize);
+    let is_usable = adapter.features().contains(MATRICES)
+        && info.backend == wgpu::Backend::Vulkan
+        && info.subgroup_min_size == info.subgroup_max_size
+        && (size..=2 * size).contains(&subgroup);
+    is_usable.then_some(Matrices { size, subgroup })
 }
 
 fn describe_adapters() -> String {

@@ -15,6 +15,28 @@ pub(super) fn bits_type(dtype: DType) -> &'static str {
     if dtype.size() == 8 { "vec2u" } else { "u32" }
 }
 
+/// The type of a vector of so many bytes, which is held as it lies in memory.
+pub(super) fn vector_type(bytes: usize) -> &'static str {
+    ["u32", "vec2u", "vec4u"][bytes / 8]
+}
+
+pub(super) fn vector(lanes: &[String], dtype: DType) -> String {
+    let shifted = |(at, lane): (usize, &String)| match at * 8 * dtype.size() {
+        0 => to_bits(lane, dtype),
+        shift => format!("({} << {shift}u)", to_bits(lane, dtype)),
+    };
+    let word = |lanes: &[String]| Vec::from_iter(lanes.iter().enumerate().map(shifted)).join(" | ");
+    let words: Vec<String> = lanes.chunks(4 / dtype.size()).map(word).collect();
+    format!("{}({})", vector_type(4 * words.len()), words.join(", "))
+}
+
+pub(super) fn lane(vector: &str, lane: usize, dtype: DType) -> String {
+    let (size, byte) = (dtype.size(), lane * dtype.size());
+    let word = if size == 1 { vector.to_owned() } else { format!("{vector}[{}]", byte / 4) };
+    let bits = if size == 4 { word } else { format!("(({word} >> {}u) & {}u)", byte % 4 * 8, (1 << (8 * size)) - 1) };
+    from_bits(&bits, dtype)
+}
+
 pub(super) fn from_bits(bits: &str, dtype: DType) -> String {
     match dtype {
         Bool => format!("({bits} != 0u)"),

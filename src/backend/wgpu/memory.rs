@@ -3,7 +3,7 @@
 //! WGSL addresses nothing smaller than a word. A thread that has a whole word of narrow elements writes it plainly, and
 //! one that has only a part writes it with atomics.
 
-use super::expression::bits_type;
+use super::expression::{bits_type, vector_type};
 use crate::dtype::DType::{self, *};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,9 +12,11 @@ pub(super) enum Access {
     Load,
     /// That, and `load_four{n}(index)` for an aligned index.
     LoadFours,
+    /// Those, and `load_eight{n}(index)`, for elements of two bytes.
+    LoadEights,
     /// `store{n}(index, bits)`, for an element that no other thread writes.
     Store,
-    /// `store_four{n}(index, bits)`
+    /// `store_four{n}(index, vector)`
     StoreFours,
     /// `store{n}(index, bits)`, of which one wins.
     Scatter,
@@ -40,29 +42,23 @@ pub(super) fn declare(n: usize, binding: usize, start: &str, dtype: DType, acces
              if seen.exchanged {{ break; }}\n    old = seen.old_value;\n  }}"
         ))
     };
-    let four = ["u32", "vec2u", "vec4u"][size.min(4) / 2];
+    let four = vector_type(4 * size.min(4));
+    let load_four = |body: &str| function(format!("load_four{n}(index: i32) -> {four}"), &format!("return {body};"));
 
     let (unit, functions) = match (access, dtype) {
         (Access::Load, _) => (bits, load(&part_of(&word))),
         (Access::LoadFours, _) => {
-            let (word, lanes) = match size {
-                1 => (word, format!("(vec4u(a{n}[at / 4u]) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u)")),
-                2 => (
-                    format!("a{n}[at / 4u][at / 2u % 2u]"),
-                    format!("(a{n}[at / 4u].xxyy >> vec4u(0u, 16u, 0u, 16u)) & vec4u(65535u)"),
-                ),
-                _ => (format!("a{n}[at / 4u][at % 4u]"), format!("a{n}[at / 4u]")),
-            };
-            let load_four = function(format!("load_four{n}(index: i32) -> vec4u"), &format!("return {lanes};"));
-            (four, load(&part_of(&word)) + &load_four)
+            let vector = format!("a{n}[at / 4u]");
+            let word = if size == 1 { word } else { format!("{vector}[at % 4u / {per_word}u]") };
+            (four, load(&part_of(&word)) + &load_four(&vector))
+        }
+        (Access::LoadEights, _) => {
+            let eight = function(format!("load_eight{n}(index: i32) -> vec4u"), &format!("return a{n}[at / 8u];"));
+            let half = load_four(&format!("select(a{n}[at / 8u].xy, a{n}[at / 8u].zw, at % 8u != 0u)"));
+            ("vec4u", load(&part_of(&format!("a{n}[at / 8u][at % 8u / 2u]"))) + &half + &eight)
         }
         (Access::StoreFours, _) => {
-            let packed = match size {
-                1 => "bits.x | (bits.y << 8u) | (bits.z << 16u) | (bits.w << 24u)",
-                2 => "bits.xz | (bits.yw << vec2u(16u))",
-                _ => "bits",
-            };
-            (four, function(format!("store_four{n}(index: i32, bits: vec4u)"), &format!("a{n}[at / 4u] = {packed};")))
+            (four, function(format!("store_four{n}(index: i32, vector: {four})"), &format!("a{n}[at / 4u] = vector;")))
         }
         (Access::Store | Access::Scatter, _) if size >= 4 => (bits, store(&format!("{word} = bits;"))),
         (Access::Store, _) => {

@@ -13,6 +13,7 @@ mod print;
 mod product;
 mod rows;
 pub(crate) mod rules;
+mod shared;
 mod steps;
 mod stream;
 mod tally;

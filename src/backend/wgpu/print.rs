@@ -1,18 +1,24 @@
 //! Spells loop IR in WGSL, and gives each launch its parameters and bindings.
 
 use super::{
+    adapter::Hardware,
     dispatch::{Binding, Dispatch, entry_point},
     expression::{self, from_bits, to_bits},
     memory::{self, Access},
+    shared,
 };
 use crate::{
     dtype::DType,
     ir::{
-        loops::{Expr, IndexOp, Launch, Loops, Memory, Parameter, Space, Statement, Write, register},
+        loops::{
+            Expr, IndexOp, Launch, Loops, MatrixOp, Memory, Parameter, Space, Statement, Variable, Write, register,
+        },
         plan::Allocation,
     },
 };
 use std::sync::Arc;
+
+const NATIVE_HALVES: &str = include_str!("../../../kernels-wgsl/halves.wgsl");
 
 /// A kernel's text, and what it binds.
 pub(super) struct Printed {
@@ -32,7 +38,7 @@ struct Printer<'a> {
     depth: usize,
 }
 
-pub(super) fn print(loops: &Loops, float_atomics: bool) -> Printed {
+pub(super) fn print(loops: &Loops, Hardware { float_atomics, matrices, .. }: Hardware) -> Printed {
     let arguments = vec![(0, Access::Load); loops.arguments.len()];
     let mut printer = Printer { loops, float_atomics, arguments, reports: false, text: String::new(), depth: 0 };
     printer.block(&loops.body);
@@ -58,8 +64,10 @@ pub(super) fn print(loops: &Loops, float_atomics: bool) -> Printed {
         source += &format!("@group(0) @binding({binding}) var<storage, read_write> {variable};\n");
     }
     for (id, array) in loops.shared.iter().enumerate() {
-        let element = ["u32", "vec2u", "vec4u"][array.element_bytes * array.lanes / 8];
-        source += &format!("var<workgroup> s{id}: array<{element}, {}>;\n", array.length / array.lanes);
+        source += &shared::declare(id, *array);
+    }
+    if matrices.is_some() && text.contains("f16_") {
+        source += NATIVE_HALVES;
     }
     source += &format!("{}  if group >= parameters.groups {{ return; }}\n{text}}}\n", entry_point(loops.threads));
     Printed { source: source.into(), tensors, reports }
@@ -122,9 +130,10 @@ impl Printer<'_> {
 
     /// Writes all but the statement's last line, and gives that.
     fn statement(&mut self, statement: &Statement) -> Option<String> {
-        let declared = |id: usize| match self.loops.variables[id].ty {
-            ty if ty.lanes == 1 => format!("v{id}: {}", expression::type_name(ty.dtype)),
-            _ => format!("v{id}: vec4u"),
+        let declared = |id: usize| match self.loops.variables[id] {
+            Variable { fragment: Some(fragment), .. } => format!("v{id}: {}", shared::fragment_type(fragment)),
+            Variable { ty, .. } if ty.lanes == 1 => format!("v{id}: {}", expression::type_name(ty.dtype)),
+            Variable { ty, .. } => format!("v{id}: {}", expression::vector_type(ty.lanes * ty.dtype.size())),
         };
         Some(match statement {
             Statement::Bind { argument, parameter } => {
@@ -135,6 +144,7 @@ impl Printer<'_> {
             Statement::Declare(id) => format!("var {};", declared(*id)),
             Statement::Set { variable, value, .. } => format!("v{variable} = {};", self.expr(value)),
             Statement::Store { memory, address, value, write } => self.store(*memory, address, value, *write),
+            Statement::Matrix(op) => self.matrix(op),
             Statement::Report { ticket, index } => {
                 self.reports = true;
                 format!("report_index({}, {});", self.expr(ticket), self.expr(index))
@@ -171,13 +181,36 @@ impl Printer<'_> {
         "}".to_owned()
     }
 
+    fn matrix(&mut self, op: &MatrixOp) -> String {
+        let loops = self.loops;
+        let type_of = |fragment: &Expr| match fragment {
+            Expr::Read(variable, _) => loops.variables[*variable].fragment.map(shared::fragment_type),
+            _ => None,
+        };
+        let type_of = |fragment: &Expr| type_of(fragment).expect("the operand is a fragment");
+        match op {
+            MatrixOp::Zero(fragment) => format!("{} = {}();", self.expr(fragment), type_of(fragment)),
+            MatrixOp::Load(fragment, square) => {
+                let (order, place) = shared::square(square, loops.shared[square.array], &self.expr(&square.first));
+                format!("{} = coopLoad{order}<{}>({place});", self.expr(fragment), type_of(fragment))
+            }
+            MatrixOp::Store(fragment, square) => {
+                let (order, place) = shared::square(square, loops.shared[square.array], &self.expr(&square.first));
+                format!("coopStore{order}({}, {place});", self.expr(fragment))
+            }
+            MatrixOp::MultiplyAdd { sum, left, right } => {
+                let [sum, left, right] = [sum, left, right].map(|fragment| self.expr(fragment));
+                format!("{sum} = coopMultiplyAdd({left}, {right}, {sum});")
+            }
+        }
+    }
+
     fn store(&mut self, memory: Memory, address: &Expr, value: &Expr, write: Write) -> String {
-        let (dtype, is_vector) = (self.loops.dtype_in(memory), self.loops.type_of(value).lanes > 1);
-        let (address, value) = (self.expr(address), self.expr(value));
+        let (dtype, lanes) = (self.loops.dtype_in(memory), self.loops.type_of(value).lanes);
+        let (address, value, is_vector) = (self.expr(address), self.expr(value), lanes > 1);
         let n = match memory {
             Memory::Argument(argument) => argument,
-            Memory::Shared(array, _) if is_vector => return format!("s{array}[u32({address}) / 4u] = {value};"),
-            Memory::Shared(array, _) => return format!("s{array}[{address}] = {};", to_bits(&value, dtype)),
+            Memory::Shared(id, _) => return shared::store(id, self.loops.shared[id], &address, &value, dtype, lanes),
         };
         self.arguments[n].1 = match write {
             Write::Own(_) if is_vector => Access::StoreFours,
@@ -194,17 +227,19 @@ impl Printer<'_> {
     fn load(&mut self, memory: Memory, address: &Expr, lanes: usize) -> String {
         let (dtype, address) = (self.loops.dtype_in(memory), self.expr(address));
         match memory {
-            Memory::Shared(array, _) if lanes > 1 => format!("s{array}[u32({address}) / 4u]"),
-            Memory::Shared(array, _) if self.loops.shared[array].lanes > 1 => {
-                from_bits(&format!("s{array}[u32({address}) / 4u][u32({address}) % 4u]"), dtype)
-            }
-            Memory::Shared(array, _) => from_bits(&format!("s{array}[{address}]"), dtype),
+            Memory::Shared(id, _) => shared::load(id, self.loops.shared[id], &address, dtype, lanes),
             Memory::Argument(n) if self.loops.arguments[n].is_scalar => {
                 expression::from_words(&format!("scalars[{}.x]", word(self.arguments[n].0)), dtype)
             }
             Memory::Argument(n) if lanes == 1 => from_bits(&format!("load{n}({address})"), dtype),
+            Memory::Argument(n) if lanes == 8 => {
+                self.arguments[n].1 = Access::LoadEights;
+                format!("load_eight{n}({address})")
+            }
             Memory::Argument(n) => {
-                self.arguments[n].1 = Access::LoadFours;
+                if self.arguments[n].1 == Access::Load {
+                    self.arguments[n].1 = Access::LoadFours;
+                }
                 format!("load_four{n}({address})")
             }
         }
@@ -255,12 +290,9 @@ impl Printer<'_> {
             Expr::Uniform(operand) => self.expr(operand),
             Expr::Load { memory, address, lanes, .. } => self.load(*memory, address, *lanes),
             Expr::Lane(vector, lane) => {
-                from_bits(&format!("v{vector}[{}]", constant(lane)), self.loops.variables[*vector].ty.dtype)
+                expression::lane(&format!("v{vector}"), constant(lane), self.loops.variables[*vector].ty.dtype)
             }
-            Expr::Vector(lanes, dtype) => {
-                let bits: Vec<String> = self.each(lanes).iter().map(|lane| to_bits(lane, *dtype)).collect();
-                format!("vec4u({})", bits.join(", "))
-            }
+            Expr::Vector(lanes, dtype) => expression::vector(&self.each(lanes), *dtype),
             Expr::RandomBlock(operands) => {
                 format!("random_block({}, {})", self.expr(&operands[0]), self.counter(&operands[1]))
             }

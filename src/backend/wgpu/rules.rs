@@ -23,6 +23,7 @@ pub(crate) fn target(hardware: Hardware) -> Target {
         wide_multiply: false,
         unrolls: false,
         tensor_cores: None,
+        matrices: hardware.matrices,
     };
     Target {
         kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,

@@ -25,7 +25,7 @@ pub(crate) fn dispatches(plan: &Plan, launches: &Launches, hardware: Hardware) -
         if loops.index != DType::I32 {
             return Err("wgpu counts elements in 32 bits, and this op has about 2^31 or more".to_owned());
         }
-        let printed = printed[launch.kernel].get_or_init(|| print(loops, hardware.float_atomics));
+        let printed = printed[launch.kernel].get_or_init(|| print(loops, hardware));
         Ok(printed.dispatch(loops, launch, &plan.allocations))
     };
     let blamed = |(step, launches): (&Step, &Vec<Launch>)| {

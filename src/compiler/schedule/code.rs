@@ -3,7 +3,13 @@
 use super::arithmetic::{FALSE, TRUE};
 use crate::{
     dtype::DType,
-    ir::loops::{Argument, Caching, Expr, Loops, Memory, Shared, Statement, Type, Unroll, Variable, VariableId, Write},
+    ir::{
+        gpu::Matrices,
+        loops::{
+            Argument, Caching, Expr, Fragment, Loops, MatrixOp, Memory, Role, Shared, Statement, Type, Unroll,
+            Variable, VariableId, Write,
+        },
+    },
 };
 
 /// A launch's parameter, for any buffers.
@@ -61,13 +67,31 @@ pub(super) trait Writer: Sized {
     /// An array that is stored to so many lanes at a time.
     fn shared_vectors(&mut self, element_bytes: usize, length: usize, lanes: usize) -> usize {
         let shared = &mut self.code().loops.shared;
-        shared.push(Shared { element_bytes, length, lanes });
+        shared.push(Shared { element_bytes, length, lanes, fragments: None });
         shared.len() - 1
+    }
+
+    /// One that fragments of this dtype are loaded from, or stored to.
+    fn shared_fragments(&mut self, dtype: DType, length: usize, lanes: usize) -> usize {
+        let array = self.shared_vectors(dtype.size(), length, lanes);
+        self.code().loops.shared[array].fragments = Some(dtype);
+        array
+    }
+
+    /// A fragment that has no value yet.
+    fn fragment(&mut self, role: Role, shape: Matrices) -> Expr {
+        let variable = self.declare(role.dtype(), None);
+        self.code().loops.variables[variable].fragment = Some(Fragment { role, shape });
+        Expr::Read(variable, None)
+    }
+
+    fn matrix(&mut self, op: MatrixOp) {
+        self.push(Statement::Matrix(op));
     }
 
     fn variable(&mut self, ty: Type, length: Option<usize>) -> VariableId {
         let variables = &mut self.code().loops.variables;
-        variables.push(Variable { ty, length });
+        variables.push(Variable { ty, length, fragment: None });
         variables.len() - 1
     }
 

@@ -59,8 +59,8 @@ impl Unroller {
     }
 
     fn renew(&mut self, variable: VariableId) -> VariableId {
-        let (Variable { ty, length }, first) = (self.old[variable], self.new.len());
-        self.new.resize(first + length.unwrap_or(1), Variable { ty, length: None });
+        let (old, first) = (self.old[variable], self.new.len());
+        self.new.resize(first + old.length.unwrap_or(1), Variable { length: None, ..old });
         self.replaced[variable] = Replaced::By(first);
         first
     }

@@ -2,7 +2,7 @@
 
 use super::{constant, list, snake_case};
 use crate::ir::loops::{
-    Caching, Expr, IndexOp, Left, Loops, Memory, Product, SharedTile, Statement, Type, Unroll, Write,
+    Caching, Expr, IndexOp, Left, Loops, MatrixOp, Memory, Product, SharedTile, Square, Statement, Type, Unroll, Write,
 };
 use std::fmt::{self, Display, Formatter};
 
@@ -48,7 +48,8 @@ impl Loops {
             Statement::Let(variable, value) => format!("v{variable}: {} = {value}", self.variables[*variable].ty),
             Statement::Declare(id) => {
                 let length = self.variables[*id].length.map_or(String::new(), |length| format!("[{length}]"));
-                format!("var v{id}: {}{length}", self.variables[*id].ty)
+                let role = self.variables[*id].fragment.map(|fragment| snake_case(&fragment.role) + " fragment ");
+                format!("var v{id}: {}{}{length}", role.unwrap_or_default(), self.variables[*id].ty)
             }
             Statement::Set { variable, at: None, value } => format!("v{variable} = {value}"),
             Statement::Set { variable, at: Some(at), value } => format!("v{variable}[{at}] = {value}"),
@@ -67,6 +68,10 @@ impl Loops {
             Statement::WaitForCopies => "wait_for_copies".to_owned(),
             Statement::Multiply(team, _) => format!("multiply by {}:", snake_case(team)),
             Statement::WaitForProducts { pending, .. } => format!("wait_for_products but {pending}"),
+            Statement::Matrix(MatrixOp::Zero(fragment)) => format!("{fragment} = zero_fragment"),
+            Statement::Matrix(MatrixOp::Load(fragment, square)) => format!("{fragment} = load_fragment {square}"),
+            Statement::Matrix(MatrixOp::Store(fragment, square)) => format!("store_fragment {square}, {fragment}"),
+            Statement::Matrix(MatrixOp::MultiplyAdd { sum, left, right }) => format!("{sum} += {left} × {right}"),
             Statement::Prefetch { argument, address } => format!("prefetch a{argument}[{address}]"),
             Statement::Report { ticket, index } => format!("report {ticket}, {index}"),
             Statement::If { condition, .. } => format!("if {condition}:"),
@@ -102,6 +107,12 @@ impl Display for Product {
 impl Display for SharedTile {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{}[{}]", Memory::Shared(self.array, self.dtype), self.first)
+    }
+}
+
+impl Display for Square {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "s{}[{}]{} pitch {}", self.array, self.first, if self.is_transposed { "ᵀ" } else { "" }, self.pitch)
     }
 }
 

@@ -5,8 +5,8 @@ use crate::{
     ir::{
         gpu::{Gpu, Team, Vectors},
         loops::{
-            Expr, IndexOp, Left, Loops, Memory, Product, SharedTile, Statement, Type, Unroll, VariableId, Write,
-            register,
+            Expr, IndexOp, Left, Loops, MatrixOp, Memory, Product, Role, SharedTile, Statement, Type, Unroll,
+            VariableId, Write, register,
         },
         op::MapOp,
     },
@@ -112,7 +112,11 @@ impl Verifier<'_> {
                         Memory::Argument(argument) => *self.stored_lanes[argument].get_or_insert(ty.lanes),
                         Memory::Shared(array, _) => loops.shared[array].lanes,
                     };
-                    require(lanes == ty.lanes, "this GPU cannot store both vectors and numbers to one buffer")?;
+                    let is_two_fours = matches!(memory, Memory::Shared(..)) && (lanes, ty.lanes) == (4, 8);
+                    require(
+                        is_two_fours || (lanes == ty.lanes && lanes <= 4),
+                        "this GPU cannot store both vectors and numbers to one buffer",
+                    )?;
                 }
                 self.access(*memory, address, ty.lanes)?;
                 self.typed(value, ty).map(drop)
@@ -130,6 +134,7 @@ impl Verifier<'_> {
                 require(reached < Known::ByThread, "some threads skip a product")?;
                 products.iter().try_for_each(|product| self.product(product))
             }
+            Statement::Matrix(op) => self.matrix(op),
             Statement::WaitForCopies => require(reached < Known::ByThread, "some threads do not wait"),
             Statement::WaitForProducts { .. } => {
                 require(self.gpu.tensor_cores == Some(Team::Warpgroup), "no product runs in the background")?;
@@ -189,11 +194,41 @@ impl Verifier<'_> {
         }
     }
 
+    /// Whether a whole subgroup gets here, and with one address, is for the interpreter to say.
+    fn matrix(&self, op: &MatrixOp) -> Result<(), String> {
+        match op {
+            MatrixOp::Zero(fragment) => self.role(fragment).map(drop),
+            MatrixOp::Load(fragment, square) | MatrixOp::Store(fragment, square) => {
+                let dtype = self.role(fragment)?.dtype();
+                require(self.loops.shared[square.array].fragments == Some(dtype), "the array holds no such fragments")?;
+                require((square.pitch * dtype.size()).is_multiple_of(16), "the lines are not aligned")?;
+                self.typed(&square.first, self.loops.index).map(drop)
+            }
+            MatrixOp::MultiplyAdd { sum, left, right } => {
+                let roles = [self.role(sum)?, self.role(left)?, self.role(right)?];
+                require(roles == [Role::Sum, Role::Left, Role::Right], "a fragment has another role")
+            }
+        }
+    }
+
+    fn role(&self, fragment: &Expr) -> Result<Role, String> {
+        let Expr::Read(variable, at) = fragment else { return Err(format!("`{fragment}` is no variable")) };
+        let fragment = self.loops.variables[*variable].fragment.ok_or(format!("v{variable} is no fragment"))?;
+        require(Some(fragment.shape) == self.gpu.matrices, "this GPU has no such matrices")?;
+        require(self.loops.threads.is_multiple_of(fragment.shape.subgroup), "a subgroup is not whole")?;
+        self.in_scope(*variable, at.as_deref()).and(Ok(fragment.role))
+    }
+
     fn declare(&mut self, variable: VariableId, binding: Binding) -> Result<(), String> {
         require(self.variables[variable].replace(binding).is_none(), "the variable is declared twice")
     }
 
     fn element(&self, variable: VariableId, at: Option<&Expr>) -> Result<Binding, String> {
+        require(self.loops.variables[variable].fragment.is_none(), "a fragment is opaque")?;
+        self.in_scope(variable, at)
+    }
+
+    fn in_scope(&self, variable: VariableId, at: Option<&Expr>) -> Result<Binding, String> {
         require(self.loops.variables[variable].length.is_some() == at.is_some(), "just an array takes an index")?;
         at.map(|at| self.constant(at)).transpose()?;
         self.variables[variable].ok_or(format!("v{variable} is not in scope"))
@@ -216,15 +251,21 @@ impl Verifier<'_> {
                 require(self.is_bound[argument], "the argument is not bound")?;
                 require(self.has_waited, "an earlier kernel may still be running")?;
             }
-            Memory::Shared(array, _) => {
+            Memory::Shared(array, dtype) => {
+                let holds = self.loops.shared[array].fragments;
+                require(holds.is_none_or(|only| only == dtype), "the array holds another dtype")?;
                 require(size <= self.loops.shared[array].element_bytes, "the dtype is too wide")?
             }
         }
         let is_possible = match self.gpu.vectors {
             Vectors::Bytes16 => lanes.is_power_of_two() && lanes <= 8,
             Vectors::Four => match memory {
-                Memory::Argument(_) => lanes == 1 || (lanes == 4 && size <= 4),
-                Memory::Shared(array, _) => lanes == 1 || (lanes == self.loops.shared[array].lanes && size == 4),
+                Memory::Argument(_) => matches!((lanes, size), (1, _) | (4, ..=4) | (8, 2)),
+                Memory::Shared(array, _) => {
+                    let array = self.loops.shared[array];
+                    let is_of_fours = array.lanes == 4 && size == array.element_bytes;
+                    lanes == 1 || (is_of_fours && (lanes == 4 || (lanes == 8 && array.fragments == Some(DType::F16))))
+                }
             },
         };
         require(is_possible, "this GPU has no such vector")?;
