@@ -1,5 +1,7 @@
 //! The machine that loop IR is written for.
 
+use super::op::Routine;
+
 /// What a schedule may use.
 #[derive(Clone, Copy)]
 pub(crate) struct Gpu {
@@ -25,6 +27,8 @@ pub(crate) struct Gpu {
     pub tensor_cores: Option<Team>,
     /// Its cooperative matrices: tensor cores whose registers are opaque.
     pub matrices: Option<Matrices>,
+    /// A library does its matmuls and convolutions.
+    pub product_library: bool,
 }
 
 /// Square matrices of `f16` that a subgroup multiplies, and adds to one of `f32`.
@@ -55,6 +59,11 @@ impl Team {
 }
 
 impl Gpu {
+    /// Whether the routine comes from the template of products, and so can have an epilogue.
+    pub fn generates(&self, routine: Routine) -> bool {
+        !self.product_library && matches!(routine, Routine::Matmul { .. } | Routine::Convolution(..))
+    }
+
     /// The longest row that a workgroup keeps in registers.
     pub const fn resident_row(&self) -> usize {
         if self.workgroup > 512 { 8192 } else { 16 * self.workgroup }

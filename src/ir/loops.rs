@@ -32,6 +32,8 @@ pub(crate) struct Launch {
 pub(crate) enum Parameter {
     Number(u64),
     Buffer(Slice),
+    /// So many bytes, which keep their values from one launch of a step to the next.
+    Scratch(usize),
     /// The device's table of bad indices, which is always the first.
     Faults,
 }
@@ -354,6 +356,17 @@ pub(crate) fn register(dtype: DType) -> DType {
 impl From<DType> for Type {
     fn from(dtype: DType) -> Type {
         Type { dtype, lanes: 1 }
+    }
+}
+
+#[cfg(test)]
+impl Launches {
+    pub fn scratch_bytes(&self) -> usize {
+        let parameters = self.steps.iter().flatten().flat_map(|launch| &launch.parameters);
+        parameters
+            .map(|parameter| if let Parameter::Scratch(bytes) = parameter { *bytes } else { 0 })
+            .max()
+            .unwrap_or(0)
     }
 }
 

@@ -68,9 +68,15 @@ pub(crate) struct Call {
 
 /// Maps that run inside a call, on values that never reach memory. The routine says what those are.
 pub(crate) struct Region {
-    /// Of rows and columns, with no reduction.
+    /// With no reduction. Attention's is of rows and columns.
+    ///
+    /// A product's is its epilogue, which is flat and stores all that the call writes, so the call has no outputs. Its
+    /// first value is the result's element, from its first argument, and its positions go through the result's memory.
     pub kernel: Kernel,
+    /// Its extent.
     pub rows: usize,
+    /// Of what the call gives it.
+    pub shape: Sizes,
     /// `None` for what the call gives the region, or takes from it, at each row-major position.
     pub arguments: Vec<Option<Slice>>,
 }
@@ -167,6 +173,12 @@ impl Work {
 }
 
 impl Call {
+    /// Of its first result.
+    pub fn shape(&self) -> &[usize] {
+        let of_epilogue = || self.region.as_ref().map(|region| &region.shape);
+        self.outputs.first().map(|output| &output.shape).or_else(of_epilogue).expect("a call writes something")
+    }
+
     pub fn signature(&self) -> Signature {
         let operands = self.inputs.iter().map(|operand| (operand.dtype, operand.shape.clone()));
         Signature { routine: self.routine, operands: operands.collect() }

@@ -116,7 +116,10 @@ impl Compiled {
                     let arguments: usize = items.iter().map(|item| bytes(&item.arguments)).sum();
                     bytes(&kernel.values) + bytes(&kernel.stores) + bytes(items) + arguments
                 }
-                Work::Call(call) => bytes(&call.inputs) + bytes(&call.outputs),
+                Work::Call(call) => {
+                    let region = call.region.as_ref().map_or(0, |region| bytes(&region.kernel.values));
+                    bytes(&call.inputs) + bytes(&call.outputs) + region
+                }
             };
             STEP_BYTES + work + bytes(&step.after) + bytes(&step.origins)
         });

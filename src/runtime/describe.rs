@@ -22,9 +22,10 @@ pub(super) fn describe(step: &Step) -> String {
             };
             if kernel.is_dynamic() { work + ", dynamic" } else { work }
         }
-        Work::Call(call) => match (call.routine, &call.outputs[0]) {
-            (Routine::Custom(_), output) => format!("custom {}{:?}", output.dtype, output.shape),
-            _ => call.signature().to_string(),
+        Work::Call(call) => match (call.routine, call.outputs.first()) {
+            (Routine::Custom(_), Some(output)) => format!("custom {}{:?}", output.dtype, output.shape),
+            (_, Some(_)) => call.signature().to_string(),
+            (_, None) => format!("{} and map", call.signature()),
         },
     }
 }

@@ -32,6 +32,7 @@ pub(super) fn webgpu<const SUBGROUP: usize>(target: &mut Target, _: &mut Choices
         unrolls: false,
         tensor_cores: None,
         matrices: None,
+        product_library: false,
     };
     *target = Target { kernel_tensors: 6, ..Target::of_gpu(gpu, target.libraries) };
 }

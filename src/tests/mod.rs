@@ -12,6 +12,7 @@ mod planning;
 mod plans;
 #[cfg(feature = "cuda")]
 mod printed;
+mod products;
 mod random_programs;
 mod refusals;
 mod replay;

@@ -272,3 +272,67 @@ fn large_scatters_on_the_cpu_share_a_launch() {
     });
     assert_eq!(scatters.collect::<Vec<_>>(), [2]);
 }
+
+/// The plan for a GPU whose products are generated, and whose kernels bind six tensors.
+fn generated_plan(program: &Program) -> Plan {
+    let mut target = H200;
+    interpreted::webgpu::<8>(&mut target, &mut Choices::default());
+    plan_for(program, &target)
+}
+
+/// By call: how many tensors its epilogue stores.
+fn epilogues(plan: &Plan) -> Vec<usize> {
+    plan.calls().map(|call| call.region.as_ref().map_or(0, |region| region.kernel.stores.len())).collect()
+}
+
+#[test]
+fn an_activation_and_a_residual_are_the_epilogues_of_their_products() {
+    let (x, up, down) = (input(&[512, 256]), Linear::new(256, 1024), Linear::new(1024, 256));
+    up.parameters().iter().chain(&down.parameters()).for_each(|weight| weight.set(input(weight.tensor().shape())));
+    let y = no_grad(|| &x + down.forward(&up.forward(&x).gelu()));
+    let plan = generated_plan(&program_of(&[&y]));
+    assert_eq!((epilogues(&plan), kernels(&plan), plan.arena_bytes), (vec![1, 1], 0, 512 * 1024 * 4));
+    assert_eq!(epilogues(&gpu_plan(&[&y])), [0, 0]);
+}
+
+#[test]
+fn an_epilogue_keeps_an_activations_input_and_another_applies_its_gradient() {
+    let [x, up, down] = [[512, 256], [1024, 256], [256, 1024]].map(|shape| input(&shape).with_grad());
+    let y = linear(&linear(&x, &up, None).gelu(), &down, None);
+    y.backward_with(&input(&[512, 256]));
+    let plan = generated_plan(&program_of(&[&y.detach(), &up.grad().unwrap(), &down.grad().unwrap()]));
+    let mut stores = epilogues(&plan);
+    stores.sort_unstable();
+    assert_eq!((stores, kernels(&plan)), (vec![0, 0, 0, 1, 2], 0));
+}
+
+#[test]
+fn a_convolutions_bias_and_activation_are_its_epilogue() {
+    let y = conv2d(&input(&[8, 16, 12, 12]), &input(&[32, 16, 3, 3]), Some(&input(&[32])), ConvOptions::new()).relu();
+    assert_eq!(epilogues(&generated_plan(&program_of(&[&y]))), [1]);
+}
+
+#[test]
+fn maps_of_two_products_follow_the_later() {
+    let (x, gate, up) = (input(&[64, 32]), input(&[32, 96]), input(&[32, 96]));
+    let plan = generated_plan(&program_of(&[&(x.matmul(&gate).silu() * x.matmul(&up))]));
+    assert_eq!((epilogues(&plan), kernels(&plan)), (vec![0, 1], 0));
+}
+
+#[test]
+fn an_epilogue_takes_only_what_reads_in_place_and_fits_the_bindings() {
+    let [a, b, c, d, e] = [(); 5].map(|()| input(&[64, 64]));
+    let has_epilogue = |result: Tensor| epilogues(&generated_plan(&program_of(&[&result]))) == [1];
+    assert!(has_epilogue(a.matmul(&b) + &c + &d));
+    assert!(!has_epilogue(a.matmul(&b) + &c + &d + &e + &a));
+    assert!(!has_epilogue(a.matmul(&b) + a.matmul(&b).t()));
+    assert!(!has_epilogue(a.matmul(&b).softmax(1)));
+}
+
+#[test]
+fn an_update_is_no_epilogue_and_so_stays_in_place() {
+    let (model, x) = (Linear::new(64, 64), input(&[32, 64]));
+    let program = training_program(&model, false, || model.forward(&x).square().sum());
+    let donors = |plan: Plan| plan.outputs.iter().filter(|output| output.donor.is_some()).count();
+    assert_eq!(donors(generated_plan(&program)), donors(plan_for(&program, &H200)));
+}

@@ -4,7 +4,10 @@ use super::*;
 use crate::{
     backend::wgpu::{Hardware, dispatches, module_of, rules::target},
     graph::{Op, Value},
-    ir::op::{Axes, Combiner, MapOp},
+    ir::{
+        gpu::Matrices,
+        op::{Axes, Combiner, MapOp},
+    },
 };
 use naga::{
     back::{hlsl, msl},
@@ -89,6 +92,7 @@ fn translate(source: &str, hardware: Hardware) -> anyhow::Result<()> {
     allowed.set(Has::SUBGROUP, hardware.subgroup > 1);
     allowed.set(Has::SHADER_FLOAT32_ATOMIC, hardware.float_atomics);
     allowed.set(Has::FLOAT64 | Has::SHADER_INT64 | Has::SHADER_INT64_ATOMIC_ALL_OPS, hardware.f64);
+    allowed.set(Has::COOPERATIVE_MATRIX | Has::SHADER_FLOAT16, hardware.matrices.is_some());
     let module = naga::front::wgsl::parse_str(source).map_err(|error| anyhow::anyhow!(error.emit_to_string(source)))?;
     let info = Validator::new(ValidationFlags::all(), allowed).validate(&module);
     let info = info.map_err(|error| anyhow::anyhow!(error.emit_to_string(source)))?;
@@ -116,6 +120,9 @@ fn every_kind_of_kernel_translates_to_metal_and_hlsl() {
     }
     let vulkan = Hardware { f64: true, ..METAL };
     programs.push((modules(&primitives(F64, &dtypes), vulkan).unwrap(), vulkan));
+    let nvidia = Hardware { subgroup: 32, matrices: Some(Matrices { size: 16, subgroup: 32 }), ..vulkan };
+    let halves = autocast(F16, training_steps);
+    programs.extend([BASELINE, nvidia].map(|hardware| (modules(&halves, hardware).unwrap(), hardware)));
     let failures = programs.par_iter().flat_map_iter(|(sources, hardware)| {
         sources.iter().filter_map(|source| Some(translate(source, *hardware).err()?.to_string()))
     });

@@ -21,6 +21,7 @@ mod models;
 mod modules;
 mod optimizers;
 mod printing;
+mod products;
 mod promises;
 mod random;
 mod references;

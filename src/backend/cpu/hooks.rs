@@ -40,7 +40,7 @@ impl Executable for Hooked {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.compiled.scratch_bytes()
+        self.compiled.scratch_bytes().max(self.launches.scratch_bytes().next_multiple_of(crate::memory::ALIGNMENT))
     }
 
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {

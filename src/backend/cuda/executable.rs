@@ -114,6 +114,7 @@ impl Compiled {
                 let words = parameters.iter().map(|parameter| match *parameter {
                     Parameter::Number(number) => number,
                     Parameter::Buffer(slice) => bindings.address(slice),
+                    Parameter::Scratch(_) => unreachable!("only a generated product has parts"),
                     Parameter::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
                 });
                 let launch = Launch { early: early && self.cuda.context.architecture >= 90, ..*launch };

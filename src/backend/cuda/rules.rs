@@ -36,6 +36,7 @@ pub(crate) const fn target(
         wide_multiply: true,
         unrolls: true,
         matrices: None,
+        product_library: true,
         tensor_cores: match architecture {
             ..80 => None,
             90 => Some(Team::Warpgroup),

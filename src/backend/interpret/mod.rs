@@ -28,6 +28,9 @@ pub(crate) fn run(
             let start = bindings.buffers[slice.buffer];
             Some(Region { start, first: bindings.address(slice), end: start + buffer_sizes[slice.buffer] as u64 })
         }
+        Parameter::Scratch(bytes) => {
+            Some(Region { start: bindings.scratch, first: bindings.scratch, end: bindings.scratch + bytes as u64 })
+        }
         Parameter::Number(_) | Parameter::Faults => None,
     };
     let regions: Vec<Option<Region>> = launch.parameters.iter().map(region).collect();

@@ -1,4 +1,4 @@
-//! Vulkan, Metal and DirectX 12 through wgpu: generated WGSL, and hand-written matmul, convolution, scan and sort.
+//! Vulkan, Metal and DirectX 12 through wgpu: generated WGSL, and a hand-written scan and sort.
 
 mod adapter;
 mod buffers;
@@ -10,14 +10,12 @@ mod library;
 mod memory;
 mod pipelines;
 mod print;
-mod product;
 mod rows;
 pub(crate) mod rules;
 mod shared;
 mod steps;
 mod stream;
 mod tally;
-mod tiling;
 
 pub(crate) use adapter::has_hardware;
 #[cfg(test)]

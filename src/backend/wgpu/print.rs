@@ -86,16 +86,19 @@ impl Printed {
                         (*word, last_scalar) = (scalar as u64, last_scalar.max(Some((scalar, slice.buffer))));
                     }
                 }
-                Parameter::Faults => {}
+                Parameter::Scratch(_) | Parameter::Faults => {}
             }
         }
         let mut bindings = Vec::new();
         for (&at, argument) in self.tensors.iter().zip(loops.arguments.iter().filter(|argument| !argument.is_scalar)) {
-            let Parameter::Buffer(slice) = launch.parameters[at] else {
-                unreachable!("an argument is bound to a buffer")
-            };
-            words[at] = (slice.offset / argument.dtype.size()) as u64;
-            bindings.push(Binding::Buffer(slice.buffer));
+            bindings.push(match launch.parameters[at] {
+                Parameter::Buffer(slice) => {
+                    words[at] = (slice.offset / argument.dtype.size()) as u64;
+                    Binding::Buffer(slice.buffer)
+                }
+                Parameter::Scratch(bytes) => Binding::Scratch(bytes),
+                Parameter::Number(_) | Parameter::Faults => unreachable!("an argument is bound to a buffer"),
+            });
         }
         bindings.extend(last_scalar.map(|(_, buffer)| Binding::ScalarsUpTo(buffer)));
         bindings.extend(self.reports.then_some(Binding::Faults));
@@ -181,6 +184,19 @@ impl Printer<'_> {
         "}".to_owned()
     }
 
+    fn place(&mut self, id: usize, at: &Expr) -> shared::Place {
+        let (array, address) = (self.loops.shared[id], self.expr(at));
+        // A driver folds constants into an access, and joins neighbouring ones, only if no division is in the way.
+        let unit = match at {
+            _ if array.lanes == 1 => address.clone(),
+            Expr::Index(IndexOp::Mul, operands) if matches!(operands[1], Expr::Int(factor) if factor % 4 == 0) => {
+                format!("({} * {})", self.expr(&operands[0]), constant(&operands[1]) / 4)
+            }
+            _ => format!("(u32({address}) / 4u)"),
+        };
+        shared::Place { id, array, address, unit }
+    }
+
     fn matrix(&mut self, op: &MatrixOp) -> String {
         let loops = self.loops;
         let type_of = |fragment: &Expr| match fragment {
@@ -191,11 +207,11 @@ impl Printer<'_> {
         match op {
             MatrixOp::Zero(fragment) => format!("{} = {}();", self.expr(fragment), type_of(fragment)),
             MatrixOp::Load(fragment, square) => {
-                let (order, place) = shared::square(square, loops.shared[square.array], &self.expr(&square.first));
+                let (order, place) = self.place(square.array, &square.first).square(square);
                 format!("{} = coopLoad{order}<{}>({place});", self.expr(fragment), type_of(fragment))
             }
             MatrixOp::Store(fragment, square) => {
-                let (order, place) = shared::square(square, loops.shared[square.array], &self.expr(&square.first));
+                let (order, place) = self.place(square.array, &square.first).square(square);
                 format!("coopStore{order}({}, {place});", self.expr(fragment))
             }
             MatrixOp::MultiplyAdd { sum, left, right } => {
@@ -207,11 +223,11 @@ impl Printer<'_> {
 
     fn store(&mut self, memory: Memory, address: &Expr, value: &Expr, write: Write) -> String {
         let (dtype, lanes) = (self.loops.dtype_in(memory), self.loops.type_of(value).lanes);
-        let (address, value, is_vector) = (self.expr(address), self.expr(value), lanes > 1);
         let n = match memory {
             Memory::Argument(argument) => argument,
-            Memory::Shared(id, _) => return shared::store(id, self.loops.shared[id], &address, &value, dtype, lanes),
+            Memory::Shared(array, _) => return self.place(array, address).store(&self.expr(value), dtype, lanes),
         };
+        let (address, value, is_vector) = (self.expr(address), self.expr(value), lanes > 1);
         self.arguments[n].1 = match write {
             Write::Own(_) if is_vector => Access::StoreFours,
             Write::Own(_) => Access::Store,
@@ -225,9 +241,9 @@ impl Printer<'_> {
     }
 
     fn load(&mut self, memory: Memory, address: &Expr, lanes: usize) -> String {
-        let (dtype, address) = (self.loops.dtype_in(memory), self.expr(address));
+        let (dtype, at, address) = (self.loops.dtype_in(memory), address, self.expr(address));
         match memory {
-            Memory::Shared(id, _) => shared::load(id, self.loops.shared[id], &address, dtype, lanes),
+            Memory::Shared(array, _) => self.place(array, at).load(dtype, lanes),
             Memory::Argument(n) if self.loops.arguments[n].is_scalar => {
                 expression::from_words(&format!("scalars[{}.x]", word(self.arguments[n].0)), dtype)
             }

@@ -1,4 +1,4 @@
-//! An adapter and the hand-written kernels as the compiler sees them.
+//! An adapter and its kernels as the compiler sees them.
 
 use super::{
     adapter::Hardware,
@@ -24,6 +24,7 @@ pub(crate) fn target(hardware: Hardware) -> Target {
         unrolls: false,
         tensor_cores: None,
         matrices: hardware.matrices,
+        product_library: false,
     };
     Target {
         kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,
@@ -37,7 +38,7 @@ struct Rules;
 
 impl Libraries for Rules {
     fn matmul(&self, dtype: DType, _: bool) -> Support {
-        if dtype.is_half() { Support::Widened } else { Support::Aligned(1) }
+        Support::Aligned(if dtype.is_half() { 8 } else { 1 })
     }
 
     fn attention(&self, _: Heads) -> bool {
@@ -45,7 +46,7 @@ impl Libraries for Rules {
     }
 
     fn convolution(&self, filters: Filters<'_>) -> Support {
-        if filters.are_shallow() { Support::None } else { self.matmul(filters.dtype, false) }
+        if filters.are_shallow() { Support::None } else { Support::Aligned(1) }
     }
 
     fn scan_piece(&self, rows: usize, length: usize) -> Option<usize> {

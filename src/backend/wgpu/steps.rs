@@ -5,11 +5,12 @@ use super::{
     custom,
     dispatch::Dispatch,
     print::{Printed, print},
-    product, rows,
+    rows,
 };
 use crate::{
     dtype::DType,
     ir::{
+        kernel::Kernel,
         loops::{Launch, Launches},
         op::Routine,
         plan::{Plan, Step, Work},
@@ -52,9 +53,12 @@ fn of_step(
     generated: impl Iterator<Item = Result<Dispatch, String>>,
     hardware: Hardware,
 ) -> Result<Vec<Dispatch>, String> {
+    let computes_f64 = |kernel: &Kernel| kernel.values.iter().any(|value| value.dtype == DType::F64);
     let has_f64 = match &step.work {
-        Work::Kernel(kernel, _) => kernel.values.iter().any(|value| value.dtype == DType::F64),
-        Work::Call(call) => call.inputs[0].dtype == DType::F64,
+        Work::Kernel(kernel, _) => computes_f64(kernel),
+        Work::Call(call) => {
+            call.inputs[0].dtype == DType::F64 || call.region.iter().any(|region| computes_f64(&region.kernel))
+        }
     };
     if has_f64 && !hardware.f64 {
         return Err("this adapter has no f64. Cast to f32 with `to_dtype` before moving to it".to_owned());
@@ -63,10 +67,8 @@ fn of_step(
     let dispatches = match &step.work {
         Work::Kernel(..) => generated.collect::<Result<_, _>>()?,
         Work::Call(call) => match call.routine {
-            Routine::Flash(_) => generated.collect::<Result<_, _>>()?,
-            Routine::Matmul { .. } => product::matmul(call, hardware, plan.is_dynamic),
-            Routine::Convolution(convolution, part) => {
-                product::convolution(call, convolution, part, hardware, plan.is_dynamic)
+            Routine::Flash(_) | Routine::Matmul { .. } | Routine::Convolution(..) => {
+                generated.collect::<Result<_, _>>()?
             }
             Routine::Scan(combiner) => vec![rows::scan(call, combiner)],
             Routine::Argsort { descending } => rows::argsort(call, descending),

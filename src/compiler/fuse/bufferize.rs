@@ -54,7 +54,7 @@ pub(super) fn bufferize(
     // Last to first, so that a root is lowered after all that might read it from memory.
     let steps = order.iter().rev().filter_map(|&leader| match (groups[leader].domain, graph[leader].op) {
         (Some(domain), _) => Some(builder.kernel(&mut lowering, &groups[leader].members, domain)),
-        (None, Op::Call(routine)) => Some(builder.call(&mut lowering, leader, routine)),
+        (None, Op::Call(routine)) => Some(builder.call(&mut lowering, &groups[leader].members, routine)),
         (None, _) => None,
     });
     let mut steps: Vec<Step> = steps.collect();
@@ -64,24 +64,37 @@ pub(super) fn bufferize(
 
 impl Builder<'_> {
     fn kernel(&mut self, lowering: &mut Lowering<'_>, roots: &[NodeId], domain: SizedDomain) -> Step {
-        let graph = self.graph;
-        let roots = roots.iter().map(|&root| {
-            let owner = graph[root].alias.0;
-            (root, std::mem::replace(&mut self.in_memory[owner], true) || owner != root)
-        });
-        let kernel = lowering.kernel(domain.kind, domain.extent, roots);
-        lowering.arguments.iter().for_each(|argument| self.in_memory[argument.node] = true);
-
-        let touched = lowering.arguments.iter().map(|argument| &graph[argument.node]);
-        let touched = touched.filter(|node| !matches!(node.op, Op::Scalar(_)));
-        let bytes = touched.map(|node| node.numel().min(domain.elements()) * node.dtype.size()).sum();
-        let arguments = lowering.arguments.iter().map(|argument| self.slice(argument.node, argument.offset)).collect();
+        let kernel =
+            lowering.kernel(domain.kind, domain.extent, roots.iter().map(|&root| (root, self.is_stored(root))));
+        let (arguments, bytes) = self.arguments(&lowering.arguments, domain.elements());
         let work = Work::Kernel(kernel, vec![Item { extent: domain.extent, arguments }]);
         Step { work, after: Vec::new(), origins: lowering.origins.clone(), bytes }
     }
 
-    fn call(&mut self, lowering: &mut Lowering<'_>, id: NodeId, routine: Routine) -> Step {
-        let (graph, mut bytes) = (self.graph, 0);
+    /// Any earlier root that writes to the same memory is stored too.
+    fn is_stored(&mut self, root: NodeId) -> bool {
+        let owner = self.graph[root].alias.0;
+        std::mem::replace(&mut self.in_memory[owner], true) || owner != root
+    }
+
+    /// Their slices, and the bytes that a kernel over so many elements moves.
+    fn arguments(&mut self, arguments: &[Argument], elements: usize) -> (Vec<Slice>, usize) {
+        arguments.iter().for_each(|argument| self.in_memory[argument.node] = true);
+        let touched = arguments.iter().map(|argument| &self.graph[argument.node]);
+        let touched = touched.filter(|node| !matches!(node.op, Op::Scalar(_)));
+        let bytes = touched.map(|node| node.numel().min(elements) * node.dtype.size()).sum();
+        (arguments.iter().map(|argument| self.slice(argument.node, argument.offset)).collect(), bytes)
+    }
+
+    /// Any members after the call are its epilogue.
+    fn call(&mut self, lowering: &mut Lowering<'_>, members: &[NodeId], routine: Routine) -> Step {
+        let (graph, id, roots) = (self.graph, members[0], &members[1..]);
+        let epilogue = (!roots.is_empty()).then(|| self.epilogue(lowering, graph.results[&id][0], roots));
+        let (epilogue, mut bytes) = epilogue.map_or((None, 0), |(region, bytes)| (Some(region), bytes));
+        let mut origins = vec![graph[id].origin];
+        if epilogue.is_some() {
+            origins.extend(lowering.origins.iter().filter(|&&origin| origin != graph[id].origin));
+        }
         let mut operand = |id: NodeId| {
             let node = &graph[id];
             let scalar = matches!(node.op, Op::Scalar(_)).then_some((id, 0));
@@ -93,10 +106,19 @@ impl Builder<'_> {
         };
         let own = graph[id].inputs.len() - graph.regions.get(&id).map_or(0, |region| region.captures);
         let inputs = graph[id].inputs[..own].iter().map(|&input| operand(input)).collect();
-        let outputs = graph.results[&id].iter().map(|&output| operand(output)).collect();
-        let region = graph.regions.contains_key(&id).then(|| self.region(lowering, id));
+        let outputs = graph.results[&id].iter().filter(|_| epilogue.is_none()).map(|&output| operand(output)).collect();
+        let region = graph.regions.contains_key(&id).then(|| self.region(lowering, id)).or(epilogue);
         let work = Work::Call(Call { routine, inputs, outputs, region });
-        Step { work, after: Vec::new(), origins: vec![graph[id].origin], bytes }
+        Step { work, after: Vec::new(), origins, bytes }
+    }
+
+    /// With the bytes that it moves.
+    fn epilogue(&mut self, lowering: &mut Lowering<'_>, result: NodeId, roots: &[NodeId]) -> (Region, usize) {
+        let (node, is_read_later) = (&self.graph[result], self.in_memory[result]);
+        let kernel = lowering.epilogue((result, is_read_later), roots.iter().map(|&root| (root, self.is_stored(root))));
+        let (slices, bytes) = self.arguments(&lowering.arguments[1..], node.numel());
+        let arguments = [None].into_iter().chain(slices.into_iter().map(Some)).collect();
+        (Region { kernel, rows: node.numel(), shape: node.shape.clone(), arguments }, bytes)
     }
 
     fn region(&mut self, lowering: &mut Lowering<'_>, call: NodeId) -> Region {
@@ -107,8 +129,8 @@ impl Builder<'_> {
                 self.slice(node, offset)
             })
         });
-        let shape = &graph.regions[&call].shape;
-        Region { kernel, rows: shape[..shape.len() - 1].iter().product(), arguments: arguments.collect() }
+        let shape = graph.regions[&call].shape.clone();
+        Region { kernel, rows: shape[..shape.len() - 1].iter().product(), shape, arguments: arguments.collect() }
     }
 
     fn slice(&mut self, id: NodeId, offset: i64) -> Slice {

@@ -28,6 +28,8 @@ const LARGE_BYTES: usize = 16 << 20;
 const SUMMED_AT_ONCE: usize = 3;
 const KERNEL_VALUES: usize = 400;
 const KERNEL_ARGUMENTS: usize = 64;
+/// An epilogue runs while its product's sums fill the registers, and is compiled in several copies.
+const EPILOGUE_VALUES: usize = 96;
 
 /// By node so far: what its users get, and whether it is a root.
 type Known<'a> = (&'a [Inlined], &'a [bool]);
@@ -157,6 +159,31 @@ pub(super) fn is_worth_sharing(root: &Node, elements: usize, source: &Node) -> b
 pub(super) fn is_short_enough(groups: &Groups<'_>, merge: &Merge) -> bool {
     merge.members.iter().map(|&member| groups[member].values).sum::<usize>() <= KERNEL_VALUES
         && merge.reads.len() + merge.members.len() <= KERNEL_ARGUMENTS
+}
+
+/// Maps that a product takes over can no longer stay in the registers of a reduction that reads them. So one of them must
+/// be stored in any case, or they must take the result's place in memory and be no larger.
+pub(super) fn is_worth_an_epilogue(groups: &Groups<'_>, merge: &Merge) -> bool {
+    let (graph, [call, other]) = (groups.graph, merge.leaders);
+    let is_stored = |&id: &NodeId| {
+        let is_read_by_a_call = groups[id].consumers.iter().any(|&consumer| groups[consumer].domain.is_none());
+        groups[id].is_output || is_read_by_a_call
+    };
+    let added_bytes: usize = groups[other].members.iter().map(|&id| graph[id].bytes()).sum();
+    let replaces_the_result = groups[call].consumers.iter().all(|&consumer| merge.has(consumer))
+        && added_bytes <= graph[graph.results[&call][0]].bytes();
+    merge.members.iter().map(|&member| groups[member].values).sum::<usize>() <= EPILOGUE_VALUES
+        && (replaces_the_result || groups[other].members.iter().any(is_stored))
+}
+
+/// An epilogue writes over nothing, and runs too early to. An update in a kernel of its own keeps its state's address.
+pub(super) fn would_lose_a_donation(groups: &Groups<'_>, merge: &Merge, released: &[bool]) -> bool {
+    let members = &groups[merge.leaders[1]].members;
+    let is_donor = |&id: &NodeId| {
+        matches!(groups.graph[id].op, Op::Input(index) if released[index])
+            && groups.graph[id].numel() == merge.domain.extent
+    };
+    members.iter().any(|&id| groups[id].is_output) && members.iter().flat_map(|&id| &groups[id].sources).any(is_donor)
 }
 
 /// Whether merging would make a small result that a larger kernel is yet to read wait for some other large kernel.

@@ -1,6 +1,6 @@
 //! Takes the fusion roots, and gives what each reads and is read by. Each starts as a group of its own.
 //!
-//! A group is one kernel or call. An in-place concat is a group too, with no work: its readers need it and it needs its
+//! A group is one kernel, or a call and its epilogue. An in-place concat is a group too, with no work: its readers need it and it needs its
 //! parts, which takes far fewer edges than from each reader to each part.
 
 use super::lower::{Lowering, domain_node};
@@ -34,11 +34,12 @@ pub(super) struct Root {
     pub consumers: NodeIds,
     /// The last root that dwarfs it, and reads it or what small roots make of it.
     pub larger_consumer: Option<NodeId>,
+    pub is_output: bool,
     /// The first root of its group, which names the group. That one's remaining fields are the group's.
     pub leader: NodeId,
     /// In order.
     pub members: NodeIds,
-    /// `None` unless it is a kernel.
+    /// `None` unless it is a kernel. A call with an epilogue has none either.
     pub domain: Option<SizedDomain>,
     /// The place in the graph at which its memory is counted. None of its needs has a later one.
     pub moment: usize,
@@ -119,6 +120,10 @@ impl<'a> Groups<'a> {
         for &id in &ids {
             groups[id].producers.clone().into_iter().for_each(|producer| groups[producer].consumers.push(id));
         }
+        for output in graph.outputs.iter().filter(|output| groups.places[output.node] != usize::MAX).collect::<Vec<_>>()
+        {
+            groups[output.node].is_output = true;
+        }
         ids.iter().rev().for_each(|&id| groups.note_larger_consumers(id));
         groups
     }
@@ -175,7 +180,7 @@ impl<'a> Groups<'a> {
     pub fn merge(&mut self, Merge { leaders: [first, second], domain, members, .. }: Merge) {
         members.iter().for_each(|&member| self[member].leader = first);
         self[second].members.clear();
-        (self[first].members, self[first].domain) = (members, Some(domain));
+        (self[first].members, self[first].domain) = (members, self[first].domain.and(Some(domain)));
     }
 }
 
@@ -214,6 +219,7 @@ fn describe(graph: &Graph, id: NodeId, lowering: &mut Lowering<'_>) -> Root {
         producers,
         consumers,
         larger_consumer: None,
+        is_output: false,
         leader: id,
         members,
         domain,

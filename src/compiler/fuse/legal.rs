@@ -63,6 +63,24 @@ pub(super) fn may_merge(groups: &Groups<'_>, merge: &Merge, target: &Target) -> 
         && !might_reach_indirectly(groups, second, first)
 }
 
+/// The first member is a product. The others must be maps that read its result only where it is made.
+pub(super) fn may_be_an_epilogue(groups: &Groups<'_>, merge: &Merge, target: &Target) -> bool {
+    let (graph, [call, other], roots) = (groups.graph, merge.leaders, &merge.members[1..]);
+    let (result, position) = (graph.results[&call][0], Index::var(Var::Column, merge.domain.extent));
+    let reads = || roots.iter().flat_map(|&root| &groups[root].reads);
+    // The operands have bindings of their own, and the result and each root may be stored.
+    let is_loaded = |&&id: &&NodeId| {
+        !matches!(graph[id].op, Op::Scalar(_)) && !merge.has(id) && id != result && reads().any(|read| read.0 == id)
+    };
+    let bindings = graph[call].inputs.len() + merge.reads.iter().filter(is_loaded).count() + merge.members.len();
+    (merge.domain.kind, merge.domain.extent) == (Domain::Flat, graph[result].numel())
+        && merge.domain.extent > 1
+        && bindings <= target.kernel_tensors
+        && reads().all(|(source, address)| *source != result || *address == position)
+        && roots.iter().all(|&reader| reads_in_registers(groups, reader, merge))
+        && !might_reach_indirectly(groups, call, other)
+}
+
 /// Any member may turn out to be stored.
 fn has_bindings_for_all(groups: &Groups<'_>, merge: &Merge, target: &Target) -> bool {
     let is_outside = |id: &&NodeId| !matches!(groups.graph[**id].op, Op::Scalar(_)) && !merge.has(**id);

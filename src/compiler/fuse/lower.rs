@@ -75,6 +75,25 @@ impl<'a> Lowering<'a> {
         self.finish(domain)
     }
 
+    /// The same for roots that read a call's result where it is made. That is the first argument, and is stored through
+    /// another if it must be.
+    pub fn epilogue(
+        &mut self,
+        (result, stored): (NodeId, bool),
+        roots: impl Iterator<Item = (NodeId, bool)>,
+    ) -> Kernel {
+        let (elements, dtype) = (self.graph[result].numel(), self.graph[result].dtype);
+        self.start(Domain::Flat, elements);
+        let address = Index::var(Var::Column, elements);
+        let value = self.load(result, address.clone(), dtype);
+        roots.for_each(|(id, stored)| self.root(id, stored));
+        if stored {
+            let argument = self.argument(result, 0, dtype);
+            self.stores.push(Store { argument, address, value, effect: Effect::Element });
+        }
+        self.finish(Domain::Flat)
+    }
+
     /// A call's region. Each result is stored to an argument of its own, whose node is the call.
     pub fn region(&mut self, call: NodeId) -> Kernel {
         let (Region { shape, results, captures }, inputs) = (&self.graph.regions[&call], &self.graph[call].inputs);

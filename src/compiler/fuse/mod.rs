@@ -3,7 +3,7 @@
 //! | Pass | Decides |
 //! |---|---|
 //! | `inline` | The fusion roots: the nodes that are computed once, and not wherever they are used |
-//! | `partition` | Which roots share a kernel |
+//! | `partition` | Which roots share a kernel, or are a product's epilogue |
 //! | `order` | The order of the kernels and calls |
 //! | `bufferize`, `lower` | Each kernel's instructions and buffers |
 //! | `batch` | Which kernels share a launch |
@@ -35,7 +35,7 @@ use budget::Budget;
 pub(super) fn fuse(graph: &Graph, released: &[bool], target: &Target, choices: &Choices) -> (Vec<Step>, Vec<Buffer>) {
     let mut budget = Budget::new(graph, target);
     let roots = inline::choose_roots(graph, target, choices, &mut budget);
-    let groups = partition::partition(graph, &roots, target, choices, &mut budget);
+    let groups = partition::partition(graph, (&roots, released), target, choices, &mut budget);
     let order = order::order(&groups, &budget);
     let (steps, buffers) = bufferize::bufferize(&groups, &order, &roots.is_root, released);
     (batch::batch(steps, &buffers, target, &budget), buffers)

@@ -1,6 +1,7 @@
 //! Takes the fusion roots, and gives the groups of them that share a kernel.
 //!
 //! Each root in turn tries to join those that it reads (vertical fusion), and those that read what it reads (horizontal).
+//! Before that it tries to join a generated product whose result it reads, as a part of its epilogue.
 
 use super::{
     budget::{Budget, Life},
@@ -14,7 +15,7 @@ use crate::{
     compiler::choices::Choices,
     ir::{
         index::Index,
-        tensor::{Graph, NodeId, NodeIds},
+        tensor::{Graph, NodeId, NodeIds, Op},
     },
     target::Target,
 };
@@ -25,17 +26,33 @@ const SIBLINGS: usize = 4;
 
 pub(super) fn partition<'a>(
     graph: &'a Graph,
-    roots: &Roots,
+    (roots, released): (&Roots, &[bool]),
     target: &Target,
     choices: &Choices,
     budget: &mut Budget,
 ) -> Groups<'a> {
     let can_join = |id: &NodeId| !choices.eager && legal::shares_kernels(graph[*id].op) && !roots.alone.contains(id);
+    // With sizes that vary, each epilogue would be compiled for several tiles.
+    let gpu = target.gpu.filter(|gpu| !gpu.product_library && choices.baseline.is_none());
+    let join_a_product = |groups: &mut Groups<'_>, id: NodeId, budget: &mut Budget| {
+        let is_product =
+            |call: &NodeId| matches!((graph[*call].op, gpu), (Op::Call(of), Some(gpu)) if gpu.generates(of));
+        let own = groups[id].leader;
+        let needs = gpu.map(|_| groups.needs(own)).unwrap_or_default();
+        needs
+            .into_iter()
+            .rev()
+            .filter(is_product)
+            .any(|call| try_epilogue(groups, [call, own], released, target, budget))
+    };
     let mut groups = Groups::new(graph, &roots.is_root);
     let mut readers: FxHashMap<(NodeId, Index), NodeIds> = FxHashMap::default();
     let (mut candidates, mut refused) = (Vec::new(), Vec::new());
     for id in groups.ids.clone().into_iter().filter(can_join) {
         groups.latest = id;
+        if join_a_product(&mut groups, id, budget) {
+            continue;
+        }
         candidates.extend(groups[id].producers.iter().rev());
         let elements = domain_node(graph, id).numel();
         for read in groups[id].reads.iter().filter(|read| cost::is_worth_sharing(&graph[id], elements, &graph[read.0]))
@@ -55,6 +72,10 @@ pub(super) fn partition<'a>(
                 false => refused.push(other),
             }
         }
+        // It may have given a group a reason to.
+        if groups[id].leader != id {
+            join_a_product(&mut groups, id, budget);
+        }
     }
     groups
 }
@@ -66,6 +87,25 @@ fn try_merge(groups: &mut Groups<'_>, leaders: [NodeId; 2], target: &Target, bud
     let is_made = cost::is_short_enough(groups, &merge)
         && legal::may_merge(groups, &merge, target)
         && !cost::would_delay_a_count(groups, &merge)
+        && (budget.is_ample() || try_to_meet(groups, &merge, budget));
+    if is_made {
+        groups.merge(merge);
+    }
+    is_made
+}
+
+fn try_epilogue(
+    groups: &mut Groups<'_>,
+    leaders @ [call, own]: [NodeId; 2],
+    released: &[bool],
+    target: &Target,
+    budget: &mut Budget,
+) -> bool {
+    let Some(domain) = groups[own].domain.filter(|_| call < own) else { return false };
+    let merge = groups.propose(leaders, domain);
+    let is_made = cost::is_worth_an_epilogue(groups, &merge)
+        && !cost::would_lose_a_donation(groups, &merge, released)
+        && legal::may_be_an_epilogue(groups, &merge, target)
         && (budget.is_ample() || try_to_meet(groups, &merge, budget));
     if is_made {
         groups.merge(merge);
@@ -105,7 +145,8 @@ fn try_to_meet(groups: &mut Groups<'_>, merge: &Merge, budget: &mut Budget) -> b
     }
     for &member in merge.members.iter().filter(|&&member| groups.graph[member].alias.0 == member) {
         if groups[member].consumers.iter().all(|&consumer| merge.has(consumer)) {
-            lives.insert(member, moment..moment);
+            let unstored = groups.graph.results.get(&member).map_or(member, |results| results[0]);
+            lives.insert(unstored, moment..moment);
         }
     }
     lives.retain(|&owner, life| budget.bytes(owner) > 0 && *life != budget.life(owner));

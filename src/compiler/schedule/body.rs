@@ -132,6 +132,11 @@ impl<'a> Body<'a> {
         }
     }
 
+    /// Says that an array has a register's values for the next span, so that a sweep need not compute them.
+    pub fn give(&mut self, reg: Reg, values: VariableId) {
+        self.registers[reg] = Some(values);
+    }
+
     pub fn read_once(&self, reg: Reg) -> Expr {
         Expr::Read(self.registers[reg].expect("a value follows its operands"), None)
     }

@@ -17,6 +17,8 @@ pub(super) struct CallTask<'a> {
     pub routine: Routine,
     pub inputs: Vec<Tensor<'a>>,
     pub outputs: Vec<Tensor<'a>>,
+    /// Of its first result, which an epilogue may leave unstored.
+    pub shape: &'a [usize],
     pub region: Option<&'a Kernel>,
     /// By argument of the region. `None` for what it is given, and for what the template takes from it.
     pub captures: Vec<Option<Pointer>>,
@@ -35,8 +37,7 @@ pub(super) struct Pointer {
     pub argument: Argument,
     /// The greatest power of two, up to 16, that its address in bytes is a multiple of.
     pub alignment: usize,
-    /// Among the item's arguments.
-    place: usize,
+    word: Word,
 }
 
 impl<'a> CallTask<'a> {
@@ -47,7 +48,11 @@ impl<'a> CallTask<'a> {
             let is_scalar = matches!(plan.allocations[slice.buffer], Allocation::Scalar(_));
             let alignment = 1 << (slice.offset | 16).trailing_zeros();
             arguments.push(slice);
-            Pointer { argument: Argument { dtype, is_scalar }, alignment, place: arguments.len() - 1 }
+            Pointer {
+                argument: Argument { dtype, is_scalar },
+                alignment,
+                word: Word::Argument { item: 0, argument: arguments.len() - 1 },
+            }
         };
         let [inputs, outputs] = [&call.inputs, &call.outputs].map(|operands| {
             let tensor = |Operand { slice, shape, strides, dtype }: &'a Operand| Tensor {
@@ -61,7 +66,7 @@ impl<'a> CallTask<'a> {
         let captures = captures.map(|(slice, &dtype)| Some(pointer((*slice)?, dtype))).collect();
         let (routine, region) = (call.routine, call.region.as_ref().map(|region| &region.kernel));
         (
-            CallTask { routine, inputs, outputs, region, captures, is_dynamic: plan.is_dynamic },
+            CallTask { routine, inputs, outputs, shape: call.shape(), region, captures, is_dynamic: plan.is_dynamic },
             Item { extent: 1, arguments },
         )
     }
@@ -79,11 +84,17 @@ impl Tensor<'_> {
 }
 
 impl Pointer {
+    /// To memory that the launches of one step pass values in.
+    pub fn scratch(dtype: DType, elements: usize) -> Pointer {
+        let argument = Argument { dtype, is_scalar: false };
+        Pointer { argument, alignment: 16, word: Word::Scratch(elements * dtype.size()) }
+    }
+
     /// Makes it one of a kernel's arguments, so that a kernel binds only what it uses.
     pub fn bind(self, code: &mut Code) -> Memory {
         let (argument, parameter) = (code.loops.arguments.len(), Expr::from(code.words.len()));
         code.loops.arguments.push(self.argument);
-        code.words.push(Word::Argument { item: 0, argument: self.place });
+        code.words.push(self.word);
         code.loops.body.push(Statement::Bind { argument, parameter });
         Memory::Argument(argument)
     }

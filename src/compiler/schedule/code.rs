@@ -13,10 +13,11 @@ use crate::{
 };
 
 /// A launch's parameter, for any buffers.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Word {
     Number(u64),
     Argument { item: usize, argument: usize },
+    Scratch(usize),
     Faults,
 }
 

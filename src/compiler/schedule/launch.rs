@@ -79,6 +79,20 @@ impl<'a> Task<'a> {
         }
     }
 
+    /// For a region that a template runs. Each argument comes with the power of two that its address is a multiple of.
+    pub fn of_region(
+        kernel: &'a Kernel,
+        extent: usize,
+        arguments: impl Iterator<Item = (Argument, usize)>,
+    ) -> Task<'a> {
+        let pointer = |(argument, alignment): (Argument, usize)| {
+            let possible = (0..MOST_LANES).step_by(alignment / argument.dtype.size());
+            Pointer { argument, is_common: true, remainders: possible.map(|remainder| 1 << remainder).sum() }
+        };
+        let (extents, arguments) = (vec![extent], arguments.map(pointer).collect());
+        Task { kernel, extents, arguments, locality: Locality::default(), overwrites_a_shared_read: false }
+    }
+
     /// Whether the element at this address starts a vector in every item.
     pub fn is_aligned(&self, argument: usize, address: i64, lanes: usize) -> bool {
         let occurs = |remainder: &i64| self.arguments[argument].remainders >> remainder & 1 == 1;

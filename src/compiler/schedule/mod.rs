@@ -7,6 +7,7 @@ mod arithmetic;
 mod body;
 mod call;
 mod code;
+mod contraction;
 mod flat;
 mod lanes;
 mod launch;
@@ -77,8 +78,9 @@ fn bind<'a>(known: &'a Known, items: &'a [Item]) -> impl Iterator<Item = Launch>
 }
 
 /// Nothing for a call that the back end does itself.
-fn template(task: &CallTask<'_>, _: &Gpu) -> Vec<Scheduled> {
+fn template(task: &CallTask<'_>, gpu: &Gpu) -> Vec<Scheduled> {
     match task.routine {
+        routine if gpu.generates(routine) => contraction::schedule(task, gpu),
         _ => Vec::new(),
     }
 }
@@ -94,6 +96,7 @@ fn parameter(word: Word, items: &[Item]) -> Parameter {
     match word {
         Word::Number(number) => Parameter::Number(number),
         Word::Argument { item, argument } => Parameter::Buffer(items[item].arguments[argument]),
+        Word::Scratch(bytes) => Parameter::Scratch(bytes),
         Word::Faults => Parameter::Faults,
     }
 }

@@ -36,7 +36,7 @@ impl Display for Work {
                 writeln!(f, "call {}", call.routine)?;
                 call.inputs.iter().try_for_each(|operand| writeln!(f, "  read {operand}"))?;
                 call.outputs.iter().try_for_each(|operand| writeln!(f, "  write {operand}"))?;
-                call.region.iter().try_for_each(|Region { kernel, rows, arguments }| {
+                call.region.iter().try_for_each(|Region { kernel, rows, arguments, .. }| {
                     let arguments =
                         arguments.iter().map(|slice| slice.map_or("_".to_owned(), |slice| slice.to_string()));
                     writeln!(f, "  with {kernel}  on ({}), n = {rows}", list(arguments))

@@ -39,7 +39,7 @@ impl Work {
                     view_within(&operand.shape, &operand.strides, -bounds.start, (bounds.end - bounds.start) as usize)
                         .map_err(|fault| format!("{operand}: {fault}"))
                 })?;
-                call.region.iter().try_for_each(|Region { kernel, rows, arguments }| {
+                call.region.iter().try_for_each(|Region { kernel, rows, arguments, .. }| {
                     kernel.verify()?;
                     ensure!(!kernel.reduces_rows(), "a region reduces");
                     let all = 0..(rows * kernel.domain.columns().unwrap_or(1)) as i64;

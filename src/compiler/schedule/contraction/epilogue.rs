@@ -1,0 +1,171 @@
+//! What becomes of finished sums: the bias is added, they are rounded to the result's dtype, and a flat kernel takes them.
+//! That is the call's region, or else one that only stores them.
+
+use super::product::Product;
+use crate::{
+    compiler::schedule::{
+        arithmetic::{TRUE, and, cast, less, min, select},
+        body::{Body, Span},
+        call::{CallTask, Pointer},
+        code::{Writer, load},
+        lanes::Lanes,
+        launch::Task,
+    },
+    dtype::DType,
+    ir::{
+        gpu::Gpu,
+        index::{Index, Reg, Var},
+        kernel::{Definition, Domain, Effect, Instr, Kernel, Store, Uniformity},
+        loops::{Caching, Expr, Memory, Type},
+        op::MapOp,
+    },
+};
+
+/// A region's first value is the result's element, which it loads from its first argument.
+const GIVEN: Reg = 0;
+
+pub(super) struct Ending {
+    kernel: Kernel,
+    /// The kernel's arguments after the first.
+    captures: Vec<Pointer>,
+    bias: Option<Pointer>,
+    /// Of the sums, and of the larger operand.
+    elements: usize,
+}
+
+/// An ending within one kernel.
+pub(super) struct Epilogue {
+    lanes: Lanes,
+    bias: Option<Memory>,
+    /// The result's strides by part, by batch and by row.
+    strides: [Expr; 3],
+    pub m: Expr,
+    pub n: Expr,
+}
+
+/// Sums that are neighbours in the result: as many as the epilogue has lanes.
+pub(super) struct Run {
+    pub position: Expr,
+    pub column: Expr,
+    pub is_inside: Expr,
+    pub sums: Vec<Expr>,
+}
+
+/// A kernel that stores what it is given.
+fn store_only(dtype: DType) -> Kernel {
+    // No small extent may simplify the address, as one kernel is to serve all sizes.
+    let address = Index::var(Var::Column, 1 << 30);
+    let instr = Instr::Load { argument: 0, address: address.clone() };
+    Kernel {
+        domain: Domain::Flat,
+        values: vec![Definition { instr, dtype, uniformity: Uniformity::Element, phase: 0 }],
+        stores: vec![Store { argument: 1, address, value: GIVEN, effect: Effect::Element }],
+        arguments: vec![dtype; 2],
+        dynamic: None,
+    }
+}
+
+impl Ending {
+    pub fn of(task: &CallTask<'_>, product: &Product) -> Ending {
+        let (kernel, captures) = match task.region {
+            Some(kernel) => (kernel.clone(), task.captures.iter().flatten().copied().collect()),
+            None => (store_only(task.outputs[0].dtype()), vec![task.outputs[0].pointer]),
+        };
+        let elements = task.inputs.iter().map(|input| input.reach() as usize).fold(product.sizes.outputs(), usize::max);
+        Ending { kernel, captures, bias: task.inputs.get(2).map(|bias| bias.pointer), elements }
+    }
+
+    /// One that leaves the parts of the sums one after another in scratch memory, and that memory.
+    pub fn in_parts(&self, product: &Product, parts: usize) -> (Ending, Pointer) {
+        let (dtype, elements) = (product.wide(), parts * product.sizes.outputs());
+        let (scratch, elements) = (Pointer::scratch(dtype, elements), elements.max(self.elements));
+        (Ending { kernel: store_only(dtype), captures: vec![scratch], bias: None, elements }, scratch)
+    }
+
+    pub fn task(&self) -> Task<'_> {
+        // What is given stands for itself: no memory is behind it.
+        let pointers = [Pointer::scratch(self.kernel.arguments[0], 0)].into_iter().chain(self.captures.iter().copied());
+        Task::of_region(&self.kernel, self.elements, pointers.map(|pointer| (pointer.argument, pointer.alignment)))
+    }
+
+    /// Starts a kernel whose sums come from these sources, and which finishes `lanes` of them at a time.
+    pub fn start<'a, const N: usize>(
+        &self,
+        (task, gpu): (&'a Task<'a>, &'a Gpu),
+        product: &Product,
+        [threads, lanes]: [usize; 2],
+        sources: [Pointer; N],
+    ) -> (Body<'a>, Epilogue, [Memory; N]) {
+        let mut body = Body::new(task, gpu, threads);
+        // The first source takes the place of what is given, so the region's other arguments keep their numbers.
+        body.code().loops.arguments.clear();
+        let mut memories = [sources[0].bind(body.code()); N];
+        self.captures.iter().for_each(|capture| _ = capture.bind(body.code()));
+        (1..N).for_each(|at| memories[at] = sources[at].bind(body.code()));
+        let (bias, lanes) = (self.bias.map(|bias| bias.bind(body.code())), Lanes::along_rows(task.kernel, lanes));
+        body.begin(&lanes);
+        let ([by_batch, by_row], sizes) = (product.result_strides, product.sizes);
+        let [by_part, by_batch, by_row, m, n] =
+            [sizes.outputs(), by_batch, by_row, sizes.m, sizes.n].map(|size| body.size_parameter(size));
+        (body, Epilogue { lanes, bias, strides: [by_part, by_batch, by_row], m, n }, memories)
+    }
+}
+
+/// Neighbouring elements, by one load if there are several.
+pub(super) fn load_run(writer: &mut impl Writer, memory: Memory, address: Expr, lanes: usize) -> Vec<Expr> {
+    if lanes == 1 {
+        return vec![writer.name(load(memory, address))];
+    }
+    let ty = Type { dtype: writer.code().loops.dtype_in(memory), lanes };
+    let vector = writer.define(ty, Expr::Load { memory, address: Box::new(address), lanes, caching: Caching::Kept });
+    (0..lanes).map(|lane| Expr::Lane(vector, Box::new(lane.into()))).collect()
+}
+
+impl Epilogue {
+    pub fn position(&self, [part, batch, row, column]: [&Expr; 4]) -> Expr {
+        part * &self.strides[0] + batch * &self.strides[1] + row * &self.strides[2] + column
+    }
+
+    /// The runs of the sums from this place on. `is_whole` says that no tile passes the result's edge.
+    pub fn runs(&self, [part, batch, row, column]: [&Expr; 4], sums: &[Expr], is_whole: bool) -> Vec<Run> {
+        let run = |(at, sums): (usize, &[Expr])| {
+            let column = column + at * self.lanes.count;
+            let is_inside = if is_whole { TRUE } else { and(less(row, &self.m), less(&column, &self.n)) };
+            Run { position: self.position([part, batch, row, &column]), column, is_inside, sums: sums.to_vec() }
+        };
+        sums.chunks(self.lanes.count).enumerate().map(run).collect()
+    }
+
+    /// All the runs' loads are in flight together.
+    pub fn finish(&self, body: &mut Body<'_>, runs: &[Run]) {
+        let (lanes, index, dtype) = (self.lanes.count, body.index_type(), body.kernel.values[GIVEN].dtype);
+        let (vectors, given) = (body.declare(index, Some(runs.len())), body.declare(dtype, Some(runs.len() * lanes)));
+        let element = |array, at: Expr| Expr::Read(array, Some(Box::new(at)));
+        let nowhere = Expr::Int(if index == DType::I32 { i32::MAX.into() } else { i64::MAX });
+        let limit = runs.iter().any(|run| run.is_inside != TRUE).then_some(nowhere);
+        for (turn, Run { position, column, is_inside, sums }) in runs.iter().enumerate() {
+            let (vector, column) = match &limit {
+                None => (position / lanes, column.clone()),
+                Some(limit) => {
+                    (select(is_inside.clone(), position / lanes, limit.clone(), index), min(column, &self.n - lanes))
+                }
+            };
+            body.set(&element(vectors, turn.into()), vector);
+            let biases = self.bias.map(|bias| load_run(body, bias, column, lanes));
+            for (lane, sum) in sums.iter().enumerate() {
+                let value = match &biases {
+                    Some(biases) => Expr::Map(MapOp::Add, vec![sum.clone(), biases[lane].clone()], dtype),
+                    None if dtype.is_half() => cast(sum.clone(), dtype),
+                    None => sum.clone(),
+                };
+                body.set(&element(given, (turn * lanes + lane).into()), value);
+            }
+        }
+        body.give(GIVEN, given);
+        let mut phase = body.kernel.phases(true).swap_remove(0);
+        phase.elements.retain(|&reg| reg != GIVEN);
+        let span =
+            Span { lanes: &self.lanes, count: runs.len(), vector: &|turn| element(vectors, turn.clone()), limit };
+        body.sweep(&phase, &span, Body::store_elements);
+    }
+}

@@ -1,0 +1,176 @@
+//! The template of products: its kernels in the interpreter, against the CPU's own.
+
+use super::{
+    interpreted::{dynamic, webgpu},
+    *,
+};
+use crate::{
+    ir::{gpu::Matrices, loops::Loops},
+    runtime::{Mode, with_mode},
+    target::{Filters, Heads, Libraries, Support},
+};
+
+/// Takes every product as it is.
+struct Templates;
+
+impl Libraries for Templates {
+    fn matmul(&self, _: DType, _: bool) -> Support {
+        Support::Aligned(1)
+    }
+
+    fn attention(&self, _: Heads) -> bool {
+        false
+    }
+
+    fn convolution(&self, _: Filters<'_>) -> Support {
+        Support::Aligned(1)
+    }
+
+    fn scan_piece(&self, _: usize, _: usize) -> Option<usize> {
+        None
+    }
+}
+
+/// With matrices of a size other than zero, its subgroups have twice as many threads.
+fn gpu<const MULTIPROCESSORS: usize, const KIB: usize, const SIZE: usize>(target: &mut Target, choices: &mut Choices) {
+    webgpu::<8>(target, choices);
+    let gpu = target.gpu.as_mut().unwrap();
+    (gpu.multiprocessors, gpu.shared_bytes) = (MULTIPROCESSORS, KIB << 10);
+    gpu.matrices = (SIZE > 0).then_some(Matrices { size: SIZE, subgroup: 2 * SIZE });
+    target.libraries = &Templates;
+}
+
+type Alter = fn(&mut Target, &mut Choices);
+
+const BASELINE: Alter = gpu::<4, 16, 0>;
+const LARGE: Alter = gpu::<4, 48, 16>;
+const SMALL_MATRICES: Alter = gpu::<4, 16, 8>;
+const DYNAMIC: Alter = |target, choices| (LARGE(target, choices), dynamic(choices)).0;
+
+/// Small whole numbers, whose sums are exact in any order.
+fn whole(shape: &[usize], dtype: DType) -> Tensor {
+    let mut rng = fastrand::Rng::with_seed(shape.iter().fold(0, |seed, &size| 31 * seed + size as u64));
+    let numbers = (0..shape.iter().product()).map(|_| rng.i8(-2..=2).into()).collect();
+    let tensor = Tensor::from_vec(numbers, shape).to_dtype(dtype);
+    realize(&[&tensor]);
+    tensor
+}
+
+/// Gives the text of the kernels.
+#[track_caller]
+fn assert_exact(gpu: Alter, case: impl Fn() -> Vec<Tensor>) -> String {
+    let (expected, actual, mut target) = (case(), case(), H200);
+    gpu(&mut target, &mut Choices::default());
+    let results: Vec<&Tensor> = actual.iter().collect();
+    let text = with_mode(Mode::Altered(gpu), || {
+        let kernels = launches(&explain(&results).plans[0].1, &target).kernels;
+        realize(&results);
+        kernels.iter().map(Loops::to_string).collect()
+    });
+    for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let expected = expected.to_data::<f64>();
+        let wrong = actual.to_data::<f64>().iter().zip(expected).position(|(a, b)| *a != b);
+        assert_eq!(wrong, None, "result {at}, {}{:?}", actual.dtype(), actual.shape());
+    }
+    text
+}
+
+/// Bit `side` of `layout` transposes that operand in memory.
+fn product([m, k, n]: [usize; 3], layout: usize, dtype: DType) -> Tensor {
+    let [a, b] = [(0, [m, k]), (1, [k, n])].map(|(side, [rows, columns])| match layout >> side & 1 {
+        0 => whole(&[rows, columns], dtype),
+        _ => whole(&[columns, rows], dtype).t(),
+    });
+    a.matmul(&b)
+}
+
+#[test]
+fn matmuls_are_right_in_every_layout_alignment_and_dtype() {
+    use DType::*;
+    let gpus = [(BASELINE, F32), (BASELINE, F16), (LARGE, BF16), (LARGE, F64), (LARGE, F16), (SMALL_MATRICES, F16)];
+    for (gpu, dtype) in gpus {
+        let sizes = [[32, 64, 32], [12, 20, 36], [33, 19, 6]];
+        let text = assert_exact(gpu, || (0..12).map(|case| product(sizes[case / 4], case % 4, dtype)).collect());
+        assert_eq!(text.contains("load_fragment"), dtype == F16 && gpu as usize != BASELINE as usize);
+    }
+}
+
+#[test]
+fn the_largest_tiles_are_right() {
+    let text = assert_exact(gpu::<1, 48, 16>, || {
+        vec![product([128, 96, 128], 2, DType::F16), product([120, 72, 256], 1, DType::F16)]
+    });
+    assert!(text.contains("s0 = shared [20480]") && text.contains("loops: 128 threads"), "{text}");
+    for gpu in [gpu::<1, 48, 0>, gpu::<1, 16, 0>] {
+        assert!(assert_exact(gpu, || vec![product([124, 20, 128], 0, DType::F32)]).matches("fma(").count() == 256);
+    }
+}
+
+#[test]
+fn long_sums_are_added_in_parts_before_the_bias_and_the_epilogue() {
+    for (dtype, [m, k, n]) in [(DType::F32, [3, 700, 4]), (DType::F32, [9, 400, 9]), (DType::F16, [8, 1400, 12])] {
+        let text = assert_exact(gpu::<32, 48, 16>, || {
+            let [x, weight, bias] = [&[m, k][..], &[n, k], &[n]].map(|shape| whole(shape, dtype));
+            vec![linear(&x, &weight, Some(&bias)).relu()]
+        });
+        assert_eq!(text.matches("loops:").count(), 2, "{m} × {k} × {n}");
+    }
+}
+
+#[test]
+fn batches_slices_and_sizes_that_vary_are_right() {
+    for (gpu, dtype) in [(BASELINE, DType::F32), (LARGE, DType::F16), (DYNAMIC, DType::F32), (DYNAMIC, DType::F16)] {
+        assert_exact(gpu, || {
+            let (a, b) = (whole(&[2, 9, 24], dtype), whole(&[2, 16, 8], dtype));
+            let shifted = [4, 8, 3].map(|start| a.narrow(2, start, 16).matmul(&b));
+            [&shifted[..], &[whole(&[5, 16], dtype).matmul(&b)]].concat()
+        });
+    }
+}
+
+#[test]
+fn convolutions_and_their_gradients_are_right() {
+    let options = ConvOptions::new;
+    let cases = [
+        ([2, 8, 5, 4], [16, 8, 3, 2], options().padding(1)),
+        ([1, 6, 7, 6], [10, 3, 2, 3], options().stride([2, 3]).padding([1, 2]).dilation([2, 1]).groups(2)),
+        ([1, 8, 6, 6], [24, 4, 3, 3], options().stride(2).padding(1).groups(2)),
+        ([2, 4, 4, 4], [4, 1, 3, 3], options().padding(1).groups(4)),
+    ];
+    for (gpu, dtype) in [(BASELINE, DType::F32), (SMALL_MATRICES, DType::F16)] {
+        for (images, filters, options) in &cases {
+            assert_exact(gpu, || {
+                let [x, weight] = [images, filters].map(|shape| whole(shape, dtype).with_grad());
+                let y = conv2d(&x, &weight, Some(&whole(&filters[..1], dtype)), options.clone()).relu();
+                y.backward_with(&whole(y.shape(), dtype));
+                vec![y.detach(), x.grad().unwrap() * 2.0, weight.grad().unwrap() + 1.0]
+            });
+        }
+    }
+}
+
+#[test]
+fn an_epilogue_keeps_every_rounding_and_stores_several_results() {
+    for (gpu, dtype) in [(BASELINE, DType::BF16), (LARGE, DType::F16)] {
+        for n in [12, 10] {
+            let text = assert_exact(gpu, || {
+                // The sums have more digits than a half.
+                let (x, weight) = (whole(&[20, 16], DType::F32) * 127.0, whole(&[n, 16], DType::F32) * 5.0 + 1.0);
+                let [x, weight] = [x, weight].map(|operand| operand.to_dtype(dtype));
+                realize(&[&x, &weight]);
+                let product = linear(&x, &weight, None);
+                let sum = product.relu().to_dtype(DType::F32) + whole(&[20, 1], DType::F32);
+                vec![sum.gt(3.0), sum, product]
+            });
+            assert_eq!(text.matches("loops:").count(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_bad_index_in_an_epilogue_is_reported() {
+    let rows = whole(&[6, 16], DType::F32).index_select(0, &Tensor::arange(0, 7, 1));
+    let sum = product([7, 8, 16], 0, DType::F32) + rows;
+    let error = with_mode(Mode::Altered(BASELINE), || sum.try_to_data::<f32>());
+    assert!(matches!(error, Err(Error::IndexOutOfRange { index: 6, size: 6, .. })), "{error:?}");
+}

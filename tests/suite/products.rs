@@ -1,0 +1,79 @@
+//! Products in each dtype, layout and size of tile, on whole numbers, so that the device gives just what the CPU gives.
+
+use crate::support::*;
+use oxyfuse::prelude::*;
+
+/// Within ±2.
+fn whole(shape: &[usize], seed: u64, dtype: DType, device: Device) -> Tensor {
+    (noise(shape, seed) * 2.0).round().to_dtype(dtype).to(device)
+}
+
+#[track_caller]
+fn assert_as_on_the_cpu(case: &str, results: impl Fn(Device) -> Vec<Tensor>) {
+    let [actual, expected] = [Device::best(), Device::Cpu].map(|device| {
+        let results = results(device);
+        realize(&results.iter().collect::<Vec<_>>());
+        results
+    });
+    for (which, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let wrong = actual.to_data::<f32>().iter().zip(expected.to_data::<f32>()).position(|(a, b)| *a != b);
+        assert_eq!(wrong, None, "result {which} of {case}");
+    }
+}
+
+#[test]
+fn a_layer_of_halves_and_its_gradients_are_exact() {
+    let sizes = [[2048, 64, 1024], [1016, 72, 520], [68, 36, 44], [37, 50, 19], [16, 1000, 24]];
+    for (dtype, [m, k, n]) in sizes.map(|size| (DType::F16, size)).into_iter().chain([(DType::BF16, sizes[2])]) {
+        assert_as_on_the_cpu(&format!("{dtype}, {m} × {k} × {n}"), |device| {
+            let [x, weight] = [(m, 1), (n, 2)].map(|(rows, seed)| whole(&[rows, k], seed, dtype, device).with_grad());
+            let y = linear(&x, &weight, Some(&whole(&[n], 3, dtype, device))).relu();
+            y.backward_with(&whole(&[m, n], 4, dtype, device));
+            vec![y.detach(), x.grad().unwrap(), weight.grad().unwrap()]
+        });
+    }
+}
+
+#[test]
+fn a_convolution_and_its_gradients_are_exact() {
+    let cases = [
+        ([4, 32, 14, 14], [64, 32, 3, 3], ConvOptions::new().padding(1)),
+        ([2, 6, 9, 8], [10, 3, 2, 3], ConvOptions::new().stride([2, 3]).padding([1, 2]).dilation([2, 1]).groups(2)),
+    ];
+    // cuDNN may choose a transform, which is not exact.
+    let tolerance = if matches!(Device::best(), Device::Cuda(_)) { 0.1 } else { 0.0 };
+    for (dtype, (images, filters, options)) in
+        [DType::F32, DType::F16].iter().flat_map(|&dtype| cases.iter().map(move |case| (dtype, case)))
+    {
+        let [actual, expected] = [Device::best(), Device::Cpu].map(|device| {
+            let [x, weight] =
+                [(images, 1), (filters, 2)].map(|(shape, seed)| whole(shape, seed, dtype, device).with_grad());
+            let y = conv2d(&x, &weight, Some(&whole(&filters[..1], 3, dtype, device)), options.clone());
+            y.backward_with(&whole(y.shape(), 4, dtype, device));
+            [y.detach(), x.grad().unwrap(), weight.grad().unwrap()].map(|result| result.to(Device::Cpu))
+        });
+        actual.iter().zip(&expected).for_each(|(actual, expected)| assert_same(actual, expected, tolerance));
+    }
+}
+
+#[test]
+fn a_product_of_halves_keeps_subnormals_and_spreads_no_nan() {
+    let device = Device::best();
+    let tiny = (Tensor::ones([40, 24]) * 2f64.powi(-24)).to_dtype(DType::F16);
+    let last_row_is_nan = tiny.masked_fill(&Tensor::arange(0, 40, 1).eq(39).unsqueeze(1), f64::NAN).to(device);
+    let sums = last_row_is_nan.matmul(&Tensor::ones([24, 16]).to_dtype(DType::F16).to(device)).to_data::<f64>();
+    assert!(sums[..39 * 16].iter().all(|&sum| sum == 24.0 * 2f64.powi(-24)), "{:e}", sums[0]);
+    assert!(sums[39 * 16..].iter().all(|sum| sum.is_nan()));
+}
+
+#[test]
+fn every_half_and_every_tie_between_two_rounds_as_on_the_cpu() {
+    // Each f32 that has a half's digits and one more, and its two neighbours.
+    let around = |at: u32| [-1, 0, 1].map(|by| f32::from_bits((((100 << 11) + at) << 12).wrapping_add_signed(by)));
+    let numbers: Vec<f32> = (0..44 << 11).flat_map(around).flat_map(|size| [size, -size]).collect();
+    assert_as_on_the_cpu("halves", |device| {
+        let half = Tensor::from_vec(numbers.clone(), [numbers.len()]).to(device).to_dtype(DType::F16);
+        realize(&[&half]);
+        vec![half.to_dtype(DType::F32), half]
+    });
+}
