@@ -1,13 +1,10 @@
 //! Workloads whose sizes vary, and so run on dynamic kernels. One step is a batch of each size.
 
-use crate::step::{Step, labels, language_optimizer, precision};
+use crate::step::{SETTLING_RUNS, Step, labels, language_optimizer, precision};
 use oxyfuse::{
     models::{Llama, LlamaConfig},
     prelude::*,
 };
-
-/// A size that comes this often in a row gets static kernels.
-const SETTLING_RUNS: usize = 64;
 
 /// `prepare` gives the step for a size. The first size, which always gets static kernels, is run once and not timed.
 fn each_size(first: usize, sizes: [usize; 8], settle: bool, prepare: impl Fn(usize) -> Step) -> Step {

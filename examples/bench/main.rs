@@ -1,7 +1,9 @@
-//! Times a workload and prints one line of JSON. `docs/benchmarks.md` has the method and the results.
+//! Times a workload and prints a line of JSON for each of its cases. `docs/benchmarks.md` has the method and the results.
 
+mod attention;
 mod irregular;
 mod lengths;
+mod prompts;
 mod spelled;
 mod step;
 mod workloads;
@@ -9,12 +11,16 @@ mod workloads;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use oxyfuse::prelude::*;
-use std::{hint::black_box, num::NonZero, time::Instant};
-use workloads::Workload;
+use std::{
+    hint::black_box,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Instant,
+};
+use step::{Case, name_of};
+use workloads::{Settings, Workload};
 
 const WARMUP_STEPS: usize = 5;
 const WINDOWS: usize = 7;
-const WINDOW_SECONDS: f64 = 0.3;
 
 /// Times one step of a workload.
 #[derive(Parser)]
@@ -26,18 +32,14 @@ struct Args {
     /// Also print one step's time by kernel
     #[arg(long)]
     profile: bool,
-    /// Run each block of a GPT or a Llama under `checkpoint`
-    #[arg(long)]
-    checkpoint: bool,
-    /// Where sizes vary, first repeat each until it gets static kernels
-    #[arg(long)]
-    settle: bool,
     /// Read the loss after every step
     #[arg(long)]
     read_loss: bool,
-    /// Multiply the batch by this
-    #[arg(long, default_value = "1")]
-    batches: NonZero<usize>,
+    /// How long each window of timing is
+    #[arg(long, default_value = "0.3")]
+    seconds: f64,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 fn main() -> Result<()> {
@@ -46,8 +48,21 @@ fn main() -> Result<()> {
     let device = args.device.unwrap_or_else(|| group.device());
     device.check()?;
     manual_seed(0);
-    let mut step = args.workload.build(device, args.checkpoint, args.settle, args.batches.get());
+    let mut failures = 0;
+    for (at, case) in args.workload.cases(device, &args.settings)?.into_iter().enumerate() {
+        // A case that panics, as one does for lack of memory, has said why and leaves the device usable.
+        match catch_unwind(AssertUnwindSafe(|| measure(case, at == 0, device, &args))) {
+            Ok(line) => println!("{}", line?),
+            Err(_) => failures += 1,
+        }
+    }
+    ensure!(failures == 0, "{failures} of the cases failed");
+    Ok(())
+}
 
+/// The device's peak is the whole process's, so only the first case has one of its own.
+fn measure(case: Case, is_first: bool, device: Device, args: &Args) -> Result<serde_json::Value> {
+    let mut step = (case.build)();
     let start = Instant::now();
     let first_loss = step().map(|loss| loss.item());
     let mut seconds_per_step = |steps: usize| -> Result<f64> {
@@ -60,7 +75,7 @@ fn main() -> Result<()> {
     };
     seconds_per_step(WARMUP_STEPS - 1)?;
     let warmup = start.elapsed().as_secs_f64();
-    let steps = ((WINDOW_SECONDS / seconds_per_step(5)?).round() as usize).max(3);
+    let steps = case.steps.unwrap_or(((args.seconds / seconds_per_step(5)?).round() as usize).max(3));
 
     let before = device.stats();
     let mut times = (0..WINDOWS).map(|_| seconds_per_step(steps)).collect::<Result<Vec<f64>>>()?;
@@ -83,15 +98,17 @@ fn main() -> Result<()> {
         per_step(|stats| stats.allocations),
     );
     let rounded = |x: f64, digits: i32| (x * 10f64.powi(digits)).round() / 10f64.powi(digits);
-    let result = serde_json::json!({
-        "workload": args.workload.name(),
+    let mut result = serde_json::json!({
+        "workload": name_of(&args.workload),
         "mode": "oxyfuse",
         "device": if device == Device::Cpu { "cpu".to_owned() } else { device.name()? },
         "step_ms": rounded(1e3 * times[WINDOWS / 2], 4),
         "spread": rounded(times[WINDOWS - 1] / times[0] - 1.0, 3),
         "warmup_s": rounded(warmup, 2),
-        "peak_mib": after.peak_bytes.div_ceil(1 << 20),
+        "peak_mib": is_first.then(|| after.peak_bytes.div_ceil(1 << 20)),
     });
-    println!("{result}");
-    Ok(())
+    for (name, value) in case.fields.as_object().into_iter().flatten() {
+        result[name] = value.clone();
+    }
+    Ok(result)
 }

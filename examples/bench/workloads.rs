@@ -1,16 +1,18 @@
 //! The workloads, written as a user would write them. The CPU gets smaller sizes, in `f32`.
 
 use crate::{
-    irregular, lengths,
+    attention::Attention,
+    irregular, lengths, prompts,
     spelled::{self, SpelledGpt},
-    step::{Step, labels, language_optimizer, precision},
+    step::{Case, Step, labels, language_optimizer, name_of, precision},
 };
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
 use oxyfuse::{
     distributed::{DataParallel, ProcessGroup},
     models::{Gpt2, Gpt2Config, Llama, LlamaConfig, ResNet, ResNetConfig},
     prelude::*,
 };
+use std::num::NonZero;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Workload {
@@ -36,6 +38,12 @@ pub enum Workload {
     Resnet50,
     /// One greedy token from GPT-2 124M, with a cache of 256 slots
     Decode,
+    /// Attention alone, forward and backward, in each `--variant` at each `--length`
+    Attention,
+    /// The first token from a Llama of 1B, for a batch with a prompt of each `--length`
+    FirstToken,
+    /// One greedy token from that Llama, near the end of a text of each `--length`
+    NextToken,
     /// Train a chess evaluator, 768 → 1024 × 2 → 1 with 32 active inputs a side, on a batch of 16,384
     Nnue,
     /// Eight elementwise ops and a softmax over 16384 × 4096
@@ -60,34 +68,68 @@ pub enum Workload {
     ChainLengths,
 }
 
-impl Workload {
-    pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-    }
+#[derive(Args, Clone)]
+pub struct Settings {
+    /// Run each block of a GPT or a Llama under `checkpoint`
+    #[arg(long)]
+    checkpoint: bool,
+    /// Where sizes vary, first repeat each until it gets static kernels
+    #[arg(long)]
+    settle: bool,
+    /// Multiply the batch by this
+    #[arg(long, default_value = "1")]
+    batches: NonZero<usize>,
+    /// For `matmul` [default: f32], and for `attention` and language models of fixed sizes [default: bf16 on
+    /// CUDA, f32 elsewhere]
+    #[arg(long, value_parser = float)]
+    dtype: Option<DType>,
+    /// The tokens of `attention`, `first-token` and `next-token`
+    #[arg(long, value_delimiter = ',', default_value = "2048")]
+    length: Vec<NonZero<usize>>,
+    #[command(flatten)]
+    attention: Attention,
+}
 
-    /// `batches` multiplies the batch, where there is one.
-    pub fn build(self, device: Device, checkpoint: bool, settle: bool, batches: usize) -> Step {
-        let gpu = device != Device::Cpu;
-        let config = Gpt2Config::new().checkpoint(checkpoint);
-        match self {
+fn float(name: &str) -> Result<DType, &'static str> {
+    let floats = [DType::F32, DType::F16, DType::BF16];
+    floats.into_iter().find(|dtype| dtype.to_string() == name).ok_or("it must be f32, f16 or bf16")
+}
+
+impl Workload {
+    pub fn cases(self, device: Device, settings: &Settings) -> anyhow::Result<Vec<Case>> {
+        let Settings { checkpoint, settle, .. } = *settings;
+        let (gpu, batches) = (device != Device::Cpu, settings.batches.get());
+        let lengths: Vec<usize> = settings.length.iter().map(|length| length.get()).collect();
+        let (config, mut unused_dtype) = (Gpt2Config::new().checkpoint(checkpoint), settings.dtype);
+        let mut dtype_or = |default| unused_dtype.take().unwrap_or(default);
+        let mut dtype = || dtype_or(precision(device));
+        let step = match self {
+            Workload::Attention => return Ok(settings.attention.cases(device, dtype(), &lengths)),
+            Workload::FirstToken => return Ok(vec![prompts::first_token(device, dtype(), &lengths)]),
+            Workload::NextToken => {
+                let dtype = dtype();
+                return Ok(lengths.iter().map(|&length| prompts::next_token(device, dtype, length)).collect());
+            }
             Workload::Mlp => mlp(device, 128 * batches),
             Workload::Cnn => cnn(device, 128 * batches),
             Workload::CnnLoader => cnn_loader(device, 128 * batches),
-            Workload::GptMini if gpu => gpt(device, config.layers(6).width(384).heads(6), [64 * batches, 256], 128),
-            Workload::GptMini => gpt(device, config.layers(4).width(128).heads(4), [12 * batches, 64], 128),
-            Workload::Gpt2 => gpt(device, config, [16 * batches, 1024], 50304),
-            Workload::Gpt2Group => gpt2_in_group(device, config, 16 * batches).expect("the group forms"),
-            Workload::Gpt2Odd => gpt(device, config, [16 * batches, 1024], 50257),
+            Workload::GptMini if gpu => {
+                gpt(device, dtype(), config.layers(6).width(384).heads(6), [64 * batches, 256], 128)
+            }
+            Workload::GptMini => gpt(device, dtype(), config.layers(4).width(128).heads(4), [12 * batches, 64], 128),
+            Workload::Gpt2 => gpt(device, dtype(), config, [16 * batches, 1024], 50304),
+            Workload::Gpt2Group => gpt2_in_group(device, dtype(), config, 16 * batches)?,
+            Workload::Gpt2Odd => gpt(device, dtype(), config, [16 * batches, 1024], 50257),
             Workload::Gpt2Spelled => {
                 let model = SpelledGpt::new(12, 768, 12, 1024, 50304);
-                language_model(device, model, spelled::cross_entropy, [16 * batches, 1024], 50304)
+                language_model(device, dtype(), model, spelled::cross_entropy, [16 * batches, 1024], 50304)
             }
-            Workload::Llama => llama(device, checkpoint, 16 * batches),
+            Workload::Llama => llama(device, dtype(), checkpoint, 16 * batches),
             Workload::Resnet50 => resnet50(device, 128 * batches),
-            Workload::Decode => decode(device),
+            Workload::Decode => decode(device, dtype()),
             Workload::Nnue => nnue(device, batches * if gpu { 16384 } else { 2048 }),
             Workload::Chain => chain(device, batches * if gpu { 16384 } else { 2048 }),
-            Workload::Matmul => matmul(device, if gpu { 4096 } else { 1024 }),
+            Workload::Matmul => matmul(device, dtype_or(DType::F32), if gpu { 4096 } else { 1024 }),
             Workload::Add => add(device),
             Workload::Lstm => lstm(device, 100 * batches),
             Workload::Tree => irregular::tree(device, 8 * batches),
@@ -96,7 +138,9 @@ impl Workload {
             Workload::LlamaLengths => lengths::llama(device, settle),
             Workload::CnnSizes => lengths::cnn(device, settle),
             Workload::ChainLengths => lengths::chain(device, settle),
-        }
+        };
+        anyhow::ensure!(unused_dtype.is_none(), "`{}` takes no --dtype", name_of(&self));
+        Ok(vec![Case::new(|| step)])
     }
 }
 
@@ -147,17 +191,18 @@ fn cnn_loader(device: Device, batch: usize) -> Step {
     Box::new(move || batches.next().and_then(|(x, y)| step(&x, &y)))
 }
 
-fn gpt(device: Device, config: Gpt2Config, tokens: [usize; 2], vocab: usize) -> Step {
-    language_model(device, Gpt2::new(config.context(tokens[1]).vocab(vocab)), cross_entropy, tokens, vocab)
+fn gpt(device: Device, dtype: DType, config: Gpt2Config, tokens: [usize; 2], vocab: usize) -> Step {
+    language_model(device, dtype, Gpt2::new(config.context(tokens[1]).vocab(vocab)), cross_entropy, tokens, vocab)
 }
 
-fn llama(device: Device, checkpoint: bool, batch: usize) -> Step {
+fn llama(device: Device, dtype: DType, checkpoint: bool, batch: usize) -> Step {
     let config = LlamaConfig::new().layers(12).width(768).heads(12).hidden(2048).vocab(50304).tied(true);
-    language_model(device, Llama::new(config.checkpoint(checkpoint)), cross_entropy, [batch, 1024], 50304)
+    language_model(device, dtype, Llama::new(config.checkpoint(checkpoint)), cross_entropy, [batch, 1024], 50304)
 }
 
 fn language_model(
     device: Device,
+    dtype: DType,
     model: impl Forward + 'static,
     loss_of: fn(&Tensor, &Tensor) -> Tensor,
     tokens: [usize; 2],
@@ -165,30 +210,39 @@ fn language_model(
 ) -> Step {
     let model = model.to(device);
     let optimizer = language_optimizer(&model);
-    language_step(device, (model, optimizer), loss_of, tokens, vocab)
+    language_step(device, dtype, (model, optimizer), loss_of, tokens, vocab)
 }
 
-fn gpt2_in_group(device: Device, config: Gpt2Config, batch: usize) -> Result<Step> {
+fn gpt2_in_group(device: Device, dtype: DType, config: Gpt2Config, batch: usize) -> Result<Step> {
     let model = Gpt2::new(config.context(1024).vocab(50304)).to(device);
     let optimizer = DataParallel::new(language_optimizer(&model), &model, &ProcessGroup::join()?)?;
-    Ok(language_step(device, (model, optimizer), cross_entropy, [batch, 1024], 50304))
+    Ok(language_step(device, dtype, (model, optimizer), cross_entropy, [batch, 1024], 50304))
 }
 
 fn language_step(
     device: Device,
+    dtype: DType,
     (model, mut optimizer): (impl Forward + 'static, impl Optimizer + 'static),
     loss_of: fn(&Tensor, &Tensor) -> Tensor,
     [batch, context]: [usize; 2],
     vocab: usize,
 ) -> Step {
     let (x, y) = (labels([batch, context], vocab, device), labels([batch * context], vocab, device));
-    let parameters = model.parameters();
+    let (parameters, mut scaler) = (model.parameters(), GradScaler::new());
     Box::new(move || {
         optimizer.zero_grad();
-        let loss = autocast(precision(device), || loss_of(&model.forward(&x).flatten(0, 1), &y));
-        loss.backward();
-        let _ = clip_grad_norm(&parameters, 1.0);
-        optimizer.step();
+        let loss = autocast(dtype, || loss_of(&model.forward(&x).flatten(0, 1), &y));
+        if dtype == DType::F16 {
+            scaler.scale(&loss).backward();
+            scaler.unscale(&optimizer);
+            let _ = clip_grad_norm(&parameters, 1.0);
+            scaler.step(&mut optimizer);
+            scaler.update();
+        } else {
+            loss.backward();
+            let _ = clip_grad_norm(&parameters, 1.0);
+            optimizer.step();
+        }
         Some(loss)
     })
 }
@@ -226,8 +280,8 @@ fn resnet50(device: Device, batch: usize) -> Step {
 }
 
 /// Each token reaches the host. A new text begins when one has 256.
-fn decode(device: Device) -> Step {
-    let model = Gpt2::new(Gpt2Config::new().vocab(50304)).to(device).to_dtype(precision(device));
+fn decode(device: Device, dtype: DType) -> Step {
+    let model = Gpt2::new(Gpt2Config::new().vocab(50304)).to(device).to_dtype(dtype);
     let model: &'static Gpt2 = Box::leak(Box::new(model));
     let mut tokens = std::iter::repeat_with(|| generate_stream(model, &[[0]], GenerateOptions::new(256))).flatten();
     Box::new(move || {
@@ -245,8 +299,8 @@ fn chain(device: Device, rows: usize) -> Step {
     })
 }
 
-fn matmul(device: Device, size: usize) -> Step {
-    let [a, b] = [(); 2].map(|()| Tensor::randn([size, size]).to(device));
+fn matmul(device: Device, dtype: DType, size: usize) -> Step {
+    let [a, b] = [(); 2].map(|()| Tensor::randn([size, size]).to_dtype(dtype).to(device));
     Box::new(move || {
         realize(&[&a.matmul(&b)]);
         None
