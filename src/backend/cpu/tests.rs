@@ -1,5 +1,5 @@
 use super::simd::{FORCED_WIDTH, Width};
-use crate::prelude::*;
+use crate::{prelude::*, tensor::with_seed};
 
 fn noise(shape: &[usize], dtype: DType) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(shape.iter().product::<usize>() as u64);
@@ -10,7 +10,7 @@ fn noise(shape: &[usize], dtype: DType) -> Tensor {
 type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor]) -> Tensor);
 
 /// Each is large enough to be shared among threads.
-const CASES: [Case; 12] = [
+const CASES: [Case; 15] = [
     ("maps", &[&[30_011]], |x| x[0].tanh() * x[0].erf() + x[0].exp().log() * x[0].sigmoid()),
     ("rows and columns", &[&[531, 97], &[97]], |x| layer_norm(&x[0], [97], Some(&x[1]), None, 1e-5).softmax(-1)),
     ("long rows", &[&[3, 40_009]], |x| x[0].log_softmax(-1) * x[0].sum()),
@@ -25,6 +25,16 @@ const CASES: [Case; 12] = [
     ("small matrices", &[&[5, 19, 263], &[5, 263, 37]], |x| x[0].matmul(&x[1])),
     ("attention", &[&[1, 2, 131, 20]], |x| {
         scaled_dot_product_attention(&x[0], &x[0].flip(2), &x[0].tanh(), AttentionOptions::new().causal(true))
+    }),
+    ("attention in a window, with dropout", &[&[1, 2, 290, 8], &[1, 1, 290, 8], &[1, 1, 290, 5]], |x| {
+        let options = AttentionOptions::new().enable_gqa(true).sliding_window(70).soft_cap(3.0).dropout(0.2);
+        with_seed(1, || scaled_dot_product_attention(&x[0], &x[1], &x[2], options))
+    }),
+    ("attention of short heads", &[&[2, 5, 13, 24], &[2, 1, 300, 24]], |x| {
+        scaled_dot_product_attention(&x[0], &x[1], &x[1], AttentionOptions::new().enable_gqa(true).causal_offset(250))
+    }),
+    ("attention of a few queries", &[&[2, 4, 2, 40], &[2, 2, 530, 40]], |x| {
+        scaled_dot_product_attention(&x[0], &x[1], &x[1], AttentionOptions::new().enable_gqa(true))
     }),
     ("convolution", &[&[2, 5, 31, 29], &[19, 5, 3, 3]], |x| conv2d(&x[0], &x[1], None, ConvOptions::new().padding(1))),
     ("grouped convolution", &[&[1, 12, 61, 47], &[10, 6, 3, 2]], |x| {
@@ -124,6 +134,55 @@ fn routines_of_random_sizes_agree_with_f64() {
         let shapes = [vec![rows, inputs], vec![outputs, inputs], vec![outputs]];
         assert!(agrees_with_f64(&shapes, |x| linear(&x[0], &x[1], Some(&x[2]))), "the matmul of seed {seed}");
     }
+}
+
+#[test]
+fn attention_of_random_sizes_and_options_agrees_with_f64() {
+    for seed in 0..60 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut up_to = |most: usize| rng.usize(1..=most);
+        let (batch, key_heads, group, features, value_features) = (up_to(2), up_to(2), up_to(3), up_to(36), up_to(70));
+        let queries = up_to([4, 24, 130][seed as usize % 3]);
+        let keys = 4 * (queries.div_ceil(4) + up_to(150));
+        let (heads, key) = (key_heads * group, Tensor::arange(0, keys, 1));
+        let mut options = AttentionOptions::new().enable_gqa(true).causal_offset(up_to(keys));
+        for _ in 0..up_to(3) {
+            options = match up_to(7) {
+                1 => options.sliding_window(up_to(200)),
+                2 => options.soft_cap(2.0),
+                3 => options.dropout(0.3),
+                // Some heads see nothing, and others have hidden tiles between those that they see.
+                4 => options.mask(&(&key / Tensor::arange(1, heads + 1, 1).reshape((-1, 1, 1)) / 70).floor().eq(1.0)),
+                5 => options.mask(&key.lt(20).logical_or(key.gt(up_to(keys)))),
+                // Its index is linear only within runs.
+                6 => options.mask(&noise(&[queries, keys / 4], DType::F32).gt(0.0).repeat_interleave(4, 1)),
+                _ => options.score_mod(|score, at| score * score.sigmoid() + (&at.key - &at.query) / (&at.head + 50.0)),
+            };
+        }
+        let shapes = [[heads, queries, features], [key_heads, keys, features], [key_heads, keys, value_features]];
+        let shapes = shapes.map(|[heads, time, features]| vec![batch, heads, time, features]);
+        // The values' features are not adjacent in half of the cases.
+        let strided = |x: &Tensor| if seed % 2 == 0 { x.clone() } else { x.reshape((batch, key_heads, -1, keys)).t() };
+        let attend = |x: &[Tensor]| {
+            with_seed(seed, || scaled_dot_product_attention(&x[0], &x[1].sin(), &strided(&x[2]), options.clone()))
+        };
+        assert!(agrees_with_f64(&shapes, attend), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_bad_index_in_attentions_scores_is_reported() {
+    let (x, table) = (noise(&[1, 1, 70, 8], DType::F32).detach(), noise(&[100], DType::F32).detach());
+    let attend = |offset: i64| {
+        let (table, offset) = (table.clone(), Tensor::from_data(vec![offset], []));
+        let options = AttentionOptions::new().score_mod(move |score, at| {
+            let distances = (&at.key - &at.query).abs() + &offset;
+            score + table.index_select(0, &distances.reshape(-1)).reshape((70, 70))
+        });
+        scaled_dot_product_attention(&x, &x, &x, options).try_to_data::<f32>()
+    };
+    assert!(matches!(attend(31), Err(Error::IndexOutOfRange { index: 100, .. })));
+    assert!(attend(30).is_ok());
 }
 
 #[test]
