@@ -76,6 +76,15 @@ pub enum Error {
         /// Where the op was called.
         location: &'static Location<'static>,
     },
+    /// The scores that a [`score_mod`](crate::AttentionOptions::score_mod) closure is given were read, in it or later.
+    #[error(
+        "the `score_mod` closure of the attention at {location} is given a stand-in for the scores. Neither it nor what is made from it can be read"
+    )]
+    #[non_exhaustive]
+    StandIn {
+        /// Where attention was called.
+        location: &'static Location<'static>,
+    },
     /// A file could not be read, understood or written.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]

@@ -207,11 +207,12 @@ pub use generate::{Token, TokenStream};
 #[doc(inline)]
 pub use prelude::*;
 pub use runtime::{Explanation, Profile};
-pub use tensor::{Dim, Dims, Operand, Ranges, Shape};
+pub use tensor::{Dim, Dims, Operand, Ranges, ScorePositions, Shape};
 pub use train::Plot;
 
 /// Runs the examples in the docs as tests.
 #[cfg(doctest)]
+#[doc = include_str!("../docs/attention.md")]
 #[doc = include_str!("../docs/autograd.md")]
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/laziness.md")]

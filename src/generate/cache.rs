@@ -1,6 +1,9 @@
 //! The keys and values of the tokens that a model has seen.
 
-use crate::prelude::*;
+use crate::{
+    graph::{Attention, Value},
+    prelude::*,
+};
 
 /// Capacities are powers of two from this up, so that a long text needs few plans.
 const LEAST_CAPACITY: usize = 256;
@@ -22,8 +25,11 @@ pub struct KvCache {
     /// The slots of the tokens in hand.
     start: usize,
     end: usize,
-    /// The slots that each of those tokens sees, unless that is plain causal attention among them.
+    /// `[batch, 1, 1, slots]`: those that hold a token, unless causality hides all the others.
     mask: Option<Tensor>,
+    /// `start` as one scalar for all the layers, if it is not zero.
+    past: Option<Tensor>,
+    is_causal: bool,
 }
 
 impl KvCache {
@@ -61,11 +67,11 @@ impl KvCache {
 
         // The first tokens attend to one another alone, not to a cache that is mostly empty.
         let keys = if self.start == 0 { slots.narrow(3, 0, time) } else { slots.clone() };
-        let visible = || if causal { keys.le(own.reshape((1, 1, time, 1))) } else { keys.lt(self.end) };
-        self.mask = match &self.padding {
-            Some(padding) => Some(visible().logical_and(keys.ge(padding.reshape((-1, 1, 1, 1))))),
-            None => (self.start > 0 || !causal).then(visible),
-        };
+        let written = (!causal && self.start > 0).then(|| keys.lt(self.end));
+        let unpadded = self.padding.as_ref().map(|padding| keys.ge(padding.reshape((-1, 1, 1, 1))));
+        self.mask = written.into_iter().chain(unpadded).reduce(|a, b| a.logical_and(b));
+        let past = || Tensor::new(Value::scalar(self.start, &[], Attention::position_dtype(time, capacity), device));
+        (self.past, self.is_causal) = ((causal && self.start > 0).then(past), causal);
         self.slots = Some(slots);
         match &self.padding {
             Some(padding) => (own - padding).clamp(0, self.longest() - 1),
@@ -115,10 +121,10 @@ impl KvCache {
             *store = store.slice_assign((.., .., self.start..self.end), new);
         }
         let [k, v] = if self.start == 0 { [k, v] } else { stores.each_ref() };
-        let options = options.enable_gqa(true);
-        let options = match &self.mask {
-            Some(mask) => options.mask(mask),
-            None => options.causal(true),
+        let options = self.mask.iter().fold(options.enable_gqa(true), AttentionOptions::mask);
+        let options = match &self.past {
+            Some(past) => options.causal_offset_in(self.start, past),
+            None => options.causal(self.is_causal),
         };
         scaled_dot_product_attention(q, k, v, options)
     }
@@ -135,7 +141,7 @@ impl KvCache {
     }
 }
 
-/// Zeros, as a hidden slot's value is still multiplied by its weight of zero.
+/// Zeros, as a hidden slot's value may still be multiplied by its weight of zero.
 fn empty(like: &Tensor, capacity: usize) -> Tensor {
     let shape = like.shape();
     Tensor::zeros([shape[0], shape[1], capacity, shape[3]]).to_dtype(like.dtype()).to(like.device())

@@ -1,6 +1,6 @@
 //! The op that all attention is recorded as: what its scores are, and its form as matmuls and maps.
 
-use super::{Inputs, Op, Value};
+use super::{Attention, Formula, Inputs, Op, Value, op::Interned};
 use crate::{
     dtype::DType,
     ir::op::{self, AttentionPart, Axes, Combiner, MapOp},
@@ -9,20 +9,6 @@ use crate::{
 
 const QUERIES: usize = 2;
 const KEYS: usize = 3;
-
-/// The settings of an attention, which say which [`Extras`] it has.
-///
-/// Its operands are `q` of `[batch, heads, queries, features]`, then `k` and `v`, each of whose heads serves a run of
-/// `q`'s, and then the extras.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Attention {
-    /// The bits of an `f64`, unless the scale is an operand.
-    scale: u64,
-    causal: bool,
-    tf32: bool,
-    /// A bit for each of the extras, in their order.
-    present: u8,
-}
 
 /// The operands after `q`, `k` and `v`. Each broadcasts to the scores.
 pub(crate) struct Extras<T> {
@@ -34,31 +20,54 @@ pub(crate) struct Extras<T> {
     /// A query sees only keys after its position plus this and, without causality, before its position minus this.
     pub reach: Option<T>,
     /// Bool, or floats to add.
-    pub mask: Option<T>,
+    pub masks: [Option<T>; 2],
     /// The number of each query's sequence, and of each key's. A query sees only its own.
     pub sequences: Option<[T; 2]>,
     /// Philox's key, the `u32` below which a weight is dropped, and the gain on the others.
     pub dropout: Option<[T; 3]>,
+    /// A formula of the capped score, with its operands. Its second result, which a gradient needs, is its derivative.
+    pub change: Option<(&'static Formula, Vec<T>)>,
+}
+
+impl<T> Extras<T> {
+    pub fn none() -> Extras<T> {
+        let [scale, cap, past, reach, masks @ ..] = [const { None }; 6];
+        Extras { scale, cap, past, reach, masks, sequences: None, dropout: None, change: None }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.present() == 0 && self.change.is_none()
+    }
+
+    fn present(&self) -> u8 {
+        let singles = [&self.scale, &self.cap, &self.past, &self.reach, &self.masks[0], &self.masks[1]];
+        let flags = singles.map(Option::is_some).into_iter().chain([self.sequences.is_some(), self.dropout.is_some()]);
+        flags.rev().fold(0, |present, flag| present << 1 | u8::from(flag))
+    }
 }
 
 impl Attention {
-    /// The settings, and the extras as they follow `v`. `scale` counts only if the extras have none.
+    /// Appends the extras to `operands`, which has `q`, `k` and `v`. `scale` counts only if the extras have none.
     pub fn new(scale: f64, causal: bool, tf32: bool, extras: Extras<Value>, operands: &mut Inputs) -> Attention {
-        let scale = if extras.scale.is_some() { 0 } else { scale.to_bits() };
-        let Extras { scale: given_scale, cap, past, reach, sequences, mask, dropout } = extras;
-        let singles = [given_scale, cap, past, reach, mask];
-        let flags = singles.iter().map(Option::is_some).chain([sequences.is_some(), dropout.is_some()]);
-        let present = flags.rev().fold(0, |present, flag| present << 1 | u8::from(flag));
-        operands.extend(singles.into_iter().flatten());
+        let (scale, present) = (if extras.scale.is_some() { 0 } else { scale.to_bits() }, extras.present());
+        let Extras { scale: given_scale, cap, past, reach, masks: [first, second], sequences, dropout, change } =
+            extras;
+        operands.extend([given_scale, cap, past, reach, first, second].into_iter().flatten());
         operands.extend(sequences.into_iter().flatten().chain(dropout.into_iter().flatten()));
-        Attention { scale, causal, tf32, present }
+        let change = change.map(|(formula, own)| {
+            operands.extend(own);
+            Interned(formula)
+        });
+        Attention { scale, change, causal, tf32, present }
     }
 
     fn name<T>(self, mut next: impl FnMut() -> T) -> Extras<T> {
         let has = |at: usize| self.present >> at & 1 == 1;
-        let [scale, cap, past, reach, mask] = std::array::from_fn(|at| has(at).then(&mut next));
-        let sequences = has(5).then(|| [next(), next()]);
-        Extras { scale, cap, past, reach, mask, sequences, dropout: has(6).then(|| [next(), next(), next()]) }
+        let [scale, cap, past, reach, masks @ ..] = std::array::from_fn::<_, 6, _>(|at| has(at).then(&mut next));
+        let sequences = has(6).then(|| [next(), next()]);
+        let dropout = has(7).then(|| [next(), next(), next()]);
+        let change = self.change.map(|Interned(formula)| (formula, (0..formula.operands).map(|_| next()).collect()));
+        Extras { scale, cap, past, reach, masks, sequences, dropout, change }
     }
 
     pub fn extras<T>(self, inputs: &[T]) -> Extras<&T> {
@@ -79,7 +88,11 @@ impl Attention {
 
     /// The settings for a library, if there is nothing but a constant scale and perhaps square causality.
     pub fn plain(self) -> Option<op::Attention> {
-        (self.present == 0).then_some(op::Attention { causal: self.causal, tf32: self.tf32, scale: self.scale })
+        (self.present == 0 && self.change.is_none()).then_some(op::Attention {
+            causal: self.causal,
+            tf32: self.tf32,
+            scale: self.scale,
+        })
     }
 
     /// The dtype of `past` and `reach`, and of the positions that they are added to.
@@ -105,12 +118,11 @@ impl Attention {
 
     /// What enters the softmax, from the product `q · kᵀ`. A hidden score is minus infinity.
     pub fn score(self, product: &Value, inputs: &[Value]) -> Value {
-        let (extras, scale) = (self.extras(inputs), self.scale(inputs));
-        let mut score = match extras.cap {
-            Some(cap) => (product * (scale / cap)).unary(MapOp::Tanh) * cap,
-            None => product * scale,
-        };
-        if let Some(mask) = extras.mask.filter(|mask| mask.dtype != DType::Bool) {
+        let (extras, (mut score, _)) = (self.extras(inputs), self.capped(product, inputs));
+        if let Some((formula, operands)) = &extras.change {
+            score = formula.apply(0, &score, operands).expand(&product.shape);
+        }
+        for mask in extras.masks.into_iter().flatten().filter(|mask| mask.dtype != DType::Bool) {
             score = score + mask.cast(product.dtype);
         }
         match self.visible(inputs) {
@@ -121,10 +133,17 @@ impl Attention {
 
     /// The derivative of a score that is not hidden by its product. It broadcasts to the scores.
     pub fn slope(self, product: &Value, inputs: &[Value]) -> Value {
+        let (capped, slope) = self.capped(product, inputs);
+        let change = self.extras(inputs).change;
+        change.into_iter().fold(slope, |slope, (formula, operands)| formula.apply(1, &capped, &operands) * slope)
+    }
+
+    /// The scaled score under any cap, and its derivative.
+    fn capped(self, product: &Value, inputs: &[Value]) -> (Value, Value) {
         let scale = self.scale(inputs);
-        let Some(cap) = self.extras(inputs).cap else { return scale };
+        let Some(cap) = self.extras(inputs).cap else { return (product * &scale, scale) };
         let tanh = (product * (&scale / cap)).unary(MapOp::Tanh);
-        (1.0 - &tanh * &tanh) * scale
+        (&tanh * cap, (1.0 - &tanh * &tanh) * scale)
     }
 
     /// Which keys each query sees, unless it is all of them. Each shift is on the query's side, where it is paid once a row.
@@ -139,9 +158,9 @@ impl Attention {
             extras.reach.map(|reach| (&query + reach).binary(MapOp::Lt, &key)),
             extras.reach.filter(|_| !self.causal).map(|reach| key.binary(MapOp::Lt, &(&query - reach))),
             extras.sequences.map(|[of_query, of_key]| of_query.binary(MapOp::Eq, of_key)),
-            extras.mask.filter(|mask| mask.dtype == DType::Bool).cloned(),
         ];
-        conditions.into_iter().flatten().reduce(|a, b| a.binary(MapOp::And, &b))
+        let masks = extras.masks.into_iter().flatten().filter(|mask| mask.dtype == DType::Bool).cloned();
+        conditions.into_iter().flatten().chain(masks).reduce(|a, b| a.binary(MapOp::And, &b))
     }
 
     /// Which weights are dropped, and the gain on the others.

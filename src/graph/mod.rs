@@ -5,6 +5,7 @@
 mod attention;
 mod build;
 mod convolution;
+mod formula;
 mod node;
 mod op;
 mod program;
@@ -12,9 +13,10 @@ mod recipe;
 mod rows;
 mod window;
 
-pub(crate) use attention::{Attention, Extras};
+pub(crate) use attention::Extras;
+pub(crate) use formula::{MOST_STEPS, Unliftable};
 pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};
-pub(crate) use op::Op;
+pub(crate) use op::{Attention, Formula, Op};
 pub(crate) use program::{Program, Recorded, Source};
 pub(crate) use recipe::Recipe;
 

@@ -1,7 +1,11 @@
 //! The closed set of primitives.
 
-use super::{Attention, Composite};
-use crate::ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, MapOp, Permutation};
+use super::Composite;
+use crate::{
+    dtype::DType,
+    ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, MapOp, Permutation},
+};
+use std::hash::{Hash, Hasher};
 
 /// What a pending node computes. The node's own shape and dtype complete the description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,6 +77,61 @@ pub(crate) enum Op {
     Custom(&'static str),
     /// One node in place of many, expanded only when the plan cache misses.
     Composite(&'static Composite),
+}
+
+/// The settings of an attention, which say which extra operands it has.
+///
+/// Its operands are `q` of `[batch, heads, queries, features]`, then `k` and `v`, each of whose heads serves a run of
+/// `q`'s, and then the extras.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Attention {
+    /// The bits of an `f64`, unless the scale is an operand.
+    pub(super) scale: u64,
+    pub(super) change: Option<Interned>,
+    pub(super) causal: bool,
+    pub(super) tf32: bool,
+    /// A bit for each of the other extras, in their order.
+    pub(super) present: u8,
+}
+
+/// Maps of one variable and some operands, all of which broadcast.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Formula {
+    pub(super) steps: Vec<Step>,
+    /// Their steps.
+    pub(super) results: Vec<usize>,
+    pub(super) operands: usize,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Step {
+    pub term: Term,
+    pub dtype: DType,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) enum Term {
+    Variable,
+    Operand(usize),
+    Constant(u64),
+    /// Of earlier steps.
+    Map(MapOp, Box<[usize]>),
+}
+
+/// Equal formulas have one address, which is all that a plan's key needs.
+#[derive(Clone, Copy, Debug, Eq)]
+pub(super) struct Interned(pub &'static Formula);
+
+impl PartialEq for Interned {
+    fn eq(&self, other: &Interned) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Hash for Interned {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::ptr::hash(self.0, state);
+    }
 }
 
 impl Op {

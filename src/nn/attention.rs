@@ -43,9 +43,9 @@ impl AttentionMasks {
     /// The same masks for scores of this shape.
     #[track_caller]
     fn options(&self, [batch, heads, queries, keys]: [usize; 4]) -> AttentionOptions {
-        let mut masks = Vec::new();
+        let mut masks = [None, None];
         if let Some(mask) = &self.attn_mask {
-            masks.push(match mask.shape() {
+            masks[0] = Some(match mask.shape() {
                 shape if shape == [queries, keys] => mask.clone(),
                 shape if shape == [batch * heads, queries, keys] => mask.reshape([batch, heads, queries, keys]),
                 shape => fail!(
@@ -60,15 +60,15 @@ impl AttentionMasks {
                 "`key_padding_mask` is {:?}, but it must be [{batch}, {keys}]",
                 mask.shape()
             );
-            masks.push(mask.reshape([batch, 1, 1, keys]));
+            masks[1] = Some(mask.reshape([batch, 1, 1, keys]));
         }
-        let mut sum: Option<Tensor> = None;
-        for mask in masks {
+        for mask in masks.iter_mut().flatten() {
             require!(!mask.dtype().is_integer(), "a mask must be bool or float, not {}", mask.dtype());
-            let added = if mask.dtype() == DType::Bool { mask.if_else(f64::NEG_INFINITY, 0.0) } else { mask };
-            sum = Some(sum.iter().fold(added, |added, earlier| added + earlier));
+            if mask.dtype() == DType::Bool {
+                *mask = mask.logical_not();
+            }
         }
-        sum.iter().fold(AttentionOptions::new().causal(self.causal), AttentionOptions::mask)
+        AttentionOptions::new().causal(self.causal).masks(masks)
     }
 }
 
@@ -188,17 +188,11 @@ impl MultiheadAttention {
         // Each as `[batch, heads, time, features]`.
         let split = |x: &Tensor, own_heads: usize| {
             let x = if is_batched { x.clone() } else { x.unsqueeze(batch_dim) };
-            let x = x.reshape([x.size(0), x.size(1), own_heads, embed_dim / heads]).permute([
-                batch_dim,
-                2,
-                1 - batch_dim,
-                3,
-            ]);
-            if own_heads == heads { x } else { x.repeat_interleave(heads / own_heads, 1) }
+            x.reshape([x.size(0), x.size(1), own_heads, embed_dim / heads]).permute([batch_dim, 2, 1 - batch_dim, 3])
         };
         let projected = self.project([query, key, value]);
         let (q, k, v) = (split(&projected[0], heads), split(&projected[1], kv_heads), split(&projected[2], kv_heads));
-        let options = masks.options([q.size(0), heads, q.size(2), k.size(2)]);
+        let options = masks.options([q.size(0), heads, q.size(2), k.size(2)]).enable_gqa(true);
         let options = options.dropout(if self.mode.is_training() { self.config.dropout } else { 0.0 });
         let mixed = scaled_dot_product_attention(&q, &k, &v, options);
         self.out_proj

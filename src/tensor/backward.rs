@@ -139,8 +139,11 @@ fn propagate(
     only: Option<&FxHashSet<u64>>,
     mut visit: impl FnMut(&TapeNode, &Tensor),
 ) {
-    anomaly::check_latest();
-    runtime::begin_step();
+    let expands = Modes::current().expands;
+    if !expands {
+        anomaly::check_latest();
+        runtime::begin_step();
+    }
     let (mut redone, _shield) = (Redone::default(), Modes::shield());
     let records_grad = only.is_some() && Modes::current().records_grad;
     let mut waiting =
@@ -160,7 +163,7 @@ fn propagate(
         }
 
         let _origin = Origin { backward: true, ..node.origin }.resume();
-        let _modes = Modes { records_grad, autocast: None, tf32: node.tf32, expands: false }.apply();
+        let _modes = Modes { records_grad, autocast: None, tf32: node.tf32, expands }.apply();
         let gradient = sum.total(&node);
         visit(&node, &gradient);
         let mut joint = None;
@@ -231,7 +234,10 @@ impl Sum {
             Some(earlier) => earlier + gradient,
             None => gradient,
         };
-        anomaly::check_gradient(&self.whole.insert(whole).value);
+        if !Modes::current().expands {
+            anomaly::check_gradient(&whole.value);
+        }
+        self.whole = Some(whole);
     }
 
     /// Parts that tile a dimension, as those of `chunk` do, are concatenated instead of each being padded.

@@ -43,7 +43,7 @@ mod window;
 
 pub use anomaly::detect_anomaly;
 pub use arguments::{Dim, Dims, Operand, Ranges, Shape};
-pub use attention::{AttentionOptions, scaled_dot_product_attention};
+pub use attention::{AttentionOptions, ScorePositions, scaled_dot_product_attention};
 pub use backward::grad;
 pub use bag::{EmbeddingBagMode, EmbeddingBagOptions, embedding_bag};
 pub use checkpoint::checkpoint;

@@ -13,7 +13,7 @@ pub(super) struct Modes {
     pub records_grad: bool,
     pub autocast: Option<DType>,
     pub tf32: bool,
-    /// The compiler is expanding a composite, on stand-ins that nothing may run.
+    /// A composite or a closure on attention's scores is being recorded, on stand-ins that nothing may run.
     pub expands: bool,
 }
 

@@ -223,4 +223,12 @@ fn attention() {
     check(&[&[2, 2], &[4, 2], &[4, 3]], |x| attend(x, AttentionOptions::new().causal_offset(1)));
     check(&[&[2, 2], &[3, 2], &[3, 2], &[2, 3]], |x| attend(x, AttentionOptions::new().mask(&x[3])));
     check(&[&[3, 2]], |x| scaled_dot_product_attention(&x[0], &x[0], &x[0], AttentionOptions::new()));
+    let grouped = AttentionOptions::new().enable_gqa(true).sliding_window(2).soft_cap(0.7).sequence_lengths(&[2, 1]);
+    check(&[&[2, 3, 2], &[1, 3, 2], &[1, 3, 2]], |x| attend(x, grouped.clone()));
+    let curved = AttentionOptions::new().soft_cap(0.7).score_mod(|score, at| score.gelu() * (&at.key - &at.query));
+    check(&[&[2, 2], &[3, 2], &[3, 2]], |x| attend(x, curved.clone()));
+    check(&[&[2, 2], &[3, 2], &[3, 2], &[3]], |x| {
+        let gains = x[3].clone();
+        attend(x, AttentionOptions::new().score_mod(move |score, _| score * &gains))
+    });
 }

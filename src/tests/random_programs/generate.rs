@@ -232,9 +232,24 @@ impl Generator {
 
     fn attention(&mut self, x: &Variable) -> Line {
         let (y, shape, causal) = (self.partner(x), as_four_dims(&x.shape), self.rng.bool());
-        code!([x, y], [shape, causal], |_| {
+        let (kind, size, shared) = (self.rng.usize(..12), self.rng.usize(1..20), [1, shape[1]][self.rng.usize(..2)]);
+        let drawn =
+            self.define(noise([shape[0], 1, shape[2], shape[2]].map(|size| [1, size][self.rng.usize(..2)]).into()));
+        code!([x, y, drawn], [shape, causal, kind, size, shared], |_| {
             let [q, k, v] = [x.tanh(), y.expand(x.shape()).tanh(), x.clone()].map(|part| part.reshape(shape));
-            scaled_dot_product_attention(&q, &k, &v, AttentionOptions::new().causal(causal))
+            let (options, bias) = (AttentionOptions::new().causal(causal).enable_gqa(true), drawn.clone());
+            let options = match kind {
+                0 => options.mask(&drawn.gt(-0.5)),
+                1 => options.mask(drawn),
+                2 => options.mask(&(drawn * x.mean().tanh())),
+                3 => options.causal_offset(size).sliding_window(size + 2),
+                4 => options.soft_cap(0.1 * size as f64).sliding_window(size),
+                5 => options.sequence_lengths(&[shape[2] / 3, shape[2] - shape[2] / 3]),
+                6 => options.score_mod(move |score, at| score.tanh() + &bias - (&at.key - &at.query).abs() * 0.1),
+                _ => options,
+            };
+            let [k, v] = [k, v].map(|part| part.narrow(1, 0, shared));
+            scaled_dot_product_attention(&q, &k, &v, options)
         })
     }
 

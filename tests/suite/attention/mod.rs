@@ -1,4 +1,8 @@
-//! Attention in halves, which is cuDNN's on CUDA, on memory that other work has left dirty.
+//! Attention. The tests here are in halves, which are cuDNN's on CUDA, on memory that other work has left dirty.
+
+mod memory;
+mod options;
+mod programs;
 
 use crate::support::*;
 use oxyfuse::prelude::*;

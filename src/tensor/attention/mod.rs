@@ -1,8 +1,12 @@
 //! Scaled dot-product attention.
 
-use super::{
-    Tensor, arguments::lit, backward::pull_back, matmul::require_alike, modes::Modes, random::dropout_scalars,
-};
+mod options;
+mod score_mod;
+
+pub use options::AttentionOptions;
+pub use score_mod::ScorePositions;
+
+use super::{Tensor, arguments::lit, backward::pull_back, matmul::require_alike, modes::Modes};
 use crate::{
     dtype::DType,
     graph::{Attention, Extras, Inputs, Value},
@@ -10,59 +14,14 @@ use crate::{
     layout::{self, Sizes},
     origin::{enter, fail, require},
 };
+use score_mod::Probe;
 use smallvec::SmallVec;
 use std::sync::Arc;
 
-/// The keyword arguments of [`scaled_dot_product_attention`].
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct AttentionOptions {
-    causal: bool,
-    past: Option<usize>,
-    mask: Option<Tensor>,
-    scale: Option<f64>,
-    dropout: f64,
-    grouped: bool,
-}
-
-impl AttentionOptions {
-    /// Every query sees every key.
-    pub fn new() -> AttentionOptions {
-        AttentionOptions::default()
-    }
-
-    /// Query `i` sees keys `0..=i`. The call panics if the lengths differ: say `causal_offset` then.
-    pub fn causal(self, causal: bool) -> AttentionOptions {
-        AttentionOptions { causal, past: None, ..self }
-    }
-
-    /// Query `i` sees keys `0..=past + i`.
-    pub fn causal_offset(self, past: usize) -> AttentionOptions {
-        AttentionOptions { causal: true, past: Some(past), ..self }
-    }
-
-    /// Bool, where true takes part, or floats that are added to the scores. It broadcasts to `[.., queries, keys]`.
-    pub fn mask(self, mask: &Tensor) -> AttentionOptions {
-        AttentionOptions { mask: Some(mask.clone()), ..self }
-    }
-
-    /// The factor on the scores, in place of `1 / √features`.
-    pub fn scale(self, scale: f64) -> AttentionOptions {
-        AttentionOptions { scale: Some(scale), ..self }
-    }
-
-    /// The probability of [`dropout`](super::dropout) on the attention weights. Pass zero outside training.
-    pub fn dropout(self, p: f64) -> AttentionOptions {
-        AttentionOptions { dropout: p, ..self }
-    }
-
-    /// Lets `k` and `v` have fewer heads than `q`, in `[.., heads, time, features]`. Each serves a run of `q`'s.
-    pub fn enable_gqa(self, grouped: bool) -> AttentionOptions {
-        AttentionOptions { grouped, ..self }
-    }
-}
-
 /// `softmax(q · kᵀ / √features) · v`, on tensors of `[.., time, features]`. A query that sees no key gives zeros.
+///
+/// The scores are never stored whole, unless a mask or a `score_mod` closure is trained, or the gradient is taken with
+/// [`grad`](crate::grad) so that it can be differentiated again.
 #[track_caller]
 pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options: AttentionOptions) -> Tensor {
     let _op = enter("scaled_dot_product_attention");
@@ -82,53 +41,55 @@ pub fn scaled_dot_product_attention(q: &Tensor, k: &Tensor, v: &Tensor, options:
         shapes()
     );
     let (batch, shared) = leading_sizes([q_batch, k_batch, v_batch], options.grouped, shapes);
-    require!(
-        !options.causal || options.past.is_some() || queries == keys,
-        "`causal` is ambiguous for {queries} queries and {keys} keys. Say how many keys come first with `causal_offset`"
-    );
-    if let Some(mask) = &options.mask {
-        q.require_same_device(mask);
-        let scores = layout::joined(&[&batch, &[*queries, *keys]]);
-        let fits = layout::broadcast(&scores, mask.shape()).is_some_and(|common| *common == *scores);
-        require!(fits, "the mask {:?} does not broadcast to the scores' {scores:?}", mask.shape());
-        require!(!mask.dtype().is_integer(), "the mask must be bool or float, not {}", mask.dtype());
-    }
+    let scores = layout::joined(&[&batch, &[*queries, *keys]]);
+    options.check(&q, &scores);
 
     let _exact = Modes { autocast: None, ..Modes::current() }.apply();
     let (heads, outer) = batch.split_last().map_or((1, &[][..]), |(heads, outer)| (*heads, outer));
-    let [q, k, v] = [(&q, heads), (&k, shared), (&v, shared)]
+    let operands = [(&q, heads), (&k, shared), (&v, shared)]
         .map(|(x, heads)| in_four_dimensions(x, outer, [heads, x.size(-2), x.size(-1)]));
-    let mask = options.mask.as_ref().map(|mask| broadcasting(mask, outer));
-
-    let (device, wide) = (q.device(), q.dtype().computed_in());
-    let dropout = dropout_scalars(options.dropout, wide, device);
-    let has_extras = mask.is_some() || dropout.is_some();
-    let past = options.past.filter(|&past| has_extras || past > 0 || queries != keys);
-    let position = |number: usize| Value::scalar(number, &[], Attention::position_dtype(*queries, *keys), device);
+    let masks = options.masks.each_ref().map(|mask| Some(broadcasting(mask.as_ref()?, outer)));
+    let sequences = options.sequence_numbers(&scores, q.device());
     let extras = Extras {
-        // Only a library needs the scale as a constant.
-        scale: options
-            .scale
-            .filter(|_| has_extras || past.is_some())
-            .map(|scale| Value::scalar(scale, &[], wide, device)),
-        cap: None,
-        past: past.map(|past| position(past.min(*keys))),
-        reach: None,
-        mask: mask.as_ref().map(|mask| mask.value.clone()),
-        sequences: None,
-        dropout,
+        masks: masks.each_ref().map(|mask| Some(mask.as_ref()?.value.clone())),
+        sequences: sequences.map(|numbers| numbers.map(|numbers| broadcasting(&numbers, outer).value)),
+        ..Extras::none()
     };
-    let scale = options.scale.unwrap_or((*features.max(&1) as f64).sqrt().recip());
-    let mut operands: Inputs = [&q, &k, &v].into_iter().map(|x| x.value.clone()).collect();
-    let attention = Attention::new(scale, options.causal, Modes::current().tf32, extras, &mut operands);
-
-    let is_trained = |x: &Tensor| x.requires_grad() && Modes::current().records_grad;
-    let output = if mask.iter().any(is_trained) || [&q, &k, &v].iter().any(|x| x.numel() == 0) {
-        composed(attention, &operands, [&q, &k, &v], mask.as_ref())
-    } else {
-        whole(attention, operands, [&q, &k, &v])
-    };
+    let output = attend(operands.each_ref(), masks.each_ref().map(Option::as_ref), extras, &options);
     output.view(&layout::joined(&[&batch, &[*queries, *v_features]]))
+}
+
+/// On operands of four dimensions. `extras` has the masks and the sequences.
+#[track_caller]
+fn attend(
+    [q, k, v]: [&Tensor; 3],
+    masks: [Option<&Tensor>; 2],
+    mut extras: Extras<Value>,
+    options: &AttentionOptions,
+) -> Tensor {
+    let is_tracked = |x: &Tensor| x.requires_grad() && Modes::current().records_grad;
+    let needs_gradient = [q, k, v].into_iter().any(is_tracked);
+    let (queries, keys) = (q.size(2), k.size(2));
+    let score_mod = options.score_mod.as_ref().filter(|_| !q.shape()[..3].contains(&0) && keys > 0);
+    let probe = score_mod.map(|score_mod| score_mod.probe(q, keys, options.past));
+    if let Some(probe) = &probe {
+        extras.change = Some(probe.lift(needs_gradient));
+    }
+    options.add_scalars(&mut extras, q, [queries, keys]);
+    let scale = options.scale.unwrap_or((q.size(3).max(1) as f64).sqrt().recip());
+    let mut inputs: Inputs = [q, k, v].into_iter().map(|x| x.value.clone()).collect();
+    let attention = Attention::new(scale, options.causal, Modes::current().tf32, extras, &mut inputs);
+
+    let trains_scores = masks.into_iter().flatten().any(is_tracked) || probe.iter().any(Probe::is_trained);
+    if trains_scores || [q, k, v].iter().any(|x| x.numel() == 0) {
+        let change = |scores: Tensor| score_mod.iter().fold(scores, |x, score_mod| score_mod.call(&x, options.past));
+        return composed(attention, &inputs, [q, k, v], masks, change);
+    }
+    inputs.push(attention.record(AttentionPart::Stats, inputs.clone()));
+    match needs_gradient {
+        true => tracked(attention, inputs, [q, k, v], probe),
+        false => Tensor::new(attention.record(AttentionPart::Output, inputs)),
+    }
 }
 
 /// The output's leading sizes, of which the last counts the heads; and how many heads the keys and values have.
@@ -169,13 +130,9 @@ fn broadcasting(x: &Tensor, outer: &[usize]) -> Tensor {
     }
 }
 
-/// One op, whose gradients are ops too.
+/// One op, whose gradients are ops too. `inputs` end with the stats.
 #[track_caller]
-fn whole(attention: Attention, mut inputs: Inputs, [q, k, v]: [&Tensor; 3]) -> Tensor {
-    inputs.push(attention.record(AttentionPart::Stats, inputs.clone()));
-    if !Modes::current().records_grad || ![q, k, v].iter().any(|x| x.requires_grad()) {
-        return Tensor::new(attention.record(AttentionPart::Output, inputs));
-    }
+fn tracked(attention: Attention, inputs: Inputs, [q, k, v]: [&Tensor; 3], probe: Option<Probe>) -> Tensor {
     let rest: SmallVec<[Tensor; 4]> = inputs[3..].iter().cloned().map(Tensor::untracked).collect();
     let saved: SmallVec<[&Tensor; 8]> = [q, k, v].into_iter().chain(&rest).collect();
     let gradients = move |g: &Tensor, saved: &[Tensor]| {
@@ -187,22 +144,33 @@ fn whole(attention: Attention, mut inputs: Inputs, [q, k, v]: [&Tensor; 3]) -> T
         }
         // Three nodes of their own, as the operands may be one tensor.
         let operands = [0, 1, 2].map(|at| saved[at].clone().recorder().through(&saved[at]).done());
-        let output = composed(attention, &inputs, operands.each_ref(), attention.extras(saved).mask);
+        let change = |scores: Tensor| probe.iter().fold(scores, |scores, probe| probe.apply(&scores));
+        let output = composed(attention, &inputs, operands.each_ref(), attention.extras(saved).masks, change);
         pull_back(&output, g, &operands.each_ref())
     };
     Tensor::record(attention.record(AttentionPart::Output, inputs)).wrt_all(&saved, Arc::new(gradients)).done()
 }
 
-/// In plain ops, which have derivatives of every order, by the mask too. `inputs` are those that the op would have.
+/// In plain ops, which have derivatives of every order, by the masks too. `inputs` are those that the op would have.
 #[track_caller]
-fn composed(attention: Attention, inputs: &[Value], [q, k, v]: [&Tensor; 3], mask: Option<&Tensor>) -> Tensor {
+fn composed(
+    attention: Attention,
+    inputs: &[Value],
+    [q, k, v]: [&Tensor; 3],
+    masks: [Option<&Tensor>; 2],
+    change: impl FnOnce(Tensor) -> Tensor,
+) -> Tensor {
     let times = |a: &Tensor, b: &Tensor, dtype| {
         let folded = a.view(&[k.size(0), k.size(1), q.size(1) / k.size(1).max(1) * q.size(2), a.size(3)]);
         folded.times(b, dtype).view(&layout::resized(q.shape(), 3, b.size(3)))
     };
     let hidden = || lit(f64::NEG_INFINITY);
     let mut scores = times(q, &k.t(), q.dtype().computed_in()) * Tensor::untracked(attention.scale(inputs));
-    if let Some(mask) = mask.filter(|mask| mask.dtype() != DType::Bool) {
+    if let Some(cap) = attention.extras(inputs).cap.cloned().map(Tensor::untracked) {
+        scores = (scores / &cap).tanh() * cap;
+    }
+    scores = change(scores);
+    for mask in masks.into_iter().flatten().filter(|mask| mask.dtype() != DType::Bool) {
         scores = &scores + mask.to_dtype(scores.dtype());
     }
     if let Some(visible) = attention.visible(inputs) {
