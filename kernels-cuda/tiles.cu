@@ -74,7 +74,11 @@ template <int COLUMNS, bool ADDS, bool ALONG_ROWS, class T> INLINE void multiply
 // A warpgroup's products, which the printer spells, as their operands vary in number.
 
 // The high word says that the tile is permuted as above, and that eight rows take 1,024 bytes.
-INLINE u64 describe(const void* tile) { return 0x4000004000000000ull | (0x400000u + (shared_address(tile) >> 4 & 0x3fffu)); }
+INLINE u64 describe(const void* tile, u32 offset) {
+    u64 words;
+    asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(words) : "r"((shared_address(tile) >> 4 & 0x3fffu) + (0x400000u + offset / 8)));
+    return words;
+}
 
 // The compiler does not know that products run in the background, so it must be kept from moving their registers' uses.
 template <int N> INLINE void pin(f32 (&registers)[N]) {

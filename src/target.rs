@@ -3,7 +3,7 @@
 
 use crate::{
     dtype::DType,
-    ir::{gpu::Gpu, op::Convolution},
+    ir::{flash::Tile, gpu::Gpu, op::Convolution},
 };
 
 #[derive(Clone, Copy)]
@@ -33,6 +33,10 @@ pub(crate) trait Libraries: Sync {
     /// Never [`Support::None`]: a matmul has no decomposition.
     fn matmul(&self, dtype: DType, tf32: bool) -> Support;
     fn attention(&self, heads: Heads) -> bool;
+    /// The tile of a hand-written kernel that takes any attention. A GPU's kernels are generated.
+    fn attention_tile(&self) -> Option<Tile> {
+        None
+    }
     fn convolution(&self, filters: Filters<'_>) -> Support;
     /// The length of the pieces into which these rows should be cut, if one scan of each would leave the device idle.
     fn scan_piece(&self, rows: usize, length: usize) -> Option<usize>;

@@ -59,7 +59,7 @@ struct Args {
 enum Preset {
     /// 4 layers, 128 wide, 12 × 64 bytes a step, 2,000 steps
     Small,
-    /// 6 layers, 384 wide, 64 × 256 bytes a step, 3,000 steps, dropout, bf16 on CUDA
+    /// 6 layers, 384 wide, 64 × 256 bytes a step, 3,000 steps, dropout, halves on tensor cores
     Large,
 }
 
@@ -72,12 +72,11 @@ struct Settings {
 }
 
 impl Preset {
-    fn settings(self, device: Device) -> Settings {
+    fn settings(self, fastest: DType) -> Settings {
         let bytes = Gpt2Config::new().vocab(256);
-        let half = if matches!(device, Device::Cuda(_)) { DType::BF16 } else { DType::F32 };
         let (model, batch, context, steps, precision) = match self {
             Preset::Small => (bytes.layers(4).heads(4).width(128), 12, 64, 2000, DType::F32),
-            Preset::Large => (bytes.layers(6).heads(6).width(384).dropout(0.2), 64, 256, 3000, half),
+            Preset::Large => (bytes.layers(6).heads(6).width(384).dropout(0.2), 64, 256, 3000, fastest),
         };
         Settings { model: model.context(context), batch, context, steps, precision }
     }
@@ -93,7 +92,7 @@ fn main() -> Result<ExitCode> {
     );
     let device = args.device.filter(|_| ranks == 1).unwrap_or_else(|| group.device());
     let (hardware, preset) = (device.name()?, args.preset.unwrap_or(Preset::Small));
-    let Settings { model, batch, context, steps, precision } = preset.settings(device);
+    let Settings { model, batch, context, steps, precision } = preset.settings(device.fastest_dtype()?);
     let steps = args.steps.map_or(steps, NonZero::get);
     ensure!(batch % ranks == 0, "the preset's batch of {batch} does not split evenly among {ranks} ranks");
     let corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
@@ -114,7 +113,8 @@ fn main() -> Result<ExitCode> {
     let size: usize = parameters.iter().map(|parameter| parameter.tensor().numel()).sum();
     if leads {
         let others = if ranks > 1 { format!(", as the first of {ranks} ranks") } else { String::new() };
-        println!("training {:.2}M parameters on {corpus}, on {device} ({hardware}){others}", size as f64 / 1e6);
+        let millions = size as f64 / 1e6;
+        println!("training {millions:.2}M parameters on {corpus}, in {precision} on {device} ({hardware}){others}");
     }
     let identity = vec![preset as i64, corpus.checksum().into()];
     let mut run = Run::open(&args.out, identity, steps, &model, &mut optimizer, &group)?;
@@ -130,10 +130,18 @@ fn main() -> Result<ExitCode> {
         let (ids, targets) = corpus.training_batch(step, &group);
         let loss = loss_of(&ids, &targets);
         optimizer.zero_grad();
-        loss.backward();
-        let _ = clip_grad_norm(&parameters, 1.0);
         optimizer.set_lr(schedule.lr(step - 1));
-        optimizer.try_step()?;
+        if precision == DType::F16 {
+            run.scaler.scale(&loss).backward();
+            run.scaler.unscale(&optimizer);
+            let _ = clip_grad_norm(&parameters, 1.0);
+            run.scaler.try_step(&mut optimizer)?;
+            run.scaler.update();
+        } else {
+            loss.backward();
+            let _ = clip_grad_norm(&parameters, 1.0);
+            optimizer.try_step()?;
+        }
         run.step = step;
 
         let mut is_interrupted = false;

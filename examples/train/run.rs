@@ -24,6 +24,8 @@ pub struct Run {
     /// Steps and losses; likewise `validation`.
     pub training: Vec<[f64; 2]>,
     pub validation: Vec<[f64; 2]>,
+    /// For training in `f16`.
+    pub scaler: GradScaler,
     saved_at: Instant,
     save_time: Duration,
 }
@@ -41,7 +43,8 @@ impl Run {
         fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         let (path, saved_at, save_time) = (folder.join(CHECKPOINT), Instant::now(), Duration::ZERO);
         let (folder, training, validation) = (folder.to_owned(), Vec::new(), Vec::new());
-        let mut run = Run { folder, identity, steps, step: 0, training, validation, saved_at, save_time };
+        let scaler = GradScaler::new();
+        let mut run = Run { folder, identity, steps, step: 0, training, validation, scaler, saved_at, save_time };
         // Rank 0 goes first, as it may set the checkpoint aside.
         for is_turn in [group.rank() == 0, group.rank() > 0] {
             if is_turn && path.exists() {
@@ -72,6 +75,9 @@ impl Run {
             return self.set_aside();
         }
         checkpoint.restore(model, optimizer)?;
+        if let Ok(state) = checkpoint.get("scaler") {
+            self.scaler.load_state_dict(&state)?;
+        }
         let curve = |name| anyhow::Ok(field(name)?.to_data::<f64>().as_chunks().0.to_vec());
         (self.step, self.training, self.validation) = (step, curve("training")?, curve("validation")?);
         Ok(())
@@ -119,7 +125,8 @@ impl Run {
             ("validation", curve(&self.validation)),
         ];
         let state = state.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
-        Checkpoint::new(model, optimizer, self.step).with("run", state).save(self.folder.join(CHECKPOINT))?;
+        let checkpoint = Checkpoint::new(model, optimizer, self.step).with("run", state);
+        checkpoint.with("scaler", self.scaler.state_dict()).save(self.folder.join(CHECKPOINT))?;
         Plot::new("step", "loss, nats per byte")
             .line("training", self.training.iter().copied().map(Into::into))
             .line("validation", self.validation.iter().copied().map(Into::into))

@@ -20,6 +20,7 @@ mod legalize;
 mod memory;
 mod outputs;
 mod schedule;
+mod tiling;
 
 pub(crate) use choices::{Baseline, Choices};
 #[cfg(all(test, feature = "cuda"))]

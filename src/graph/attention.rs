@@ -95,6 +95,10 @@ impl Attention {
         })
     }
 
+    pub fn allows_tf32(self) -> bool {
+        self.tf32
+    }
+
     /// The dtype of `past` and `reach`, and of the positions that they are added to.
     pub fn position_dtype(queries: usize, keys: usize) -> DType {
         if queries.max(keys) < 1 << 30 { DType::I32 } else { DType::I64 }

@@ -10,6 +10,9 @@ use super::plan::{Call, Operand};
 pub(crate) struct Flash {
     pub is_gradient: bool,
     pub has_dropout: bool,
+    /// Above one, `q`, `k`, `v` and the output's gradient are each the sum of so many `bf16`, which tensor cores multiply
+    /// exactly. Three hold all of an `f32`. A row has all its features of one term, and then those of the next.
+    pub terms: u8,
     /// How many workgroups share the keys of a tile of queries. Only the output is ever split.
     pub splits: u16,
     /// Where a workgroup keeps queries and walks the keys.
@@ -35,6 +38,7 @@ pub(crate) enum Term {
     PlainScore,
     /// The score's derivative by the product, unless it is hidden.
     Slope,
+    PlainSlope,
 }
 
 /// What a tile map says of a tile. Scores past the last query or key do not count.
@@ -58,7 +62,7 @@ pub(crate) const MAP_HEADER: usize = 2;
 /// | Call | Outputs |
 /// |---|---|
 /// | Whole | The output, and the stats |
-/// | Split | Row-major in `f32`: `[splits, batch, heads, queries, features]`, not yet divided by the sum; and `[splits, batch, heads, queries, 2]`, the greatest score and the sum. A split that sees nothing gives zeros, minus infinity and zero |
+/// | Split | Row-major in `f32`: `[splits, batch, heads, queries, features]`, not yet divided by the sum; and `[splits, batch, heads, queries, 2]`, a shift near the greatest score and the sum. A split that sees nothing gives zeros, minus infinity and zero |
 /// | Gradient | Those of `q`, `k` and `v` |
 pub(crate) struct Operands<T> {
     pub q: T,

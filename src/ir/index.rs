@@ -38,6 +38,9 @@ pub(crate) enum Var {
     /// A schedule splits a column into `lanes · Vector + Lane`.
     Vector,
     Lane,
+    /// Attention's schedule splits a row into these and a `Row` within its head.
+    Batch,
+    Head,
 }
 
 /// A variable's bound. It takes no part in comparisons, so that kernels which differ only in size are equal.
@@ -293,13 +296,18 @@ impl Index {
 
     /// This with each column replaced by what `column` gives for the number of them.
     pub fn with_column(&self, column: &impl Fn(usize) -> Index) -> Index {
+        self.with(Var::Column, column)
+    }
+
+    /// Likewise for any variable.
+    pub fn with(&self, var: Var, replace: &impl Fn(usize) -> Index) -> Index {
         self.terms.iter().fold(self.constant.into(), |sum: Index, (atom, coefficient)| {
             let replaced = match *atom {
-                Atom::Var(Var::Column, Extent(columns)) => column(columns as usize),
+                Atom::Var(own, Extent(extent)) if own == var => replace(extent as usize),
                 Atom::Var(..) | Atom::Value(..) => atom.clone().into(),
-                Atom::Div(ref operand, divisor) => operand.with_column(column).div(divisor),
-                Atom::Mod(ref operand, size) => operand.with_column(column).rem(size),
-                Atom::Guard(ref operand, size) => operand.with_column(column).guard(size),
+                Atom::Div(ref operand, divisor) => operand.with(var, replace).div(divisor),
+                Atom::Mod(ref operand, size) => operand.with(var, replace).rem(size),
+                Atom::Guard(ref operand, size) => operand.with(var, replace).guard(size),
             };
             sum + replaced * *coefficient
         })

@@ -245,8 +245,9 @@ pub(crate) enum Left {
 pub(crate) struct SharedTile {
     pub array: usize,
     pub dtype: DType,
-    /// In a row that is a multiple of eight, and a column that is a multiple of 16.
+    /// Their sum is its first element, in a row that is a multiple of eight and a column that is a multiple of 16.
     pub first: Expr,
+    pub offset: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

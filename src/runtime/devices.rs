@@ -4,6 +4,7 @@ use super::engine::Engine;
 use crate::{
     backend,
     device::{Device, Stats},
+    dtype::DType,
     error::{Error, Result},
 };
 use std::{str::FromStr, sync::LazyLock};
@@ -47,6 +48,16 @@ impl Device {
     /// The hardware's name, such as `NVIDIA H200`.
     pub fn name(self) -> Result<String> {
         Engine::of(self).map(|engine| engine.machine.backend.name())
+    }
+
+    /// The dtype in which it multiplies large matrices fastest, for [`autocast`](crate::autocast): `BF16` on CUDA from sm_80 on,
+    /// `F16` on other tensor cores, and otherwise `F32`. Training in `F16` needs a [`GradScaler`](crate::optim::GradScaler).
+    pub fn fastest_dtype(self) -> Result<DType> {
+        Ok(match Engine::of(self)?.machine.backend.target().gpu {
+            Some(gpu) if gpu.tensor_cores.is_some() => DType::BF16,
+            Some(gpu) if gpu.product_library || gpu.matrices.is_some() => DType::F16,
+            _ => DType::F32,
+        })
     }
 
     /// Waits for the work that reads, steps and [`realize`](crate::realize) have started, and gives any error that

@@ -50,7 +50,7 @@ pub(super) const GPUS: [fn(&mut Target, &mut Choices); 5] = [
     |target, choices| (webgpu::<4>(target, choices), dynamic(choices)).0,
 ];
 
-fn noise(shape: &[usize]) -> Tensor {
+pub(super) fn noise(shape: &[usize]) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(shape.iter().sum::<usize>() as u64);
     Tensor::from_vec((0..shape.iter().product()).map(|_| 4.0 * rng.f32() - 2.0).collect(), shape)
 }
@@ -163,7 +163,7 @@ fn each_schedule_gives_the_cpus_results() {
 }
 
 /// Runs the test again in a process of its own, unless this is that process.
-fn is_alone() -> bool {
+pub(super) fn is_alone() -> bool {
     let is_alone = std::env::var_os("TEST_ALONE").is_some();
     if !is_alone {
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());

@@ -1,5 +1,6 @@
 //! Tests that need the crate's insides. In this build the CPU replays repeated plans, as hostile as a GPU may be.
 
+mod attention;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod dynamic;
 mod interpreted;

@@ -34,6 +34,10 @@ impl Libraries for Rules {
         heads.dtype.computed_in() == DType::F32
     }
 
+    fn attention_tile(&self) -> Option<Tile> {
+        Some(ATTENTION_TILE)
+    }
+
     fn convolution(&self, Filters { convolution, dtype, shape }: Filters<'_>) -> Support {
         match convolution.groups as usize {
             // With one filter to a group, the decomposition reduces the windows as it reads them.

@@ -1,5 +1,5 @@
 use super::simd::{FORCED_WIDTH, Width};
-use crate::{prelude::*, tensor::with_seed};
+use crate::{prelude::*, tensor::random::with_seed};
 
 fn noise(shape: &[usize], dtype: DType) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(shape.iter().product::<usize>() as u64);

@@ -9,7 +9,7 @@ use crate::{
 };
 use std::collections::BTreeSet;
 
-/// The lines that start these. `pointer` spells a tile's address.
+/// The lines that start these. `pointer` spells a tile's address, without its offset.
 pub(super) fn multiply(team: Team, products: &[Product], pointer: impl Fn(&SharedTile) -> String) -> Vec<String> {
     if team == Team::Subgroup {
         return products.iter().map(|product| in_warp(product, &pointer)).collect();
@@ -38,6 +38,7 @@ fn pins(variables: impl Iterator<Item = VariableId>) -> impl Iterator<Item = Str
 
 fn in_warp(product: &Product, pointer: impl Fn(&SharedTile) -> String) -> String {
     let Product { sum, first, columns, adds, along_rows, .. } = product;
+    let pointer = |tile: &SharedTile| format!("{} + {}", pointer(tile), tile.offset);
     let left = match &product.left {
         Left::Registers(pairs, first) => format!("(const u32*)v{pairs} + {first}"),
         Left::Shared(tile) => pointer(tile),
@@ -49,7 +50,7 @@ fn in_warpgroup(product: &Product, pointer: impl Fn(&SharedTile) -> String) -> S
     let &Product { sum, first, columns, adds, along_rows, .. } = product;
     let (count, dtype): (usize, DType) = (columns / 2, product.right.dtype);
     let numbers = |from: usize, count: usize| joined((from..from + count).map(|at| format!("%{at}")));
-    let described = |tile| format!("\"l\"(describe({}))", pointer(tile));
+    let described = |tile: &SharedTile| format!("\"l\"(describe({}, {}))", pointer(tile), tile.offset);
     let (left, inputs, left_order) = match &product.left {
         Left::Registers(pairs, first) => {
             let registers = joined((*first..first + 4).map(|at| format!("\"r\"(v{pairs}[{at}])")));

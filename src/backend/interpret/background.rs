@@ -128,7 +128,7 @@ impl Workgroup<'_> {
         places: impl Iterator<Item = [usize; 2]>,
         thread: usize,
     ) -> Result<Vec<Value>, String> {
-        let first = self.number(&tile.first, thread)?.bits as usize;
+        let first = self.number(&tile.first, thread)?.bits as usize + tile.offset;
         if first % 512 >= 64 || !first.is_multiple_of(16) {
             return Err(format!("no tile starts at element {first}"));
         }

@@ -1,10 +1,12 @@
 //! Takes ops one by one, and gives their nodes in tensor IR, with repeats merged and layouts chosen.
 
 use crate::{
+    device::Device,
     dtype::DType,
+    graph::{self, Value},
     ir::{
         op::{Permutation, Routine},
-        tensor::{Graph, MAX_DEPTH, Node, NodeId, NodeIds, Op, Stored, View},
+        tensor::{Graph, MAX_DEPTH, Node, NodeId, NodeIds, Op, Region, Stored, View},
     },
     layout::{self, Sizes, Strides},
     origin::Origin,
@@ -41,6 +43,24 @@ impl Builder {
 
     pub fn finish(self, outputs: Vec<Stored>) -> Graph {
         Graph { outputs, ..self.graph }
+    }
+
+    /// What stands for a node while a composite is expanded.
+    pub fn stand_in(&self, id: NodeId) -> Value {
+        Value::leaf(graph::Op::Placeholder(id), &self[id].shape, self[id].dtype, Device::Cpu)
+    }
+
+    /// Adds what a call will give its region.
+    pub fn push_given(&mut self, shape: &[usize]) -> NodeId {
+        let id = self.push(Op::Given, &[], shape, DType::F32, layout::row_major(shape));
+        self.graph.nodes[id].strided = None;
+        id
+    }
+
+    /// Gives a call that was pushed its results and its region.
+    pub fn complete(&mut self, call: NodeId, results: NodeIds, region: Region) {
+        self.graph.results.insert(call, results);
+        self.graph.regions.insert(call, region);
     }
 
     /// Adds a node that is distinct from all others.
@@ -184,9 +204,12 @@ impl Builder {
     }
 
     /// Each part is written straight to its place in the whole.
-    pub fn concat_in_place(&mut self, dim: usize, sources: &[NodeId], shape: &[usize], dtype: DType) -> NodeId {
-        let strides = self.strides_like(sources, shape);
-        let whole = self.graph.nodes.len() + sources.len();
+    pub fn concat_in_place(&mut self, dim: usize, sources: &[NodeId], shape: &[usize]) -> NodeId {
+        self.concat_with_strides(dim, sources, shape, self.strides_like(sources, shape))
+    }
+
+    pub fn concat_with_strides(&mut self, dim: usize, sources: &[NodeId], shape: &[usize], strides: Strides) -> NodeId {
+        let (whole, dtype) = (self.graph.nodes.len() + sources.len(), self[sources[0]].dtype);
         let (mut parts, mut start) = (Vec::new(), 0);
         for &source in sources {
             let shape = self[source].shape.clone();

@@ -112,7 +112,7 @@ impl Legalizer<'_> {
         let padded = if node.shape[..last] == shape[..last] && order[last] == last && shape[last] > WIDE_LINE {
             let rest = layout::resized(shape, last, shape[last] - node.shape[last]);
             let zeros = self.graph.generate(Op::Constant(0), &[], &rest, dtype);
-            self.graph.concat_in_place(last, &[id, zeros], shape, dtype)
+            self.graph.concat_in_place(last, &[id, zeros], shape)
         } else {
             let padded = self.expand(&[id], |source| cut(&source[0], shape));
             self.graph.copy(padded, layout::dense(shape, &order))

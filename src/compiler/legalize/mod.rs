@@ -1,5 +1,6 @@
 //! Takes a program, and gives tensor IR: composites expanded, repeats merged, and each op in the form that a kernel takes.
 
+mod attention;
 mod builder;
 mod calls;
 mod library;
@@ -10,7 +11,6 @@ mod samples;
 
 use super::choices::Choices;
 use crate::{
-    device::Device,
     dtype::DType,
     graph::{self, Program, Source, Value},
     ir::{
@@ -41,6 +41,10 @@ struct Legalizer<'a> {
     choices: &'a Choices,
     /// The copies of matrices with zeros added, by source and shape.
     padded: FxHashMap<(NodeId, Sizes), NodeId>,
+    /// By attention and operands: its call's results, unless it is decomposed.
+    attended: FxHashMap<(graph::Attention, NodeIds), Option<NodeIds>>,
+    /// By their parts.
+    tile_maps: FxHashMap<[NodeId; 3], NodeId>,
     unrolled: u64,
     refusals: Vec<Refusal>,
 }
@@ -54,9 +58,8 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
         }
     }
 
-    let (padded, refusals) = Default::default();
-    let mut legalizer =
-        Legalizer { graph: Builder::new(program.nodes.len()), target, choices, padded, unrolled: 0, refusals };
+    let (graph, (padded, attended, tile_maps, refusals)) = (Builder::new(program.nodes.len()), Default::default());
+    let mut legalizer = Legalizer { graph, target, choices, padded, attended, tile_maps, unrolled: 0, refusals };
     let (mut legal, is_sample) = (vec![NodeId::MAX; program.nodes.len()], samples::samples(program));
     let mut repeats = Repeats::new(program, stored, target);
     let (mut outputs, mut taken) = (Vec::new(), FxHashSet::default());
@@ -111,7 +114,7 @@ impl Legalizer<'_> {
             Recorded::Concat { dim } => match graph.adjoining(dim as usize, inputs, shape) {
                 Some(view) => view,
                 None if inputs.len() <= INLINE_PARTS => graph.compute(Op::Concat { dim }, inputs, shape, dtype),
-                None => graph.concat_in_place(dim as usize, inputs, shape, dtype),
+                None => graph.concat_in_place(dim as usize, inputs, shape),
             },
             Recorded::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
             Recorded::Attention(attention, part) => self.attention(attention, part, inputs),
@@ -125,10 +128,7 @@ impl Legalizer<'_> {
 
     /// Legalises what `build` records on stand-ins for these nodes.
     fn expand(&mut self, inputs: &[NodeId], build: impl FnOnce(&[Value]) -> Value) -> NodeId {
-        let stand_in = |&id: &NodeId| {
-            Value::leaf(graph::Op::Placeholder(id), &self.graph[id].shape, self.graph[id].dtype, Device::Cpu)
-        };
-        let result = build(&inputs.iter().map(stand_in).collect::<Vec<_>>());
+        let result = build(&inputs.iter().map(|&id| self.graph.stand_in(id)).collect::<Vec<_>>());
         self.splice(&result, &mut FxHashMap::default())
     }
 

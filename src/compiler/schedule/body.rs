@@ -2,9 +2,9 @@
 
 use super::{
     arithmetic::{FALSE, TRUE, and, apply, cast, equal, less, reciprocal, select},
-    code::{Code, Writer, load},
+    code::{Code, Scheduled, Writer, load},
     lanes::Lanes,
-    launch::{Scheduled, Task},
+    launch::Task,
 };
 use crate::{
     dtype::DType,
@@ -119,9 +119,7 @@ impl<'a> Body<'a> {
             let ticket = self.read_once(ticket);
             self.when(is_bad, |body| body.push(Statement::Report { ticket, index }));
         }
-        let Code { mut loops, words } = self.code;
-        loops.parameters = words.len();
-        Scheduled { loops, workgroups, words }
+        self.code.finish(workgroups)
     }
 
     /// Computes values that do not vary along the row.
@@ -382,6 +380,7 @@ impl<'a> Body<'a> {
             Atom::Var(Var::Column, _) => return &at.vector * at.lanes.count + lane,
             Atom::Var(Var::Vector, _) => return at.vector.clone(),
             Atom::Var(Var::Lane, _) => return lane.clone(),
+            Atom::Var(Var::Batch | Var::Head, _) => unreachable!("only attention has heads"),
             Atom::Value(reg, ..) => return cast(self.read(reg, at, lane), self.index_type()),
             Atom::Div(ref operand, divisor) => (IndexOp::Div, operand, divisor),
             Atom::Mod(ref operand, size) => (IndexOp::Rem, operand, size),

@@ -27,11 +27,27 @@ pub(super) struct Code {
     pub words: Vec<Word>,
 }
 
+pub(super) struct Scheduled {
+    pub loops: Loops,
+    pub workgroups: usize,
+    pub words: Vec<Word>,
+}
+
 impl Code {
     pub fn new(threads: usize, index: DType, arguments: Vec<Argument>) -> Code {
         let (shared, variables, body) = Default::default();
         let loops = Loops { threads, resident_threads: None, index, parameters: 0, arguments, shared, variables, body };
         Code { loops, words: vec![Word::Faults] }
+    }
+
+    pub fn finish(self, workgroups: usize) -> Scheduled {
+        Scheduled { loops: Loops { parameters: self.words.len(), ..self.loops }, workgroups, words: self.words }
+    }
+}
+
+impl Writer for Code {
+    fn code(&mut self) -> &mut Code {
+        self
     }
 }
 

@@ -3,9 +3,9 @@
 use super::{
     arithmetic::{equal, less},
     body::{Body, Span},
-    code::Writer,
+    code::{Scheduled, Writer},
     lanes::Lanes,
-    launch::{Entry, Scheduled, Task},
+    launch::{Entry, Task},
     tile::{self, THREADS},
 };
 use crate::ir::{

@@ -42,12 +42,6 @@ pub(super) struct Pointer {
     remainders: u8,
 }
 
-pub(super) struct Scheduled {
-    pub loops: Loops,
-    pub workgroups: usize,
-    pub words: Vec<Word>,
-}
-
 /// A workgroup's place in its launch.
 pub(super) struct Entry {
     /// Its number among those of its item.
@@ -105,20 +99,8 @@ impl<'a> Task<'a> {
     }
 
     fn needs_64_bits(&self) -> bool {
-        /// Leaves room for the last workgroup's overhang.
-        const LIMIT: i64 = (1 << 31) - (1 << 20);
-        fn is_large(index: &Index) -> bool {
-            let magnitude = |(atom, coefficient): &(Atom, i64)| {
-                let (least, most) = Index::from(atom.clone()).range();
-                least.abs().max(most.abs()).max(1) * coefficient.abs()
-            };
-            let has_large_operand =
-                |(atom, _): &(Atom, i64)| atom.operand().is_some_and(|(operand, n)| n > LIMIT || is_large(operand));
-            index.constant.abs() + index.terms.iter().map(magnitude).sum::<i64>() > LIMIT
-                || index.terms.iter().any(has_large_operand)
-        }
         let (kernel, columns) = (self.kernel, self.kernel.domain.columns().unwrap_or(1));
-        self.extents.iter().any(|extent| (extent * columns) as i64 > LIMIT)
+        self.extents.iter().any(|extent| (extent * columns) as i64 > LARGE_INDEX)
             || kernel.values.iter().filter_map(|value| value.instr.index()).any(is_large)
             || kernel.stores.iter().any(|store| is_large(&store.address))
     }
@@ -171,4 +153,19 @@ impl<'a> Task<'a> {
         writer.push(Statement::LetNextKernelLaunch);
         (Entry { workgroup, extent: writer.name(read(&item, 1)) }, workgroups)
     }
+}
+
+/// Leaves room for the last workgroup's overhang.
+pub(super) const LARGE_INDEX: i64 = (1 << 31) - (1 << 20);
+
+/// Whether computing it needs 64 bits.
+pub(super) fn is_large(index: &Index) -> bool {
+    let magnitude = |(atom, coefficient): &(Atom, i64)| {
+        let (least, most) = Index::from(atom.clone()).range();
+        least.abs().max(most.abs()).max(1) * coefficient.abs()
+    };
+    let has_large_operand =
+        |(atom, _): &(Atom, i64)| atom.operand().is_some_and(|(operand, n)| n > LARGE_INDEX || is_large(operand));
+    index.constant.abs() + index.terms.iter().map(magnitude).sum::<i64>() > LARGE_INDEX
+        || index.terms.iter().any(has_large_operand)
 }

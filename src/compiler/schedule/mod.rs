@@ -4,6 +4,7 @@
 //! takes, and has `body` compute the kernel's values for them. `unroll` then rewrites the result for a GPU that needs it.
 
 mod arithmetic;
+mod attention;
 mod body;
 mod call;
 mod code;
@@ -25,11 +26,12 @@ use crate::ir::{
     gpu::Gpu,
     kernel::{Domain, Kernel},
     loops::{Launch, Launches, Parameter},
+    op::Routine,
     plan::{Item, Plan, Work},
 };
 use call::CallTask;
-use code::Word;
-use launch::{Scheduled, Task};
+use code::{Scheduled, Word};
+use launch::Task;
 use rustc_hash::FxHashMap;
 
 /// A kernel, its workgroups and its words.
@@ -81,6 +83,7 @@ fn bind<'a>(known: &'a Known, items: &'a [Item]) -> impl Iterator<Item = Launch>
 fn template(task: &CallTask<'_>, gpu: &Gpu) -> Vec<Scheduled> {
     match task.routine {
         routine if gpu.generates(routine) => contraction::schedule(task, gpu),
+        Routine::Flash(flash) => attention::schedule(task, flash, gpu),
         _ => Vec::new(),
     }
 }

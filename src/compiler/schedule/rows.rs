@@ -6,9 +6,9 @@
 use super::{
     arithmetic::{TRUE, and, apply, equal, less, select},
     body::{At, Body, Kept, Span, identity},
-    code::Writer,
+    code::{Scheduled, Writer},
     lanes::Lanes,
-    launch::{Entry, Scheduled, Task},
+    launch::{Entry, Task},
     reduce::Threads,
     tile::Tile,
 };

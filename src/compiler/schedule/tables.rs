@@ -6,10 +6,10 @@
 use super::{
     arithmetic::{less, select},
     body::{Body, Span},
-    code::{Writer, load},
+    code::{Scheduled, Writer, load},
     flat,
     lanes::Lanes,
-    launch::{Entry, MOST_LANES, Scheduled, Task},
+    launch::{Entry, MOST_LANES, Task},
     tile::{self, THREADS},
 };
 use crate::{

@@ -88,6 +88,8 @@ impl Display for Atom {
         match self {
             Atom::Var(Var::Row, _) => write!(f, "r"),
             Atom::Var(Var::Column, _) => write!(f, "c"),
+            Atom::Var(Var::Batch, _) => write!(f, "b"),
+            Atom::Var(Var::Head, _) => write!(f, "h"),
             Atom::Var(Var::Vector, _) => write!(f, "v"),
             Atom::Var(Var::Lane, _) => write!(f, "l"),
             Atom::Value(reg, ..) => write!(f, "%{reg}"),

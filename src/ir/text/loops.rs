@@ -106,7 +106,7 @@ impl Display for Product {
 
 impl Display for SharedTile {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{}[{}]", Memory::Shared(self.array, self.dtype), self.first)
+        write!(f, "{}[{} + {}]", Memory::Shared(self.array, self.dtype), self.first, self.offset)
     }
 }
 

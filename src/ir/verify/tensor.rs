@@ -31,7 +31,8 @@ impl Graph {
         if let Op::Call(_) = node.op {
             let results = self.results.get(&id).map_or(&[][..], |results| results);
             ensure!(!results.is_empty(), "it has no results");
-            let is_strided = |&id: &NodeId| self.nodes.get(id).is_some_and(|node| node.strided.is_some());
+            let is_readable = |node: &Node| node.strided.is_some() || matches!(node.op, Op::Scalar(_));
+            let is_strided = |&id: &NodeId| self.nodes.get(id).is_some_and(is_readable);
             ensure!(node.inputs.iter().chain(results).all(is_strided), "an operand is not a strided view");
             return Ok(());
         }

@@ -32,7 +32,7 @@ const LAYERS: &[&[&str]] = &[
 
 /// Likewise.
 const COMPILER_PARTS: &[&[&str]] =
-    &[&["choices"], &["outputs"], &["legalize"], &["fuse"], &["memory"], &["generalize"], &["schedule"]];
+    &[&["choices", "tiling"], &["outputs"], &["legalize"], &["fuse"], &["memory"], &["generalize"], &["schedule"]];
 
 fn rank(order: &[&[&str]], name: &str) -> usize {
     order.iter().position(|row| row.contains(&name)).unwrap_or_else(|| panic!("give `{name}` its place in the order"))

@@ -233,8 +233,8 @@ impl Generator {
     fn attention(&mut self, x: &Variable) -> Line {
         let (y, shape, causal) = (self.partner(x), as_four_dims(&x.shape), self.rng.bool());
         let (kind, size, shared) = (self.rng.usize(..12), self.rng.usize(1..20), [1, shape[1]][self.rng.usize(..2)]);
-        let drawn =
-            self.define(noise([shape[0], 1, shape[2], shape[2]].map(|size| [1, size][self.rng.usize(..2)]).into()));
+        let spanned = [shape[0], 1, shape[2], shape[2]].map(|size| [1, size][self.rng.usize(..2)]);
+        let drawn = self.define(noise(spanned.into()));
         code!([x, y, drawn], [shape, causal, kind, size, shared], |_| {
             let [q, k, v] = [x.tanh(), y.expand(x.shape()).tanh(), x.clone()].map(|part| part.reshape(shape));
             let (options, bias) = (AttentionOptions::new().causal(causal).enable_gqa(true), drawn.clone());

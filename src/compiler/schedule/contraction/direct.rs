@@ -4,8 +4,8 @@ use super::{epilogue::Ending, product::Product, tiling::Tiling};
 use crate::{
     compiler::schedule::{
         arithmetic::{less, min},
+        code::Scheduled,
         code::{Writer, load},
-        launch::Scheduled,
         tile::THREADS,
     },
     ir::{

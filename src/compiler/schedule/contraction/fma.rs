@@ -10,7 +10,10 @@ use super::{
     tiling::{Tile, Tiling},
 };
 use crate::{
-    compiler::schedule::{body::Body, code::Writer, launch::Scheduled},
+    compiler::schedule::{
+        body::Body,
+        code::{Scheduled, Writer},
+    },
     ir::{
         gpu::Gpu,
         loops::{Expr, Memory, Unroll},

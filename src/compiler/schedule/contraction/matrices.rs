@@ -9,7 +9,11 @@ use super::{
     tiling::{Tile, Tiling},
 };
 use crate::{
-    compiler::schedule::{arithmetic::equal, body::Body, code::Writer, launch::Scheduled},
+    compiler::schedule::{
+        arithmetic::equal,
+        body::Body,
+        code::{Scheduled, Writer},
+    },
     dtype::DType,
     ir::{
         gpu::{Gpu, Matrices},

@@ -20,7 +20,7 @@ mod switches;
 mod tiles;
 mod tiling;
 
-use super::{call::CallTask, launch::Scheduled};
+use super::{call::CallTask, code::Scheduled};
 use crate::ir::gpu::Gpu;
 use epilogue::Ending;
 use product::Product;

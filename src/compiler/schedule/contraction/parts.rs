@@ -9,8 +9,8 @@ use crate::{
         arithmetic::{TRUE, and, less},
         body::Body,
         call::Pointer,
+        code::Scheduled,
         code::Writer,
-        launch::Scheduled,
         tile::THREADS,
     },
     ir::{
