@@ -118,7 +118,7 @@ fn forward_and_backward(shapes: [[usize; 4]; 3], dtype: DType, device: Device, o
     };
     let (operands, incoming) = (shapes.map(draw), draw(shapes[0]));
     Box::new(move || {
-        let [q, k, v] = operands.clone().map(Tensor::with_grad);
+        let [q, k, v] = operands.each_ref().map(Tensor::with_grad);
         let output = scaled_dot_product_attention(&q, &k, &v, options.clone());
         output.backward_with(&incoming);
         let grads = [q, k, v].map(|x| x.grad().expect("it was tracked"));
