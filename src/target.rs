@@ -32,7 +32,9 @@ pub(crate) struct Target {
 pub(crate) trait Libraries: Sync {
     /// Never [`Support::None`]: a matmul has no decomposition.
     fn matmul(&self, dtype: DType, tf32: bool) -> Support;
-    fn attention(&self, heads: Heads) -> bool;
+    fn attention(&self, _: Heads) -> bool {
+        false
+    }
     /// The tile of a hand-written kernel that takes any attention. A GPU's kernels are generated.
     fn attention_tile(&self) -> Option<Tile> {
         None

@@ -72,7 +72,7 @@ impl Tiling {
             }
             (Unit::Matrices(shape), _) => ([64, 32], least_for(shape)),
             (Unit::Fma, _) if widest <= 64 => ([64, 64], [16, 16]),
-            (Unit::Fma, _) => ([32, 32], [8, 8]),
+            (Unit::Fma, _) => ([32, 32], [4, 8]),
         };
         let best = switches(pass).map_or(best, |all| [all[0], all[1]]);
         let halvings =

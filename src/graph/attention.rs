@@ -135,6 +135,11 @@ impl Attention {
         }
     }
 
+    /// Whether it has a [slope](Attention::slope). A formula has none if no gradient was asked of it.
+    pub fn has_slope(self) -> bool {
+        self.change.is_none_or(|Interned(formula)| formula.results.len() > 1)
+    }
+
     /// The derivative of a score that is not hidden by its product. It broadcasts to the scores.
     pub fn slope(self, product: &Value, inputs: &[Value]) -> Value {
         let (capped, slope) = self.capped(product, inputs);

@@ -1,7 +1,5 @@
 //! Attention as the crate's own kernels take it: a tile of scores at a time, with any mask and any change to the scores.
 
-use super::plan::{Call, Operand};
-
 /// A call's settings. Its [operands](Operands) follow from them.
 ///
 /// Its region has a row for each batch, head and query, and a column for each key. It is given the product of the two in
@@ -89,10 +87,6 @@ pub(crate) struct Gradient<T> {
 }
 
 impl Flash {
-    pub fn operands(self, call: &Call) -> Operands<&Operand> {
-        self.name(&call.inputs)
-    }
-
     /// Gives the inputs their names.
     pub fn name<T>(self, inputs: impl IntoIterator<Item = T>) -> Operands<T> {
         let mut inputs = inputs.into_iter();

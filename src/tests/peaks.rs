@@ -152,12 +152,12 @@ fn products_that_a_second_pass_repeats_are_not_kept_from_the_first() {
 #[test]
 fn decomposed_attention_does_not_keep_every_layers_scores() {
     let peak = |layers: usize| {
-        let x = zeros(&[1, 4, 2048, 16]).with_grad();
+        let x = zeros(&[1, 4, 2048, 16]).to_dtype(DType::F64).with_grad();
         let attend = |x: Tensor, _| scaled_dot_product_attention(&x, &x, &x, AttentionOptions::new());
         (0..layers).fold(x.clone(), attend).sum().backward();
         planned_peak(&gpu_plan(&[&x.grad().unwrap()]))
     };
-    let (scores, [shallow, deep]) = (4 * 2048 * 2048 * size_of::<f32>(), [2, 12].map(peak));
+    let (scores, [shallow, deep]) = (4 * 2048 * 2048 * size_of::<f64>(), [2, 12].map(peak));
     assert!(shallow > scores && deep < shallow + scores, "{shallow} and {deep} bytes");
 }
 

@@ -1,6 +1,5 @@
 //! The CPU: fused kernels and routines, each over tiles that fit the cache.
 
-mod attention;
 mod convolution;
 mod element;
 mod flash;
@@ -175,8 +174,7 @@ impl Executable for Compiled {
             (Work::Kernel(..), _) => unreachable!("each kernel has a program"),
             (Work::Call(call), code) => match (call.routine, code) {
                 (Routine::Matmul { .. }, _) => matmul::run(call, bindings),
-                (Routine::Attention(attention), _) => attention::forward(attention, call, bindings),
-                (Routine::AttentionGrad(attention), _) => attention::backward(attention, call, bindings),
+                (Routine::Attention(_) | Routine::AttentionGrad(_), _) => unreachable!("the CPU has no library"),
                 (Routine::Flash(flash), Code::Flash(scorers)) => {
                     flash::run(flash, call, scorers, bindings, self.faults)
                 }

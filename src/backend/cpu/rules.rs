@@ -3,7 +3,7 @@
 use crate::{
     dtype::DType,
     ir::flash::Tile,
-    target::{Filters, Heads, Libraries, Support, Target},
+    target::{Filters, Libraries, Support, Target},
 };
 
 pub(crate) const TARGET: Target = Target {
@@ -28,10 +28,6 @@ impl Libraries for Rules {
     /// Halves are converted a tile at a time.
     fn matmul(&self, _: DType, _: bool) -> Support {
         Support::Aligned(1)
-    }
-
-    fn attention(&self, heads: Heads) -> bool {
-        heads.dtype.computed_in() == DType::F32
     }
 
     fn attention_tile(&self) -> Option<Tile> {

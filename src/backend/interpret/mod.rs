@@ -7,6 +7,7 @@
 mod background;
 mod fragments;
 mod memory;
+mod tensor_cores;
 mod threads;
 
 use super::{Bindings, Fault};

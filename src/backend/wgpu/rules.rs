@@ -7,7 +7,7 @@ use super::{
 use crate::{
     dtype::DType,
     ir::gpu::{Gpu, Vectors},
-    target::{self, Filters, Heads, Libraries, Support, Target},
+    target::{self, Filters, Libraries, Support, Target},
 };
 
 pub(crate) fn target(hardware: Hardware) -> Target {
@@ -39,10 +39,6 @@ struct Rules;
 impl Libraries for Rules {
     fn matmul(&self, dtype: DType, _: bool) -> Support {
         Support::Aligned(if dtype.is_half() { 8 } else { 1 })
-    }
-
-    fn attention(&self, _: Heads) -> bool {
-        false
     }
 
     fn convolution(&self, filters: Filters<'_>) -> Support {

@@ -71,9 +71,9 @@ fn attend(
     let needs_gradient = [q, k, v].into_iter().any(is_tracked);
     let (queries, keys) = (q.size(2), k.size(2));
     let score_mod = options.score_mod.as_ref().filter(|_| !q.shape()[..3].contains(&0) && keys > 0);
-    let probe = score_mod.map(|score_mod| score_mod.probe(q, keys, options.past));
-    if let Some(probe) = &probe {
-        extras.change = Some(probe.lift(needs_gradient));
+    let mut probe = None;
+    if let Some(score_mod) = score_mod {
+        extras.change = Some(probe.insert(score_mod.probe(q, keys, options.past)).lift(needs_gradient));
     }
     options.add_scalars(&mut extras, q, [queries, keys]);
     let scale = options.scale.unwrap_or((q.size(3).max(1) as f64).sqrt().recip());

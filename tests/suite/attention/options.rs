@@ -194,6 +194,7 @@ fn a_bad_option_panics_with_its_cause() {
 fn new_numbers_and_lengths_build_no_plan() {
     alone(FUSED, || {
         let x = input(&[2, 2, 40, 8], 0);
+        realize(&[&x]);
         let step = |at: usize| {
             let numbers =
                 options().sliding_window(at).soft_cap(at as f64).scale(0.1 * at as f64).dropout(0.01 * at as f64);

@@ -57,7 +57,7 @@ impl<'a> Job<'a> {
         bindings: &'a Bindings,
         faults: &'a [Fault],
     ) -> Job<'a> {
-        let (sizes, operands) = (Sizes::new(call), flash.operands(call));
+        let (sizes, operands) = (Sizes::new(call), flash.name(&call.inputs));
         let dropout = operands.dropout.map(|scalars| {
             let [key, threshold, gain] = scalars.map(|scalar| bindings.address(scalar.slice));
             // SAFETY: these are the call's own scalars, of these types.

@@ -65,7 +65,8 @@ impl Legalizer<'_> {
         let product = self.graph.push_given(&shape);
         let all = [inputs, &[product]].concat();
         let score = self.expand(&all, |x| attention.score(&x[inputs.len()], x));
-        let slope = self.expand(&all, |x| attention.slope(&x[inputs.len()], x));
+        let slope =
+            if attention.has_slope() { self.expand(&all, |x| attention.slope(&x[inputs.len()], x)) } else { score };
         let inlining = Inlining::new(&self.graph, &[score, slope], product);
         // Both directions take the same way, or their scores might not have the same bits.
         if GRADIENT_TENSORS + 1 + inlining.captures(&self.graph, &[score, slope]).len() > self.target.kernel_tensors {
