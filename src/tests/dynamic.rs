@@ -48,17 +48,6 @@ fn assert_few_kernels(lengths: impl IntoIterator<Item = usize>, program_of: impl
             let mut specializer = Specializer::new();
             programs.iter().flat_map(|program| compile(&mut specializer, program)).collect::<BTreeSet<_>>().len()
         };
-        if let Ok(to) = std::env::var("DUMP") {
-            let mut specializer = Specializer::new();
-            let mut seen = BTreeSet::new();
-            for p in &programs {
-                for s in compile(&mut specializer, p) {
-                    if seen.insert(s.clone()) {
-                        std::fs::write(format!("{to}/{name}-{:02}", seen.len()), s).unwrap();
-                    }
-                }
-            }
-        }
         let (all, one) = (count(&programs), count(&[program_of(100)]));
         println!("{name}: {all} kernels, and {one} for one length");
         assert!(all <= 3 * one, "{name}: {all} kernels, and {one} for one length");

@@ -267,7 +267,8 @@ impl Case {
     /// A hidden NaN must be ignored, or reach no further than it does through plain ops.
     fn fault(&self) -> Option<String> {
         let (found, wanted) = (self.found(), self.spelled_out(false));
-        let spread = self.poisoned.map(|_| self.spelled_out(true));
+        // Dropout shields some gradients from it, but only by chance.
+        let spread = self.poisoned.map(|_| Case { dropout: 0.0, ..self.clone() }.spelled_out(true));
         let tolerance = [(DType::F16, 3e-3), (DType::BF16, 2e-2)].iter().find(|(dtype, _)| *dtype == self.dtype);
         let tolerance = tolerance.map_or(1e-4, |(_, tolerance)| *tolerance);
         // A gradient whose terms cancel, as when one key has all the weight, keeps their rounding errors.

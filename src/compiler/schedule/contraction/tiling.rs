@@ -23,6 +23,8 @@ const LAUNCH_CYCLES: f64 = 8000.0;
 const PART_CYCLES: f64 = 0.5;
 /// The parts together have at most this many bytes.
 const PART_BYTES: usize = 32 << 20;
+/// Where sizes vary, a shorter part does not repay the further kernels that are compiled.
+const DYNAMIC_PART: usize = 128;
 /// A thread that works alone sums at least this many terms.
 const DIRECT_TERMS: usize = 32;
 
@@ -114,7 +116,8 @@ fn tiles(product: &Product, gpu: &Gpu) -> Vec<Tile> {
 impl Tiling {
     pub fn new(product: &Product, gpu: &Gpu) -> Tiling {
         let (Sizes { batches, m, n, k }, outputs) = (product.sizes, product.sizes.outputs());
-        let most_parts = (PART_BYTES / (outputs * product.wide().size())).clamp(1, k);
+        let shortest = if product.is_dynamic { DYNAMIC_PART } else { 1 };
+        let most_parts = (PART_BYTES / (outputs * product.wide().size())).min(k / shortest).max(1);
         if !product.is_dynamic && (m * n <= 64 || (m.min(n) <= 4 && k <= 64)) {
             let wanted = (gpu.multiprocessors * RESIDENT_THREADS).div_ceil(outputs).min(most_parts);
             let part_length = k.div_ceil(wanted).max(DIRECT_TERMS);
