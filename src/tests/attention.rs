@@ -107,21 +107,29 @@ const HOPPER: (Alter, DType) = (nvidia::<90, 227>, BF16);
 const AMPERE: (Alter, DType) = (nvidia::<86, 99>, F16);
 const VULKAN: (Alter, DType) = (vulkan::<32>, F32);
 
+const MULTIPLIERS: [(Alter, DType); 10] = [
+    HOPPER,
+    AMPERE,
+    VULKAN,
+    (nvidia::<90, 227>, F32),
+    (nvidia::<86, 99>, F32),
+    (nvidia::<75, 64>, F16),
+    (vulkan::<1>, BF16),
+    (cooperative::<16, 32>, F16),
+    (cooperative::<16, 64>, F16),
+    (cooperative::<8, 4>, F16),
+];
+
 #[test]
 fn each_multiplier_gives_the_decompositions_results() {
-    let gpus: [(Alter, DType); 10] = [
-        HOPPER,
-        AMPERE,
-        VULKAN,
-        (nvidia::<90, 227>, F32),
-        (nvidia::<86, 99>, F32),
-        (nvidia::<75, 64>, F16),
-        (vulkan::<1>, BF16),
-        (cooperative::<16, 32>, F16),
-        (cooperative::<16, 64>, F16),
-        (cooperative::<8, 4>, F16),
-    ];
-    check(&gpus, Sizes { features: [20, 24], ..SMALL }, || AttentionOptions::new().causal(true));
+    check(&MULTIPLIERS, Sizes { features: [20, 24], ..SMALL }, || AttentionOptions::new().causal(true));
+}
+
+#[test]
+fn so_does_its_least_workgroup() {
+    for lengths in [[70, 3], [3, 70]] {
+        check(&MULTIPLIERS, Sizes { lengths, features: [8, 8], ..SMALL }, AttentionOptions::new);
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ fn assert_linear(run: impl Fn(usize)) {
     alone(FUSED, || {
         let [short, long] = [SHORT, 10 * SHORT].map(|time| {
             run(time);
+            Device::best().synchronize().unwrap();
             Device::best().stats().peak_bytes
         });
         assert!(long <= 11 * short, "{short} bytes grew to {long}");

@@ -31,7 +31,7 @@ pub(super) struct Stats {
     means: Memory,
 }
 
-/// Those of a walked tile of queries, which pass through shared memory. It has no more of them than there are threads.
+/// Those of a walked tile of queries, which pass through shared memory.
 pub(super) struct WalkedStats {
     stats: Stats,
     shared: Memory,
@@ -67,18 +67,29 @@ impl WalkedStats {
         WalkedStats { stats, shared, queries }
     }
 
-    /// Nothing waits for these until they are stored.
-    pub fn load(&self, code: &mut Code, query: &Expr) -> [Expr; 3] {
-        let query = code.name(query.clone());
-        STATS.map(|stat| code.name(self.stats.load(stat, &query)))
+    /// The queries of the tile that fall to this thread. The last may be past its end.
+    fn own(&self, code: &Code) -> Vec<Expr> {
+        (0..self.queries).step_by(code.loops.threads).map(|first| Expr::Thread + first).collect()
     }
 
-    pub fn store(&self, code: &mut Code, stage: &Expr, loaded: [Expr; 3]) {
-        code.when(less(Expr::Thread, self.queries), |code| {
-            for (stat, loaded) in STATS.into_iter().zip(loaded) {
-                code.store(self.shared, self.place(stat, stage, Expr::Thread), prepared(stat, loaded));
-            }
-        });
+    /// Nothing waits for these until they are stored. `among_all` takes a query of the tile.
+    pub fn load(&self, code: &mut Code, among_all: impl Fn(Expr) -> Expr) -> Vec<[Expr; 3]> {
+        let own = self.own(code);
+        let load = |query: Expr| {
+            let query = code.name(among_all(query % self.queries));
+            STATS.map(|stat| code.name(self.stats.load(stat, &query)))
+        };
+        own.into_iter().map(load).collect()
+    }
+
+    pub fn store(&self, code: &mut Code, stage: &Expr, loaded: Vec<[Expr; 3]>) {
+        for (query, loaded) in self.own(code).into_iter().zip(loaded) {
+            code.when(less(&query, self.queries), |code| {
+                for (stat, loaded) in STATS.into_iter().zip(loaded) {
+                    code.store(self.shared, self.place(stat, stage, query.clone()), prepared(stat, loaded));
+                }
+            });
+        }
     }
 
     /// `query` is among the tile's.

@@ -259,8 +259,8 @@ impl<'a> Walk<'a> {
             }
         };
         let load_stats = |code: &mut Code, tile: &Expr| {
-            let query = self.first_query(head) + min(tile * size + Expr::Thread % size, &self.queries - 1);
-            stats.map(|stats| (stats, stats.load(code, &query)))
+            let among_all = |query: Expr| self.first_query(head) + min(tile * size + query, &self.queries - 1);
+            stats.map(|stats| (stats, stats.load(code, among_all)))
         };
         let fetch_now = |code: &mut Code, tile: &Expr| {
             fetch(code, tile, &Expr::Int(0));
