@@ -111,7 +111,7 @@ pub(crate) struct Post(u32);
 #[derive(Clone)]
 pub(crate) struct Bindings {
     pub buffers: Vec<Address>,
-    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "the CPU needs no scratch"))]
+    #[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "the CPU needs none"))]
     pub scratch: Address,
 }
 

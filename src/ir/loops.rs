@@ -28,7 +28,7 @@ pub(crate) struct Launch {
 
 /// One 8-byte word that a launch is given.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "only a GPU launches"))]
+#[cfg_attr(not(any(test, feature = "wgpu")), expect(dead_code, reason = "only wgpu takes every kind"))]
 pub(crate) enum Parameter {
     Number(u64),
     Buffer(Slice),
@@ -174,6 +174,7 @@ pub(crate) enum Statement {
     /// Until only so many of a warpgroup's last batches are still running. The `sums` may then be used.
     WaitForProducts {
         pending: usize,
+        #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA's compiler must be told"))]
         sums: Vec<VariableId>,
     },
     Matrix(MatrixOp),

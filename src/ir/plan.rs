@@ -149,6 +149,7 @@ impl Plan {
 }
 
 impl Work {
+    #[cfg(any(test, feature = "cuda"))]
     pub fn call(&self) -> Option<&Call> {
         if let Work::Call(call) = self { Some(call) } else { None }
     }

@@ -48,7 +48,7 @@ impl Loops {
             Statement::Let(variable, value) => format!("v{variable}: {} = {value}", self.variables[*variable].ty),
             Statement::Declare(id) => {
                 let length = self.variables[*id].length.map_or(String::new(), |length| format!("[{length}]"));
-                let role = self.variables[*id].fragment.map(|fragment| snake_case(&fragment.role) + " fragment ");
+                let role = self.variables[*id].fragment.map(|fragment| snake_case(fragment.role) + " fragment ");
                 format!("var v{id}: {}{}{length}", role.unwrap_or_default(), self.variables[*id].ty)
             }
             Statement::Set { variable, at: None, value } => format!("v{variable} = {value}"),

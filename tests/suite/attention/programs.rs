@@ -247,7 +247,7 @@ impl Case {
         let mut visible = Vec::new();
         match self.mask() {
             Some(mask) if mask.dtype() == DType::Bool => visible.push(mask),
-            Some(mask) => scores = scores + mask,
+            Some(mask) => scores += mask,
             None => {}
         }
         visible.extend(self.past.map(|_| key.le(&query)));
