@@ -11,7 +11,7 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +25,8 @@ Step = Callable[[], object]
 class Setup:
     device: str
     mode: str
+    # Each step ends in a wait for the device.
+    waits: bool = False
 
     @property
     def gpu(self) -> bool:
@@ -288,12 +290,6 @@ def matmul(setup: Setup) -> Step:
     return setup.compiled(lambda: a @ b)
 
 
-WORKLOADS = {
-    f.__name__.replace("_", "-"): f
-    for f in (mlp, cnn, gpt_mini, gpt2, gpt2_spelled, llama, resnet50, nnue, decode, chain, matmul)
-}
-
-
 def captured(step: Step) -> Step:
     """The whole step, optimizer included, as one CUDA graph."""
     side = torch.cuda.Stream()
@@ -308,21 +304,24 @@ def captured(step: Step) -> Step:
     return graph.replay
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -> None:
+    workloads = {builder.__name__.replace("_", "-"): builder for builder in builders}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("workload", choices=workloads)
     parser.add_argument("mode", choices=["eager", "compile", "graphs", "captured", "tuned"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
     setup = Setup(args.device, args.mode)
     torch.manual_seed(0)
     with torch.device(args.device):
-        step = WORKLOADS[args.workload](setup)
+        step = workloads[args.workload](setup)
 
     def seconds_per_step(steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
             step()
+            if setup.gpu and setup.waits:
+                torch.cuda.synchronize()
         if setup.gpu:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
@@ -347,4 +346,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main([mlp, cnn, gpt_mini, gpt2, gpt2_spelled, llama, resnet50, nnue, decode, chain, matmul], __doc__)

@@ -21,6 +21,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn, optim
 from torch.nn import functional
+from torch.nn.utils import rnn
 from torch.optim import lr_scheduler
 from torchvision.ops import sigmoid_focal_loss
 
@@ -144,6 +145,33 @@ def sequences() -> None:
         *(randn(2, 5, 4), randn(2, 3, 4), padding),
         call=lambda m, src, tgt, p: m(src, tgt, tgt_mask=future, src_key_padding_mask=p, memory_key_padding_mask=p),
     )
+
+
+def recurrences() -> None:
+    x, lengths = randn(5, 3, 4), torch.tensor([3, 5, 1])
+
+    def packed(module: nn.Module, x: Tensor, lengths: Tensor, *state: Tensor) -> tuple:
+        output, last = module(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False), state or None)
+        return rnn.pad_packed_sequence(output)[0], last
+
+    projected = nn.LSTM(4, 3, num_layers=2, bidirectional=True, proj_size=2)
+    case("lstm_projected_padded", projected, x, lengths, randn(4, 3, 2), randn(4, 3, 3), call=packed)
+    case("gru_padded", nn.GRU(4, 2, bidirectional=True), x, lengths, call=packed)
+    case("rnn", nn.RNN(4, 3, num_layers=2, bidirectional=True), x, randn(4, 3, 3))
+    case("rnn_relu", nn.RNN(4, 3, nonlinearity="relu", bias=False, batch_first=True), x)
+    case("lstm_cell", nn.LSTMCell(4, 2), x[0], randn(3, 2), randn(3, 2), call=lambda m, x, h, c: m(x, (h, c)))
+    case("gru_cell", nn.GRUCell(4, 2), x[0, 0], randn(2))
+    case("rnn_cell", nn.RNNCell(4, 2, bias=False), x[0])
+
+
+def sparse_adam() -> None:
+    table = nn.Embedding.from_pretrained(torch.arange(60.0).double().cos().view(20, 3), freeze=False, sparse=True)
+    optimizer = optim.SparseAdam(table.parameters(), lr=0.02, betas=(0.8, 0.9), eps=1e-3)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        (3 * table((torch.arange(5) ** 2 + 3 * step) % 15) + step).sin().sum().backward()
+        optimizer.step()
+    tensors["optimizer.sparse_adam"] = table.weight.detach()
 
 
 def losses() -> None:
@@ -280,7 +308,7 @@ def files() -> None:
 
 def main() -> None:
     FILES.mkdir(exist_ok=True)
-    for part in (layers, sequences, losses, optimizers, schedules, files):
+    for part in (layers, sequences, recurrences, losses, optimizers, sparse_adam, schedules, files):
         torch.manual_seed(0)
         part()
     save_file(tensors, FIXTURES / "training.safetensors")

@@ -32,6 +32,9 @@ pub(crate) struct Target {
 pub(crate) trait Libraries: Sync {
     /// Never [`Support::None`]: a matmul has no decomposition.
     fn matmul(&self, dtype: DType, tf32: bool) -> Support;
+    fn grouped_matmul(&self) -> bool {
+        false
+    }
     fn attention(&self, _: Heads) -> bool {
         false
     }
@@ -73,9 +76,12 @@ pub(crate) struct Filters<'a> {
 
 #[cfg(any(test, feature = "cuda", feature = "wgpu"))]
 impl Filters<'_> {
-    /// Tiles over channels are mostly wasted on a grey image, whose windows are few enough to store.
+    /// Tiles over channels are mostly wasted on an image's few. Its windows are stored instead if they are no larger than the
+    /// output, or are patches that do not overlap.
     pub fn are_shallow(self) -> bool {
-        self.convolution.groups == 1 && self.shape[1] < 4 && crate::layout::numel(&self.shape[1..]) <= self.shape[0]
+        let are_patches = (0..2).all(|axis| self.shape[2 + axis] <= self.convolution.stride[axis] as usize);
+        let are_few = are_patches || crate::layout::numel(&self.shape[1..]) <= self.shape[0];
+        self.convolution.groups == 1 && self.shape[1] < 4 && are_few
     }
 }
 

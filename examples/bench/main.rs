@@ -2,6 +2,7 @@
 
 mod attention;
 mod irregular;
+mod kinds;
 mod lengths;
 mod prompts;
 mod spelled;
@@ -21,6 +22,7 @@ use workloads::{Settings, Workload};
 
 const WARMUP_STEPS: usize = 5;
 const WINDOWS: usize = 7;
+const LATER_LOSSES: usize = 100;
 
 /// Times one step of a workload.
 #[derive(Parser)]
@@ -82,8 +84,11 @@ fn measure(case: Case, is_first: bool, device: Device, args: &Args) -> Result<se
     let after = device.stats();
     times.sort_by(f64::total_cmp);
 
-    if let Some((first, last)) = first_loss.zip(step().map(|loss| loss.item())) {
-        ensure!(last < first, "the loss went from {first} to {last}");
+    // Batches that differ, or dropout, may raise one loss.
+    let mut later_losses = std::iter::from_fn(&mut step).take(LATER_LOSSES).map(|loss| loss.item());
+    if let Some(first) = first_loss {
+        let last = later_losses.find(|&loss| loss < first);
+        ensure!(last.is_some(), "the loss did not fall from {first}");
     }
     if args.profile {
         eprintln!("{}", profile(&mut step));

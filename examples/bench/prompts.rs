@@ -1,6 +1,6 @@
 //! A Llama of 1B after long prompts. The CPU gets a far smaller one.
 
-use crate::step::{Case, SETTLING_RUNS, Step, labels, settle};
+use crate::step::{Case, SETTLING_RUNS, Step, drawn_on, labels, settle};
 use oxyfuse::{
     models::{Llama, LlamaConfig},
     prelude::*,
@@ -19,14 +19,7 @@ fn llama(device: Device, dtype: DType, context: usize) -> Llama {
         Device::Cpu => config.layers(2).width(256).heads(4).kv_heads(1).hidden(1024),
         _ => config.layers(16).width(2048).heads(32).kv_heads(8).hidden(8192),
     });
-    // Zeros are not copied, so the weights are drawn on the device, and never all in `f32`.
-    let matrices: Vec<Param> = model.parameters().into_iter().filter(|weight| weight.tensor().ndim() == 2).collect();
-    matrices.iter().for_each(|weight| weight.set(Tensor::zeros(weight.tensor().shape())));
-    let model = model.to(device).to_dtype(dtype);
-    for weight in &matrices {
-        init::normal(weight, 0.0, 0.02);
-        realize(&[&weight.tensor()]);
-    }
+    let model = drawn_on(model, device, dtype);
     model.eval();
     model
 }

@@ -45,3 +45,15 @@ pub fn precision(device: Device) -> DType {
 pub fn language_optimizer(model: &impl Module) -> AdamW {
     AdamW::new(model.parameters(), 3e-4).weight_decay(0.1)
 }
+
+/// Zeros are not copied, so the matrices are drawn on the device, and are never all in `f32`.
+pub fn drawn_on<M: Module>(model: M, device: Device, dtype: DType) -> M {
+    let matrices: Vec<Param> = model.parameters().into_iter().filter(|weight| weight.tensor().ndim() == 2).collect();
+    matrices.iter().for_each(|weight| weight.set(Tensor::zeros(weight.tensor().shape())));
+    let model = model.to(device).to_dtype(dtype);
+    for weight in &matrices {
+        init::normal(weight, 0.0, 0.02);
+        realize(&[&weight.tensor()]);
+    }
+    model
+}

@@ -2,7 +2,9 @@
 
 use crate::{
     attention::Attention,
-    irregular, lengths, prompts,
+    irregular,
+    kinds::Kind,
+    lengths, prompts,
     spelled::{self, SpelledGpt},
     step::{Case, Step, labels, language_optimizer, name_of, precision},
 };
@@ -66,6 +68,8 @@ pub enum Workload {
     CnnSizes,
     /// `chain` on eight lengths of row
     ChainLengths,
+    /// A model of each `--kind`
+    Model,
 }
 
 #[derive(Args, Clone)]
@@ -76,10 +80,16 @@ pub struct Settings {
     /// Where sizes vary, first repeat each until it gets static kernels
     #[arg(long)]
     settle: bool,
+    /// For `model` [default: each in turn]
+    #[arg(long, value_delimiter = ',')]
+    kind: Vec<Kind>,
+    /// Give `model` the CPU's sizes
+    #[arg(long)]
+    small: bool,
     /// Multiply the batch by this
     #[arg(long, default_value = "1")]
     batches: NonZero<usize>,
-    /// For `matmul` [default: f32], and for `attention` and language models of fixed sizes [default: bf16 on
+    /// For `matmul` [default: f32], and for `attention`, `model` and language models of fixed sizes [default: bf16 on
     /// CUDA, f32 elsewhere]
     #[arg(long, value_parser = float)]
     dtype: Option<DType>,
@@ -109,6 +119,15 @@ impl Workload {
             Workload::NextToken => {
                 let dtype = dtype();
                 return Ok(lengths.iter().map(|&length| prompts::next_token(device, dtype, length)).collect());
+            }
+            Workload::Model => {
+                let kinds = if settings.kind.is_empty() { Kind::value_variants() } else { &settings.kind };
+                let Settings { dtype, small, .. } = *settings;
+                let case = |&kind: &Kind| Case {
+                    fields: serde_json::json!({ "workload": name_of(&kind) }),
+                    ..Case::new(move || kind.step(device, dtype, small))
+                };
+                return Ok(kinds.iter().map(case).collect());
             }
             Workload::Mlp => mlp(device, 128 * batches),
             Workload::Cnn => cnn(device, 128 * batches),

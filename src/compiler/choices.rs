@@ -1,6 +1,6 @@
 //! What the runtime has learnt, or was told, that a plan depends on.
 
-use crate::ir::plan::Refusal;
+use crate::ir::plan::{Refusal, Unrolled};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
@@ -21,6 +21,6 @@ pub(crate) struct Baseline {
     pub kernels: FxHashSet<u64>,
     /// The hash of each kernel's lines together with the length of its rows.
     pub rows: FxHashSet<u64>,
-    /// A bit for each length at which a reduction is unrolled, which makes a kernel for that length alone.
-    pub unrolled: u64,
+    /// Any other count may vary, and would be a kernel for each.
+    pub unrolled: Unrolled,
 }

@@ -6,6 +6,7 @@ mod attention;
 mod build;
 mod convolution;
 mod formula;
+mod grouped;
 mod node;
 mod op;
 mod program;

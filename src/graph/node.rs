@@ -138,6 +138,11 @@ impl Value {
         value
     }
 
+    /// The inputs of a pending op that no plan is running. Under the device's lock, they are then safe to build on.
+    pub fn unclaimed_inputs(&self) -> Option<Inputs> {
+        self.pending().filter(|_| !self.is_claimed.load(Ordering::Relaxed)).map(|(_, inputs)| inputs)
+    }
+
     /// The least and the greatest element, if the host has seen them.
     pub fn known_range(&self) -> Option<(i64, i64)> {
         self.peel(|op| matches!(op, Op::Reshape | Op::Expand | Op::Permute(_))).computed()?.range

@@ -3,7 +3,7 @@
 use super::Composite;
 use crate::{
     dtype::DType,
-    ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, MapOp, Permutation},
+    ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, Grouping, MapOp, Permutation},
 };
 use std::hash::{Hash, Hasher};
 
@@ -63,6 +63,10 @@ pub(crate) enum Op {
 
     /// `(a, b, bias?)`: matrices, or batches of them. Halves may give `f32`.
     Matmul {
+        tf32: bool,
+    },
+    GroupedMatmul {
+        grouping: Grouping,
         tf32: bool,
     },
     Attention(Attention, AttentionPart),
@@ -150,6 +154,7 @@ impl Op {
             Op::Reduce { combiner, .. } => format!("{combiner:?}"),
             Op::Attention(_, part) => format!("attention {part:?}"),
             Op::Convolution(_, part) => format!("convolution {part:?}"),
+            Op::GroupedMatmul { .. } => "grouped matmul".to_owned(),
             Op::Composite(composite) => composite.name.to_owned(),
             _ => format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
         };

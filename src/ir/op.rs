@@ -229,6 +229,15 @@ impl ConvolutionPart {
     }
 }
 
+/// What a matmul's groups share out. Its operands are `(a, b, ends)`, where `ends` has the row of `a` after each group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Grouping {
+    /// `[rows, k]` and `[groups, k, n]` give `[rows, n]`, with zeros after the last group.
+    Rows,
+    /// `[rows, m]` and `[rows, n]` give `[groups, m, n]`, which is each group's `aᵀ · b`.
+    Terms,
+}
+
 /// Work that a library or a hand-written kernel does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Routine {
@@ -237,6 +246,8 @@ pub(crate) enum Routine {
     Matmul {
         tf32: bool,
     },
+    /// Its matrices are as a matmul's, and its ends are adjacent `i64`s.
+    GroupedMatmul(Grouping),
     /// `(q, k, v) -> (output, stats)`. Features lie side by side, and all other strides are multiples of eight.
     Attention(Attention),
     /// `(q, k, v, stats, output, output's gradient) -> the gradients of (q, k, v)`

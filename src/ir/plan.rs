@@ -20,10 +20,18 @@ pub(crate) struct Plan {
     pub signal: Option<Signal>,
     /// Its program's sizes are known to vary.
     pub is_dynamic: bool,
-    /// A bit for each length at which it unrolls a reduction.
-    pub unrolled: u64,
+    pub unrolled: Unrolled,
     /// The calls that it decomposes because a library turned them down.
     pub refusals: Vec<Refusal>,
+}
+
+/// The counts that a plan's kernels spell out, a bit for each.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Unrolled {
+    /// Of the terms of a reduction.
+    pub terms: u64,
+    /// Of the parts of a concatenation that is a choice among them.
+    pub parts: u8,
 }
 
 /// A single `f32`, such as a loss, that is ready in the first half of a chain of steps.
@@ -191,6 +199,7 @@ impl fmt::Display for Signature {
         let ((dtype, a), (_, b)) = (&self.operands[0], self.operands.get(1).unwrap_or(&self.operands[0]));
         match self.routine {
             Routine::Matmul { .. } => write!(f, "matmul {dtype}{a:?} × {b:?}"),
+            Routine::GroupedMatmul(_) => write!(f, "grouped matmul {dtype}{a:?} × {b:?}"),
             Routine::Attention(_) => write!(f, "attention {dtype}{a:?}"),
             Routine::AttentionGrad(_) => write!(f, "attention gradient {dtype}{a:?}"),
             Routine::Flash(flash) if flash.is_gradient => write!(f, "flash attention gradient {dtype}{a:?}"),

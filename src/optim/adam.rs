@@ -5,6 +5,7 @@ use super::{
     builders::{optimizer, settings},
     checks::{self},
     members::{Members, Rates, penalised},
+    rows::IdleRows,
 };
 use crate::{Buffer, Param, Tensor, graph::Composite, ir::op::MapOp};
 
@@ -124,6 +125,49 @@ adam! {
     /// Adam whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019).
     AdamW, decay: 0.01, decoupled: true
 }
+
+/// Adam that leaves a row and its averages as they are while that row's gradient is zero.
+///
+/// It is for embeddings, of which it then touches only the rows that were looked up. Its weight decay is added to the
+/// gradient of the rows that move.
+pub struct SparseAdam {
+    members: Members,
+    betas: (f64, f64),
+    eps: f64,
+}
+
+impl SparseAdam {
+    /// With betas of 0.9 and 0.999, an `eps` of 1e-8 and no weight decay.
+    #[track_caller]
+    pub fn new(parameters: Vec<Param>, lr: f64) -> SparseAdam {
+        let mut members = Members::new(parameters, lr, 0.0, AVERAGES);
+        members.idle_rows = IdleRows::Stay;
+        SparseAdam { members, betas: (0.9, 0.999), eps: 1e-8 }
+    }
+
+    fn record_update(&mut self) {
+        let SparseAdam { betas: (beta1, beta2), eps, .. } = *self;
+        let decays = self.members.decays();
+        let numbers = |Rates { lr, weight_decay, step }| {
+            let step_size = lr * step.filled(beta2).sqrt() / step.filled(beta1);
+            [Known(1.0 - beta1), Known(1.0 - beta2), step_size, Known(eps), Known(weight_decay)]
+        };
+        self.members.update(numbers, |value, gradient, state, [rate1, rate2, step_size, eps, decay]| {
+            let moves = (1..gradient.ndim()).fold(gradient.ne(0), |moves, dim| moves.any_keepdim(dim));
+            let gradient = penalised(gradient, value, decays.then_some(decay));
+            let [momentum, square_average] =
+                [(0, &MOMENTUM, rate1), (1, &SQUARE_AVERAGE, rate2)].map(|(at, rule, rate)| {
+                    let last = state[at].tensor();
+                    let next = Tensor::composite_map(rule, [&last, &gradient, rate]);
+                    state[at].set(moves.if_else(&next, &last));
+                    next
+                });
+            moves.if_else(value.widened() - momentum / (square_average.sqrt() + eps) * step_size, value.widened())
+        });
+    }
+}
+
+betas_and_eps!(SparseAdam);
 
 /// Adam that takes plain momentum steps until its variance can be trusted (Liu and others, 2020).
 pub struct RAdam {

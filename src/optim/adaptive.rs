@@ -6,6 +6,7 @@ use super::{
     builders::{optimizer, settings},
     checks::non_negative,
     members::{Members, Rates, penalised},
+    rows::IdleRows,
 };
 use crate::{Buffer, Param, Tensor};
 
@@ -102,6 +103,7 @@ impl Adagrad {
 
     fn record_update(&mut self) {
         let Adagrad { lr_decay, initial_accumulator_value: initial, eps, .. } = *self;
+        self.members.idle_rows = if initial == 0.0 && eps > 0.0 { IdleRows::Stay } else { IdleRows::Move };
         let decays = self.members.decays();
         let numbers = |Rates { lr, weight_decay, step }| {
             let start = initial * (1.0 - step.exceeds(1.0));

@@ -4,6 +4,7 @@ use super::hooks::prepared;
 use crate::{
     Param, Tensor,
     origin::{enter, require},
+    tensor::SparseRows,
 };
 use rustc_hash::FxHashSet;
 
@@ -22,7 +23,9 @@ pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
     if gradients.is_empty() {
         return Tensor::scalar(0.0).to(parameters.first().map_or(crate::Device::Cpu, |first| first.tensor().device()));
     }
-    let squares: Vec<Tensor> = gradients.iter().map(|(_, gradient)| gradient.widened().square().sum()).collect();
+    let elements =
+        |gradient: &Tensor| SparseRows::of(gradient).map_or_else(|| gradient.widened(), |rows| rows.distinct());
+    let squares: Vec<Tensor> = gradients.iter().map(|(_, gradient)| elements(gradient).square().sum()).collect();
     let norm = Tensor::stack(&squares, 0).sum().sqrt();
     let scale = (max_norm / (&norm + 1e-6)).minimum(1.0);
     for (parameter, gradient) in gradients {

@@ -1,11 +1,16 @@
 //! What every built-in optimizer keeps: its parameters in their groups, each one's state, and the learning rate.
 
-use super::{amount::Amount, checks::non_negative};
+use super::{
+    amount::Amount,
+    checks::non_negative,
+    rows::{self, IdleRows},
+};
 use crate::{
     Buffer, DType, Device, Error, Param, Result, StateDict, Tensor,
     graph::Value,
     nn::{check_fit, condition, with_condition},
     runtime::{self, Journaled},
+    tensor::SparseRows,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -55,6 +60,7 @@ pub(super) struct Members {
     pub grad_scale: Option<f64>,
     /// The least and the greatest weight.
     pub bounds: Option<[f64; 2]>,
+    pub idle_rows: IdleRows,
     members: Vec<Member>,
     steps: Arc<StepCounts>,
 }
@@ -114,6 +120,7 @@ impl Members {
             state_names,
             grad_scale: None,
             bounds: None,
+            idle_rows: IdleRows::Move,
             members: Vec::new(),
             steps,
         };
@@ -161,7 +168,7 @@ impl Members {
         runtime::note_change(&self.steps, &mut counts.journal);
         let (mut shared, mut skip_counts) = (Vec::new(), Vec::new());
         for (member, step) in self.members.iter_mut().zip(&mut counts.now) {
-            let (value, Some(mut gradient)) = (member.parameter.tensor(), member.parameter.grad()) else { continue };
+            let (value, Some(gradient)) = (member.parameter.tensor(), member.parameter.grad()) else { continue };
             *step += 1;
             let (settings, dtype, device) = (member.settings, value.dtype().computed_in(), value.device());
             let skipped = member.count_skip(device, &mut skip_counts);
@@ -180,10 +187,17 @@ impl Members {
                 shared.len() - 1
             });
             member.prepare_state(self.state_names.len());
-            if let Some(factor) = self.grad_scale {
-                gradient = gradient.widened() * factor;
+            let rule = |value: &Tensor, gradient: &Tensor, state: &[Buffer]| match self.grad_scale {
+                Some(factor) => rule(value, &(gradient.widened() * factor), state, &shared[at].1),
+                None => rule(value, gradient, state, &shared[at].1),
+            };
+            let decays = settings.weight_decay.unwrap_or(self.weight_decay) != 0.0;
+            let spares_rows = self.idle_rows != IdleRows::Move && !decays && self.bounds.is_none();
+            if let Some(sparse) = spares_rows.then(|| SparseRows::of(&gradient)).flatten() {
+                rows::update(&member.parameter, &member.state, &sparse, self.idle_rows, rule);
+                continue;
             }
-            let next = rule(&value, &gradient, &member.state, &shared[at].1);
+            let next = rule(&value, &gradient, &member.state);
             let next = self.bounds.into_iter().fold(next, |next, [lo, hi]| next.clamp(lo, hi));
             member.parameter.set(next.to_dtype(value.dtype()));
         }

@@ -9,12 +9,13 @@ mod clip;
 mod hooks;
 mod members;
 mod normalized;
+mod rows;
 mod scaler;
 mod schedule;
 mod sgd;
 mod wrappers;
 
-pub use adam::{Adam, AdamW, RAdam};
+pub use adam::{Adam, AdamW, RAdam, SparseAdam};
 pub use adaptive::{Adadelta, Adagrad, RmsProp};
 pub use clip::{clip_grad_norm, clip_grad_value};
 pub use members::ParamGroup;

@@ -5,6 +5,7 @@ use super::{
     builders::{optimizer, settings},
     checks::non_negative,
     members::{Members, Rates, penalised},
+    rows::IdleRows,
 };
 use crate::Param;
 
@@ -34,6 +35,7 @@ impl Sgd {
     fn record_update(&mut self) {
         let Sgd { momentum, dampening, nesterov, .. } = *self;
         let decays = self.members.decays();
+        self.members.idle_rows = if momentum == 0.0 { IdleRows::StayLinearly } else { IdleRows::Move };
         let numbers = |Rates { lr, weight_decay, step }| {
             [Known(lr), Known(weight_decay), Known(momentum), 1.0 - dampening * step.exceeds(1.0)]
         };

@@ -35,5 +35,5 @@ pub(crate) use mode::{Mode, with_mode};
 pub(crate) use pending::track;
 #[cfg(all(test, any(feature = "cuda", feature = "wgpu")))]
 pub(crate) use specialize::{Specializer, Variant};
-pub(crate) use start::{read, realize, upload};
+pub(crate) use start::{exclusively, read, realize, upload};
 pub(crate) use step::{abandon_step, start, step, step_with};

@@ -22,6 +22,11 @@ pub(crate) fn upload(bytes: &[u8], shape: &[usize], dtype: DType, range: Option<
     Value::settled(outcome, Sizes::from_slice(shape), dtype, device)
 }
 
+/// Runs `body` while no plan is traced or started on the device, unless that cannot be opened.
+pub(crate) fn exclusively<R>(device: Device, body: impl FnOnce() -> R) -> Option<R> {
+    Engine::of(device).ok().map(|engine| engine.exclusively(body))
+}
+
 /// Computes a value, waits for it, and copies its elements out in row-major order.
 pub(crate) fn read(value: &Value, into: &mut [u8]) -> Result<()> {
     let engine = Engine::of(value.device)?;

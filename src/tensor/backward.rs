@@ -2,8 +2,9 @@
 
 use super::{
     GradCell, Tensor, anomaly,
+    gradient_sum::Sum,
     modes::Modes,
-    tape::{Edge, Rule, Saved, TapeNode},
+    tape::{Edge, Factors, ProductLayout, Rule, Saved, TapeNode},
 };
 use crate::{
     graph::{Recipe, Value},
@@ -146,10 +147,9 @@ fn propagate(
     }
     let (mut redone, _shield) = (Redone::default(), Modes::shield());
     let records_grad = only.is_some() && Modes::current().records_grad;
-    let mut waiting =
-        BTreeMap::from([(root.sequence, (root.clone(), Sum { whole: Some(gradient), parts: Vec::new() }))]);
+    let mut waiting = BTreeMap::from([(root.sequence, (root.clone(), Sum::of(gradient)))]);
     while let Some((_, (node, sum))) = waiting.pop_last() {
-        let saves = |edge: &Edge| matches!(edge.rule, Rule::Saved { .. } | Rule::Joint { .. });
+        let saves = |edge: &Edge| matches!(edge.rule, Rule::Saved { .. } | Rule::Product { .. } | Rule::Joint { .. });
         let edges = node.edges.lock().clone();
         // A node that `grad` was asked for may be the end of the way.
         let is_end = only.is_some_and(|only| only.iter().all(|&other| other >= node.sequence) && edges.is_none());
@@ -174,11 +174,21 @@ fn propagate(
             }
             let sum = &mut waiting.entry(parent.sequence).or_insert_with(|| (parent.clone(), Sum::default())).1;
             match rule {
-                Rule::Part { dim, start } => sum.parts.push((*dim, *start, gradient.clone())),
+                Rule::Part { dim, start } => sum.add_part(*dim, *start, gradient.clone()),
                 Rule::Identity => sum.add(gradient.clone(), parent),
                 Rule::Stateless(rule) => sum.add(rule(&gradient), parent),
                 Rule::Saved { saved, with_result, rule } => {
                     sum.add(rule(&gradient, &redone.restore(saved, with_result.then_some(&node), &gradient)), parent);
+                }
+                &Rule::Product { ref saved, dtype, layout } => {
+                    let left = redone.restore(saved, None, &gradient).remove(0);
+                    let gradient = gradient.to_dtype(left.dtype());
+                    let sides = if layout == ProductLayout::Transposed { [gradient, left] } else { [left, gradient] };
+                    let is_transposed = layout == ProductLayout::Viewed;
+                    sum.add_product(
+                        Factors { sides, dtype, is_transposed, tf32: node.tf32, origin: Origin::current() },
+                        parent,
+                    );
                 }
                 Rule::Joint { saved, at, rule } => {
                     let all =
@@ -212,44 +222,5 @@ impl Redone {
             last.tape = Some(node.clone());
         }
         tensors
-    }
-}
-
-/// The gradients that have reached a node so far.
-#[derive(Default)]
-struct Sum {
-    whole: Option<Tensor>,
-    /// Each covers the range from a start along a dimension.
-    parts: Vec<(usize, usize, Tensor)>,
-}
-
-impl Sum {
-    #[track_caller]
-    fn add(&mut self, mut gradient: Tensor, node: &TapeNode) {
-        if *gradient.shape() != *node.shape {
-            gradient = gradient.to_dtype(gradient.dtype().promote(node.dtype)).sum_to(&node.shape);
-        }
-        let gradient = gradient.into_dtype(node.dtype);
-        let whole = match self.whole.take() {
-            Some(earlier) => earlier + gradient,
-            None => gradient,
-        };
-        if !Modes::current().expands {
-            anomaly::check_gradient(&whole.value);
-        }
-        self.whole = Some(whole);
-    }
-
-    /// Parts that tile a dimension, as those of `chunk` do, are concatenated instead of each being padded.
-    #[track_caller]
-    fn total(mut self, node: &TapeNode) -> Tensor {
-        let mut parts = std::mem::take(&mut self.parts);
-        parts.sort_by_key(|&(dim, start, _)| (dim, start));
-        for parts in parts.chunk_by(|a, b| a.0 == b.0 && a.1 + a.2.shape()[a.0] == b.1) {
-            let (dim, start, _) = parts[0];
-            let joined = Tensor::cat(&parts.iter().map(|part| &part.2).collect::<Vec<_>>(), dim);
-            self.add(joined.shifted(dim, -(start as i64), node.shape[dim]), node);
-        }
-        self.whole.expect("a node waits only once a gradient has reached it")
     }
 }

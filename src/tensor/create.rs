@@ -12,6 +12,12 @@ use crate::{
 };
 
 impl Tensor {
+    /// `0..count` in `i64`, made on the device.
+    #[track_caller]
+    pub(crate) fn positions(count: usize, device: Device) -> Tensor {
+        Tensor::new(Value::positions(count, 0, 1, device))
+    }
+
     #[track_caller]
     pub(super) fn constant(number: impl Scalar, shape: &[usize], dtype: DType, device: Device) -> Tensor {
         Tensor::new(Value::constant(number, &checked(shape), dtype, device))

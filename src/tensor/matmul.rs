@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use super::{Tensor, modes::Modes};
+use super::{Tensor, modes::Modes, tape::ProductLayout};
 use crate::{
     dtype::{DType, Scalar},
     graph::{Composite, Op, Value},
@@ -96,14 +96,14 @@ impl Tensor {
     pub(super) fn times(&self, other: &Tensor, dtype: DType) -> Tensor {
         // A gradient is laid out as its operand is, so that an update reads both in order.
         let is_transposed = |x: &Tensor| matches!(x.value.pending_op(), Some(Op::Permute(_))) && x.ndim() == 2;
-        let laid_out = |transposed: bool, a: &Tensor, b: &Tensor| match transposed {
-            true => b.t().times(&a.t(), a.dtype()).t(),
-            false => a.times(b, a.dtype()),
-        };
-        let (left, right) = (is_transposed(self), is_transposed(other));
+        let left = is_transposed(self);
+        let right = if is_transposed(other) { ProductLayout::Viewed } else { ProductLayout::Plain };
         Tensor::record(self.value.matmul(&other.value, None, dtype, Modes::current().tf32))
-            .wrt(self, [other], move |g, [b]| laid_out(left, &g.to_dtype(b.dtype()), &b.t()))
-            .wrt(other, [self], move |g, [a]| laid_out(right, &a.t(), &g.to_dtype(a.dtype())))
+            .wrt(self, [other], move |g, [b]| match (left, g.to_dtype(b.dtype())) {
+                (true, g) => b.times(&g.t(), b.dtype()).t(),
+                (false, g) => g.times(&b.t(), b.dtype()),
+            })
+            .wrt_right(other, self, right, self.dtype())
             .done()
     }
 }
@@ -159,10 +159,12 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
             Value::record(Op::Composite(&LINEAR), operands, layout::copied(&[x.shape()[0], outputs]), x.dtype())
         }
     };
-    let recorder =
-        Tensor::record(product)
-            .wrt(&x, [&w], |g, [w]| g.times(w, w.dtype()))
-            .wrt(weight, [&x], move |g, [x]| g.t().times(x, gradient_dtype));
+    let recorder = Tensor::record(product).wrt(&x, [&w], |g, [w]| g.times(w, w.dtype())).wrt_right(
+        weight,
+        &x,
+        ProductLayout::Transposed,
+        gradient_dtype,
+    );
     let output = bias.into_iter().fold(recorder, |recorder, bias| recorder.through(bias)).done();
     if rows.is_some() { output.view(&layout::joined(&[leading, &[outputs]])) } else { output }
 }

@@ -15,6 +15,8 @@ mod create;
 mod custom;
 mod divisor;
 mod einsum;
+mod gradient_sum;
+mod grouped;
 mod index;
 mod logic;
 mod loss;
@@ -34,8 +36,10 @@ mod scan;
 mod scatter;
 mod sort;
 mod sparse;
+mod sparse_rows;
 mod statistics;
 mod tape;
+mod time_loop;
 mod transfer;
 mod unary;
 mod view;
@@ -49,6 +53,7 @@ pub use bag::{EmbeddingBagMode, EmbeddingBagOptions, embedding_bag};
 pub use checkpoint::checkpoint;
 pub use convolution::{ConvOptions, ConvTransposeOptions, conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use custom::CustomKernel;
+pub use grouped::grouped_matmul;
 pub use index::{EmbeddingOptions, embedding, embedding_with, one_hot};
 pub use loss::*;
 pub use matmul::linear;
@@ -62,11 +67,14 @@ pub use resample::{
     adaptive_max_pool2d, interpolate,
 };
 pub use statistics::VarOptions;
+pub use time_loop::{ScanOptions, scan};
 pub use transfer::{explain, realize};
 
 pub(crate) use loss::count::{Count, counting};
 pub(crate) use sparse::sparse_linear;
+pub(crate) use sparse_rows::SparseRows;
 pub(crate) use tape::GradCell;
+pub(crate) use time_loop::real_times;
 pub(crate) use window::PerAxis;
 
 use crate::{

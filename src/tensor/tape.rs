@@ -53,12 +53,51 @@ pub(super) enum Rule {
         with_result: bool,
         rule: Box<Derivative<Tensor>>,
     },
+    /// The operand is the right side of a matmul, and the left is saved.
+    Product {
+        saved: Saved,
+        dtype: DType,
+        layout: ProductLayout,
+    },
     /// All a node's edges share the rule, and each takes the gradient `at` its place. The result is saved last.
     Joint {
         saved: Saved,
         at: usize,
         rule: Arc<Derivative<Vec<Tensor>>>,
     },
+}
+
+/// How the right side of a matmul is given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ProductLayout {
+    /// `[k, n]`
+    Plain,
+    /// `[k, n]`, as a view of its transpose. The gradient is laid out likewise, so that an update reads both in order.
+    Viewed,
+    /// `[n, k]`, as a linear layer's weight is.
+    Transposed,
+}
+
+/// `sides[0]ᵀ · sides[1]`, yet to be recorded.
+pub(super) struct Factors {
+    pub sides: [Tensor; 2],
+    pub dtype: DType,
+    /// It is to be laid out as its transpose.
+    pub is_transposed: bool,
+    pub tf32: bool,
+    pub origin: Origin,
+}
+
+impl Factors {
+    pub fn elements(&self) -> usize {
+        self.sides.iter().map(Tensor::numel).sum()
+    }
+
+    /// Whether the two can be joined along their sums.
+    pub fn is_like(&self, other: &Factors) -> bool {
+        let kind = |factors: &Factors| (factors.sides[0].dtype(), factors.dtype, factors.is_transposed, factors.tf32);
+        kind(self) == kind(other)
+    }
 }
 
 /// The tensors that a rule needs.
@@ -71,7 +110,7 @@ pub(super) enum Saved {
 impl Rule {
     pub fn saved_mut(&mut self) -> Option<&mut Saved> {
         match self {
-            Rule::Saved { saved, .. } | Rule::Joint { saved, .. } => Some(saved),
+            Rule::Saved { saved, .. } | Rule::Product { saved, .. } | Rule::Joint { saved, .. } => Some(saved),
             Rule::Identity | Rule::Part { .. } | Rule::Stateless(_) => None,
         }
     }
@@ -186,6 +225,11 @@ impl Recorder {
             with_result: false,
             rule: Box::new(move |gradient, saved| rule(gradient, saved.first_chunk().expect("so many were saved"))),
         })
+    }
+
+    /// The result is `left` times the operand, whose gradient has this dtype.
+    pub fn wrt_right(self, operand: &Tensor, left: &Tensor, layout: ProductLayout, dtype: DType) -> Recorder {
+        self.edge(operand, |_| Rule::Product { saved: Saved::new(&[left], None), dtype, layout })
     }
 
     /// The rule gets the result's gradient, the result, and the `saved` tensors.

@@ -39,7 +39,10 @@ pub(super) fn webgpu<const SUBGROUP: usize>(target: &mut Target, _: &mut Choices
 
 /// As if every size were known to vary.
 pub(super) fn dynamic(choices: &mut Choices) {
-    choices.baseline = Some(Baseline { unrolled: 1 << 2, ..Baseline::default() }.into());
+    choices.baseline = Some(
+        Baseline { unrolled: crate::ir::plan::Unrolled { terms: 1 << 2, parts: u8::MAX }, ..Baseline::default() }
+            .into(),
+    );
 }
 
 pub(super) const GPUS: [fn(&mut Target, &mut Choices); 5] = [

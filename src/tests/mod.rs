@@ -6,6 +6,7 @@ mod dynamic;
 mod interpreted;
 #[cfg(feature = "cuda")]
 mod kernels;
+mod kinds;
 mod layers;
 mod peaks;
 mod pieces;

@@ -3,6 +3,7 @@
 use super::{
     element::{self, Runs},
     pointer,
+    transpose::transpose,
 };
 use crate::{backend::Bindings, dtype::DType, ir::plan::Operand, layout};
 use std::ops::Range;
@@ -18,6 +19,11 @@ pub(super) struct Matrix {
     pub per_row: isize,
     pub per_column: isize,
 }
+
+// SAFETY: it is only an address and sizes. Each access is `unsafe`.
+unsafe impl Send for Matrix {}
+// SAFETY: as above.
+unsafe impl Sync for Matrix {}
 
 impl Matrix {
     /// The last two dimensions, at this row-major position among the others.
@@ -71,6 +77,11 @@ impl Matrix {
         self.start.wrapping_offset(elements * self.dtype.size() as isize).cast()
     }
 
+    /// Whether it is a column-major matrix of `f32`.
+    fn has_adjacent_rows(self) -> bool {
+        self.dtype == DType::F32 && self.per_row == 1 && self.rows > 1 && self.columns > 1
+    }
+
     fn runs(self) -> Runs {
         Runs::grid(0, [self.rows, self.columns], [self.per_row as i64, self.per_column as i64])
     }
@@ -79,7 +90,16 @@ impl Matrix {
     pub unsafe fn copy_into(self, memory: &mut [f32]) -> Matrix {
         let copy = Matrix::dense(memory, self.rows, self.columns);
         // SAFETY: the caller vouches for this matrix, and the copy has its size.
-        unsafe { element::loader(self.dtype)(copy.start, self.start, &self.runs()) };
+        unsafe {
+            match self.has_adjacent_rows() {
+                true => transpose(
+                    (self.at(0, 0), self.per_column),
+                    (copy.at(0, 0), copy.per_row),
+                    [self.columns, self.rows],
+                ),
+                false => element::loader(self.dtype)(copy.start, self.start, &self.runs()),
+            }
+        }
         copy
     }
 
@@ -99,6 +119,15 @@ impl Matrix {
     pub unsafe fn fill_from(self, elements: &[f32]) {
         let lanes = elements[..self.len()].as_ptr().cast_mut().cast();
         // SAFETY: the caller vouches for this matrix, and a store only reads the lanes.
-        unsafe { element::storer(self.dtype, false)(lanes, self.start, &self.runs()) }
+        unsafe {
+            match self.has_adjacent_rows() {
+                true => transpose(
+                    (elements.as_ptr(), self.columns as isize),
+                    (self.at(0, 0), self.per_column),
+                    [self.rows, self.columns],
+                ),
+                false => element::storer(self.dtype, false)(lanes, self.start, &self.runs()),
+            }
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The CPU: fused kernels and routines, each over tiles that fit the cache.
 
 mod convolution;
+mod depthwise;
 mod element;
 mod flash;
 mod fused;
@@ -12,6 +13,7 @@ mod matmul;
 mod matrix;
 mod panels;
 mod parallel;
+mod product;
 #[cfg(test)]
 mod replay;
 mod rows;
@@ -22,6 +24,7 @@ mod scratch;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod transpose;
 
 use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault, Readied};
 use crate::{
@@ -179,6 +182,10 @@ impl Executable for Compiled {
                     flash::run(flash, call, scorers, bindings, self.faults)
                 }
                 (Routine::Flash(_), _) => unreachable!("each has its scorers"),
+                (Routine::GroupedMatmul(grouping), _) => matmul::run_grouped(grouping, call, bindings),
+                (Routine::Convolution(convolution, part), _) if depthwise::takes(convolution, part, call) => {
+                    depthwise::run(convolution, part, call, bindings)
+                }
                 (Routine::Convolution(convolution, part), _) => convolution::run(convolution, part, call, bindings),
                 (Routine::Scan(combiner), _) => rows::scan(combiner, call, bindings),
                 (Routine::Argsort { descending }, _) => rows::argsort(descending, call, bindings),

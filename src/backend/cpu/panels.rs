@@ -117,6 +117,10 @@ unsafe fn strip<V: Vector, const N: usize>(left: Matrix, panel: *const f32, per_
         unsafe {
             let rows: [*mut f32; ROWS] =
                 array::from_fn(|row| factors.offset((first + row).min(left.rows - 1) as isize * left.per_row));
+            for row in first..first + ROWS {
+                let results = results.wrapping_offset(row as isize * sums.per_row);
+                (0..=N * V::LANES / LINE).for_each(|line| simd::prefetch(results.wrapping_add(line * LINE)));
+            }
             let mut block = [[V::splat(0.0); N]; ROWS];
             for term in 0..left.columns {
                 for row in 0..ROWS {

@@ -30,14 +30,18 @@ impl Libraries for Rules {
         Support::Aligned(1)
     }
 
+    fn grouped_matmul(&self) -> bool {
+        true
+    }
+
     fn attention_tile(&self) -> Option<Tile> {
         Some(ATTENTION_TILE)
     }
 
     fn convolution(&self, Filters { convolution, dtype, shape }: Filters<'_>) -> Support {
         match convolution.groups as usize {
-            // With one filter to a group, the decomposition reduces the windows as it reads them.
-            groups if groups > 1 && groups == shape[0] => Support::None,
+            // With one filter to a group of several channels, the decomposition reduces the windows as it reads them.
+            groups if groups > 1 && groups == shape[0] && shape[1] > 1 => Support::None,
             _ if dtype.is_half() => Support::Widened,
             _ => Support::Aligned(1),
         }

@@ -23,7 +23,8 @@ impl Width {
         {
             use std::arch::is_x86_feature_detected as has;
             let avx2 = has!("avx2") && has!("fma");
-            let avx512 = avx2 && has!("avx512vl") && has!("avx512bw") && has!("avx512dq");
+            let is_held_back = cfg!(feature = "test-switches") && std::env::var_os("SUITE_AVX2").is_some();
+            let avx512 = avx2 && !is_held_back && has!("avx512vl") && has!("avx512bw") && has!("avx512dq");
             let all = [(Width::Portable, true), (Width::Avx2, avx2), (Width::Avx512, avx512)];
             all.into_iter().filter_map(|(width, has)| has.then_some(width)).collect()
         }
@@ -73,6 +74,16 @@ pub(super) fn avx512(body: impl FnOnce()) {
 #[inline(always)]
 pub(super) fn next_vector() {
     std::hint::black_box(());
+}
+
+/// Asks for the cache line at any address.
+#[inline(always)]
+pub(super) fn prefetch(#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))] address: *const f32) {
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
 }
 
 /// The `f32` lanes of one register, for loops whose sums must stay in registers.

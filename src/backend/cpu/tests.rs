@@ -10,7 +10,7 @@ fn noise(shape: &[usize], dtype: DType) -> Tensor {
 type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor]) -> Tensor);
 
 /// Each is large enough to be shared among threads.
-const CASES: [Case; 15] = [
+const CASES: [Case; 18] = [
     ("maps", &[&[30_011]], |x| x[0].tanh() * x[0].erf() + x[0].exp().log() * x[0].sigmoid()),
     ("rows and columns", &[&[531, 97], &[97]], |x| layer_norm(&x[0], [97], Some(&x[1]), None, 1e-5).softmax(-1)),
     ("long rows", &[&[3, 40_009]], |x| x[0].log_softmax(-1) * x[0].sum()),
@@ -37,6 +37,13 @@ const CASES: [Case; 15] = [
         scaled_dot_product_attention(&x[0], &x[1], &x[1], AttentionOptions::new().enable_gqa(true))
     }),
     ("convolution", &[&[2, 5, 31, 29], &[19, 5, 3, 3]], |x| conv2d(&x[0], &x[1], None, ConvOptions::new().padding(1))),
+    ("blocks of a matrix", &[&[203, 270], &[1030, 270]], |x| linear(&x[0], &x[1], None)),
+    ("groups of rows", &[&[150, 70], &[3, 70, 90]], |x| {
+        grouped_matmul(&x[0], &x[1], &Tensor::from_data(vec![101i64, 101, 140], [3]))
+    }),
+    ("depthwise convolution", &[&[2, 125, 23, 29], &[125, 1, 3, 5]], |x| {
+        conv2d(&x[0], &x[1], None, ConvOptions::new().padding(2).groups(125))
+    }),
     ("grouped convolution", &[&[1, 12, 61, 47], &[10, 6, 3, 2]], |x| {
         conv2d(&x[0], &x[1], None, ConvOptions::new().stride(2).dilation(2).groups(2))
     }),
@@ -123,6 +130,10 @@ fn routines_of_random_sizes_agree_with_f64() {
         let convolve = |x: &[Tensor]| conv2d(&x[0], &x[1], None, options.clone().groups(groups));
         assert!(agrees_with_f64(&shapes, convolve), "the convolution of seed {seed}");
 
+        let shapes = [vec![up_to(3), 1 + 2 * filters, height, width], vec![1 + 2 * filters, 1, kernel[0], kernel[1]]];
+        let convolve = |x: &[Tensor]| conv2d(&x[0], &x[1], None, options.clone().groups(1 + 2 * filters));
+        assert!(agrees_with_f64(&shapes, convolve), "the depthwise convolution of seed {seed}");
+
         let (causal, heads, queries, features) = (up_to(2) == 1, up_to(3), up_to(110), up_to(70));
         let keys = if causal { queries } else { up_to(300) };
         let shapes = [queries, keys, keys].map(|time| vec![1, heads, time, features]);
@@ -130,7 +141,7 @@ fn routines_of_random_sizes_agree_with_f64() {
         let attend = |x: &[Tensor]| scaled_dot_product_attention(&x[0], &x[1].sin(), &x[2], options.clone());
         assert!(agrees_with_f64(&shapes, attend), "the attention of seed {seed}");
 
-        let (rows, inputs, outputs) = (up_to(30), up_to(600), up_to(600));
+        let (rows, inputs, outputs) = (up_to(if seed % 4 == 0 { 300 } else { 50 }), up_to(600), up_to(600));
         let shapes = [vec![rows, inputs], vec![outputs, inputs], vec![outputs]];
         assert!(agrees_with_f64(&shapes, |x| linear(&x[0], &x[1], Some(&x[2]))), "the matmul of seed {seed}");
     }

@@ -46,6 +46,7 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
             cuda.attention.prepare(cuda.cudnn()?, call, attention)
         }
         Routine::Convolution(convolution, part) => cuda.convolution.prepare(cuda.cudnn()?, call, convolution, part),
+        Routine::GroupedMatmul(_) => unreachable!("the rules do not accept it"),
         Routine::Flash(_) => unreachable!("the compiler schedules it"),
         Routine::Scan(combiner) => super::rows::scan(cuda, call, combiner),
         Routine::Argsort { descending } => super::rows::argsort(cuda, call, descending),

@@ -73,7 +73,9 @@ fn of_step(
             Routine::Scan(combiner) => vec![rows::scan(call, combiner)],
             Routine::Argsort { descending } => rows::argsort(call, descending),
             Routine::Custom(source) => vec![custom::dispatch(call, source)],
-            Routine::Attention(_) | Routine::AttentionGrad(_) => unreachable!("the rules accept no attention"),
+            Routine::Attention(_) | Routine::AttentionGrad(_) | Routine::GroupedMatmul(_) => {
+                unreachable!("the rules do not accept it")
+            }
         },
     };
     let (most, needed) = (hardware.storage_bindings, dispatches.iter().map(|dispatch| dispatch.bindings.len()).max());

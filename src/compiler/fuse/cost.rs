@@ -41,12 +41,20 @@ pub(super) fn is_worth_inlining(
     inlined: &Inlined,
     demand: Demand,
     largest_bytes: usize,
+    target: &Target,
 ) -> bool {
     let node = &graph[id];
     inlined.reads.len() <= INLINE_READS
         && !belongs_with_its_reduction(graph, node, inlined, demand)
         && is_cheap_to_redo(inlined, demand)
-        && (demand.users == 1 || reads_little_more_than_itself(graph, node, inlined, largest_bytes))
+        && (demand.users == 1
+            || reads_little_more_than_itself(graph, node, inlined, largest_bytes)
+            || would_only_add_a_launch(node, inlined, demand, target))
+}
+
+/// What is read only by slices, as a recurrent cell's gates are, cannot share a kernel with its users once it is stored.
+fn would_only_add_a_launch(node: &Node, inlined: &Inlined, demand: Demand, target: &Target) -> bool {
+    !demand.whole && inlined.reads.len() <= 2 && node.numel() <= target.launch_cost
 }
 
 /// The kernel of a reduction can finish a value once for each row. Inlined, a broadcast one is redone for each element,

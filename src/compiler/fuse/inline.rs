@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     compiler::choices::Choices,
-    ir::tensor::{Graph, Node, NodeId, NodeIds, Op},
+    ir::tensor::{Graph, Node, NodeId, NodeIds, Op, View},
     target::Target,
 };
 use rustc_hash::FxHashSet;
@@ -99,7 +99,7 @@ impl Inliner<'_> {
         let graph = self.graph;
         !self.is_eager
             && legal::can_be_lowered(own)
-            && cost::is_worth_inlining(graph, id, own, self.demands[id], self.largest_bytes)
+            && cost::is_worth_inlining(graph, id, own, self.demands[id], self.largest_bytes, self.target)
             && self.budget.try_inline(id, own.reads.iter().map(|&read| graph[read].alias.0))
     }
 
@@ -125,12 +125,14 @@ fn demands(graph: &Graph) -> (Vec<bool>, Vec<Demand>) {
             continue;
         }
         is_root[id] |= !legal::can_be_inlined(node.op);
-        let passed_on = if node.is_view() { demand } else { Demand { users: 1, repeated: false } };
+        let passed_on = if node.is_view() { demand } else { Demand { users: 1, repeated: false, whole: true } };
+        let is_slice = matches!(node.op, Op::View(View::Slice { .. }));
         let reads_each_once =
             matches!(node.op, Op::SplitReduce(_) | Op::InPlaceConcat | Op::Call(_) | Op::Result | Op::Strided);
         for (at, &input) in node.inputs.iter().enumerate() {
             if node.inputs.len() > 3 || !node.inputs[..at].contains(&input) {
                 demands[input].users += passed_on.users;
+                demands[input].whole |= passed_on.whole && !is_slice;
                 demands[input].repeated |=
                     passed_on.repeated || (!reads_each_once && graph[input].numel() < node.numel());
             }

@@ -29,6 +29,8 @@ pub(super) struct Demand {
     pub users: usize,
     /// Some user reads an element more than once.
     pub repeated: bool,
+    /// Some user takes all of it, and not a slice.
+    pub whole: bool,
 }
 
 impl Inlined {

@@ -59,8 +59,15 @@ pub(super) fn may_merge(groups: &Groups<'_>, merge: &Merge, target: &Target) -> 
     let [first, second] = merge.leaders;
     has_bindings_for_all(groups, merge, target)
         && merge.members.iter().all(|&reader| reads_in_registers(groups, reader, merge))
-        && !might_reach_indirectly(groups, first, second)
+        && (only_places(groups, second, first) || !might_reach_indirectly(groups, first, second))
         && !might_reach_indirectly(groups, second, first)
+}
+
+/// Whether a group only writes another's results to a concatenation, as one does that stacks the steps of a long loop. It
+/// then needs no third group, so there is no way to search for.
+fn only_places(groups: &Groups<'_>, group: NodeId, source: NodeId) -> bool {
+    groups[group].members.iter().all(|&member| groups.graph[member].op == Op::Part)
+        && groups.needs(group)[..] == [source]
 }
 
 /// The first member is a product. The others must be maps that read its result only where it is made.

@@ -14,6 +14,9 @@ use crate::{
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
+/// The most parts that one kernel is expected to make.
+const NESTED_PARTS: usize = 4;
+
 pub(super) struct Builder {
     graph: Graph,
     /// Given to the nodes that are added.
@@ -209,16 +212,36 @@ impl Builder {
     }
 
     pub fn concat_with_strides(&mut self, dim: usize, sources: &[NodeId], shape: &[usize], strides: Strides) -> NodeId {
-        let (whole, dtype) = (self.graph.nodes.len() + sources.len(), self[sources[0]].dtype);
+        let (stride, dtype) = (strides[dim], self[sources[0]].dtype);
         let (mut parts, mut start) = (Vec::new(), 0);
         for &source in sources {
-            let shape = self[source].shape.clone();
-            let part = self.push(Op::Part, &[source], &shape, dtype, strides.clone());
-            self.graph.nodes[part].alias = (whole, start * strides[dim]);
-            start += shape[dim] as i64;
-            parts.push(part);
+            for (source, offset, strides) in self.pieces(source, &strides) {
+                let part = self.push(Op::Part, &[source], &self[source].shape.clone(), dtype, strides);
+                parts.push((part, start * stride + offset));
+            }
+            start += self[source].shape[dim] as i64;
         }
-        self.push(Op::InPlaceConcat, &parts, shape, dtype, strides)
+        let whole =
+            self.push(Op::InPlaceConcat, &parts.iter().map(|part| part.0).collect::<NodeIds>(), shape, dtype, strides);
+        parts.into_iter().for_each(|(part, offset)| self.graph.nodes[part].alias = (whole, offset));
+        whole
+    }
+
+    /// What to write, at which offset and with which strides, so that the source lies with these. One that was itself
+    /// concatenated in place gives its own parts, so that their kernel stores them twice and no other has to copy them.
+    fn pieces(&self, source: NodeId, strides: &Strides) -> Vec<(NodeId, i64, Strides)> {
+        let node = &self[source];
+        let is_whole = |base: NodeId| {
+            let inner = &self[base];
+            inner.op == Op::InPlaceConcat && inner.inputs.len() <= NESTED_PARTS && inner.numel() == node.numel()
+        };
+        match node.strided {
+            Some((base, 0)) if is_whole(base) && layout::same_strides(&node.shape, &node.strides, strides) => {
+                let parts = self[base].inputs.iter().map(|&part| &self[part]);
+                parts.map(|part| (part.inputs[0], part.alias.1, part.strides.clone())).collect()
+            }
+            _ => vec![(source, 0, strides.clone())],
+        }
     }
 
     /// Gives a call's results. It has its first one's shape and dtype, which the operands do not always fix.

@@ -8,7 +8,7 @@ use crate::{
     dtype::DType,
     graph::Value,
     ir::{
-        op::{Axes, Combiner, Routine},
+        op::{Axes, Combiner, Grouping, Routine},
         plan::Operand,
         tensor::{Node, NodeId, Op, View},
     },
@@ -46,6 +46,22 @@ impl Legalizer<'_> {
         }
         let result = self.call(routine, &operands, &[(wide.clone(), dtype, layout::row_major(&wide))]);
         self.expand(&result, |result| cut(&result[0], shape))
+    }
+
+    pub(super) fn grouped_matmul(
+        &mut self,
+        grouping: Grouping,
+        tf32: bool,
+        inputs: &[NodeId],
+        shape: &[usize],
+    ) -> NodeId {
+        if !self.target.libraries.grouped_matmul() {
+            return self.expand(inputs, |x| grouping.decompose([&x[0], &x[1], &x[2], &x[3]], tf32));
+        }
+        let [a, b] = [0, 1].map(|at| self.readable(inputs[at], is_matrices));
+        let (ends, dtype) = (self.readable(inputs[2], is_aligned_row_major), self.graph[a].dtype);
+        self.call(Routine::GroupedMatmul(grouping), &[a, b, ends], &[(shape.into(), dtype, layout::row_major(shape))])
+            [0]
     }
 
     fn with_bias_apart(&mut self, tf32: bool, inputs: &[NodeId], dtype: DType) -> NodeId {

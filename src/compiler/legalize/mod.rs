@@ -3,18 +3,20 @@
 mod attention;
 mod builder;
 mod calls;
+mod concat;
 mod library;
 mod matmul;
 mod reduce;
 mod repeats;
 mod samples;
+mod scatter;
 
 use super::choices::Choices;
 use crate::{
     dtype::DType,
     graph::{self, Program, Source, Value},
     ir::{
-        plan::Refusal,
+        plan::{Refusal, Unrolled},
         tensor::{Graph, NodeId, NodeIds, Op, Stored, View},
     },
     layout::{self, Sizes, Strides},
@@ -24,13 +26,9 @@ use builder::Builder;
 use repeats::Repeats;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// A concatenation of this many parts or fewer is a choice among loads, which fuses into whatever reads it.
-const INLINE_PARTS: usize = 4;
-
 pub(super) struct Legalized {
     pub graph: Graph,
-    /// A bit for each length at which a reduction is unrolled.
-    pub unrolled: u64,
+    pub unrolled: Unrolled,
     /// Those of the choices' that made a difference.
     pub refusals: Vec<Refusal>,
 }
@@ -45,7 +43,7 @@ struct Legalizer<'a> {
     attended: FxHashMap<(graph::Attention, NodeIds), Option<NodeIds>>,
     /// By their parts.
     tile_maps: FxHashMap<[NodeId; 3], NodeId>,
-    unrolled: u64,
+    unrolled: Unrolled,
     refusals: Vec<Refusal>,
 }
 
@@ -58,8 +56,9 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
         }
     }
 
-    let (graph, (padded, attended, tile_maps, refusals)) = (Builder::new(program.nodes.len()), Default::default());
-    let mut legalizer = Legalizer { graph, target, choices, padded, attended, tile_maps, unrolled: 0, refusals };
+    let (graph, (padded, attended, tile_maps, unrolled, refusals)) =
+        (Builder::new(program.nodes.len()), Default::default());
+    let mut legalizer = Legalizer { graph, target, choices, padded, attended, tile_maps, unrolled, refusals };
     let (mut legal, is_sample) = (vec![NodeId::MAX; program.nodes.len()], samples::samples(program));
     let mut repeats = Repeats::new(program, stored, target);
     let (mut outputs, mut taken) = (Vec::new(), FxHashSet::default());
@@ -109,14 +108,11 @@ impl Legalizer<'_> {
             Recorded::Contiguous => graph.copy(inputs[0], layout::row_major(shape)),
             Recorded::Reduce { combiner, axes } => self.reduce(combiner, axes, inputs[0]),
             Recorded::Gather { dim } => graph.compute(Op::Gather { dim }, inputs, shape, dtype),
-            Recorded::Scatter { dim, add } => graph.update(Op::Scatter { dim, add }, inputs),
+            Recorded::Scatter { dim, add } => scatter::scatter(graph, Op::Scatter { dim, add }, inputs),
             Recorded::Assign => graph.update(Op::Assign, inputs),
-            Recorded::Concat { dim } => match graph.adjoining(dim as usize, inputs, shape) {
-                Some(view) => view,
-                None if inputs.len() <= INLINE_PARTS => graph.compute(Op::Concat { dim }, inputs, shape, dtype),
-                None => graph.concat_in_place(dim as usize, inputs, shape),
-            },
+            Recorded::Concat { dim } => self.concat(dim, inputs, shape),
             Recorded::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
+            Recorded::GroupedMatmul { grouping, tf32 } => self.grouped_matmul(grouping, tf32, inputs, shape),
             Recorded::Attention(attention, part) => self.attention(attention, part, inputs),
             Recorded::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
             Recorded::Scan(combiner) => self.scan(combiner, inputs[0]),

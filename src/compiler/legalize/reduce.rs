@@ -43,7 +43,8 @@ impl Legalizer<'_> {
     }
 
     fn unrolls(&self, length: usize) -> bool {
-        length <= SERIAL_EXTENT && self.choices.baseline.as_ref().is_none_or(|first| first.unrolled >> length & 1 == 1)
+        length <= SERIAL_EXTENT
+            && self.choices.baseline.as_ref().is_none_or(|first| first.unrolled.terms >> length & 1 == 1)
     }
 
     fn fold_rows(&mut self, op: Op, source: NodeId) -> NodeId {
@@ -70,7 +71,7 @@ impl Legalizer<'_> {
     fn reduce_columns(&mut self, combiner: Combiner, source: NodeId) -> NodeId {
         let [columns, rows] = [0, 1].map(|dim| self.graph[source].shape[dim]);
         if self.unrolls(rows) {
-            self.unrolled |= 1 << rows;
+            self.unrolled.terms |= 1 << rows;
             return self.fold_rows(Op::SerialReduce(combiner), source);
         }
         let rows_per_chunk = match self.target.gpu.map(|gpu| gpu.multiprocessors) {

@@ -73,7 +73,7 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
         arena_bytes,
         signal: None,
         is_dynamic: false,
-        unrolled: 0,
+        unrolled: Default::default(),
         refusals: Vec::new(),
     }
 }

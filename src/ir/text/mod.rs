@@ -66,6 +66,7 @@ impl Display for Routine {
         let flag = |is_set: bool, name: &'static str| if is_set { name } else { "" };
         match *self {
             Routine::Matmul { tf32 } => write!(f, "matmul{}", flag(tf32, " tf32")),
+            Routine::GroupedMatmul(grouping) => write!(f, "grouped_matmul {}", snake_case(grouping)),
             Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
                 let gradient = flag(matches!(self, Routine::AttentionGrad(_)), "_grad");
                 let (causal, tf32) = (flag(attention.causal, " causal"), flag(attention.tf32, " tf32"));

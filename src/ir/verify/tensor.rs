@@ -68,7 +68,11 @@ fn shapes_fit(node: &Node, inputs: &[&Node]) -> bool {
                 && shape.get(usize::from(dim)) == Some(&inputs.iter().map(|part| part.shape[usize::from(dim)]).sum())
         }
         (Op::InPlaceConcat, _) => {
-            inputs.iter().all(|part| part.op == Op::Part && part.alias.0 == node.alias.0 && each(part, None, usize::le))
+            let is_inside = |part: &Node| {
+                let steps = part.shape.iter().zip(&part.strides).map(|(&size, stride)| (size as i64 - 1) * stride);
+                part.alias.1 + steps.sum::<i64>() < node.numel() as i64
+            };
+            inputs.iter().all(|part| part.op == Op::Part && part.alias.0 == node.alias.0 && is_inside(part))
                 && inputs.iter().map(|part| part.numel()).sum::<usize>() == node.numel()
         }
         (Op::Call(_), _) => true,

@@ -131,6 +131,32 @@ fn gru() {
 }
 
 #[test]
+fn padded_batches_are_pytorchs_packed_ones() {
+    let lstm = Lstm::new(4, 3).num_layers(2).bidirectional(true).proj_size(2);
+    check_with("lstm_projected_padded", lstm, |lstm, x| {
+        let (output, (hidden, cell)) = lstm.forward_padded(&x[0], &x[1], Some((&x[2], &x[3])));
+        vec![output, hidden, cell]
+    });
+    check_with("gru_padded", Gru::new(4, 2).bidirectional(true), |gru, x| {
+        let is_padding = Tensor::arange(0, 5, 1).to(x[0].device()).unsqueeze(1).ge(&x[1]).unsqueeze(2);
+        let poisoned = &x[0] + is_padding.if_else(f32::NAN, 0.0);
+        <[Tensor; 2]>::from(gru.forward_padded(&poisoned, &x[1], None)).into()
+    });
+}
+
+#[test]
+fn plain_recurrent_layers_and_cells() {
+    let both = |pair: (Tensor, Tensor)| vec![pair.0, pair.1];
+    let rnn = Rnn::new(4, 3).num_layers(2).bidirectional(true);
+    check_with("rnn", rnn, |rnn, x| both(rnn.forward_with(&x[0], Some(&x[1]))));
+    let rnn = Rnn::new(4, 3).nonlinearity(Tensor::relu).bias(false).batch_first(true);
+    check_with("rnn_relu", rnn, |rnn, x| both(rnn.forward_with(&x[0], None)));
+    check_with("lstm_cell", LstmCell::new(4, 2), |cell, x| both(cell.forward_with(&x[0], Some((&x[1], &x[2])))));
+    check_with("gru_cell", GruCell::new(4, 2), |cell, x| vec![cell.forward_with(&x[0], Some(&x[1]))]);
+    check("rnn_cell", RnnCell::new(4, 2).bias(false));
+}
+
+#[test]
 fn multihead_attention() {
     let (new, masks) = (|| MultiheadAttention::new(4, 2), AttentionMasks::new);
     check("self_attention", new().batch_first(true));

@@ -8,6 +8,7 @@ mod optimizers;
 mod readers;
 mod resuming;
 mod scores;
+mod sparse;
 mod trainer;
 
 use oxyfuse::prelude::*;

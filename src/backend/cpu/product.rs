@@ -1,0 +1,110 @@
+//! One thread's matrix product, in blocks that fit the caches.
+
+use super::{
+    matrix::Matrix,
+    panels::{DEPTH, Panels, ROWS},
+    parallel::cut,
+    scratch::{LINE, with_scratch},
+};
+use crate::dtype::DType;
+use std::ops::Range;
+
+/// A block of the left matrix stays in the L2 cache while it meets all the panels of a block of the right.
+const BLOCK_ROWS: usize = 16 * ROWS;
+const BLOCK_COLUMNS: usize = 1024;
+/// A block of the left matrix that meets this many columns is worth a copy that has no gaps.
+const COPIED_COLUMNS: usize = 256;
+/// With few rows, the right matrix is packed a little at a time, and used while it is in the nearest caches.
+const THIN_COLUMNS: usize = 64;
+/// The longest side of a result that is summed apart and then copied.
+const SCRATCH_SIDE: usize = 512;
+/// A right matrix of over this many elements does not stay in the L2 cache.
+const SMALL_MATRIX: usize = 1 << 17;
+
+/// `c = a · b + bias`
+#[derive(Clone, Copy)]
+pub(super) struct Product {
+    pub a: Matrix,
+    pub b: Matrix,
+    pub bias: Option<Matrix>,
+    pub c: Matrix,
+}
+
+impl Product {
+    /// Its multiplications.
+    pub fn work(&self) -> usize {
+        self.c.len() * self.a.columns.max(1)
+    }
+
+    /// A few rows times a layer's weights are transposed: the weights are then read once, where they lie.
+    pub fn oriented(self) -> Product {
+        let Product { a, b, bias, c } = self;
+        let is_large = b.len() > SMALL_MATRIX || (c.rows >= LINE && c.columns.min(b.rows) >= 4 * c.rows);
+        match c.rows <= 3 * LINE && is_large && b.per_row == 1 && c.dtype != DType::F64 {
+            true => Product { a: b.t(), b: a.t(), bias: bias.map(Matrix::t), c: c.t() },
+            false => self,
+        }
+    }
+
+    pub fn longest_side(&self) -> usize {
+        if self.is_in_place() { usize::MAX } else { SCRATCH_SIDE }
+    }
+
+    pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Product {
+        let tile = |matrix: Matrix| matrix.with_rows(rows.clone()).with_columns(columns.clone());
+        let (bias, c) = (self.bias.map(tile), tile(self.c));
+        Product { a: self.a.with_rows(rows), b: self.b.with_columns(columns), bias, c }
+    }
+
+    fn is_in_place(&self) -> bool {
+        !self.c.dtype.is_half() && self.c.per_column == 1
+    }
+
+    pub unsafe fn compute(self) {
+        let Product { a, b, bias, c } = self;
+        if c.dtype == DType::F64 {
+            // SAFETY: the caller vouches for the matrices.
+            return unsafe { self.compute_in_f64() };
+        }
+        let (in_place, depth) = (self.is_in_place(), a.columns.clamp(1, DEPTH));
+        let width = c.columns.min(if c.rows <= BLOCK_ROWS { THIN_COLUMNS } else { BLOCK_COLUMNS });
+        let copies = width >= COPIED_COLUMNS;
+        let lengths = [if in_place { 0 } else { c.len() }, BLOCK_ROWS * depth, Panels::room(depth * width)];
+        // SAFETY: the caller vouches for the matrices.
+        with_scratch(lengths, |[own_sums, left, right]| unsafe {
+            let sums = if in_place { c } else { Matrix::dense(own_sums, c.rows, c.columns) };
+            for row in (0..c.rows).take_while(|_| bias.is_some() || a.columns == 0) {
+                let sums = std::slice::from_raw_parts_mut(sums.at(row, 0), c.columns);
+                match bias {
+                    Some(bias) => _ = bias.with_rows(row..row + 1).copy_into(sums),
+                    None => sums.fill(0.0),
+                }
+            }
+            for terms in cut(0..a.columns, depth) {
+                let (add, mut a) = (bias.is_some() || terms.start > 0, a.with_columns(terms.clone()));
+                if c.rows <= BLOCK_ROWS {
+                    a = a.widened(left);
+                }
+                for columns in cut(0..c.columns, width) {
+                    let panels = Panels::pack(b.with_rows(terms.clone()).with_columns(columns.clone()), right);
+                    for rows in cut(0..c.rows, BLOCK_ROWS) {
+                        let block = a.with_rows(rows.clone());
+                        let block = if copies { block.copy_into(left) } else { block.widened(left) };
+                        panels.multiply(block, sums.with_rows(rows).with_columns(columns.clone()), add);
+                    }
+                }
+            }
+            if !in_place {
+                c.fill_from(own_sums);
+            }
+        });
+    }
+
+    unsafe fn compute_in_f64(self) {
+        let (m, k, n) = (self.a.rows, self.a.columns, self.b.columns);
+        let [(a, a_row, a_column), (b, b_row, b_column), (c, c_row, c_column)] =
+            [self.a, self.b, self.c].map(|matrix| (matrix.at::<f64>(0, 0), matrix.per_row, matrix.per_column));
+        // SAFETY: the caller vouches for the matrices.
+        unsafe { matrixmultiply::dgemm(m, k, n, 1.0, a, a_row, a_column, b, b_row, b_column, 0.0, c, c_row, c_column) }
+    }
+}

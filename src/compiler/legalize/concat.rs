@@ -1,0 +1,41 @@
+//! Takes a concatenation, and gives a view, a choice among its parts, or one place that each part is written to.
+
+use super::{Legalizer, builder::Builder};
+use crate::ir::{
+    op::MapOp,
+    tensor::{NodeId, Op},
+};
+
+/// A concatenation of this many parts or fewer can be a choice, which fuses into whatever reads it.
+const INLINE_PARTS: usize = 4;
+/// How many maps back a part is searched.
+const DEPTH: usize = 5;
+
+impl Legalizer<'_> {
+    /// A choice computes every part for each element. So costly ones, such as the gradients of an LSTM's gates, are written
+    /// in place.
+    pub(super) fn concat(&mut self, dim: u8, parts: &[NodeId], shape: &[usize]) -> NodeId {
+        let (graph, count, baseline) = (&mut self.graph, parts.len(), &self.choices.baseline);
+        if let Some(view) = graph.adjoining(dim as usize, parts, shape) {
+            return view;
+        }
+        let is_short =
+            count <= INLINE_PARTS && baseline.as_ref().is_none_or(|first| first.unrolled.parts >> count & 1 == 1);
+        if !is_short || parts.iter().all(|&part| is_costly(graph, part, DEPTH)) {
+            return graph.concat_in_place(dim as usize, parts, shape);
+        }
+        self.unrolled.parts |= 1 << count;
+        graph.compute(Op::Concat { dim }, parts, shape, graph[parts[0]].dtype)
+    }
+}
+
+/// Whether its maps include an activation function.
+fn is_costly(graph: &Builder, id: NodeId, depth: usize) -> bool {
+    let node = &graph[id];
+    let is_in = |&input: &NodeId| graph[input].numel() == node.numel() && is_costly(graph, input, depth - 1);
+    match node.op {
+        Op::Map(MapOp::Sigmoid | MapOp::Tanh | MapOp::Erf) => true,
+        Op::Map(_) => depth > 0 && node.inputs.iter().any(is_in),
+        _ => false,
+    }
+}

@@ -1,0 +1,82 @@
+//! What keeps models of other kinds than ours fast, counted in kernels and bytes.
+
+use super::*;
+use crate::{backend::cpu::rules::TARGET as CPU, ir::op::Routine};
+
+fn bytes(plan: &Plan) -> usize {
+    plan.steps.iter().map(|step| step.bytes).sum()
+}
+
+fn calls(plan: &Plan, is_counted: impl Fn(Routine) -> bool) -> usize {
+    plan.calls().filter(|call| is_counted(call.routine)).count()
+}
+
+/// Of the second step.
+fn update_plan(mut optimizer: impl Optimizer, loss_of: impl Fn() -> Tensor) -> Plan {
+    let parameters = optimizer.parameters();
+    loss_of().backward();
+    optimizer.step();
+    optimizer.zero_grad();
+    loss_of().backward();
+    let _ = clip_grad_norm(&parameters, 1.0);
+    no_grad(|| optimizer.update());
+    let results: Vec<Tensor> =
+        parameters.iter().map(Param::tensor).chain(optimizer.state_dict().into_values()).collect();
+    gpu_plan(&results.iter().collect::<Vec<_>>())
+}
+
+#[test]
+fn an_update_of_a_few_rows_writes_no_whole_table() {
+    let ids = labels(&[64]);
+    type Maker = fn(Vec<Param>) -> Box<dyn Optimizer>;
+    let makers: [Maker; 3] = [
+        |own| Box::new(Sgd::new(own, 0.1)),
+        |own| Box::new(Adagrad::new(own, 0.1)),
+        |own| Box::new(SparseAdam::new(own, 0.1)),
+    ];
+    for make in makers {
+        let table = Param::new(input(&[20_000, 64]));
+        let plan = update_plan(make(vec![table.clone()]), || embedding(&ids, &table.tensor()).sin().sum());
+        let extents = plan.steps.iter().flat_map(|step| match &step.work {
+            Work::Kernel(_, items) => items.iter().map(|item| item.extent).collect(),
+            Work::Call(_) => Vec::new(),
+        });
+        assert!(extents.max() <= Some(20_000) && plan.arena_bytes < 1 << 20, "{plan}");
+        assert!(plan.outputs.iter().all(|output| output.bytes < 1 << 20 || output.donor.is_some()), "{plan}");
+    }
+}
+
+#[test]
+fn a_step_of_a_loop_has_no_weight_gradient_or_bias_sum_of_its_own() {
+    for model in [&Lstm::new(512, 512) as &dyn Forward, &Gru::new(512, 512)] {
+        let [short, long] = [40, 80].map(|times| {
+            let x = input(&[times, 8, 512]);
+            training_plan(&model, false, || model.forward(&x).square().mean())
+        });
+        let matmuls = [&short, &long].map(|plan| calls(plan, |routine| matches!(routine, Routine::Matmul { .. })));
+        assert!(matmuls[1] - matmuls[0] <= 2 * 40 + 1, "{matmuls:?}");
+        assert!(kernels(&long) - kernels(&short) <= 2 * 40 + 1, "{} and {}\n{short}", kernels(&short), kernels(&long));
+    }
+}
+
+#[test]
+fn on_the_cpu_experts_and_depthwise_filters_are_read_where_they_lie() {
+    let (layer, x) = (MixtureOfExperts::new(256, 256, 16, 2), input(&[32, 256]));
+    layer.parameters().iter().for_each(|weight| weight.set(input(weight.tensor().shape())));
+    let plan = plan_for(&program_of(&[&layer.forward(&x)]), &CPU);
+    assert_eq!(calls(&plan, |routine| matches!(routine, Routine::GroupedMatmul(_))), 2);
+    assert!(plan.arena_bytes < 256 * 256 * 4);
+
+    let (images, filters) = (input(&[4, 56, 56, 96]).permute((0, 3, 1, 2)), input(&[96, 1, 5, 5]));
+    let filtered = conv2d(&images, &filters, None, ConvOptions::new().padding(2).groups(96));
+    let plan = plan_for(&program_of(&[&filtered]), &CPU);
+    assert_eq!((calls(&plan, |routine| matches!(routine, Routine::Convolution(..))), kernels(&plan)), (1, 0));
+    assert!(bytes(&plan) < 9 * images.numel());
+}
+
+#[test]
+fn a_convolution_of_patches_is_a_matmul_both_ways() {
+    let (layer, images) = (Conv2d::new(3, 192, 16).stride(16), input(&[8, 3, 224, 224]));
+    let plan = training_plan(&layer, false, || autocast(DType::BF16, || layer.forward(&images).square().mean()));
+    assert_eq!((calls(&plan, |routine| matches!(routine, Routine::Matmul { .. })), plan.calls().count()), (2, 2));
+}
