@@ -67,14 +67,15 @@ impl Tiling {
         let (best, least) = match (unit(gpu, widths), pass) {
             (Unit::TensorCores(team), _) => {
                 let has_room = widest * widths.terms <= if pass == Pass::Output { 256 } else { 3 * PANEL };
-                let kept = if pass == Pass::KeyGrad && widths.terms == 1 { 64 } else { 128 };
+                // A warpgroup waits for its products, so the tensor cores are busy only with several that share no barrier.
+                let are_light = team == Team::Warpgroup && widest <= PANEL;
+                let kept = if (pass == Pass::KeyGrad || are_light) && widths.terms == 1 { 64 } else { 128 };
                 ([kept, if has_room { 64 } else { 32 }], [team.threads() / 2, 32])
             }
             (Unit::Matrices(shape), _) => ([64, 32], least_for(shape)),
             (Unit::Fma, _) if widest <= 64 => ([64, 64], [16, 16]),
             (Unit::Fma, _) => ([32, 32], [4, 8]),
         };
-        let best = switches(pass).map_or(best, |all| [all[0], all[1]]);
         let halvings =
             |from: usize, to: usize| std::iter::successors(Some(from), move |size| (*size > to).then_some(size / 2));
         let kept = if rows <= least[0] { least[0] } else { best[0] };
@@ -160,7 +161,6 @@ impl Tiling {
         let scores = self.walked * if self.pass == Pass::KeyGrad { 3 } else { self.products() };
         let registers = SPARE_REGISTERS + (sums + scores) / 2;
         let workgroups = (REGISTERS / (registers * self.threads)).min(gpu.shared_bytes / self.shared_bytes());
-        let workgroups = switches(self.pass).map_or(workgroups, |all| all[2]);
         self.has_panels().then_some(workgroups.max(1) * self.threads)
     }
 
@@ -202,10 +202,4 @@ fn unit(gpu: &Gpu, widths: Widths) -> Unit {
 /// The least tile that has whole subgroups, at two threads to a row, and a matrix for each.
 fn least_for(Matrices { size, subgroup }: Matrices) -> [usize; 2] {
     [(subgroup / 2).max(16), (2 * size * size / subgroup).max(16)]
-}
-
-// TEMPORARY
-fn switches(pass: Pass) -> Option<Vec<usize>> {
-    let text = std::env::var("SUITE_FLASH").ok()?;
-    text.split('/').nth(pass as usize)?.split(',').map(|number| number.parse().ok()).collect()
 }

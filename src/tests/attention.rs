@@ -205,26 +205,3 @@ fn every_width_fits_every_card() {
     }
     assert_eq!(H200.gpu.and_then(|gpu| gpu.tensor_cores), Some(Team::Warpgroup));
 }
-
-#[cfg(feature = "cuda")]
-#[test]
-#[ignore = "it only writes files"]
-fn print_attention() {
-    let folder = std::path::PathBuf::from(std::env::var_os("PRINT_TO").unwrap());
-    let sizes = Sizes { batch: 2, heads: [16, 16], lengths: [2048, 2048], features: [64, 64] };
-    let new = AttentionOptions::new;
-    for (name, sizes, dtype, options) in [
-        ("padded", sizes, BF16, new().causal(true).mask(&padding(sizes))),
-        ("wide", Sizes { features: [128, 128], ..sizes }, BF16, new().causal(true).mask(&padding(sizes))),
-        ("widest", Sizes { features: [256, 256], ..sizes }, BF16, new().causal(true)),
-        ("dropout", sizes, BF16, new().causal(true).dropout(0.1)),
-        ("f32", sizes, F32, new().causal(true)),
-    ] {
-        let plan = plan_of(sizes, dtype, options, &H200);
-        std::fs::write(folder.join(format!("{name}.plan")), plan.to_string()).unwrap();
-        let all = launches(&plan, &H200).kernels;
-        for (at, loops) in all.iter().filter(|loops| loops.shared_bytes() > 9000).enumerate() {
-            std::fs::write(folder.join(format!("{name}-{at}.cu")), crate::backend::cuda::print::print(loops)).unwrap();
-        }
-    }
-}

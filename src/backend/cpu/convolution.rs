@@ -129,6 +129,9 @@ impl Layer<'_> {
     /// A row of taps for each pixel.
     unsafe fn windows(&self, pixels: Range<usize>, group: usize, memory: &mut [f32]) -> Matrix {
         let (inputs, count, mut filled) = (self.inputs(), pixels.len(), 0);
+        if [self.down, self.across].iter().all(|axis| (axis.len, axis.stride, axis.padding) == (1, 1, 0)) {
+            return inputs.with_rows(pixels).with_columns(group * self.channels..(group + 1) * self.channels);
+        }
         // SAFETY: the caller vouches that nothing writes the input.
         let elements: &[f32] = unsafe { slice::from_raw_parts(inputs.at(0, 0), inputs.len()) };
         self.spans(pixels, &(0..self.input.shape[2]), group, |tap, element, len| {

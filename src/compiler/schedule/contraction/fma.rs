@@ -5,8 +5,7 @@
 use super::{
     epilogue::{Ending, load_run},
     product::Product,
-    switches::switches,
-    tiles::{Block, Walk, stages},
+    tiles::{Block, Walk},
     tiling::{Tile, Tiling},
 };
 use crate::{
@@ -28,8 +27,6 @@ struct Shared {
     memory: Memory,
     /// Of an access.
     lanes: usize,
-    stages: usize,
-    stage_size: usize,
     /// By side: its start, its size for one k, and its size for four.
     sides: [[usize; 3]; 2],
 }
@@ -40,24 +37,24 @@ impl Shared {
         let size = |skew: usize| tile.k / 4 * (tile.m + tile.n + 2 * skew);
         // The skew puts the blocks that neighbouring threads write in different banks.
         let skew = Some(32 / tile.k).filter(|&skew| 4 * size(skew) * dtype.size() <= room).unwrap_or(0);
-        let (stages, lanes) = (stages(4 * size(skew) * dtype.size(), room), if dtype.size() == 4 { 4 } else { 1 });
-        let memory = Memory::Shared(body.shared_vectors(dtype.size(), 4 * stages * size(skew), lanes), dtype);
+        let lanes = if dtype.size() == 4 { 4 } else { 1 };
+        let memory = Memory::Shared(body.shared_vectors(dtype.size(), 4 * size(skew), lanes), dtype);
         let sides = [[0, tile.m / 4, tile.m + skew], [tile.k / 4 * (tile.m + skew), tile.n / 4, tile.n + skew]];
-        Shared { memory, lanes, stages, stage_size: size(skew), sides }
+        Shared { memory, lanes, sides }
     }
 
     /// The address of four lines, at a step within four of k.
-    fn address(&self, side: usize, [stage, four_k, four]: [&Expr; 3], step: usize) -> Expr {
+    fn address(&self, side: usize, [four_k, four]: [&Expr; 2], step: usize) -> Expr {
         let [start, by_step, by_four_k] = self.sides[side];
-        (stage * self.stage_size + four_k * by_four_k + four + (start + step * by_step)) * 4
+        (four_k * by_four_k + four + (start + step * by_step)) * 4
     }
 
     /// Transposes the block if need be.
-    fn store(&self, body: &mut Body<'_>, block: &Block, stage: &Expr) {
+    fn store(&self, body: &mut Body<'_>, block: &Block) {
         let (four_k, four) = if block.along_k { (&block.inner, &block.outer) } else { (&block.outer, &block.inner) };
         for step in 0..4 {
             let element = |line| if block.along_k { block.element(line, step) } else { block.element(step, line) };
-            let address = self.address(block.side, [stage, four_k, four], step);
+            let address = self.address(block.side, [four_k, four], step);
             if self.lanes == 1 {
                 (0..4).for_each(|line| body.store(self.memory, &address + line, element(line)));
             } else {
@@ -86,14 +83,12 @@ pub(super) fn schedule(product: &Product, (tiling, tile): (Tiling, Tile), ending
     let own =
         [Expr::Thread / (2 * apart[1]) * 2 + Expr::Thread % 2, Expr::Thread / 2 % apart[1]].map(|own| body.name(own));
     let sums: Vec<Expr> = (0..down * across).map(|_| body.mutable(dtype, Expr::Constant(0, dtype))).collect();
-    let run = switches().map_or(4, |all| all[6]);
-    let multiply = |body: &mut Body<'_>, stage: &Expr| {
-        body.repeat([0.into(), (tile.k / 4).into(), (run / 4).into()], Unroll::Freely, |body, first| {
-            for step in 0..run {
+    let multiply = |body: &mut Body<'_>| {
+        body.repeat([0.into(), (tile.k / 4).into(), 1.into()], Unroll::Freely, |body, four_k| {
+            for step in 0..4 {
                 let [a, b] = [0, 1].map(|side| {
                     let fours = (0..tile.each[side] / 4).map(|four| &own[side] + four * apart[side]);
-                    let addresses =
-                        fours.map(|four| shared.address(side, [stage, &(&first + step / 4), &four], step % 4));
+                    let addresses = fours.map(|four| shared.address(side, [&four_k, &four], step));
                     Vec::from_iter(addresses.flat_map(|address| shared.load(body, address)))
                 });
                 for (at, sum) in sums.iter().enumerate() {
@@ -102,7 +97,7 @@ pub(super) fn schedule(product: &Product, (tiling, tile): (Tiling, Tile), ending
             }
         });
     };
-    walk.run(&mut body, [4, shared.stages], |body, block, stage| shared.store(body, block, stage), multiply);
+    walk.run(&mut body, 4, |body, block| shared.store(body, block), multiply);
 
     // Registers cannot be indexed, so each round finishes the first rows, and moves the others up.
     let rows = FINISHED_SUMS.div_ceil(across);

@@ -5,7 +5,7 @@
 use super::{
     epilogue::{Ending, Epilogue, load_run},
     product::Product,
-    tiles::{Block, Walk, stages, width},
+    tiles::{Block, Walk, width},
     tiling::{Tile, Tiling},
 };
 use crate::{
@@ -54,31 +54,30 @@ pub(super) fn schedule(
         true => [lines, tile.k + PADDING],
         false => [tile.k, lines + PADDING],
     });
-    let (starts, pitches, stage_size) = ([0, a[0] * a[1]], [a[1], b[1]], a[0] * a[1] + b[0] * b[1]);
-    let stages = stages(2 * stage_size, gpu.shared_bytes - 4 * threads / shape.subgroup * size * size);
-    let array = body.shared_fragments(DType::F16, stages * stage_size, 4);
+    let (starts, pitches) = ([0, a[0] * a[1]], [a[1], b[1]]);
+    let array = body.shared_fragments(DType::F16, starts[1] + b[0] * b[1], 4);
     // The place along the line is counted in units, so that the address is plainly a multiple of one.
-    let address = |side: usize, [stage, line, along]: [&Expr; 3], unit: usize| {
-        (stage * (stage_size / unit) + line * (pitches[side] / unit) + along + starts[side] / unit) * unit
+    let address = |side: usize, [line, along]: [&Expr; 2], unit: usize| {
+        (line * (pitches[side] / unit) + along + starts[side] / unit) * unit
     };
-    let store = |body: &mut Body<'_>, block: &Block, stage: &Expr| {
-        let address = address(block.side, [stage, &block.outer, &block.inner], width(product.factors[block.side]));
+    let store = |body: &mut Body<'_>, block: &Block| {
+        let address = address(block.side, [&block.outer, &block.inner], width(product.factors[block.side]));
         body.store(Memory::Shared(array, DType::F16), address, block.vector(0, DType::F16));
     };
-    let load = |body: &mut Body<'_>, side: usize, stage: &Expr, [at, k]: [usize; 2]| {
+    let load = |body: &mut Body<'_>, side: usize, [at, k]: [usize; 2]| {
         let (eights, along_k) = (&share.corner[side] + at * size / 8, product.factors[side].along_k);
         let (line, along) = if along_k { (eights * 8, (k / 8).into()) } else { (k.into(), eights) };
         let (first, fragment) =
-            (address(side, [stage, &line, &along], 8), body.fragment([Role::Left, Role::Right][side], shape));
+            (address(side, [&line, &along], 8), body.fragment([Role::Left, Role::Right][side], shape));
         let square = Square { array, first, pitch: pitches[side], is_transposed: along_k == (side == 1) };
         body.matrix(MatrixOp::Load(fragment.clone(), square));
         fragment
     };
-    walk.run(&mut body, [1, stages], store, |body, stage| {
+    walk.run(&mut body, 1, store, |body| {
         for k in (0..tile.k).step_by(size) {
-            let rights: Vec<Expr> = (0..tile.each[1] / size).map(|at| load(body, 1, stage, [at, k])).collect();
+            let rights: Vec<Expr> = (0..tile.each[1] / size).map(|at| load(body, 1, [at, k])).collect();
             for (at, sums) in share.sums.iter().enumerate() {
-                let left = load(body, 0, stage, [at, k]);
+                let left = load(body, 0, [at, k]);
                 for (sum, right) in sums.iter().zip(&rights) {
                     body.matrix(MatrixOp::MultiplyAdd { sum: sum.clone(), left: left.clone(), right: right.clone() });
                 }

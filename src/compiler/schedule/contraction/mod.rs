@@ -16,7 +16,6 @@ mod fma;
 mod matrices;
 mod parts;
 mod product;
-mod switches;
 mod tiles;
 mod tiling;
 

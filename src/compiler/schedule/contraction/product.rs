@@ -102,7 +102,7 @@ impl Product {
         };
         let dtype = task.inputs[0].dtype();
         let matrices = gpu.matrices.filter(|_| dtype == DType::F16);
-        let widest = if matrices.is_some() { super::switches::switches().map_or(8, |all| all[7]) } else { 4 };
+        let widest = if matrices.is_some() { 8 } else { 4 };
         let mut result_lanes = if sizes.n.is_multiple_of(4) && dtype != DType::F64 { 4 } else { 1 };
         factors.iter_mut().for_each(|factor| factor.lanes = factor.lanes.min(widest));
         if task.is_dynamic && (result_lanes == 1 || factors.iter().any(|factor| factor.lanes < widest)) {

@@ -4,7 +4,6 @@
 use super::{
     epilogue::{Epilogue, Run},
     product::{Addresses, Factor, Product, Sizes},
-    switches::switches,
     tiling::{Tile, Tiling},
 };
 use crate::{
@@ -69,11 +68,6 @@ pub(super) fn width(factor: Factor) -> usize {
     factor.lanes.max(4)
 }
 
-/// Two copies of the tiles save a barrier each turn, if there is room for them.
-pub(super) fn stages(bytes: usize, room: usize) -> usize {
-    if 2 * bytes <= room { switches().map_or(2, |all| all[5]) } else { 1 }
-}
-
 impl<'a> Walk<'a> {
     pub fn new(
         body: &mut Body<'_>,
@@ -97,28 +91,28 @@ impl<'a> Walk<'a> {
         Walk { product, tile, epilogue, memories, addresses, part, batch, corner, start, end, is_whole }
     }
 
-    /// The main loop. Blocks have `height` lines. `share` puts one in a stage of shared memory, and `multiply` uses a stage.
+    /// The main loop. Blocks have `height` lines. `share` puts one in shared memory, and `multiply` uses the tiles there.
+    ///
+    /// A second copy of the tiles would save a barrier each turn, but kernels that have one are slower on NVIDIA's Vulkan.
     pub fn run<'b>(
         &self,
         body: &mut Body<'b>,
-        [height, stages]: [usize; 2],
-        share: impl Fn(&mut Body<'b>, &Block, &Expr),
-        multiply: impl FnOnce(&mut Body<'b>, &Expr),
+        height: usize,
+        share: impl Fn(&mut Body<'b>, &Block),
+        multiply: impl FnOnce(&mut Body<'b>),
     ) {
         let (deals, depth) = (self.deal(body, height), self.tile.k);
         each_block(body, &deals, &|body, block| self.fetch(body, block, &self.start));
         let turns = body.name((&self.end - &self.start + (depth - 1)) / depth);
         body.repeat([0.into(), turns, 1.into()], Unroll::By(1), |body, turn| {
-            let (stage, next) = (body.name(&turn % stages), body.name(&self.start + (turn + 1) * depth));
-            each_block(body, &deals, &|body, block| share(body, block, &stage));
+            let next = body.name(&self.start + (turn + 1) * depth);
+            each_block(body, &deals, &share);
             body.push(Statement::Barrier(Space::Shared));
             body.when(less(&next, &self.end), |body| {
                 each_block(body, &deals, &|body, block| self.fetch(body, block, &next))
             });
-            multiply(body, &stage);
-            if stages == 1 {
-                body.push(Statement::Barrier(Space::Shared));
-            }
+            multiply(body);
+            body.push(Statement::Barrier(Space::Shared));
         });
     }
 

@@ -1,9 +1,6 @@
 //! Chooses a product's tile, and into how many parts its sum is cut, by a rough count of clock cycles.
 
-use super::{
-    product::{Product, Sizes},
-    switches::switches,
-};
+use super::product::{Product, Sizes};
 use crate::{
     compiler::schedule::tile::THREADS,
     dtype::DType,
@@ -49,9 +46,10 @@ const TILES: [Tile; 6] = [
     Tile { m: 128, n: 64, k: 16, each: [8, 4] },
 ];
 /// Likewise for cooperative matrices, counted in those. The first fits in 16 KiB.
-const MATRIX_TILES: [Tile; 5] = [
+const MATRIX_TILES: [Tile; 6] = [
     Tile { m: 4, n: 4, k: 2, each: [2, 2] },
-    Tile { m: 8, n: 8, k: 2, each: [4, 4] },
+    Tile { m: 8, n: 8, k: 4, each: [4, 4] },
+    Tile { m: 8, n: 16, k: 2, each: [4, 4] },
     Tile { m: 2, n: 2, k: 4, each: [1, 1] },
     Tile { m: 8, n: 2, k: 2, each: [2, 2] },
     Tile { m: 8, n: 4, k: 2, each: [4, 2] },
@@ -97,9 +95,6 @@ impl Tile {
 }
 
 fn tiles(product: &Product, gpu: &Gpu) -> Vec<Tile> {
-    if let Some(&[m, n, k, down, across, ..]) = switches().as_deref() {
-        return vec![Tile { m, n, k, each: [down, across] }];
-    }
     let count = if product.is_dynamic { 2 } else { usize::MAX };
     match product.matrices {
         Some(shape @ Matrices { size, .. }) => {
