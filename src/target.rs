@@ -43,6 +43,10 @@ pub(crate) trait Libraries: Sync {
         None
     }
     fn convolution(&self, filters: Filters<'_>) -> Support;
+    /// Whether a convolution's output is as fast from a row-major weight, since that is packed in any case.
+    fn packs_filters(&self) -> bool {
+        false
+    }
     /// The length of the pieces into which these rows should be cut, if one scan of each would leave the device idle.
     fn scan_piece(&self, rows: usize, length: usize) -> Option<usize>;
 }

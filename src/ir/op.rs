@@ -254,6 +254,7 @@ pub(crate) enum Routine {
     AttentionGrad(Attention),
     Flash(Flash),
     /// The part's two operands to its result, all channels-last, computed in `f32`, and of under 2³¹ elements.
+    /// A library that packs the weight may be given it row-major for the output.
     Convolution(Convolution, ConvolutionPart),
     /// From a row-major matrix to another; likewise `Argsort`.
     Scan(Combiner),

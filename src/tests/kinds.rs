@@ -80,3 +80,9 @@ fn a_convolution_of_patches_is_a_matmul_both_ways() {
     let plan = training_plan(&layer, false, || autocast(DType::BF16, || layer.forward(&images).square().mean()));
     assert_eq!((calls(&plan, |routine| matches!(routine, Routine::Matmul { .. })), plan.calls().count()), (2, 2));
 }
+
+#[test]
+fn on_the_cpu_inference_copies_no_filters() {
+    let (images, filters) = (input(&[1, 7, 7, 64]).permute((0, 3, 1, 2)), input(&[64, 64, 3, 3]));
+    assert_eq!(kernels(&plan_for(&program_of(&[&conv2d(&images, &filters, None, ConvOptions::new())]), &CPU)), 0);
+}

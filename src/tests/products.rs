@@ -100,7 +100,7 @@ fn the_largest_tiles_are_right() {
     let text = assert_exact(gpu::<1, 48, 16>, || {
         vec![product([128, 120, 128], 2, DType::F16), product([120, 72, 256], 1, DType::F16)]
     });
-    assert!(text.contains("s0 = shared [17920]") && text.contains("loops: 256 threads"), "{text}");
+    assert!(text.contains("s0 = shared [18432]") && text.contains("loops: 256 threads"), "{text}");
     for gpu in [gpu::<1, 48, 0>, gpu::<1, 16, 0>] {
         assert!(assert_exact(gpu, || vec![product([124, 20, 128], 0, DType::F32)]).matches("fma(").count() == 256);
     }

@@ -152,7 +152,11 @@ impl Layer<'_> {
             let filters = &blocks[task % blocks.len()];
             // SAFETY: the matrices are the call's own, and no other task writes these filters of these pixels.
             with_scratch([Panels::room(self.taps * filters.len()), tile * self.taps], |[panels, windows]| unsafe {
-                let weights = Panels::pack(self.weights(filters).t(), panels);
+                let (weights, places) = (self.weights(filters).t(), self.taps / self.channels);
+                let weights = match places == 1 || self.channels == 1 || self.weight.strides[1] == 1 {
+                    true => Panels::pack(weights, panels),
+                    false => Panels::pack_in_order(weights, |tap| tap % places * self.channels + tap / places, panels),
+                };
                 for pixels in cut(share(self.pixels, task / blocks.len(), chunks), tile) {
                     let windows = self.windows(pixels.clone(), filters.start / self.filters, windows);
                     weights.multiply(windows, self.outputs(filters).with_rows(pixels), false);

@@ -54,6 +54,22 @@ impl<'a> Panels<'a> {
         Panels { memory, first_row: 0, rows, columns, width }
     }
 
+    /// The same, with each of the matrix's rows in the place that `order` gives it.
+    pub unsafe fn pack_in_order(matrix: Matrix, order: impl Fn(usize) -> usize, memory: &'a mut [f32]) -> Panels<'a> {
+        let (Matrix { rows, columns, .. }, width, mut block) = (matrix, Width::current(), [0.0; LINE * WIDEST_PANEL]);
+        for panel in cut(0..columns, panel_columns(width)) {
+            for some in cut(0..rows, LINE) {
+                // SAFETY: the caller vouches for the matrix.
+                unsafe { matrix.with_columns(panel.clone()).with_rows(some.clone()).copy_into(&mut block) };
+                for (row, elements) in some.zip(block.chunks_exact(panel.len())) {
+                    memory[panel.start * rows + order(row) * panel.len()..][..panel.len()].copy_from_slice(elements);
+                }
+            }
+        }
+        memory[matrix.len()..Panels::room(matrix.len())].fill(0.0);
+        Panels { memory, first_row: 0, rows, columns, width }
+    }
+
     /// The part from this row and column on. The column starts a panel.
     pub fn part_from(self, row: usize, column: usize) -> Panels<'a> {
         assert!(column.is_multiple_of(WIDEST_PANEL));

@@ -47,6 +47,10 @@ impl Libraries for Rules {
         }
     }
 
+    fn packs_filters(&self) -> bool {
+        true
+    }
+
     fn scan_piece(&self, _: usize, _: usize) -> Option<usize> {
         None
     }

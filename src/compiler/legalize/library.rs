@@ -56,7 +56,12 @@ impl Legalizer<'_> {
             let node = &self.graph[inputs[at]];
             let strides = channels_last(&node.shape);
             let fits = is_aligned(node) && layout::same_strides(&node.shape, &node.strides, &strides);
-            if fits { inputs[at] } else { self.graph.copy(inputs[at], strides) }
+            let is_packed = (part, at) == (ConvolutionPart::Output, 1) && self.target.libraries.packs_filters();
+            if fits || (is_packed && is_aligned_row_major(node)) {
+                inputs[at]
+            } else {
+                self.graph.copy(inputs[at], strides)
+            }
         });
         let routine =
             Routine::Convolution(Convolution { tf32: convolution.tf32 && dtype == DType::F32, ..convolution }, part);
