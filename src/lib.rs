@@ -162,6 +162,7 @@ mod runtime;
 mod shield;
 mod target;
 mod tensor;
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod train;
@@ -180,20 +181,22 @@ pub mod prelude {
         optim::*,
         runtime::profile,
         tensor::{
-            AttentionOptions, AvgPoolOptions, BceLoss, BceWithLogitsLoss, ContrastiveLoss, ConvOptions,
-            ConvTransposeOptions, CosineEmbeddingLoss, CrossEntropyLoss, CustomKernel, DiceLoss, EmbeddingBagMode,
-            EmbeddingBagOptions, EmbeddingOptions, FocalLoss, GaussianNllLoss, HuberLoss, InfoNceLoss, InterpolateMode,
-            InterpolateOptions, KlDivLoss, L1Loss, MarginRankingLoss, MaxPoolOptions, MseLoss, NllLoss, PadMode,
-            PoissonNllLoss, PowerErrorLoss, Reduction, ScanOptions, SigmoidFocalLoss, SmoothL1Loss, Tensor,
+            AttentionOptions, AvgPoolOptions, BceLoss, BceWithLogitsLoss, By, ContrastiveLoss, ConvOptions,
+            ConvTransposeOptions, CosineEmbeddingLoss, CrossEntropyLoss, CtcLoss, CustomKernel, DiceLoss, Ellipsis,
+            EmbeddingBagMode, EmbeddingBagOptions, EmbeddingOptions, FocalLoss, GaussianNllLoss, GridPadding,
+            GridSampleOptions, HuberLoss, InfoNceLoss, InterpolateMode, InterpolateOptions, KlDivLoss, L1Loss,
+            MarginRankingLoss, MaxPoolOptions, MseLoss, NewAxis, NllLoss, PadMode, PoissonNllLoss, PowerErrorLoss,
+            QuantileInterpolation, Reduction, ScanOptions, ScatterReduction, SigmoidFocalLoss, SmoothL1Loss, Tensor,
             ThreadModes, TripletMarginLoss, VarOptions, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d,
-            adaptive_max_pool2d, allow_tf32, autocast, avg_pool1d, avg_pool2d, binary_cross_entropy,
-            binary_cross_entropy_with_logits, checkpoint, contrastive_loss, conv_transpose1d, conv_transpose2d, conv1d,
-            conv2d, cosine_embedding_loss, cosine_similarity, cross_entropy, detect_anomaly, dice_loss, dropout,
-            embedding, embedding_bag, embedding_with, explain, focal_loss, gaussian_nll_loss, grad, group_norm,
-            grouped_matmul, huber_loss, info_nce_loss, interpolate, kl_div, l1_loss, layer_norm, linear, manual_seed,
-            margin_ranking_loss, max_pool1d, max_pool2d, mse_loss, nll_loss, no_grad, normalize, one_hot, pad,
-            poisson_nll_loss, power_error_loss, realize, rms_norm, scaled_dot_product_attention, scan,
-            sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss,
+            adaptive_max_pool2d, allow_tf32, autocast, avg_pool1d, avg_pool2d, avg_pool3d, binary_cross_entropy,
+            binary_cross_entropy_with_logits, checkpoint, contrastive_loss, conv_transpose1d, conv_transpose2d,
+            conv_transpose3d, conv1d, conv2d, conv3d, cosine_embedding_loss, cosine_similarity, cross_entropy,
+            ctc_loss, detect_anomaly, dice_loss, dropout, embedding, embedding_bag, embedding_with, explain,
+            focal_loss, gaussian_nll_loss, grad, grid_sample, group_norm, grouped_matmul, huber_loss, info_nce_loss,
+            instance_norm, interpolate, kl_div, l1_loss, layer_norm, linear, manual_seed, margin_ranking_loss,
+            max_pool1d, max_pool2d, max_pool3d, mse_loss, nll_loss, no_grad, normalize, one_hot, pad, pad_sequence,
+            pixel_shuffle, pixel_unshuffle, poisson_nll_loss, power_error_loss, realize, rms_norm,
+            scaled_dot_product_attention, scan, sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss, unfold,
         },
         train::{Epoch, History, Metric, Scores, Trainer, accuracy, top_k_accuracy},
     };
@@ -207,7 +210,7 @@ pub use generate::{Token, TokenStream};
 #[doc(inline)]
 pub use prelude::*;
 pub use runtime::{Explanation, Profile};
-pub use tensor::{Dim, Dims, Operand, Ranges, ScorePositions, Shape};
+pub use tensor::{Dim, Dims, Operand, Ranges, ScorePositions, Shape, Stepped};
 pub use train::Plot;
 
 /// Runs the examples in the docs as tests.

@@ -144,3 +144,4 @@ macro_rules! layer {
 
 layer!(BatchNorm1d, [2, 3], "`[batch, channels]` or `[batch, channels, length]`");
 layer!(BatchNorm2d, [4], "`[batch, channels, height, width]`");
+layer!(BatchNorm3d, [5], "`[batch, channels, depth, height, width]`");

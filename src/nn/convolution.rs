@@ -2,7 +2,7 @@
 
 use crate::{
     ConvOptions, ConvTransposeOptions, Dims, Forward, Module, PadMode, Param, Tensor, conv_transpose1d,
-    conv_transpose2d, conv1d, conv2d,
+    conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d,
     origin::{enter, require},
     pad,
     tensor::PerAxis,
@@ -139,6 +139,20 @@ convolution! {
     transposed_weight
 }
 
+convolution! {
+    /// [`conv3d`] with a weight and a bias of its own.
+    Conv3d(3, ConvOptions) {}
+    /// `[outputs, inputs / groups, depth, height, width]`
+    forward_weight
+}
+
+convolution! {
+    /// [`conv_transpose3d`] with a weight and a bias of its own.
+    ConvTranspose3d(3, ConvTransposeOptions) {}
+    /// `[inputs, outputs / groups, depth, height, width]`
+    transposed_weight
+}
+
 impl Conv1d {
     /// The padding that keeps the input's size. The stride must be one.
     #[must_use]
@@ -164,20 +178,26 @@ impl Forward for Conv1d {
     }
 }
 
-impl Conv2d {
-    /// The padding that keeps the input's size. The stride must be one.
-    #[must_use]
-    pub fn padding_same(self) -> Conv2d {
-        Conv2d { options: self.options.padding_same(), ..self }
-    }
+macro_rules! plain {
+    ($($name:ident $function:ident),+) => {$(
+        impl $name {
+            /// The padding that keeps the input's size. The stride must be one.
+            #[must_use]
+            pub fn padding_same(self) -> $name {
+                $name { options: self.options.padding_same(), ..self }
+            }
+        }
+
+        impl Forward for $name {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                let (weight, bias) = self.operands();
+                $function(x, &weight, bias.as_ref(), self.options.clone())
+            }
+        }
+    )+};
 }
 
-impl Forward for Conv2d {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let (weight, bias) = self.operands();
-        conv2d(x, &weight, bias.as_ref(), self.options.clone())
-    }
-}
+plain!(Conv2d conv2d, Conv3d conv3d);
 
 macro_rules! transposed {
     ($($name:ident $function:ident),+) => {$(
@@ -198,4 +218,4 @@ macro_rules! transposed {
     )+};
 }
 
-transposed!(ConvTranspose1d conv_transpose1d, ConvTranspose2d conv_transpose2d);
+transposed!(ConvTranspose1d conv_transpose1d, ConvTranspose2d conv_transpose2d, ConvTranspose3d conv_transpose3d);

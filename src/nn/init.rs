@@ -138,6 +138,23 @@ macro_rules! draws {
 
 draws!(Xavier "init::xavier_uniform" "init::xavier_normal", Kaiming "init::kaiming_uniform" "init::kaiming_normal");
 
+/// Normal, but only between `least` and `most`.
+#[track_caller]
+pub fn trunc_normal(parameter: &Param, mean: f64, std: f64, least: f64, most: f64) {
+    let _op = enter("trunc_normal");
+    if !(std > 0.0 && least <= most) {
+        fail!("the deviation {std} must be positive, and {least} no greater than {most}");
+    }
+    let spread = std * std::f64::consts::SQRT_2;
+    let [low, high] = [least, most].map(|bound| Tensor::from_data(vec![(bound - mean) / spread], []).erf().item());
+    // At the very ends the inverse is infinite.
+    let edge = 1.0 - f64::from(f32::EPSILON);
+    fill(parameter, |old| {
+        let shares = (Tensor::rand_like(old) * (high - low) + low).clamp(-edge, edge);
+        (shares.erfinv() * spread + mean).clamp(least, most)
+    });
+}
+
 /// In and out, each at least one.
 #[track_caller]
 fn fans(parameter: &Param) -> [f64; 2] {

@@ -3,7 +3,7 @@
 use crate::{
     AvgPoolOptions, Dims, Forward, InterpolateMode, InterpolateOptions, MaxPoolOptions, Module, Scalar, Tensor,
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d, avg_pool1d, avg_pool2d,
-    interpolate, max_pool1d, max_pool2d,
+    avg_pool3d, interpolate, max_pool1d, max_pool2d, max_pool3d,
 };
 
 /// Builder methods that pass their argument on to the layer's options.
@@ -50,6 +50,8 @@ macro_rules! pooling {
 pooling! {
     MaxPool1d max_pool1d MaxPoolOptions: dilation(impl Dims);
     MaxPool2d max_pool2d MaxPoolOptions: dilation(impl Dims);
+    MaxPool3d max_pool3d MaxPoolOptions: dilation(impl Dims);
+    AvgPool3d avg_pool3d AvgPoolOptions: count_include_pad(bool), divisor_override(impl Scalar);
     AvgPool1d avg_pool1d AvgPoolOptions: count_include_pad(bool);
     AvgPool2d avg_pool2d AvgPoolOptions: count_include_pad(bool), divisor_override(impl Scalar);
 }

@@ -97,6 +97,20 @@ impl Tensor {
         self.gt(lit(0.0)).if_else(self, self * negative_slope)
     }
 
+    /// [`leaky_relu`](Tensor::leaky_relu) with a slope that is learnt: one, or one for each channel of `[batch, channels, ..]`.
+    #[track_caller]
+    pub fn prelu(&self, weight: &Tensor) -> Tensor {
+        let (_op, count, channels) = (enter("prelu"), weight.numel(), self.shape().get(1).copied().unwrap_or(1));
+        require!(
+            weight.ndim() <= 1 && [1, channels].contains(&count),
+            "the weight is {:?}, but {:?} takes one slope or {channels}",
+            weight.shape(),
+            self.shape()
+        );
+        let along: Vec<usize> = (0..self.ndim()).map(|dim| if dim == 1 { count } else { 1 }).collect();
+        self.gt(lit(0.0)).if_else(self, self * weight.view(&along).to_dtype(self.dtype()))
+    }
+
     /// `x` where it is positive, else `alpha · (eˣ - 1)`.
     #[track_caller]
     pub fn elu(&self, alpha: f64) -> Tensor {

@@ -28,10 +28,25 @@ pub(crate) mod sealed {
     }
 
     /// What a slice takes of one dimension. Negative positions count from the end.
-    #[derive(Clone, Copy)]
+    #[derive(Clone)]
     pub enum Selection {
         At(i64),
-        Between(Option<i64>, Option<i64>),
+        /// A start, an end and a step.
+        Between(Option<i64>, Option<i64>, i64),
+        NewAxis,
+        Ellipsis,
+        Tensor(Tensor),
+    }
+
+    impl Selection {
+        /// How many of a tensor's it stands for. An ellipsis takes the rest.
+        pub fn dimensions(&self) -> usize {
+            match self {
+                Selection::NewAxis | Selection::Ellipsis => 0,
+                Selection::Tensor(mask) if mask.dtype() == crate::dtype::DType::Bool => mask.ndim(),
+                Selection::At(_) | Selection::Between(..) | Selection::Tensor(_) => 1,
+            }
+        }
     }
 
     pub trait Range {
@@ -65,7 +80,8 @@ pub trait Dim: sealed::Dim {}
 /// One [`Dim`], an array, slice or `Vec` of them, or a tuple of up to six.
 pub trait Dims: sealed::Dims {}
 
-/// One range or [`Dim`], or a tuple of up to six. A `Dim` drops its dimension.
+/// What [`Tensor::slice`] takes: a range, a [`Dim`], a tensor, [`NewAxis`] or [`Ellipsis`]; a tuple of up to six; or a slice of
+/// tensors.
 pub trait Ranges: sealed::Ranges {}
 
 /// A [`Scalar`], a `Tensor` or a `&Tensor`.
@@ -124,9 +140,71 @@ impl<D: Dim> sealed::Range for D {
     }
 }
 
-impl sealed::Range for ops::RangeFull {
-    fn selection(&self) -> Selection {
-        Selection::Between(None, None)
+/// In a [`slice`](Tensor::slice): a new dimension of size one, as Python's `None`.
+#[derive(Clone, Copy, Debug)]
+pub struct NewAxis;
+
+/// In a [`slice`](Tensor::slice): all of as many dimensions as are left, as Python's `...`.
+#[derive(Clone, Copy, Debug)]
+pub struct Ellipsis;
+
+/// A range with a step, from [`By::by`].
+#[derive(Clone, Copy, Debug)]
+pub struct Stepped(Option<i64>, Option<i64>, i64);
+
+/// Gives a range a step, for a [`slice`](Tensor::slice).
+pub trait By {
+    /// As Python's `start:end:step`. With a negative step it goes down from `start`, and stops before `end`.
+    fn by(self, step: i64) -> Stepped;
+}
+
+impl By for ops::RangeFull {
+    fn by(self, step: i64) -> Stepped {
+        Stepped(None, None, step)
+    }
+}
+
+impl<D: Dim> By for ops::Range<D> {
+    fn by(self, step: i64) -> Stepped {
+        Stepped(Some(self.start.signed()), Some(self.end.signed()), step)
+    }
+}
+
+impl<D: Dim> By for ops::RangeFrom<D> {
+    fn by(self, step: i64) -> Stepped {
+        Stepped(Some(self.start.signed()), None, step)
+    }
+}
+
+impl<D: Dim> By for ops::RangeTo<D> {
+    fn by(self, step: i64) -> Stepped {
+        Stepped(None, Some(self.end.signed()), step)
+    }
+}
+
+macro_rules! selections {
+    ($($kind:ty: |$own:pat_param| $selection:expr;)+) => {$(
+        impl sealed::Range for $kind {
+            fn selection(&self) -> Selection {
+                let $own = self;
+                $selection
+            }
+        }
+    )+};
+}
+
+selections! {
+    ops::RangeFull: |_| Selection::Between(None, None, 1);
+    Stepped: |&Stepped(start, end, step)| Selection::Between(start, end, step);
+    NewAxis: |_| Selection::NewAxis;
+    Ellipsis: |_| Selection::Ellipsis;
+    Tensor: |index| Selection::Tensor(index.clone());
+    &Tensor: |&index| Selection::Tensor(index.clone());
+}
+
+impl sealed::Ranges for &[Tensor] {
+    fn selections(&self) -> SmallVec<[Selection; 6]> {
+        self.iter().cloned().map(Selection::Tensor).collect()
     }
 }
 
@@ -141,7 +219,7 @@ macro_rules! ranges {
                     Bound::Included(last) if last.signed() != -1 => Some(last.signed().saturating_add(1)),
                     _ => None,
                 };
-                Selection::Between(start, end)
+                Selection::Between(start, end, 1)
             }
         }
     )+};

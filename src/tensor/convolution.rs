@@ -7,15 +7,15 @@ use crate::{
     origin::{enter, require},
 };
 
-/// The keyword arguments of [`conv1d`] and [`conv2d`]. A size is one number, or one for each spatial dimension.
+/// The keyword arguments of [`conv2d`] and its kin. A size is one number, or one for each spatial dimension.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConvOptions {
-    stride: PerAxis,
+    pub(super) stride: PerAxis,
     /// `None` keeps the size.
-    padding: Option<PerAxis>,
-    dilation: PerAxis,
-    groups: usize,
+    pub(super) padding: Option<PerAxis>,
+    pub(super) dilation: PerAxis,
+    pub(super) groups: usize,
 }
 
 impl ConvOptions {
@@ -61,12 +61,12 @@ impl Default for ConvOptions {
     }
 }
 
-/// The keyword arguments of [`conv_transpose1d`] and [`conv_transpose2d`]: those of the convolution that is transposed.
+/// The keyword arguments of [`conv_transpose2d`] and its kin: those of the convolution that is transposed.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ConvTransposeOptions {
-    forward: ConvOptions,
-    output_padding: Option<PerAxis>,
+    pub(super) forward: ConvOptions,
+    pub(super) output_padding: Option<PerAxis>,
 }
 
 impl ConvTransposeOptions {

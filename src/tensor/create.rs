@@ -93,6 +93,13 @@ impl Tensor {
         Tensor::new(points.cast(DType::F32))
     }
 
+    /// [`from_data`](Tensor::from_data) of a copy of the slice.
+    #[track_caller]
+    pub fn from_slice<T: Element>(data: &[T], shape: impl Shape) -> Tensor {
+        let _op = enter("from_slice");
+        Tensor::from_data(data.to_vec(), shape)
+    }
+
     /// The `n × n` identity in `f32`.
     #[track_caller]
     pub fn eye(n: usize) -> Tensor {

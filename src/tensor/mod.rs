@@ -14,8 +14,10 @@ mod convolution;
 mod create;
 mod custom;
 mod divisor;
+mod doubling;
 mod einsum;
 mod gradient_sum;
+mod grid;
 mod grouped;
 mod index;
 mod logic;
@@ -25,50 +27,63 @@ mod modes;
 mod norm;
 mod operators;
 mod pad;
+mod pairwise;
 mod pool;
 mod print;
 mod promote;
 pub(crate) mod random;
+mod ranks;
 mod rearrange;
 mod reduce;
 mod resample;
 mod scan;
 mod scatter;
+mod shapes;
+mod slicing;
 mod sort;
 mod sparse;
 mod sparse_rows;
+mod special;
 mod statistics;
 mod tape;
 mod time_loop;
 mod transfer;
 mod unary;
 mod view;
+mod volume;
 mod window;
 
 pub use anomaly::detect_anomaly;
-pub use arguments::{Dim, Dims, Operand, Ranges, Shape};
+pub use arguments::{By, Dim, Dims, Ellipsis, NewAxis, Operand, Ranges, Shape, Stepped};
 pub use attention::{AttentionOptions, ScorePositions, scaled_dot_product_attention};
 pub use backward::grad;
 pub use bag::{EmbeddingBagMode, EmbeddingBagOptions, embedding_bag};
 pub use checkpoint::checkpoint;
 pub use convolution::{ConvOptions, ConvTransposeOptions, conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use custom::CustomKernel;
+pub use doubling::ScatterReduction;
+pub use grid::{GridPadding, GridSampleOptions, grid_sample};
 pub use grouped::grouped_matmul;
 pub use index::{EmbeddingOptions, embedding, embedding_with, one_hot};
 pub use loss::*;
 pub use matmul::linear;
 pub use modes::{ThreadModes, allow_tf32, autocast, no_grad};
-pub use norm::{cosine_similarity, group_norm, layer_norm, normalize, rms_norm};
+pub use norm::{cosine_similarity, group_norm, instance_norm, layer_norm, normalize, rms_norm};
 pub use pad::{PadMode, pad};
-pub use pool::{AvgPoolOptions, MaxPoolOptions, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d};
+pub use pool::{
+    AvgPoolOptions, MaxPoolOptions, avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d,
+};
 pub use random::{dropout, manual_seed};
+pub use ranks::QuantileInterpolation;
 pub use resample::{
     InterpolateMode, InterpolateOptions, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d,
     adaptive_max_pool2d, interpolate,
 };
+pub use shapes::{pad_sequence, pixel_shuffle, pixel_unshuffle};
 pub use statistics::VarOptions;
 pub use time_loop::{ScanOptions, scan};
 pub use transfer::{explain, realize};
+pub use volume::{conv_transpose3d, conv3d, unfold};
 
 pub(crate) use loss::count::{Count, counting};
 pub(crate) use sparse::sparse_linear;

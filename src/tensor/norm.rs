@@ -268,6 +268,14 @@ pub fn group_norm(input: &Tensor, groups: usize, weight: Option<&Tensor>, bias: 
     standard.affine_per_channel(weight, bias).to_dtype(input.autocast_up_dtype())
 }
 
+/// [`group_norm`] with a group for each channel.
+#[track_caller]
+pub fn instance_norm(input: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>, eps: f64) -> Tensor {
+    let _op = enter("instance_norm");
+    require!(input.ndim() > 2, "the input {:?} has no dimension after its batch and channels", input.shape());
+    group_norm(input, input.shape()[1].max(1), weight, bias, eps)
+}
+
 /// Divides by the [`vector_norm`](Tensor::vector_norm) of order `p` along `dims`, or by `eps` if that is greater.
 #[track_caller]
 pub fn normalize(input: &Tensor, p: f64, dims: impl Dims, eps: f64) -> Tensor {

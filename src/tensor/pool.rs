@@ -23,14 +23,14 @@ impl Default for Geometry {
     }
 }
 
-/// The keyword arguments of [`max_pool1d`] and [`max_pool2d`]. A size is one number, or one for each dimension.
+/// The keyword arguments of [`max_pool2d`] and its kin. A size is one number, or one for each dimension.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct MaxPoolOptions {
     geometry: Geometry,
 }
 
-/// The keyword arguments of [`avg_pool1d`] and [`avg_pool2d`]. A size is one number, or one for each dimension.
+/// The keyword arguments of [`avg_pool2d`] and its kin. A size is one number, or one for each dimension.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct AvgPoolOptions {
@@ -117,6 +117,20 @@ pub fn avg_pool1d(input: &Tensor, kernel: impl Dims, options: AvgPoolOptions) ->
 pub fn avg_pool2d(input: &Tensor, kernel: impl Dims, options: AvgPoolOptions) -> Tensor {
     let _op = enter("avg_pool2d");
     Pooling::new(input, 2, PerAxis::new(kernel), &options.geometry).mean(input, &options)
+}
+
+/// [`max_pool2d`] of `[batch, channels, depth, height, width]`, whose batch may be left out.
+#[track_caller]
+pub fn max_pool3d(input: &Tensor, kernel: impl Dims, options: MaxPoolOptions) -> Tensor {
+    let _op = enter("max_pool3d");
+    Pooling::new(input, 3, PerAxis::new(kernel), &options.geometry).max(input)
+}
+
+/// [`avg_pool2d`] of `[batch, channels, depth, height, width]`, whose batch may be left out.
+#[track_caller]
+pub fn avg_pool3d(input: &Tensor, kernel: impl Dims, options: AvgPoolOptions) -> Tensor {
+    let _op = enter("avg_pool3d");
+    Pooling::new(input, 3, PerAxis::new(kernel), &options.geometry).mean(input, &options)
 }
 
 /// The windows along one spatial dimension.

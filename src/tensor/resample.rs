@@ -21,6 +21,12 @@ pub enum InterpolateMode {
     Bilinear,
     /// In two spatial dimensions. It may overshoot.
     Bicubic,
+    /// In three spatial dimensions.
+    Trilinear,
+    /// The element whose centre is nearest, as in Pillow, in any number of spatial dimensions.
+    NearestExact,
+    /// The mean over each cell, as in adaptive pooling, in any number of spatial dimensions.
+    Area,
 }
 
 /// The keyword arguments of [`interpolate`], which needs either a size or a scale factor.
@@ -31,6 +37,7 @@ pub struct InterpolateOptions {
     scale_factors: Option<Vec<f64>>,
     mode: InterpolateMode,
     align_corners: bool,
+    antialias: bool,
 }
 
 impl InterpolateOptions {
@@ -59,9 +66,15 @@ impl InterpolateOptions {
         InterpolateOptions { mode, ..self }
     }
 
-    /// Whether the centres of the corner elements line up, in place of their outer edges. Not for `Nearest`.
+    /// Whether the centres of the corner elements line up, in place of their outer edges. Only for the linear and
+    /// cubic modes.
     pub fn align_corners(self, align_corners: bool) -> InterpolateOptions {
         InterpolateOptions { align_corners, ..self }
+    }
+
+    /// Whether shrinking widens the filter to cover all the input, as in Pillow. Only for `Bilinear` and `Bicubic`.
+    pub fn antialias(self, antialias: bool) -> InterpolateOptions {
+        InterpolateOptions { antialias, ..self }
     }
 }
 
@@ -69,18 +82,26 @@ impl InterpolateOptions {
 #[track_caller]
 pub fn interpolate(input: &Tensor, options: InterpolateOptions) -> Tensor {
     let (_op, shape) = (enter("interpolate"), input.shape());
-    let InterpolateOptions { size, scale_factors, mode, align_corners } = options;
+    let InterpolateOptions { size, scale_factors, mode, align_corners, antialias } = options;
     let axes = match mode {
-        InterpolateMode::Nearest => shape.len().max(3) - 2,
+        InterpolateMode::Nearest | InterpolateMode::NearestExact | InterpolateMode::Area => shape.len().max(3) - 2,
         InterpolateMode::Linear => 1,
         InterpolateMode::Bilinear | InterpolateMode::Bicubic => 2,
+        InterpolateMode::Trilinear => 3,
     };
     require!(shape.len() == axes + 2, "{mode:?} takes [batch, channels] and {axes} more dimensions, not {shape:?}");
     require!(size.is_some() != scale_factors.is_some(), "give either `size` or `scale_factor`");
     let mut x = input.clone();
-    if mode == InterpolateMode::Nearest {
-        require!(!align_corners, "`align_corners` has no meaning in the mode Nearest");
-    } else {
+    let picks = matches!(mode, InterpolateMode::Nearest | InterpolateMode::NearestExact);
+    require!(
+        !align_corners || !(picks || mode == InterpolateMode::Area),
+        "`align_corners` has no meaning in the mode {mode:?}"
+    );
+    require!(
+        !antialias || matches!(mode, InterpolateMode::Bilinear | InterpolateMode::Bicubic),
+        "the mode {mode:?} has no `antialias`"
+    );
+    if !picks {
         input.require_float();
         x = x.widened();
     }
@@ -107,9 +128,13 @@ pub fn interpolate(input: &Tensor, options: InterpolateOptions) -> Tensor {
             Some(factor) => factor.recip(),
             None => from as f64 / to as f64,
         };
-        let row = |i: usize| taps(mode, align_corners, step, i, from);
+        let row = |i: usize| match mode {
+            InterpolateMode::Area => cell_mean(i, from, to),
+            _ if antialias => smoothed(mode, step, i, from),
+            _ => taps(mode, align_corners, step, i, from),
+        };
         x = match mode {
-            _ if to == from && mode != InterpolateMode::Bicubic => x,
+            _ if to == from && (antialias || mode != InterpolateMode::Bicubic) => x,
             InterpolateMode::Nearest if to % from == 0 && (0..to).all(|i| row(i)[0].0 == i / (to / from)) => {
                 let copies = x.unsqueeze(dim + 1);
                 copies.broadcast(&resized(copies.shape(), dim + 1, to / from)).flatten(dim, dim + 1)
@@ -130,13 +155,34 @@ fn taps(mode: InterpolateMode, align_corners: bool, step: f64, i: usize, size: u
     match mode {
         // In `f32`, as PyTorch rounds it.
         InterpolateMode::Nearest => vec![(((i as f32 * step as f32) as usize).min(size - 1), 1.0)],
-        InterpolateMode::Linear | InterpolateMode::Bilinear => around(centre.max(0.0), &[0.0, 1.0], |d| 1.0 - d),
-        // Keys's kernel with a = -0.75.
-        InterpolateMode::Bicubic => around(centre, &[-1.0, 0.0, 1.0, 2.0], |d| match d <= 1.0 {
-            true => (1.25 * d - 2.25) * d * d + 1.0,
-            false => -0.75 * (((d - 5.0) * d + 8.0) * d - 4.0),
-        }),
+        InterpolateMode::NearestExact => vec![((((i as f32 + 0.5) * step as f32) as usize).min(size - 1), 1.0)],
+        InterpolateMode::Bicubic => around(centre, &[-1.0, 0.0, 1.0, 2.0], |d| cubic(-0.75, d)),
+        _ => around(centre.max(0.0), &[0.0, 1.0], |d| 1.0 - d),
     }
+}
+
+/// Keys's kernel, at a distance of up to two.
+fn cubic(a: f64, d: f64) -> f64 {
+    if d <= 1.0 { ((a + 2.0) * d - (a + 3.0)) * d * d + 1.0 } else { a * (((d - 5.0) * d + 8.0) * d - 4.0) }
+}
+
+/// [`taps`] under a filter that is stretched by the step.
+fn smoothed(mode: InterpolateMode, step: f64, i: usize, size: usize) -> Row {
+    let (centre, stretch, is_cubic) = (step * (i as f64 + 0.5), step.max(1.0), mode == InterpolateMode::Bicubic);
+    let reach = if is_cubic { 2.0 } else { 1.0 };
+    let weight = |position: usize| match ((position as f64 + 0.5 - centre) / stretch).abs().min(reach) {
+        distance if is_cubic => cubic(-0.5, distance),
+        distance => 1.0 - distance,
+    };
+    let [first, end] = [-reach, reach].map(|side| ((centre + side * stretch + 0.5) as usize).min(size));
+    let total: f64 = (first..end).map(weight).sum();
+    (first..end).map(|position| (position, if total == 0.0 { 0.0 } else { weight(position) / total })).collect()
+}
+
+/// Cell `i` of `to` that cover `from` elements.
+fn cell_mean(i: usize, from: usize, to: usize) -> Row {
+    let range = i * from / to..((i + 1) * from).div_ceil(to);
+    range.clone().map(|position| (position, (range.len() as f64).recip())).collect()
 }
 
 /// The means over a grid of `size` cells that covers `[batch, channels, height, width]`, whose batch may be left out.
@@ -154,11 +200,7 @@ pub fn adaptive_avg_pool2d(input: &Tensor, size: impl Dims) -> Tensor {
         return cells.mean_over(within).without(within);
     }
     let pooled = (0..2).rev().fold(input.widened(), |x, at| {
-        let cell = |i: usize| {
-            let range = i * own[at] / sizes[at]..((i + 1) * own[at]).div_ceil(sizes[at]);
-            range.clone().map(|position| (position, (range.len() as f64).recip())).collect()
-        };
-        x.resampled(leading.len() + at, (0..sizes[at]).map(cell).collect())
+        x.resampled(leading.len() + at, (0..sizes[at]).map(|i| cell_mean(i, own[at], sizes[at])).collect())
     });
     pooled.to_dtype(input.dtype())
 }

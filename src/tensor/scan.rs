@@ -114,7 +114,7 @@ impl Tensor {
 
     /// In row-major order.
     #[track_caller]
-    fn nonzero_positions(&self) -> Tensor {
+    pub(super) fn nonzero_positions(&self) -> Tensor {
         let chosen = self.detach().to_dtype(DType::Bool).view(&[self.numel()]);
         let ranks = chosen.cumsum(0);
         let count = if self.numel() == 0 { 0 } else { ranks.slice(-1).item() as usize };

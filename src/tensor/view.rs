@@ -1,9 +1,6 @@
 //! The same elements in another arrangement. Kernels read through these, so they copy nothing.
 
-use super::{
-    Dim, Dims, Operand, Ranges, Tensor,
-    arguments::{Selection, checked},
-};
+use super::{Dim, Dims, Tensor, arguments::checked};
 use crate::{
     graph::Value,
     layout::{self, Sizes},
@@ -167,39 +164,6 @@ impl Tensor {
         (0..count).map(|chunk| self.narrow(dim, chunk * len, len.min(size - chunk * len))).collect()
     }
 
-    /// Python's slicing of the leading dimensions: `x.slice((.., -1, 2..))` is `x[:, -1, 2:]`.
-    ///
-    /// As there, a range is cut to fit, and a single position must exist.
-    #[track_caller]
-    pub fn slice(&self, ranges: impl Ranges) -> Tensor {
-        let (_op, (region, shape)) = (enter("slice"), self.region(ranges));
-        self.within(&region).view(&shape)
-    }
-
-    /// This tensor with a [`slice`](Tensor::slice) replaced by `value`, which broadcasts to it and takes its dtype.
-    ///
-    /// The result is a new value. It reuses the memory when nothing else needs the old one.
-    #[track_caller]
-    pub fn slice_assign(&self, ranges: impl Ranges, value: impl Operand) -> Tensor {
-        let (_op, (region, shape)) = (enter("slice_assign"), self.region(ranges));
-        let value = self.adopt(value.argument(), self.dtype());
-        self.require_same_device(&value);
-        if value.shape() == &shape[..] && shape.len() == region.len() {
-            return self.assigned(region, &value);
-        }
-        let spare = value.shape().iter().take(value.ndim().saturating_sub(shape.len())).take_while(|&&size| size == 1);
-        let trimmed = value.view(&value.shape()[spare.count()..]);
-        require!(
-            layout::broadcast(&shape, trimmed.shape()).is_some_and(|common| common == shape),
-            "a value of {:?} does not broadcast to the slice's {shape:?}",
-            value.shape()
-        );
-        self.assigned(
-            region.clone(),
-            &trimmed.broadcast(&shape).view(&region.iter().map(Range::len).collect::<Sizes>()),
-        )
-    }
-
     #[track_caller]
     pub(super) fn assigned(&self, region: Region, source: &Tensor) -> Tensor {
         let (starts, part) = (region.iter().map(|range| range.start).collect::<Sizes>(), region.clone());
@@ -212,35 +176,6 @@ impl Tensor {
     #[track_caller]
     pub(super) fn within(&self, region: &[Range<usize>]) -> Tensor {
         region.iter().enumerate().fold(self.clone(), |x, (dim, range)| x.narrow(dim, range.start, range.len()))
-    }
-
-    /// A range for each dimension, and the shape without those that were dropped.
-    #[track_caller]
-    fn region(&self, ranges: impl Ranges) -> (Region, Sizes) {
-        let selections = ranges.selections();
-        require!(selections.len() <= self.ndim(), "{} ranges are too many for {:?}", selections.len(), self.shape());
-        let (mut region, mut shape) = (Region::new(), Sizes::new());
-        for (dim, &size) in self.shape().iter().enumerate() {
-            let from_end = |position: i64| if position < 0 { position + size as i64 } else { position };
-            region.push(match selections.get(dim).copied().unwrap_or(Selection::Between(None, None)) {
-                Selection::At(position) => {
-                    let at = from_end(position);
-                    require!(
-                        (0..size as i64).contains(&at),
-                        "position {position} is outside dimension {dim} of {:?}",
-                        self.shape()
-                    );
-                    at as usize..at as usize + 1
-                }
-                Selection::Between(start, end) => {
-                    let fit = |position: i64| from_end(position).clamp(0, size as i64) as usize;
-                    let (start, end) = (start.map_or(0, fit), end.map_or(size, fit));
-                    shape.push(end.saturating_sub(start));
-                    start..end.max(start)
-                }
-            });
-        }
-        (region, shape)
     }
 
     /// Joins tensors along a dimension that they have, in their common dtype.

@@ -72,7 +72,7 @@ impl Tensor {
     /// Panics unless this is `[batch, channels, ..]` or `[channels, ..]` with `axes` spatial dimensions.
     #[track_caller]
     pub(super) fn require_spatial(&self, axes: usize) {
-        let names = if axes == 1 { "channels, length" } else { "channels, height, width" };
+        let names = ["channels, length", "channels, height, width", "channels, depth, height, width"][axes - 1];
         require!(
             (axes + 1..=axes + 2).contains(&self.ndim()),
             "the input is {:?}, not [batch, {names}] or [{names}]",

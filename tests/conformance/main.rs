@@ -14,6 +14,7 @@
 mod args;
 mod compare;
 mod elementwise;
+mod further;
 mod layers;
 mod losses;
 mod reductions;
@@ -34,8 +35,8 @@ use std::{
 /// Gives an op's outputs, or `None` if the op is of another family.
 type Family = fn(&str, &Args) -> Option<Vec<Tensor>>;
 
-const FAMILIES: [Family; 6] =
-    [elementwise::call, reductions::call, views::call, layers::call, losses::call, structured::call];
+const FAMILIES: [Family; 7] =
+    [elementwise::call, reductions::call, views::call, layers::call, losses::call, structured::call, further::call];
 
 #[test]
 #[ignore = "needs a corpus in CONFORMANCE_DIR"]

@@ -49,31 +49,37 @@ fn bag(args: &Args) -> EmbeddingBagOptions {
     with(options, args.optional("per_sample_weights", Args::tensor), EmbeddingBagOptions::per_sample_weights)
 }
 
-fn max_pool(args: &Args) -> MaxPoolOptions {
+pub fn max_pool(args: &Args) -> MaxPoolOptions {
     let options = MaxPoolOptions::new().stride(args.ints("stride")).padding(args.ints("padding"));
     options.dilation(args.ints("dilation")).ceil_mode(args.bool("ceil_mode"))
 }
 
-fn avg_pool(args: &Args) -> AvgPoolOptions {
+pub fn avg_pool(args: &Args) -> AvgPoolOptions {
     let options = AvgPoolOptions::new().stride(args.ints("stride")).padding(args.ints("padding"));
     options.ceil_mode(args.bool("ceil_mode")).count_include_pad(args.bool("count_include_pad"))
 }
 
-fn interpolation(args: &Args) -> InterpolateOptions {
-    let mode = match args.str("mode") {
+pub fn mode(args: &Args) -> InterpolateMode {
+    match args.str("mode") {
         "nearest" => InterpolateMode::Nearest,
         "linear" => InterpolateMode::Linear,
         "bilinear" => InterpolateMode::Bilinear,
         "bicubic" => InterpolateMode::Bicubic,
+        "trilinear" => InterpolateMode::Trilinear,
+        "nearest-exact" => InterpolateMode::NearestExact,
+        "area" => InterpolateMode::Area,
         other => Malformed::raise(format!("the mode `{other}` is unknown")),
-    };
+    }
+}
+
+pub fn interpolation(args: &Args) -> InterpolateOptions {
     let options =
-        with(InterpolateOptions::new().mode(mode), args.optional("size", Args::ints), InterpolateOptions::size);
+        with(InterpolateOptions::new().mode(mode(args)), args.optional("size", Args::ints), InterpolateOptions::size);
     let options = with(options, args.optional("align_corners", Args::bool), InterpolateOptions::align_corners);
     with(options, args.optional("scale_factor", Args::floats).as_deref(), InterpolateOptions::scale_factors)
 }
 
-fn convolution(args: &Args) -> ConvOptions {
+pub fn convolution(args: &Args) -> ConvOptions {
     let options =
         ConvOptions::new().stride(args.ints("stride")).dilation(args.ints("dilation")).groups(args.size("groups"));
     match args.value("padding").as_str() {
@@ -83,7 +89,7 @@ fn convolution(args: &Args) -> ConvOptions {
     }
 }
 
-fn transposed(args: &Args) -> ConvTransposeOptions {
+pub fn transposed(args: &Args) -> ConvTransposeOptions {
     let options = ConvTransposeOptions::new().stride(args.ints("stride")).padding(args.ints("padding"));
     options.output_padding(args.ints("output_padding")).dilation(args.ints("dilation")).groups(args.size("groups"))
 }

@@ -1,4 +1,4 @@
-//! The convolution and batch-norm layers.
+//! The layers for images and volumes.
 
 use crate::support::*;
 use oxyfuse::prelude::*;
@@ -59,4 +59,53 @@ fn a_convolutional_network_trains_under_autocast_and_keeps_its_statistics_in_ste
     assert!(losses[11].item() < 0.5 * losses[0].item());
     assert_same(&norm.running_mean.tensor(), &running, 1e-5);
     assert_eq!(norm.state_dict()["num_batches_tracked"].item(), 12.0);
+}
+
+#[test]
+fn a_volume_of_one_slice_is_treated_as_an_image() {
+    let (x, conv) = (noise(&[2, 3, 1, 6, 6], 1).to_dtype(DType::F32), Conv3d::new(3, 4, (1, 3, 3)).to(Device::best()));
+    let (norm, pool) = (BatchNorm3d::new(4).to(Device::best()), MaxPool3d::new((1, 2, 2)));
+    let bias = conv.bias.as_ref().map(Param::tensor);
+    let flat = conv2d(&x.squeeze(2), &conv.weight.tensor().squeeze(2), bias.as_ref(), ConvOptions::new());
+    let expected = MaxPool2d::new(2).forward(&BatchNorm2d::new(4).to(Device::best()).forward(&flat));
+    assert_same(&pool.forward(&norm.forward(&conv.forward(&x))), &expected.unsqueeze(2), 1e-4);
+}
+
+#[test]
+fn channels_and_samples_are_dropped_whole() {
+    let x = Tensor::ones([40, 10, 3]).to(Device::best());
+    let (channels, samples) = (Dropout2d::new(0.5), StochasticDepth::new(0.5));
+    for (y, len) in [(channels.forward(&x), 3), (samples.forward(&x), 30)] {
+        let values = y.to_vec();
+        assert!(values.chunks(len).all(|part| [0.0, 2.0].iter().any(|kept| part.iter().all(|value| value == kept))));
+        assert!(values.contains(&0.0) && values.contains(&2.0));
+    }
+    samples.eval();
+    assert!(samples.forward(&x).equal(&x));
+}
+
+#[test]
+fn prelu_and_instance_norm_start_as_pytorchs_do() {
+    let x = tensor(&[-4.0, 2.0, 1.0, 5.0], [1, 2, 2]);
+    assert_close(&PRelu::new(2).to(Device::best()).forward(&x), &[-1.0, 2.0, 1.0, 5.0], 0.0);
+    assert_close(&InstanceNorm::new(2).affine(true).to(Device::best()).forward(&x), &[-1.0, 1.0, -1.0, 1.0], 1e-5);
+}
+
+#[test]
+fn a_truncated_normal_is_not_a_clamped_one() {
+    let weight = Param::new(Tensor::zeros([40_000]).to(Device::best()));
+    init::trunc_normal(&weight, 0.0, 1.0, 0.0, 1.0);
+    let drawn = weight.tensor();
+    assert!(drawn.min().item() >= 0.0 && drawn.max().item() <= 1.0);
+    // (φ(0) - φ(1)) / (Φ(1) - Φ(0)). A uniform draw gives 0.5, and a clamped one 0.32.
+    assert_close(&drawn.mean(), &[0.45986], 0.01);
+}
+
+#[test]
+fn a_users_check_names_the_first_element_that_differs() {
+    let (x, y) = (tensor(&[1.0, 2.0, 3.0, 4.0], [2, 2]), Tensor::from_slice(&[1.0f32, 2.0, 3.5, 4.5], [2, 2]));
+    oxyfuse::testing::assert_close(&(&x + 1e-6), &x);
+    let message = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| oxyfuse::testing::assert_close(&x, &y)));
+    let message = message.unwrap_err().downcast::<String>().unwrap();
+    assert_eq!(*message, "2 of 4 elements differ. The first is at [1, 0]: 3, and not 3.5");
 }

@@ -28,6 +28,7 @@ mod promises;
 mod random;
 mod references;
 mod shaders;
+mod slicing;
 mod support;
 mod training;
 mod traps;

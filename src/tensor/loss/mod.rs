@@ -71,6 +71,7 @@ macro_rules! loss {
     };
 }
 
+mod alignment;
 mod classes;
 pub(super) mod count;
 mod distance;
@@ -78,6 +79,7 @@ mod imbalance;
 mod likelihood;
 mod pairs;
 
+pub use alignment::*;
 pub use classes::*;
 pub use distance::*;
 pub use imbalance::*;

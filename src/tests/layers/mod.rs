@@ -28,6 +28,7 @@ const LAYERS: &[&[&str]] = &[
     &["generate"],
     &["models"],
     &["hub"],
+    &["testing"],
 ];
 
 /// Likewise.
