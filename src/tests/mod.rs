@@ -101,9 +101,13 @@ fn mlp_plan() -> Plan {
     training_plan(&model, false, || cross_entropy(&model.forward(&x), &y))
 }
 
-fn gpt_plan(config: Gpt2Config, [batch, context]: [usize; 2], precision: DType) -> Plan {
+fn gpt_plan(config: Gpt2Config, sizes: [usize; 2], precision: DType) -> Plan {
+    plan_for(&gpt_program(config, sizes, precision), &H200)
+}
+
+fn gpt_program(config: Gpt2Config, [batch, context]: [usize; 2], precision: DType) -> Program {
     let (model, x, y) = (Gpt2::new(config.context(context)), labels(&[batch, context]), labels(&[batch * context]));
-    training_plan(&model, true, || autocast(precision, || cross_entropy(&model.forward(&x).flatten(0, 1), &y)))
+    training_program(&model, true, || autocast(precision, || cross_entropy(&model.forward(&x).flatten(0, 1), &y)))
 }
 
 fn chain_plan() -> Plan {
