@@ -63,7 +63,10 @@ fn a_convolutional_network_trains_under_autocast_and_keeps_its_statistics_in_ste
 
 #[test]
 fn a_volume_of_one_slice_is_treated_as_an_image() {
-    let (x, conv) = (noise(&[2, 3, 1, 6, 6], 1).to_dtype(DType::F32), Conv3d::new(3, 4, (1, 3, 3)).to(Device::best()));
+    let (x, conv) = (
+        noise(&[2, 3, 1, 6, 6], 1).to_dtype(DType::F32).to(Device::best()),
+        Conv3d::new(3, 4, (1, 3, 3)).to(Device::best()),
+    );
     let (norm, pool) = (BatchNorm3d::new(4).to(Device::best()), MaxPool3d::new((1, 2, 2)));
     let bias = conv.bias.as_ref().map(Param::tensor);
     let flat = conv2d(&x.squeeze(2), &conv.weight.tensor().squeeze(2), bias.as_ref(), ConvOptions::new());

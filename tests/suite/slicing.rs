@@ -37,7 +37,7 @@ fn a_slice_reads_writes_and_adds_at_the_positions_that_numpy_takes() {
 
 #[test]
 fn an_index_does_not_pass_into_the_next_dimension() {
-    let x = noise(&[3, 4], 1);
+    let x = tensor(&[0.0; 12], [3, 4]);
     // Computed, so that its range is not known when it is recorded.
     let columns = (tensor(&[2.0], [1]) * 2).to_dtype(DType::I64);
     let message = panic_of(|| x.slice((&vector(&[0i64]), &columns)).to_vec());
@@ -46,7 +46,7 @@ fn an_index_does_not_pass_into_the_next_dimension() {
 
 #[test]
 fn a_bad_slice_names_its_fault() {
-    let x = noise(&[3, 4], 1);
+    let x = tensor(&[0.0; 12], [3, 4]);
     assert!(panic_of(|| x.slice((..).by(0))).contains("a step must not be zero"));
     assert!(panic_of(|| x.slice((Ellipsis, 0, Ellipsis))).contains("only one"));
     assert!(panic_of(|| x.slice(vector(&[true, false]))).contains("the mask [2] does not have the sizes of [3, 4]"));
