@@ -139,6 +139,12 @@ INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 
 template <class T> INLINE void add_atomically(T* to, T x) { atomicAdd(to, x); }
 INLINE void add_atomically(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }
+#if __CUDA_ARCH__ >= 900
+INLINE void add_atomically(f32* to, Vector<f32, 4> x) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(to), "f"(x.lanes[0]), "f"(x.lanes[1]), "f"(x.lanes[2]), "f"(x.lanes[3]) : "memory");
+}
+#endif
 
 // Maps whose meaning differs from C's.
 
@@ -174,6 +180,15 @@ INLINE f32 quickexpf(f32 x) {
     return x * x;
 }
 INLINE f64 quickexp(f64 x) { return exp(x); }
+
+// Eleven instructions in place of over twenty. The polynomial is a minimax fit of log2(erfc(x)) / x, for an error of 5e-8.
+INLINE f32 quickerff(f32 x) {
+    const f32 a = fabsf(x);
+    f32 p = fmaf(fmaf(fmaf(-4.53608372e-5f, a, 4.45523503e-4f), a, -1.48948561e-3f), a, -7.74568762e-4f);
+    p = fmaf(fmaf(fmaf(fmaf(p, a, 2.82536373e-2f), a, -0.148481593f), a, -0.918416381f), a, -1.62790859f);
+    return copysignf(1.0f - quick_exp2(p * a), x);
+}
+INLINE f64 quickerf(f64 x) { return erf(x); }
 
 template <class T> INLINE bool is_minus_one(T x) { return (T)-1 < (T)0 && x == (T)-1; }
 template <class T> INLINE T quotient(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? (T)(0 - (u64)a) : a / b; }

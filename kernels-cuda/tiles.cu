@@ -7,8 +7,8 @@ INLINE void copy_async(void* to, const void* from, bool is_there) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(is_there ? 16 : 0) : "memory");
 }
 
-INLINE void wait_for_copies() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+template <int PENDING> INLINE void wait_for_copies() {
+    asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #if __CUDA_ARCH__ == 900
     // A warpgroup's products read shared memory by another path than the copies write it.
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -57,7 +57,7 @@ template <int COLUMNS, bool ADDS, bool ALONG_ROWS, class T> INLINE void multiply
     for (int column = 0; column < COLUMNS; column += 16, sum += 8) {
         u32 b[4];
         if constexpr (ALONG_ROWS) load_matrices<false>(b, right, column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-        else load_matrices<true>(b, right, lane % 16, column / 8 + lane / 16);
+        else load_matrices<true>(b, right, column / 64 * 64 + lane % 16, column % 64 / 8 + lane / 16);
 #pragma unroll
         for (int at = 0; at < 8 && !ADDS; ++at) sum[at] = 0.0f;
         multiply_8(sum, left, b, right);
@@ -65,18 +65,23 @@ template <int COLUMNS, bool ADDS, bool ALONG_ROWS, class T> INLINE void multiply
     }
 }
 
-template <int COLUMNS, bool ADDS, bool ALONG_ROWS, class T> INLINE void multiply(f32* sum, const T* left, const T* right) {
-    u32 a[4];
-    load_matrices<false>(a, left, threadIdx.x % 16, threadIdx.x / 16 % 2);
-    multiply<COLUMNS, ADDS, ALONG_ROWS>(sum, (const u32*)a, right);
+struct Left { u32 pairs[4]; };
+
+template <bool ALONG_ROWS> INLINE Left load_left(const void* tile) {
+    const int lane = threadIdx.x & 31;
+    Left left;
+    if constexpr (ALONG_ROWS) load_matrices<false>(left.pairs, tile, lane % 16, lane / 16);
+    else load_matrices<true>(left.pairs, tile, lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    return left;
 }
 
 // A warpgroup's products, which the printer spells, as their operands vary in number.
 
-// The high word says that the tile is permuted as above, and that eight rows take 1,024 bytes.
+// The high word says that the tile is permuted as above, and that eight rows take 1,024 bytes. The low word has
+// the address, and the 8,192 bytes to a tile's next 64 columns.
 INLINE u64 describe(const void* tile, u32 offset) {
     u64 words;
-    asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(words) : "r"((shared_address(tile) >> 4 & 0x3fffu) + (0x400000u + offset / 8)));
+    asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(words) : "r"((shared_address(tile) >> 4 & 0x3fffu) + (0x2000000u + offset / 8)));
     return words;
 }
 

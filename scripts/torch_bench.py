@@ -310,6 +310,7 @@ def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -
     parser.add_argument("workload", choices=workloads)
     parser.add_argument("mode", choices=["eager", "compile", "graphs", "captured", "tuned"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--wait", action="store_true", help="read a line before timing, so that others can compile")
     args = parser.parse_args()
     setup = Setup(args.device, args.mode)
     torch.manual_seed(0)
@@ -331,6 +332,8 @@ def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -
         _work, step = step, captured(step)  # `_work` keeps the graph's tensors alive
     seconds_per_step(5)
     warmup = time.perf_counter() - start
+    if args.wait:
+        input("ready\n")
     steps = max(3, round(0.3 / seconds_per_step(5)))
     times = [seconds_per_step(steps) * 1e3 for _ in range(7)]
     result = {

@@ -31,10 +31,7 @@ pub(crate) struct Target {
 /// Which calls a device's libraries and hand-written kernels take. What they do not is decomposed.
 pub(crate) trait Libraries: Sync {
     /// Never [`Support::None`]: a matmul has no decomposition.
-    fn matmul(&self, dtype: DType, tf32: bool) -> Support;
-    fn grouped_matmul(&self) -> bool {
-        false
-    }
+    fn matmul(&self, factors: Factors) -> Support;
     fn attention(&self, _: Heads) -> bool {
         false
     }
@@ -58,6 +55,23 @@ pub(crate) enum Support {
     Widened,
     /// It is much faster if the innermost size is a multiple of this.
     Aligned(usize),
+    /// Likewise, by a kernel from the template of products.
+    Generated(usize),
+}
+
+/// A matmul's operands.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "only cuBLASLt minds the sizes"))]
+pub(crate) struct Factors {
+    pub dtype: DType,
+    pub tf32: bool,
+    /// Of all the batch's results.
+    pub outputs: usize,
+    /// The rows of the first, and the terms of each sum.
+    pub rows: usize,
+    pub terms: usize,
+    /// In both, the terms of a sum lie side by side.
+    pub along_terms: bool,
 }
 
 /// One direction of an attention.
@@ -76,6 +90,9 @@ pub(crate) struct Filters<'a> {
     pub convolution: Convolution,
     pub dtype: DType,
     pub shape: &'a [usize],
+    /// The elements of the output, if that is the part that is computed.
+    #[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "only cuDNN minds the sizes"))]
+    pub outputs: Option<usize>,
 }
 
 #[cfg(any(test, feature = "cuda", feature = "wgpu"))]

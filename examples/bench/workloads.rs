@@ -125,6 +125,7 @@ impl Workload {
                 let Settings { dtype, small, .. } = *settings;
                 let case = |&kind: &Kind| Case {
                     fields: serde_json::json!({ "workload": name_of(&kind) }),
+                    steps: kind.steps(device, small),
                     ..Case::new(move || kind.step(device, dtype, small))
                 };
                 return Ok(kinds.iter().map(case).collect());

@@ -56,6 +56,10 @@ pub(crate) trait Backend: Send + Sync {
     }
 
     fn upload(&self, bytes: &[u8], to: Address) -> Result<()>;
+    /// Shows a synchronous device's bytes where they lie. Nothing may write to them meanwhile.
+    fn show(&self, _from: Address, _bytes: usize, _look: &mut dyn FnMut(&[u8])) {
+        unreachable!("its memory is not the host's")
+    }
     /// Returns once the bytes have arrived.
     fn download(&self, from: Address, into: &mut [u8]) -> Result<()>;
     /// Waits for the bits that a graph posts, and not for the rest of it. `None` if they must be downloaded after all.

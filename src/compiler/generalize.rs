@@ -9,7 +9,7 @@ use crate::{
     origin::Origin,
 };
 use rustc_hash::FxBuildHasher;
-use std::hash::BuildHasher;
+use std::{hash::BuildHasher, sync::Arc};
 
 pub(super) fn generalize(plan: &mut Plan, baseline: &Baseline) {
     plan.is_dynamic = true;
@@ -18,7 +18,7 @@ pub(super) fn generalize(plan: &mut Plan, baseline: &Baseline) {
             && !baseline.kernels.contains(&identity(kernel))
         {
             let columns = !baseline.rows.contains(&row_identity(kernel, &step.origins));
-            kernel.dynamic = Some(Dynamic { columns });
+            Arc::make_mut(kernel).dynamic = Some(Dynamic { columns });
         }
     }
 }

@@ -27,7 +27,12 @@ pub(crate) use choices::{Baseline, Choices};
 pub(crate) use schedule::localities;
 pub(crate) use schedule::schedule;
 
-use crate::{graph::Program, ir::plan::Plan, target::Target};
+use crate::{
+    graph::Program,
+    ir::plan::{Plan, Work},
+    target::Target,
+};
+use rustc_hash::FxHashMap;
 use std::fmt::Display;
 
 pub(crate) fn compile(program: &Program, target: &Target, choices: &Choices) -> Plan {
@@ -48,7 +53,18 @@ pub(crate) fn compile(program: &Program, target: &Target, choices: &Choices) -> 
         generalize::generalize(&mut plan, baseline);
         check("generalize", &plan, || plan.verify(&selection.released));
     }
+    share_kernels(&mut plan);
     plan
+}
+
+/// Layers and time steps repeat, and their kernels would be most of a cached plan's bytes.
+fn share_kernels(plan: &mut Plan) {
+    let mut known = FxHashMap::default();
+    for step in &mut plan.steps {
+        if let Work::Kernel(kernel, items) = &mut step.work {
+            *kernel = known.entry((kernel.clone(), items[0].extent)).or_insert(kernel.clone()).clone();
+        }
+    }
 }
 
 fn check(part: &str, ir: &impl Display, verify: impl FnOnce() -> Result<(), String>) {

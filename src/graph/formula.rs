@@ -8,8 +8,7 @@ use crate::{
     dtype::{DType, Number},
     ir::op::MapOp,
 };
-use parking_lot::Mutex;
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 /// Lifting recurses, as does the compiler.
 pub(crate) const MOST_STEPS: usize = 1024;
@@ -31,16 +30,7 @@ impl Formula {
         let mut lifter = Lifter { variable, steps, operands, dependent, lifted };
         let results = results.iter().map(|result| lifter.step(result, false, 0)).collect::<Result<_, _>>()?;
         let Lifter { steps, operands, .. } = lifter;
-        Ok((Formula { steps, results, operands: operands.len() }.interned(), operands))
-    }
-
-    /// Plans outlive a call, so each distinct formula is kept for good, once.
-    fn interned(self) -> &'static Formula {
-        static KEPT: Mutex<FxHashSet<&'static Formula>> = Mutex::new(FxHashSet::with_hasher(FxBuildHasher));
-        let mut kept = KEPT.lock();
-        let formula = kept.get(&self).copied().unwrap_or_else(|| Box::leak(Box::new(self)));
-        kept.insert(formula);
-        formula
+        Ok((Formula { steps, results, operands: operands.len() }.interned().0, operands))
     }
 
     /// Records one of the results. It may only broadcast to the variable's shape.

@@ -3,6 +3,7 @@
 //! Nothing here checks the user's arguments, promotes dtypes or knows of gradients; `tensor` does that.
 
 mod attention;
+mod body;
 mod build;
 mod convolution;
 mod formula;
@@ -15,9 +16,10 @@ mod rows;
 mod window;
 
 pub(crate) use attention::Extras;
+pub(crate) use body::{Ends, Lifted};
 pub(crate) use formula::{MOST_STEPS, Unliftable};
 pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};
-pub(crate) use op::{Attention, Formula, Op};
+pub(crate) use op::{Attention, Body, Formula, Interned, Op};
 pub(crate) use program::{Program, Recorded, Source};
 pub(crate) use recipe::Recipe;
 

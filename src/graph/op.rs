@@ -4,8 +4,14 @@ use super::Composite;
 use crate::{
     dtype::DType,
     ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, Grouping, MapOp, Permutation},
+    layout::Sizes,
 };
-use std::hash::{Hash, Hasher};
+use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use std::{
+    hash::{Hash, Hasher},
+    ops::Deref,
+};
 
 /// What a pending node computes. The node's own shape and dtype complete the description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,10 +71,7 @@ pub(crate) enum Op {
     Matmul {
         tf32: bool,
     },
-    GroupedMatmul {
-        grouping: Grouping,
-        tf32: bool,
-    },
+    GroupedMatmul(Grouping),
     Attention(Attention, AttentionPart),
     Convolution(Convolution, ConvolutionPart),
     /// The running sums or products along each row of a matrix.
@@ -76,6 +79,11 @@ pub(crate) enum Op {
     /// The positions that sort each row of a matrix, stably.
     Argsort {
         descending: bool,
+    },
+    /// `(first states..., inputs..., captures...)`: one of a loop's results, which are as its body's.
+    Loop {
+        body: Interned<Body>,
+        result: u32,
     },
     /// A user's kernel, by its source for the node's device. Operands are row-major.
     Custom(&'static str),
@@ -91,7 +99,7 @@ pub(crate) enum Op {
 pub(crate) struct Attention {
     /// The bits of an `f64`, unless the scale is an operand.
     pub(super) scale: u64,
-    pub(super) change: Option<Interned>,
+    pub(super) change: Option<Interned<Formula>>,
     pub(super) causal: bool,
     pub(super) tf32: bool,
     /// A bit for each of the other extras, in their order.
@@ -122,17 +130,77 @@ pub(super) enum Term {
     Map(MapOp, Box<[usize]>),
 }
 
-/// Equal formulas have one address, which is all that a plan's key needs.
-#[derive(Clone, Copy, Debug, Eq)]
-pub(super) struct Interned(pub &'static Formula);
+/// One step of a loop over time. Its places are the states, the inputs' slices, its steps, and then what it captures.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Body {
+    pub states: usize,
+    pub slices: usize,
+    pub steps: Vec<BodyStep>,
+    /// The places of the next states, and then of what is stacked over time.
+    pub results: Vec<usize>,
+    pub is_reversed: bool,
+}
 
-impl PartialEq for Interned {
-    fn eq(&self, other: &Interned) -> bool {
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BodyStep {
+    pub op: Op,
+    pub inputs: Box<[usize]>,
+    pub shape: Sizes,
+    pub dtype: DType,
+}
+
+impl Formula {
+    pub(super) fn interned(self) -> Interned<Formula> {
+        static KEPT: Kept<Formula> = Mutex::new(FxHashSet::with_hasher(FxBuildHasher));
+        Interned::new(self, &KEPT)
+    }
+}
+
+impl Body {
+    pub(super) fn interned(self) -> Interned<Body> {
+        static KEPT: Kept<Body> = Mutex::new(FxHashSet::with_hasher(FxBuildHasher));
+        Interned::new(self, &KEPT)
+    }
+}
+
+type Kept<T> = Mutex<FxHashSet<&'static T>>;
+
+/// Plans outlive a call, so each distinct one is kept for good. Its address is then all that a plan's key needs.
+#[derive(Debug, Eq)]
+pub(crate) struct Interned<T: 'static>(pub &'static T);
+
+impl<T: Eq + Hash> Interned<T> {
+    fn new(new: T, kept: &Kept<T>) -> Interned<T> {
+        let mut kept = kept.lock();
+        let own = kept.get(&new).copied().unwrap_or_else(|| Box::leak(Box::new(new)));
+        kept.insert(own);
+        Interned(own)
+    }
+}
+
+impl<T> Clone for Interned<T> {
+    fn clone(&self) -> Interned<T> {
+        *self
+    }
+}
+
+impl<T> Copy for Interned<T> {}
+
+impl<T> Deref for Interned<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0
+    }
+}
+
+impl<T> PartialEq for Interned<T> {
+    fn eq(&self, other: &Interned<T>) -> bool {
         std::ptr::eq(self.0, other.0)
     }
 }
 
-impl Hash for Interned {
+impl<T> Hash for Interned<T> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         std::ptr::hash(self.0, state);
     }
@@ -154,8 +222,9 @@ impl Op {
             Op::Reduce { combiner, .. } => format!("{combiner:?}"),
             Op::Attention(_, part) => format!("attention {part:?}"),
             Op::Convolution(_, part) => format!("convolution {part:?}"),
-            Op::GroupedMatmul { .. } => "grouped matmul".to_owned(),
+            Op::GroupedMatmul(_) => "grouped matmul".to_owned(),
             Op::Composite(composite) => composite.name.to_owned(),
+            Op::Loop { .. } => "loop".to_owned(),
             _ => format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
         };
         name.to_lowercase()

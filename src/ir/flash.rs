@@ -8,6 +8,8 @@
 pub(crate) struct Flash {
     pub is_gradient: bool,
     pub has_dropout: bool,
+    /// Which weights are kept is read from [`Routine::KeptBits`](super::op::Routine::KeptBits), in the place of the key.
+    pub reads_dropout: bool,
     /// Above one, `q`, `k`, `v` and the output's gradient are each the sum of so many `bf16`, which tensor cores multiply
     /// exactly. Three hold all of an `f32`. A row has all its features of one term, and then those of the next.
     pub terms: u8,

@@ -1,7 +1,5 @@
 //! The machine that loop IR is written for.
 
-use super::op::Routine;
-
 /// What a schedule may use.
 #[derive(Clone, Copy)]
 pub(crate) struct Gpu {
@@ -27,8 +25,8 @@ pub(crate) struct Gpu {
     pub tensor_cores: Option<Team>,
     /// Its cooperative matrices: tensor cores whose registers are opaque.
     pub matrices: Option<Matrices>,
-    /// A library does its matmuls and convolutions.
-    pub product_library: bool,
+    /// One atomic access adds four `f32`s.
+    pub adds_vectors: bool,
 }
 
 /// Square matrices of `f16` that a subgroup multiplies, and adds to one of `f32`.
@@ -60,9 +58,14 @@ impl Team {
 }
 
 impl Gpu {
-    /// Whether the routine comes from the template of products, and so can have an epilogue.
-    pub fn generates(&self, routine: Routine) -> bool {
-        !self.product_library && matches!(routine, Routine::Matmul { .. } | Routine::Convolution(..))
+    /// Whether a batch of `f32` products is quicker as six products of halves. Tiles that are half full undo the gain.
+    pub fn splits_floats(&self, batches: usize, [m, k, n]: [usize; 3]) -> bool {
+        let work = |[m, k, n]: [usize; 3]| batches as f64 * m as f64 * k as f64 * n as f64;
+        let (real, padded) =
+            (work([m, k, n]), work([m.next_multiple_of(128), k.next_multiple_of(64), n.next_multiple_of(128)]));
+        self.tensor_cores == Some(Team::Warpgroup)
+            && real >= (self.multiprocessors << 21) as f64
+            && real >= 0.55 * padded
     }
 
     /// The longest row that a workgroup keeps in registers.

@@ -167,8 +167,10 @@ pub(crate) enum Statement {
         address: Expr,
         is_there: Expr,
     },
-    /// For all of this thread's.
-    WaitForCopies,
+    /// Ends a batch of this thread's copies, and waits until only so many of the last batches are still running.
+    WaitForCopies {
+        pending: usize,
+    },
     /// Each team of the workgroup does these in order. A warpgroup only starts them.
     Multiply(Team, Vec<Product>),
     /// Until only so many of a warpgroup's last batches are still running. The `sums` may then be used.
@@ -222,14 +224,12 @@ pub(crate) struct Product {
     /// An array of `f32`, from its element `first`.
     pub sum: VariableId,
     pub first: usize,
-    /// A multiple of 16: up to 256 along rows, and otherwise up to 64.
+    /// A multiple of 16, up to 256.
     pub columns: usize,
     /// Otherwise it overwrites the sum.
     pub adds: bool,
     pub left: Left,
     pub right: SharedTile,
-    /// The right tile has a row for each column, and the sum runs along its rows, as it does on the left. Otherwise down.
-    pub along_rows: bool,
 }
 
 #[derive(Clone)]
@@ -249,6 +249,8 @@ pub(crate) struct SharedTile {
     /// Their sum is its first element, in a row that is a multiple of eight and a column that is a multiple of 16.
     pub first: Expr,
     pub offset: usize,
+    /// The sum runs along its rows. Otherwise it runs down, and each further 64 columns start 64 rows later.
+    pub along_rows: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -365,10 +367,14 @@ impl From<DType> for Type {
 impl Launches {
     pub fn scratch_bytes(&self) -> usize {
         let parameters = self.steps.iter().flatten().flat_map(|launch| &launch.parameters);
-        parameters
-            .map(|parameter| if let Parameter::Scratch(bytes) = parameter { *bytes } else { 0 })
-            .max()
-            .unwrap_or(0)
+        parameters.map(Parameter::scratch_bytes).max().unwrap_or(0)
+    }
+}
+
+#[cfg(any(test, feature = "cuda"))]
+impl Parameter {
+    pub fn scratch_bytes(&self) -> usize {
+        if let Parameter::Scratch(bytes) = self { *bytes } else { 0 }
     }
 }
 
@@ -473,7 +479,7 @@ impl Statement {
         match self {
             Statement::Declare(_) | Statement::Barrier(_) => Default::default(),
             Statement::LetNextKernelLaunch | Statement::WaitForEarlierKernels => Default::default(),
-            Statement::WaitForCopies | Statement::WaitForProducts { .. } => Default::default(),
+            Statement::WaitForCopies { .. } | Statement::WaitForProducts { .. } => Default::default(),
             Statement::Copy { at, address, is_there, .. } => (smallvec![at, address, is_there], smallvec![]),
             Statement::Multiply(_, products) => {
                 let tiles = products.iter_mut().flat_map(|Product { left, right, .. }| match left {

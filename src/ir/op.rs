@@ -41,6 +41,8 @@ pub(crate) enum MapOp {
     Tanh,
     Sigmoid,
     Erf,
+    /// `Erf` that is added to one, as in a GELU. It may err by that sum's last bit, however small it is itself.
+    QuickErf,
 
     Add,
     Sub,
@@ -216,6 +218,11 @@ impl Convolution {
         let [stride, padding, dilation] = [self.stride, self.padding, self.dilation].map(|pair| pair[axis] as usize);
         Window { len: weight[2 + axis], stride, padding, dilation }
     }
+
+    /// Whether each channel has one filter of its own, of which a thread can keep a row in its registers.
+    pub fn is_depthwise(self, weight: &[usize]) -> bool {
+        self.groups > 1 && weight[..2] == [self.groups as usize, 1] && weight[3] <= 32 && self.stride[1] <= 2
+    }
 }
 
 impl ConvolutionPart {
@@ -238,9 +245,30 @@ pub(crate) enum Grouping {
     Terms,
 }
 
-/// Work that a library or a hand-written kernel does.
+/// What a GPU's kernel is generated for. It has the operands of the routine of that name, and may have an epilogue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Contraction {
+    Matmul,
+    GroupedMatmul(Grouping),
+    /// If it [is depthwise](Convolution::is_depthwise), its weight has the filters innermost.
+    Convolution(Convolution, ConvolutionPart),
+}
+
+impl Contraction {
+    /// What a library would be asked for.
+    pub fn routine(self) -> Routine {
+        match self {
+            Contraction::Matmul => Routine::Matmul { tf32: false },
+            Contraction::GroupedMatmul(grouping) => Routine::GroupedMatmul(grouping),
+            Contraction::Convolution(convolution, part) => Routine::Convolution(convolution, part),
+        }
+    }
+}
+
+/// Work that a library, a template or a hand-written kernel does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Routine {
+    Generated(Contraction),
     /// `(a, b, bias?) -> c`, on batches of matrices that are each row-major or column-major; `c` is row-major. Only
     /// what is computed in `f32` has a bias.
     Matmul {
@@ -253,6 +281,8 @@ pub(crate) enum Routine {
     /// `(q, k, v, stats, output, output's gradient) -> the gradients of (q, k, v)`
     AttentionGrad(Attention),
     Flash(Flash),
+    /// `(key, threshold)`, two scalars, to `u32`s whose bits say in order which of Philox's words are at least the threshold.
+    KeptBits,
     /// The part's two operands to its result, all channels-last, computed in `f32`, and of under 2³¹ elements.
     /// A library that packs the weight may be given it row-major for the output.
     Convolution(Convolution, ConvolutionPart),

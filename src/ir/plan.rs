@@ -6,7 +6,7 @@ use crate::{
     layout::{Sizes, Strides},
     origin::Origin,
 };
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 pub(crate) struct Plan {
     /// In an order in which they can run.
@@ -54,8 +54,8 @@ pub(crate) struct Step {
 
 pub(crate) enum Work {
     /// One launch, which runs the kernel once for each item.
-    Kernel(Kernel, Vec<Item>),
-    Call(Call),
+    Kernel(Arc<Kernel>, Vec<Item>),
+    Call(Box<Call>),
 }
 
 #[derive(Clone)]
@@ -198,6 +198,7 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ((dtype, a), (_, b)) = (&self.operands[0], self.operands.get(1).unwrap_or(&self.operands[0]));
         match self.routine {
+            Routine::Generated(of) => Signature { routine: of.routine(), operands: self.operands.clone() }.fmt(f),
             Routine::Matmul { .. } => write!(f, "matmul {dtype}{a:?} × {b:?}"),
             Routine::GroupedMatmul(_) => write!(f, "grouped matmul {dtype}{a:?} × {b:?}"),
             Routine::Attention(_) => write!(f, "attention {dtype}{a:?}"),
@@ -205,6 +206,7 @@ impl fmt::Display for Signature {
             Routine::Flash(flash) if flash.is_gradient => write!(f, "flash attention gradient {dtype}{a:?}"),
             Routine::Flash(_) => write!(f, "flash attention {dtype}{a:?}"),
             Routine::Convolution(_, part) => write!(f, "convolution {part:?} {dtype}{a:?}, {b:?}"),
+            Routine::KeptBits => f.write_str("dropout mask"),
             Routine::Custom(_) => write!(f, "custom {dtype}{a:?}"),
             Routine::Scan(_) => write!(f, "scan {dtype}{a:?}"),
             Routine::Argsort { .. } => write!(f, "sort {dtype}{a:?}"),

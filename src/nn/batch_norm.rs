@@ -64,11 +64,11 @@ pub fn batch_norm(
     };
     let old = running.map(|buffers| buffers.map(Buffer::tensor));
     input.require_per_channel(old.iter().flatten().chain(weight).chain(bias));
-    let standard = match &old {
-        Some([mean, var]) if !options.training => input.standardized_by(mean, var, options.eps),
-        _ => input.standardized_over_batch(options.eps),
-    };
-    if let Some(buffers) = running.filter(|_| options.training && input.numel() > 0) {
+    if let Some(statistics) = old.as_ref().filter(|_| !options.training) {
+        return input.normalized_by(statistics, weight, bias, options.eps);
+    }
+    let standard = input.standardized_over_batch(options.eps);
+    if let Some(buffers) = running.filter(|_| input.numel() > 0) {
         for (buffer, new) in buffers.into_iter().zip(input.batch_statistics()) {
             let old = buffer.tensor();
             buffer.set((old.widened() * (1.0 - options.momentum) + new * options.momentum).to_dtype(old.dtype()));

@@ -85,7 +85,13 @@ pub trait Module: Send + Sync {
     {
         let _op = enter("to");
         device.check().or_panic();
-        convert(&self, |tensor| tensor.to(device));
+        convert(&self, |tensor| {
+            // Left a fill, a vector of ones or zeros would give the first step kernels that no later one can use.
+            if tensor.ndim() <= 1 && tensor.value.pending_op().is_some_and(|op| op.is_fill()) {
+                crate::realize(&[&tensor]);
+            }
+            tensor.to(device)
+        });
         self
     }
 

@@ -114,11 +114,13 @@ impl Compiled {
             let work = match &step.work {
                 Work::Kernel(kernel, items) => {
                     let arguments: usize = items.iter().map(|item| bytes(&item.arguments)).sum();
-                    bytes(&kernel.values) + bytes(&kernel.stores) + bytes(items) + arguments
+                    (bytes(&kernel.values) + bytes(&kernel.stores)) / Arc::strong_count(kernel)
+                        + bytes(items)
+                        + arguments
                 }
                 Work::Call(call) => {
                     let region = call.region.as_ref().map_or(0, |region| bytes(&region.kernel.values));
-                    bytes(&call.inputs) + bytes(&call.outputs) + region
+                    size_of_val(&**call) + bytes(&call.inputs) + bytes(&call.outputs) + region
                 }
             };
             STEP_BYTES + work + bytes(&step.after) + bytes(&step.origins)

@@ -55,7 +55,7 @@ impl Device {
     pub fn fastest_dtype(self) -> Result<DType> {
         Ok(match Engine::of(self)?.machine.backend.target().gpu {
             Some(gpu) if gpu.tensor_cores.is_some() => DType::BF16,
-            Some(gpu) if gpu.product_library || gpu.matrices.is_some() => DType::F16,
+            Some(gpu) if matches!(self, Device::Cuda(_)) || gpu.matrices.is_some() => DType::F16,
             _ => DType::F32,
         })
     }

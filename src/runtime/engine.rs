@@ -200,6 +200,18 @@ impl Engine {
         holder.check()
     }
 
+    /// Gives `look` a value's elements in row-major order, on a synchronous device.
+    pub fn show(&self, value: &Value, look: &mut dyn FnMut(&[u8])) -> Result<()> {
+        let holder = self.compute_row_major(&mut self.state.lock(), value)?;
+        self.wait().and_then(|()| holder.check())?;
+        self.machine.backend.show(
+            holder.computed().expect("it was just computed").storage.address(),
+            holder.bytes(),
+            look,
+        );
+        Ok(())
+    }
+
     /// A value with the same elements, row-major in memory. They stay there while the value is held.
     fn compute_row_major(&self, state: &mut Locked<'_>, value: &Value) -> Result<Value> {
         let mut value = value.peel(|op| op == Op::Reshape);

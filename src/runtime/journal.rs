@@ -22,6 +22,16 @@ pub(crate) trait Journaled: Send + Sync {
 thread_local! {
     static CHANGED: RefCell<Vec<Weak<dyn Journaled>>> = const { RefCell::new(Vec::new()) };
     static HAS_BEGUN: Cell<bool> = const { Cell::new(false) };
+    static EFFECTS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How often this thread has changed state, or started or read a value.
+pub(crate) fn effects() -> u64 {
+    EFFECTS.get()
+}
+
+pub(super) fn note_effect() {
+    EFFECTS.set(EFFECTS.get() + 1);
 }
 
 /// A number that no other thread has, or ever will.
@@ -43,6 +53,7 @@ pub(crate) fn step_has_begun() -> bool {
 /// Enters state in this thread's journal. `journal` is the state's own note of the thread that has it.
 pub(crate) fn note_change<S: Journaled + 'static>(state: &Arc<S>, journal: &mut Option<usize>) {
     let thread = thread_number();
+    note_effect();
     if journal.replace(thread) != Some(thread) {
         CHANGED.with_borrow_mut(|changed| {
             if changed.len() == changed.capacity() {

@@ -29,11 +29,11 @@ pub use explain::Explanation;
 pub use profile::{Profile, profile};
 
 pub(crate) use exchange::{Peers, join};
-pub(crate) use journal::{Journaled, begin_step, note_change, step_has_begun};
+pub(crate) use journal::{Journaled, begin_step, effects, note_change, step_has_begun};
 #[cfg(test)]
 pub(crate) use mode::{Mode, with_mode};
-pub(crate) use pending::track;
+pub(crate) use pending::{forget_since, track};
 #[cfg(all(test, any(feature = "cuda", feature = "wgpu")))]
 pub(crate) use specialize::{Specializer, Variant};
-pub(crate) use start::{exclusively, read, realize, upload};
+pub(crate) use start::{exclusively, read, realize, send, upload};
 pub(crate) use step::{abandon_step, start, step, step_with};

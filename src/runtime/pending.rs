@@ -2,6 +2,7 @@
 
 use super::{
     engine::{Engine, FRESH_BYTES, Goal, devices_of},
+    journal,
     mode::Mode,
     start::{note_heard, start_on},
     trace::Trace,
@@ -67,8 +68,16 @@ pub(crate) fn track(value: &Value) {
     }
 }
 
+/// No work is started unasked for the values from this sequence on.
+pub(crate) fn forget_since(sequence: u64) {
+    RECORDING.with_borrow_mut(|Recording { values, .. }| {
+        values.truncate(values.iter().rposition(|value| value.sequence < sequence).map_or(0, |last| last + 1))
+    });
+}
+
 fn run_eagerly(value: &Value) -> Result<()> {
     let engine = Engine::of(value.device)?;
+    journal::note_effect();
     let outcome = match engine.start(Goal::Values, std::slice::from_ref(value), &[]) {
         Err(Error::OutOfMemory { .. }) => Ok(()),
         started => started.and_then(|()| engine.wait()).and_then(|()| value.check()),

@@ -29,8 +29,22 @@ pub(crate) fn exclusively<R>(device: Device, body: impl FnOnce() -> R) -> Option
 
 /// Computes a value, waits for it, and copies its elements out in row-major order.
 pub(crate) fn read(value: &Value, into: &mut [u8]) -> Result<()> {
+    reading(value, |engine| engine.read(value, into))
+}
+
+/// Uploads floats straight from the CPU's memory.
+pub(crate) fn send(value: &Value, device: Device) -> Result<Value> {
+    let mut sent = None;
+    reading(value, |engine| {
+        engine.show(value, &mut |bytes| sent = Some(upload(bytes, &value.shape, value.dtype, None, device)))
+    })?;
+    Ok(sent.expect("it was shown"))
+}
+
+fn reading(value: &Value, read: impl FnOnce(&Engine) -> Result<()>) -> Result<()> {
     let engine = Engine::of(value.device)?;
-    engine.read(value, into).inspect_err(|error| {
+    journal::note_effect();
+    read(engine).inspect_err(|error| {
         spread_failures(engine, std::slice::from_ref(value), &[]);
         note_heard(value.device, error);
     })
@@ -52,6 +66,7 @@ pub(crate) fn realize(values: &[Value]) -> Result<()> {
 
 /// Starts the roots on this device, unless one has failed, and those of the candidates that have not.
 pub(super) fn start_on(engine: &Engine, goal: Goal, roots: &[Value], candidates: &[Weak<Node>]) -> Result<()> {
+    journal::note_effect();
     loop {
         let Err(error) = engine.start(goal, roots, candidates) else { return Ok(()) };
         // A bad index may be the last op of a candidate, and then leaves nothing to spread.

@@ -225,8 +225,7 @@ impl Trace {
                 self.starts.push(self.scalars.len());
                 start as u64
             }
-            Op::Gather { .. } | Op::Scatter { .. } | Op::GroupedMatmul { .. } => {
-                let dim = if let Op::Gather { dim } | Op::Scatter { dim, .. } = op { dim } else { 0 };
+            Op::Gather { dim } | Op::Scatter { dim, .. } => {
                 let (place, scalar, size) = (self.nodes.len(), self.scalars.len(), inputs[0].shape[dim as usize]);
                 self.indexing.push(Indexing { place, scalar, origin: value.origin, size });
                 0

@@ -21,7 +21,7 @@ static GELU: Composite = Composite {
     name: "gelu",
     expand: |operands| {
         let x = operands[0].widened();
-        (&x * 0.5 * ((&x * FRAC_1_SQRT_2).unary(MapOp::Erf) + 1.0)).cast(operands[0].dtype)
+        (&x * 0.5 * ((&x * FRAC_1_SQRT_2).unary(MapOp::QuickErf) + 1.0)).cast(operands[0].dtype)
     },
 };
 
@@ -66,8 +66,8 @@ impl Tensor {
         let _op = enter("gelu");
         self.require_float();
         let slope = |x: Tensor| {
-            let density = (&x * &x * lit(-0.5)).exp() * lit(0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
-            ((&x * lit(FRAC_1_SQRT_2)).erf() + lit(1.0)) * lit(0.5) + x * density
+            let density = (&x * &x * lit(-0.5)).quick_exp() * lit(0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+            ((&x * lit(FRAC_1_SQRT_2)).quick_erf() + lit(1.0)) * lit(0.5) + x * density
         };
         Tensor::composite_map(&GELU, [self]).recorder().wrt(self, [self], move |g, [x]| g * slope(x.widened())).done()
     }
@@ -231,5 +231,11 @@ impl Tensor {
     #[track_caller]
     pub(super) fn quick_exp(&self) -> Tensor {
         Tensor::record(self.value.unary(MapOp::QuickExp)).wrt_result(self, [], |g, y, []| g * y).done()
+    }
+
+    #[track_caller]
+    fn quick_erf(&self) -> Tensor {
+        let rule = |g: &Tensor, [x]: &[Tensor; 1]| g * (-(x * x)).exp() * lit(FRAC_2_SQRT_PI);
+        Tensor::record(self.value.unary(MapOp::QuickErf)).wrt(self, [self], rule).done()
     }
 }

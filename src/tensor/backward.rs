@@ -4,7 +4,7 @@ use super::{
     GradCell, Tensor, anomaly,
     gradient_sum::Sum,
     modes::Modes,
-    tape::{Edge, Factors, ProductLayout, Rule, Saved, TapeNode},
+    tape::{Edge, Factors, ProductLayout, Rule, Saved, TapeNode, Term},
 };
 use crate::{
     graph::{Recipe, Value},
@@ -52,7 +52,7 @@ impl Tensor {
         };
         start_earlier_gradients();
         let mut filled = Vec::new();
-        propagate(root, gradient.detach().to_dtype(self.dtype()), None, |node, gradient| {
+        propagate(vec![(root.clone(), gradient.detach().to_dtype(self.dtype()))], Reach::All, |node, gradient| {
             if let Some(sink) = &node.sink {
                 let mut total = sink.lock();
                 *total = Some(total.as_ref().map_or_else(|| gradient.clone(), |earlier| earlier + gradient));
@@ -94,20 +94,36 @@ pub fn grad(output: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
 /// The gradients of `(output · gradient).sum()` by tracked inputs.
 #[track_caller]
 pub(super) fn pull_back(output: &Tensor, gradient: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
-    let sequence = |input: &Tensor| input.tape.as_ref().map(|node| node.sequence);
-    let wanted: FxHashSet<u64> = inputs.iter().filter_map(|input| sequence(input)).collect();
-    let mut found = FxHashMap::default();
-    if let Some(root) = &output.tape {
-        propagate(root, gradient.clone(), Some(&leading_to(root, &wanted)), |node, gradient| {
-            if wanted.contains(&node.sequence) {
-                found.insert(Some(node.sequence), gradient.clone());
-            }
-        });
-    }
-    inputs
-        .iter()
-        .map(|input| found.get(&sequence(input)).cloned().unwrap_or_else(|| Tensor::zeros_like(input)))
-        .collect()
+    let (wanted, roots) =
+        (sequences_of(inputs), Vec::from_iter(output.tape.clone().map(|root| (root, gradient.clone()))));
+    let leading = output.tape.as_ref().map(|root| leading_to(root, &wanted)).unwrap_or_default();
+    gradients_of(inputs, roots, Reach::Only(&leading)).0
+}
+
+/// Likewise within a loop's step, whose tape starts at the sequence `first`. With the terms for what lies outside it.
+#[track_caller]
+pub(super) fn pull_back_within(
+    roots: Vec<(Arc<TapeNode>, Tensor)>,
+    variables: &[&Tensor],
+    first: u64,
+) -> (Vec<Tensor>, Terms) {
+    gradients_of(variables, roots, Reach::Within(first, &sequences_of(variables)))
+}
+
+fn sequences_of(tensors: &[&Tensor]) -> FxHashSet<u64> {
+    tensors.iter().filter_map(|tensor| Some(tensor.tape.as_ref()?.sequence)).collect()
+}
+
+#[track_caller]
+fn gradients_of(inputs: &[&Tensor], roots: Vec<(Arc<TapeNode>, Tensor)>, reach: Reach<'_>) -> (Vec<Tensor>, Terms) {
+    let (wanted, mut found) = (sequences_of(inputs), FxHashMap::default());
+    let leaving = propagate(roots, reach, |node, gradient| {
+        if wanted.contains(&node.sequence) {
+            found.insert(node.sequence, gradient.clone());
+        }
+    });
+    let of = |input: &Tensor| found.get(&input.tape.as_ref()?.sequence).cloned();
+    (inputs.iter().map(|input| of(input).unwrap_or_else(|| Tensor::zeros_like(input))).collect(), leaving)
 }
 
 /// The nodes from which a wanted one can be reached. A freed node might lead to any that is older.
@@ -130,72 +146,125 @@ fn leading_to(root: &Arc<TapeNode>, wanted: &FxHashSet<u64>) -> FxHashSet<u64> {
     leading
 }
 
-/// Visits each node with its whole gradient, the newest first.
-///
-/// With `only`, it follows just the edges to those nodes, frees nothing, and the gradients are tracked.
+/// Which edges a walk follows.
+#[derive(Clone, Copy)]
+enum Reach<'a> {
+    /// It frees what was saved. In the other walks nothing is freed, and the gradients are tracked.
+    All,
+    /// Those to these nodes.
+    Only(&'a FxHashSet<u64>),
+    /// Those within a step that starts at this sequence, up to these variables.
+    Within(u64, &'a FxHashSet<u64>),
+}
+
+/// Each with the node that it is for.
+type Terms = Vec<(Arc<TapeNode>, Term)>;
+
+/// Visits each node with its whole gradient, the newest first. Gives the terms that leave a step.
 #[track_caller]
 fn propagate(
-    root: &Arc<TapeNode>,
-    gradient: Tensor,
-    only: Option<&FxHashSet<u64>>,
+    roots: Vec<(Arc<TapeNode>, Tensor)>,
+    reach: Reach<'_>,
     mut visit: impl FnMut(&TapeNode, &Tensor),
-) {
+) -> Terms {
     let expands = Modes::current().expands;
     if !expands {
         anomaly::check_latest();
         runtime::begin_step();
     }
-    let (mut redone, _shield) = (Redone::default(), Modes::shield());
-    let records_grad = only.is_some() && Modes::current().records_grad;
-    let mut waiting = BTreeMap::from([(root.sequence, (root.clone(), Sum::of(gradient)))]);
-    while let Some((_, (node, sum))) = waiting.pop_last() {
-        let saves = |edge: &Edge| matches!(edge.rule, Rule::Saved { .. } | Rule::Product { .. } | Rule::Joint { .. });
-        let edges = node.edges.lock().clone();
+    let (mut redone, _shield, frees) = (Redone::default(), Modes::shield(), matches!(reach, Reach::All));
+    let records_grad = !frees && Modes::current().records_grad;
+    let mut waiting = Waiting { reach, sums: BTreeMap::new(), leaving: Terms::new() };
+    roots.into_iter().for_each(|(root, gradient)| waiting.add(&root, Term::Whole(gradient)));
+    while let Some((_, (node, sum))) = waiting.sums.pop_last() {
+        let mut edges = node.edges.lock().clone();
         // A node that `grad` was asked for may be the end of the way.
-        let is_end = only.is_some_and(|only| only.iter().all(|&other| other >= node.sequence) && edges.is_none());
+        let is_end = match reach {
+            Reach::All => false,
+            Reach::Only(only) => edges.is_none() && only.iter().all(|&other| other >= node.sequence),
+            Reach::Within(_, variables) => variables.contains(&node.sequence),
+        };
         require!(
             edges.is_some() || is_end,
             "an earlier `backward` has freed what {} saved. Sum the losses and call it once, or `detach` what is reused",
             node.origin
         );
-        if only.is_none() && edges.as_ref().is_some_and(|edges| edges.iter().any(saves)) {
+        if frees && edges.as_ref().is_some_and(|edges| edges.iter().any(|edge| edge.rule.saves())) {
             node.edges.lock().take();
         }
+        edges.take_if(|_| is_end);
+        let edges = edges.as_ref().map_or(&[][..], |edges| edges);
 
         let _origin = Origin { backward: true, ..node.origin }.resume();
         let _modes = Modes { records_grad, autocast: None, tf32: node.tf32, expands }.apply();
+        if let Some(Edge { rule: Rule::Several { saved, rule }, .. }) = edges.first() {
+            let any = sum.of_results.iter().flatten().next().expect("a node waits only once a gradient has reached it");
+            let terms = edges.iter().zip(rule(&node, &sum.of_results, &redone.restore(saved, None, any)));
+            terms.filter(|(edge, _)| reach.follows(edge)).for_each(|(edge, term)| waiting.add(&edge.parent, term));
+            continue;
+        }
         let gradient = sum.total(&node);
         visit(&node, &gradient);
         let mut joint = None;
         // The first operand is mostly the activation. Made last, its gradient is still cached when the next rule reads it.
-        for Edge { parent, rule } in edges.iter().flat_map(|edges| edges.iter().rev()) {
-            if only.is_some_and(|only| !only.contains(&parent.sequence)) {
-                continue;
-            }
-            let sum = &mut waiting.entry(parent.sequence).or_insert_with(|| (parent.clone(), Sum::default())).1;
-            match rule {
-                Rule::Part { dim, start } => sum.add_part(*dim, *start, gradient.clone()),
-                Rule::Identity => sum.add(gradient.clone(), parent),
-                Rule::Stateless(rule) => sum.add(rule(&gradient), parent),
+        for Edge { parent, rule } in edges.iter().rev().filter(|edge| reach.follows(edge)) {
+            let term = match rule {
+                Rule::Part { dim, start } => Term::Part(*dim, *start, gradient.clone()),
+                Rule::Identity => Term::Whole(gradient.clone()),
+                Rule::Stateless(rule) => Term::Whole(rule(&gradient)),
                 Rule::Saved { saved, with_result, rule } => {
-                    sum.add(rule(&gradient, &redone.restore(saved, with_result.then_some(&node), &gradient)), parent);
+                    Term::Whole(rule(&gradient, &redone.restore(saved, with_result.then_some(&node), &gradient)))
                 }
                 &Rule::Product { ref saved, dtype, layout } => {
                     let left = redone.restore(saved, None, &gradient).remove(0);
                     let gradient = gradient.to_dtype(left.dtype());
                     let sides = if layout == ProductLayout::Transposed { [gradient, left] } else { [left, gradient] };
                     let is_transposed = layout == ProductLayout::Viewed;
-                    sum.add_product(
-                        Factors { sides, dtype, is_transposed, tf32: node.tf32, origin: Origin::current() },
-                        parent,
-                    );
+                    Term::Product(Factors { sides, dtype, is_transposed, tf32: node.tf32, origin: Origin::current() })
                 }
                 Rule::Joint { saved, at, rule } => {
                     let all =
                         joint.get_or_insert_with(|| rule(&gradient, &redone.restore(saved, Some(&node), &gradient)));
-                    sum.add(all[*at].clone(), parent);
+                    Term::Whole(all[*at].clone())
                 }
+                Rule::Result(at) => {
+                    waiting.sum_for(parent).add_of_result(*at, &gradient);
+                    continue;
+                }
+                Rule::Several { .. } | Rule::Further => unreachable!("such a node has no other edges"),
+            };
+            waiting.add(parent, term);
+        }
+    }
+    waiting.leaving
+}
+
+impl Reach<'_> {
+    fn follows(self, edge: &Edge) -> bool {
+        !matches!(self, Reach::Only(only) if !only.contains(&edge.parent.sequence))
+    }
+}
+
+/// The nodes that some of their gradient has reached.
+struct Waiting<'a> {
+    reach: Reach<'a>,
+    /// By sequence.
+    sums: BTreeMap<u64, (Arc<TapeNode>, Sum)>,
+    leaving: Terms,
+}
+
+impl Waiting<'_> {
+    fn sum_for(&mut self, node: &Arc<TapeNode>) -> &mut Sum {
+        &mut self.sums.entry(node.sequence).or_insert_with(|| (node.clone(), Sum::default())).1
+    }
+
+    #[track_caller]
+    fn add(&mut self, node: &Arc<TapeNode>, term: Term) {
+        match self.reach {
+            Reach::Within(first, _) if node.sequence < first || node.is_leaf() => {
+                self.leaving.push((node.clone(), term))
             }
+            _ => self.sum_for(node).add(term, node),
         }
     }
 }

@@ -4,7 +4,7 @@
 use super::{
     Tensor, anomaly,
     modes::Modes,
-    tape::{Factors, TapeNode},
+    tape::{Factors, TapeNode, Term},
 };
 
 /// Terms of up to this many elements in all may wait, however small the node is.
@@ -12,6 +12,8 @@ const WAITING_ELEMENTS: usize = 1 << 17;
 
 #[derive(Default)]
 pub(super) struct Sum {
+    /// For a node with several results: the gradient of each, and nothing else.
+    pub of_results: Vec<Option<Tensor>>,
     whole: Option<Tensor>,
     /// Each covers the range from a start along a dimension.
     parts: Vec<(usize, usize, Tensor)>,
@@ -22,13 +24,24 @@ pub(super) struct Sum {
 }
 
 impl Sum {
-    pub fn of(gradient: Tensor) -> Sum {
-        Sum { whole: Some(gradient), ..Sum::default() }
+    #[track_caller]
+    pub fn add(&mut self, term: Term, node: &TapeNode) {
+        match term {
+            Term::Whole(gradient) => self.add_whole(gradient, node),
+            Term::Part(dim, start, gradient) => self.parts.push((dim, start, gradient)),
+            Term::Product(factors) => self.add_product(factors, node),
+        }
+    }
+
+    #[track_caller]
+    pub fn add_of_result(&mut self, at: usize, gradient: &Tensor) {
+        self.of_results.resize(self.of_results.len().max(at + 1), None);
+        self.of_results[at] = Some(self.of_results[at].iter().fold(gradient.clone(), |sum, earlier| sum + earlier));
     }
 
     /// An addition fuses with what makes its term, where a reduction would take a kernel.
     #[track_caller]
-    pub fn add(&mut self, gradient: Tensor, node: &TapeNode) {
+    fn add_whole(&mut self, gradient: Tensor, node: &TapeNode) {
         if self.whole.is_none() || *gradient.shape() == *node.shape || gradient.numel() > WAITING_ELEMENTS {
             return self.add_now(gradient, node);
         }
@@ -39,13 +52,9 @@ impl Sum {
         self.unreduced = Some(self.unreduced.take().into_iter().fold(gradient, |gradient, earlier| earlier + gradient));
     }
 
-    pub fn add_part(&mut self, dim: usize, start: usize, gradient: Tensor) {
-        self.parts.push((dim, start, gradient));
-    }
-
     /// Factors wait until they are as large as their product, so memory grows by no more than one term.
     #[track_caller]
-    pub fn add_product(&mut self, factors: Factors, node: &TapeNode) {
+    fn add_product(&mut self, factors: Factors, node: &TapeNode) {
         let room = crate::layout::numel(&node.shape).max(WAITING_ELEMENTS) / factors.elements().max(1);
         if self.factors.first().is_some_and(|first| !first.is_like(&factors)) {
             self.multiply(node);

@@ -1,6 +1,6 @@
 //! Matmuls whose rows are cut into groups by a tensor, which the host never reads.
 
-use super::{Tensor, matmul::require_alike, modes::Modes};
+use super::{Tensor, matmul::require_alike};
 use crate::{
     dtype::DType,
     graph::Op,
@@ -50,7 +50,7 @@ pub fn grouped_matmul(input: &Tensor, matrices: &Tensor, offsets: &Tensor) -> Te
 fn by_rows(x: &Tensor, w: &Tensor, ends: &Tensor) -> Tensor {
     // A gradient is laid out as its operand is, so that an update reads both in order.
     let is_transposed = matches!(w.value.peel(|op| op == Op::Map(MapOp::Cast)).pending_op(), Some(Op::Permute(_)));
-    Tensor::record(x.value.grouped_matmul(&w.value, &ends.value, Grouping::Rows, Modes::current().tf32))
+    Tensor::record(x.value.grouped_matmul(&w.value, &ends.value, Grouping::Rows))
         .wrt(x, [w, ends], |g, [w, ends]| by_rows(g, &w.transpose(1, 2), ends))
         .wrt(w, [x, ends], move |g, [x, ends]| match is_transposed {
             true => by_terms(g, x, ends).transpose(1, 2),
@@ -62,7 +62,7 @@ fn by_rows(x: &Tensor, w: &Tensor, ends: &Tensor) -> Tensor {
 /// `aᵀ · b` over each group of their rows.
 #[track_caller]
 fn by_terms(a: &Tensor, b: &Tensor, ends: &Tensor) -> Tensor {
-    Tensor::record(a.value.grouped_matmul(&b.value, &ends.value, Grouping::Terms, Modes::current().tf32))
+    Tensor::record(a.value.grouped_matmul(&b.value, &ends.value, Grouping::Terms))
         .wrt(a, [b, ends], |g, [b, ends]| by_rows(b, &g.transpose(1, 2), ends))
         .wrt(b, [a, ends], |g, [a, ends]| by_rows(a, g, ends))
         .done()

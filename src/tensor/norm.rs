@@ -58,7 +58,7 @@ impl Tensor {
     }
 
     /// Statistics down the columns cost a trip through memory for each pass.
-    fn passes_over_batch(&self) -> Passes {
+    fn passes_down_columns(&self) -> Passes {
         if self.dtype().is_half() && self.numel() > 0 { Passes::One } else { Passes::Two }
     }
 
@@ -153,7 +153,24 @@ impl Tensor {
 
     /// With a given mean and variance for each channel.
     #[track_caller]
-    pub(crate) fn standardized_by(&self, mean: &Tensor, variance: &Tensor, eps: f64) -> Tensor {
+    pub(crate) fn normalized_by(
+        &self,
+        [mean, variance]: &[Tensor; 2],
+        weight: Option<&Tensor>,
+        bias: Option<&Tensor>,
+        eps: f64,
+    ) -> Tensor {
+        let eps = variance.as_wide(eps);
+        let whole = weight.zip(bias).and_then(|(weight, bias)| {
+            Tensor::composite(&BY_STATISTICS, &[self, mean, variance, &eps, weight, bias], self.shape(), self.dtype())
+        });
+        whole.unwrap_or_else(|| {
+            self.standardized_by([mean, variance, &eps]).affine_per_channel(weight, bias).to_dtype(self.dtype())
+        })
+    }
+
+    #[track_caller]
+    fn standardized_by(&self, [mean, variance, eps]: [&Tensor; 3]) -> Tensor {
         (self.widened() - self.along_channels(mean)) * (self.along_channels(variance) + eps).rsqrt()
     }
 
@@ -178,7 +195,7 @@ impl Tensor {
     }
 
     fn batch_moments(&self) -> [Tensor; 3] {
-        self.widened().moments(self.batch_axes(), self.passes_over_batch())
+        self.widened().moments(self.batch_axes(), self.passes_down_columns())
     }
 
     fn batch_axes(&self) -> Axes {
@@ -190,14 +207,19 @@ composition!(
     /// `(input, eps)`
     OVER_BATCH,
     "batch_norm",
-    |x| x[0].widened().standardized(x[0].batch_axes(), &x[1], x[0].passes_over_batch())
+    |x| x[0].widened().standardized(x[0].batch_axes(), &x[1], x[0].passes_down_columns())
 );
 composition!(
     /// `(input, eps, gradient)`
     OVER_BATCH_GRAD,
     "batch_norm gradient",
-    |x| x[0].widened().standardized_grad(&x[2], x[0].batch_axes(), &x[1], x[0].passes_over_batch())
+    |x| x[0].widened().standardized_grad(&x[2], x[0].batch_axes(), &x[1], x[0].passes_down_columns())
 );
+/// `(input, mean, variance, eps, weight, bias)`
+static BY_STATISTICS: Composite = Composite {
+    name: "batch_norm",
+    expand: |x| expand(x, |x| x[0].standardized_by([&x[1], &x[2], &x[3]]).affine_per_channel(x.get(4), x.get(5))),
+};
 composition!(BATCH_MEAN, "batch mean", |x| x[0].batch_moments()[0].without(x[0].batch_axes()));
 composition!(BATCH_VARIANCE, "batch variance", |x| {
     let count = x[0].batch_axes().extent(x[0].shape()) as f64;
@@ -264,7 +286,8 @@ pub fn group_norm(input: &Tensor, groups: usize, weight: Option<&Tensor>, bias: 
     input.require_per_channel(weight.into_iter().chain(bias));
     require!(groups > 0 && channels % groups == 0, "{groups} groups do not divide the channels of {:?}", input.shape());
     let grouped = input.widened().view(&[*batch, groups, channels / groups, layout::numel(spatial)]);
-    let standard = grouped.standardized((2..4).collect(), &input.as_wide(eps), Passes::Two).view(input.shape());
+    let standard =
+        grouped.standardized((2..4).collect(), &input.as_wide(eps), input.passes_down_columns()).view(input.shape());
     standard.affine_per_channel(weight, bias).to_dtype(input.autocast_up_dtype())
 }
 

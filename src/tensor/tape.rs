@@ -8,6 +8,7 @@ use crate::{
     origin::{Origin, enter, require},
 };
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 use std::sync::{
     Arc,
@@ -65,6 +66,27 @@ pub(super) enum Rule {
         at: usize,
         rule: Arc<Derivative<Vec<Tensor>>>,
     },
+    /// The parent has several results, and this is the one at that place.
+    Result(usize),
+    /// The first edge of a node with several results. From their gradients, it gives a term for each edge.
+    Several {
+        saved: Saved,
+        rule: Box<SeveralDerivative>,
+    },
+    /// Any other edge of such a node.
+    Further,
+}
+
+/// Takes the node, its results' gradients, and what was saved.
+type SeveralDerivative = dyn Fn(&Arc<TapeNode>, &[Option<Tensor>], &[Tensor]) -> Vec<Term> + Send + Sync;
+
+/// A share of a node's gradient.
+pub(super) enum Term {
+    /// It may have any shape that the node broadcasts to.
+    Whole(Tensor),
+    /// It covers the range from a start along a dimension.
+    Part(usize, usize, Tensor),
+    Product(Factors),
 }
 
 /// How the right side of a matmul is given.
@@ -111,8 +133,13 @@ impl Rule {
     pub fn saved_mut(&mut self) -> Option<&mut Saved> {
         match self {
             Rule::Saved { saved, .. } | Rule::Product { saved, .. } | Rule::Joint { saved, .. } => Some(saved),
-            Rule::Identity | Rule::Part { .. } | Rule::Stateless(_) => None,
+            Rule::Several { saved, .. } => Some(saved),
+            Rule::Identity | Rule::Part { .. } | Rule::Stateless(_) | Rule::Result(_) | Rule::Further => None,
         }
+    }
+
+    pub fn saves(&self) -> bool {
+        matches!(self, Rule::Saved { .. } | Rule::Product { .. } | Rule::Joint { .. } | Rule::Several { .. })
     }
 }
 
@@ -161,6 +188,23 @@ impl Tensor {
         require!(self.dtype().is_float(), "only a float tensor has a gradient, and this one is {}", self.dtype());
         let history = self.tape.iter().map(|parent| Edge { parent: parent.clone(), rule: Rule::Identity }).collect();
         Tensor { value: self.value.clone(), tape: Some(TapeNode::new(&self.value, history, Some(Arc::default()))) }
+    }
+
+    /// The same, as a step's variable. If it `may_be_tracked`, it is so even if this tensor is not.
+    pub(super) fn variable(&self, may_be_tracked: bool) -> Tensor {
+        let value = self.value.variable();
+        let history = self.tape.iter().map(|parent| Edge { parent: parent.clone(), rule: Rule::Identity }).collect();
+        let is_tracked =
+            Modes::current().records_grad && self.dtype().is_float() && (may_be_tracked || self.requires_grad());
+        Tensor { tape: is_tracked.then(|| TapeNode::new(&value, history, None)), value }
+    }
+
+    /// This value as one of a node's several results.
+    pub(super) fn among_results(self, node: Option<&Arc<TapeNode>>, at: usize) -> Tensor {
+        let mut recorder = self.recorder();
+        let node = node.filter(|_| recorder.is_on);
+        recorder.edges.extend(node.map(|node| Edge { parent: node.clone(), rule: Rule::Result(at) }));
+        recorder.done()
     }
 
     /// Whether gradients flow through this tensor.
@@ -279,6 +323,36 @@ impl TapeNode {
         Arc::new(TapeNode { shape, dtype, origin: Origin::current(), sequence, tf32, sink, edges })
     }
 
+    /// A node with several results, unless it has no parents.
+    pub fn of_several(
+        parents: Vec<Arc<TapeNode>>,
+        saved: &[Tensor],
+        rule: impl Fn(&Arc<TapeNode>, &[Option<Tensor>], &[Tensor]) -> Vec<Term> + Send + Sync + 'static,
+    ) -> Option<Arc<TapeNode>> {
+        let first = Rule::Several { saved: Saved::Held(saved.into()), rule: Box::new(rule) };
+        let rules = [first].into_iter().chain(std::iter::repeat_with(|| Rule::Further));
+        let edges: Edges = parents.into_iter().zip(rules).map(|(parent, rule)| Edge { parent, rule }).collect();
+        (!edges.is_empty()).then(|| TapeNode::new(&saved[0].value, edges, None))
+    }
+
+    pub fn is_leaf(&self) -> bool {
+        self.sink.is_some() && self.edges.lock().as_ref().is_some_and(|edges| edges.is_empty())
+    }
+
+    /// Whether a gradient that reaches it would go to a sink, or to a node before this sequence.
+    pub fn leads_beyond(self: &Arc<Self>, sequence: u64) -> bool {
+        let (mut open, mut seen) = (vec![self.clone()], FxHashSet::default());
+        while let Some(node) = open.pop() {
+            if node.sequence < sequence || node.sink.is_some() {
+                return true;
+            }
+            if seen.insert(node.sequence) {
+                open.extend(node.edges.lock().iter().flat_map(|edges| edges.iter().map(|edge| edge.parent.clone())));
+            }
+        }
+        false
+    }
+
     /// Frees a one-element node through which every path meets a freed one, so that a running loss which nobody
     /// detached keeps no history. Tells whether it is freed.
     fn free_if_spent(&self, depth: usize) -> bool {
@@ -287,7 +361,7 @@ impl TapeNode {
             return false;
         }
         let Some(edges) = self.edges.lock().clone() else { return true };
-        let is_spent = depth > 0 && edges.iter().all(|edge| edge.parent.free_if_spent(depth - 1));
+        let is_spent = depth > 0 && !edges.is_empty() && edges.iter().all(|edge| edge.parent.free_if_spent(depth - 1));
         if is_spent && is_scalar {
             self.edges.lock().take();
         }

@@ -34,13 +34,19 @@ impl Tensor {
         }
         device.check().or_panic();
         let moved = match self.value.pending_op().filter(|op| op.is_fill()) {
-            Some(fill) => Tensor::new(Value::leaf(fill, self.shape(), self.dtype(), device)),
-            None => with_element!(self.dtype(), T => match self.try_to_data::<T>() {
-                Err(error) if error.is_fault() || matches!(error, crate::error::Error::File { .. }) => {
-                    Tensor::new(Value::settled(Err(error), self.value.shape.clone(), self.dtype(), device))
-                }
-                data => Tensor::upload(&data.or_panic(), self.shape(), device),
-            }),
+            Some(fill) => Ok(Tensor::new(Value::leaf(fill, self.shape(), self.dtype(), device))),
+            None if home == Device::Cpu && self.dtype().is_float() && self.numel() > 0 => {
+                runtime::send(&self.value, device).inspect_err(runtime::abandon_step).map(Tensor::untracked)
+            }
+            None => {
+                with_element!(self.dtype(), T => self.try_to_data::<T>().map(|data| Tensor::upload(&data, self.shape(), device)))
+            }
+        };
+        let moved = match moved {
+            Err(error) if error.is_fault() || matches!(error, Error::File { .. }) => {
+                Tensor::new(Value::settled(Err(error), self.value.shape.clone(), self.dtype(), device))
+            }
+            moved => moved.or_panic(),
         };
         moved.recorder().linear(self, move |g| g.to(home)).done()
     }

@@ -32,7 +32,7 @@ pub(super) fn webgpu<const SUBGROUP: usize>(target: &mut Target, _: &mut Choices
         unrolls: false,
         tensor_cores: None,
         matrices: None,
-        product_library: false,
+        adds_vectors: false,
     };
     *target = Target { kernel_tensors: 6, ..Target::of_gpu(gpu, target.libraries) };
 }
@@ -102,6 +102,12 @@ const CASES: &[Case] = &[
     }),
     ("rows that lie side by side", || vec![noise(&[90, 50]).sum_dim(0), noise(&[700, 9]).max_dim(0)]),
     ("columns", || vec![noise(&[1030, 130]).sum_dim(0), (noise(&[4100, 32]) * noise(&[32])).max_dim(0)]),
+    ("columns of an uneven width", || vec![noise(&[3700, 36]).sum_dim(0)]),
+    ("runs among other groups", || vec![noise(&[2, 520, 32, 4]).sum_dim((1, 3))]),
+    ("rows added to a large table", || {
+        let rows = noise(&[50, 64]).index_select(0, &indices(&[2100], 50));
+        vec![noise(&[520, 64]).index_add(0, &indices(&[2100], 520), &rows)]
+    }),
     ("rows and columns", || [normalised([1400, 96]), normalised([67, 2048])].concat()),
     ("a gradient over its logits", || {
         let (x, weight) = (noise(&[7, 4]), noise(&[600, 4]).with_grad());

@@ -18,11 +18,13 @@ fn compile_all(sources: &BTreeSet<String>, architectures: &[u32]) {
     let pool = rayon::ThreadPoolBuilder::new().stack_size(16 << 20).build().unwrap();
     for &architecture in architectures {
         pool.install(|| {
-            sources.par_iter().for_each(|source| {
-                if let Err(failure) = nvrtc::compile(source, architecture) {
-                    panic!("sm_{architecture}: {}\n{source}", failure.0);
-                }
-            });
+            Vec::from_iter((0..).zip(sources.iter().map(String::as_str))).par_chunks(4).map(nvrtc::joined).for_each(
+                |source| {
+                    if let Err(failure) = nvrtc::compile(&source, architecture) {
+                        panic!("sm_{architecture}: {}\n{source}", failure.0);
+                    }
+                },
+            );
         });
     }
 }
@@ -76,13 +78,41 @@ fn nvrtc_compiles_the_kernels_of_the_examples() {
         gpt_program(gpt(2, 384, 6).vocab(256).dropout(0.2), [64, 256], DType::BF16),
         gpt_program(gpt(2, 384, 6).vocab(128), [64, 256], DType::BF16),
         gpt_program(gpt(2, 768, 12).vocab(50304), [16, 1024], DType::BF16),
+        products_program(),
     ];
-    // Attention's kernels depend on the card's tensor cores and shared memory.
+    // The templates' kernels depend on the card's tensor cores and shared memory.
     for (architecture, shared_kib) in [(75, 64), (90, 227), (120, 99)] {
         let target = rules::target(architecture, 132, shared_kib << 10, 60 << 20, &Rules { cudnn: 91900 });
         let kernels = programs.iter().flat_map(|program| launches(&plan_for(program, &target), &target).kernels);
         compile_all(&kernels.map(|loops| print(&loops)).collect(), &[architecture]);
     }
+}
+
+/// Each main loop of the template of products, and sums of vectors.
+fn products_program() -> Program {
+    let half = |shape: &[usize]| input(shape).to_dtype(DType::BF16).with_grad();
+    let (x, experts, images) = (half(&[4096, 512]), half(&[8, 1024, 512]), half(&[32, 28, 28, 144]));
+    let mut loss = grouped_matmul(&x, &experts.transpose(1, 2), &labels(&[8])).gelu().sum();
+    let mut leaves = vec![x, experts, images.clone()];
+    for (size, stride) in [(3, 1), (5, 1), (5, 2)] {
+        let (filters, options) = (half(&[144, 1, size, size]), ConvOptions::new().padding(size / 2).stride(stride));
+        loss += conv2d(&images.permute((0, 3, 1, 2)), &filters, None, options.groups(144)).square().sum();
+        leaves.push(filters);
+    }
+    loss.backward();
+    let mut results: Vec<Tensor> = leaves.iter().filter_map(Tensor::grad).collect();
+    for side in [7, 56] {
+        let (image, filters) = (input(&[1, 128, side, side]), input(&[128, 128, 3, 3]));
+        results.push(conv2d(&image, &filters, None, ConvOptions::new().padding(1)).relu());
+    }
+    for k in [793, 1024] {
+        let (x, weight) = (input(&[4096, k]).with_grad(), input(&[512, k]).with_grad());
+        linear(&x, &weight, Some(&input(&[512]))).relu().square().sum().backward();
+        results.extend([x, weight].iter().filter_map(Tensor::grad));
+    }
+    results.push(linear(&input(&[32, 1536]), &input(&[384, 1536]), Some(&input(&[384]))).gelu());
+    results.push(input(&[1 << 17, 128]).index_add(0, &labels(&[1 << 19]), &input(&[128]).expand([1 << 19, 128])));
+    program_of(&results.iter().collect::<Vec<_>>())
 }
 
 #[test]

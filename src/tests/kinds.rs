@@ -53,10 +53,73 @@ fn a_step_of_a_loop_has_no_weight_gradient_or_bias_sum_of_its_own() {
             let x = input(&[times, 8, 512]);
             training_plan(&model, false, || model.forward(&x).square().mean())
         });
-        let matmuls = [&short, &long].map(|plan| calls(plan, |routine| matches!(routine, Routine::Matmul { .. })));
+        let matmuls = [&short, &long].map(|plan| plan.calls().count());
         assert!(matmuls[1] - matmuls[0] <= 2 * 40 + 1, "{matmuls:?}");
         assert!(kernels(&long) - kernels(&short) <= 2 * 40 + 1, "{} and {}\n{short}", kernels(&short), kernels(&long));
     }
+}
+
+#[test]
+fn a_loop_is_recorded_once_whatever_its_length() {
+    let model = Lstm::new(8, 8).num_layers(2).bidirectional(true);
+    let [short, long] = [10, 100].map(|times| {
+        let x = input(&[times, 2, 8]);
+        training_program(&model, false, || model.forward(&x).square().mean()).nodes.len()
+    });
+    assert_eq!(short, long);
+}
+
+fn generated(plan: &Plan) -> usize {
+    calls(plan, |routine| matches!(routine, Routine::Generated(_)))
+}
+
+#[test]
+fn on_a_gpu_experts_copy_no_weights() {
+    let (layer, x) = (MixtureOfExperts::new(256, 256, 16, 2), input(&[32, 256]));
+    layer.parameters().iter().for_each(|weight| weight.set(input(weight.tensor().shape())));
+    let plan = gpu_plan(&[&layer.forward(&x)]);
+    assert!(generated(&plan) == 2 && plan.arena_bytes < 256 * 256 * 4, "{plan}");
+}
+
+#[test]
+fn depthwise_convolutions_are_generated_and_so_are_small_ones_with_their_activations() {
+    let (layer, images) =
+        (Conv2d::new(96, 96, 5).groups(96), input(&[4, 28, 28, 96]).permute((0, 3, 1, 2)).with_grad());
+    let layers = Sequential::new().add(Conv2d::new(96, 96, 3).groups(96)).add(layer);
+    assert_eq!(generated(&training_plan(&layers, false, || layers.forward(&images).square().mean())), 5);
+
+    let [images, filters] = [[1, 14, 14, 256], [256, 3, 3, 256]].map(|shape| input(&shape).permute((0, 3, 1, 2)));
+    let plan = gpu_plan(&[&conv2d(&images, &filters, None, ConvOptions::new().padding(1)).relu()]);
+    assert_eq!((generated(&plan), launches(&plan, &H200).kernels.len()), (1, 1));
+}
+
+#[test]
+fn a_groups_channels_are_reduced_down_whole_pixels() {
+    let images = input(&[16, 32, 32, 128]).to_dtype(DType::BF16).permute((0, 3, 1, 2));
+    let plan = gpu_plan(&[&group_norm(&images, 32, None, None, 1e-5)]);
+    let long_rows = plan.steps.iter().filter(|step| {
+        matches!(&step.work, Work::Kernel(kernel, _) if kernel.reduces_rows() && kernel.domain.columns() > Some(1024))
+    });
+    assert_eq!(long_rows.count(), 0, "{plan}");
+}
+
+#[test]
+fn edges_are_added_four_at_a_time() {
+    let (x, edges) = (input(&[1 << 17, 128]), labels(&[1 << 20]));
+    let plan = gpu_plan(&[&Tensor::zeros_like(&x).index_add(0, &edges, &x.index_select(0, &edges))]);
+    let text = launches(&plan, &H200).kernels.pop().unwrap().to_string();
+    assert!(text.matches("atomic_add").count() == 1 && text.contains("load.x4"), "{text}");
+}
+
+#[test]
+fn grouped_heads_are_not_repeated_for_their_gradient() {
+    let [q, k, v] = [24, 8, 8].map(|heads| input(&[2, heads, 256, 64]).to_dtype(DType::BF16));
+    realize(&[&q, &k, &v]);
+    let [q, k, v] = [q, k, v].map(|x| x.with_grad());
+    let output = scaled_dot_product_attention(&q, &k, &v, AttentionOptions::new().causal(true).enable_gqa(true));
+    output.backward_with(&q.detach());
+    let plan = gpu_plan(&[&k.grad().unwrap(), &v.grad().unwrap()]);
+    assert!(plan.calls().all(|call| call.inputs[1].shape[1] == 8) && plan.calls().count() == 2, "{plan}");
 }
 
 #[test]

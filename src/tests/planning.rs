@@ -51,8 +51,13 @@ fn gradients(model: &impl Module, loss: Tensor) -> Program {
 }
 
 fn lstm(length: usize) -> Program {
-    let model = Lstm::new(16, 32);
-    gradients(&model, model.forward(&input(&[length, 8, 16])).square().mean())
+    let (cell, mut state) = (LstmCell::new(16, 32), None);
+    let step = |x: &Tensor| {
+        let next = cell.forward_with(x, state.as_ref().map(|(h, c)| (h, c)));
+        state.insert(next).0.clone()
+    };
+    let outputs: Vec<Tensor> = input(&[length, 8, 16]).unbind(0).iter().map(step).collect();
+    gradients(&cell, Tensor::stack(&outputs, 0).square().mean())
 }
 
 fn convolutions(depth: usize) -> Program {

@@ -275,7 +275,7 @@ fn large_scatters_on_the_cpu_share_a_launch() {
 
 /// The plan for a GPU whose products are generated, and whose kernels bind six tensors.
 fn generated_plan(program: &Program) -> Plan {
-    let mut target = H200;
+    let mut target = Target { libraries: &products::Templates, ..H200 };
     interpreted::webgpu::<8>(&mut target, &mut Choices::default());
     plan_for(program, &target)
 }

@@ -1,21 +1,24 @@
 //! The template of products: its kernels in the interpreter, against the CPU's own.
 
 use super::{
-    interpreted::{dynamic, webgpu},
+    interpreted::{cuda, dynamic, webgpu},
     *,
 };
 use crate::{
-    ir::{gpu::Matrices, loops::Loops},
+    ir::{
+        gpu::{Matrices, Team},
+        loops::Loops,
+    },
     runtime::{Mode, with_mode},
-    target::{Filters, Heads, Libraries, Support},
+    target::{Factors, Filters, Heads, Libraries, Support},
 };
 
 /// Takes every product as it is.
-struct Templates;
+pub(super) struct Templates;
 
 impl Libraries for Templates {
-    fn matmul(&self, _: DType, _: bool) -> Support {
-        Support::Aligned(1)
+    fn matmul(&self, _: Factors) -> Support {
+        Support::Generated(1)
     }
 
     fn attention(&self, _: Heads) -> bool {
@@ -23,7 +26,7 @@ impl Libraries for Templates {
     }
 
     fn convolution(&self, _: Filters<'_>) -> Support {
-        Support::Aligned(1)
+        Support::Generated(1)
     }
 
     fn scan_piece(&self, _: usize, _: usize) -> Option<usize> {
@@ -46,6 +49,15 @@ const BASELINE: Alter = gpu::<4, 16, 0>;
 const LARGE: Alter = gpu::<4, 48, 16>;
 const SMALL_MATRICES: Alter = gpu::<4, 16, 8>;
 const DYNAMIC: Alter = |target, choices| (LARGE(target, choices), dynamic(choices)).0;
+
+fn with_tensor_cores<const WARPGROUPS: bool>(target: &mut Target, choices: &mut Choices) {
+    cuda(target, choices);
+    target.gpu.as_mut().unwrap().tensor_cores = Some(if WARPGROUPS { Team::Warpgroup } else { Team::Subgroup });
+    target.libraries = &Templates;
+}
+
+const HOPPER: Alter = with_tensor_cores::<true>;
+const AMPERE: Alter = with_tensor_cores::<false>;
 
 /// Small whole numbers, whose sums are exact in any order.
 fn whole(shape: &[usize], dtype: DType) -> Tensor {
@@ -102,7 +114,8 @@ fn the_largest_tiles_are_right() {
     });
     assert!(text.contains("s0 = shared [18432]") && text.contains("loops: 256 threads"), "{text}");
     for gpu in [gpu::<1, 48, 0>, gpu::<1, 16, 0>] {
-        assert!(assert_exact(gpu, || vec![product([124, 20, 128], 0, DType::F32)]).matches("fma(").count() == 256);
+        let text = assert_exact(gpu, || vec![product([124, 20, 128], 0, DType::F32)]);
+        assert_eq!(text.matches("fma(").count(), 8 * 8 * 16, "a thread has 8 × 8 sums, and a turn 16 terms");
     }
 }
 
@@ -165,6 +178,106 @@ fn an_epilogue_keeps_every_rounding_and_stores_several_results() {
             assert_eq!(text.matches("loops:").count(), 1);
         }
     }
+}
+
+#[test]
+fn tensor_cores_take_every_layout_with_a_bias_an_epilogue_and_parts() {
+    for (gpu, dtype) in [(HOPPER, DType::BF16), (AMPERE, DType::F16)] {
+        let text =
+            assert_exact(gpu, || (0..4).map(|layout| product([72, 40 + 56 * layout, 80], layout, dtype)).collect());
+        assert_eq!(text.matches("multiply by").count(), 4);
+        assert_exact(gpu, || {
+            let [x, weight, bias] = [&[130, 16][..], &[136, 16], &[136]].map(|shape| whole(shape, dtype));
+            let sum = linear(&x, &weight, Some(&bias)).relu().to_dtype(DType::F32) + whole(&[130, 1], DType::F32);
+            vec![sum, product([16, 1536, 8], 2, dtype)]
+        });
+    }
+}
+
+#[test]
+fn floats_on_tensor_cores_lose_no_precision_and_keep_their_infinities() {
+    let one: Alter = |target, choices| (HOPPER(target, choices), target.gpu.as_mut().unwrap().multiprocessors = 1).0;
+    let ([m, k, n], infinity) = ([128, 136, 121], f32::INFINITY);
+    let mut a = (interpreted::noise(&[m, k]) + 2.0).to_vec();
+    let mut b = (interpreted::noise(&[k, n]) + 2.0).to_vec();
+    // Infinities meet each other, a zero, and a number that is one term. The greatest float is no infinity.
+    (a[0], b[0], b[1], b[2]) = (infinity, -infinity, 0.0, 1024.0);
+    (a[k], b[3]) = (f32::MAX, 0.5);
+    let [a, b] = [Tensor::from_vec(a, [m, k]), Tensor::from_vec(b, [k, n])];
+    let exact = a.to_dtype(DType::F64).matmul(&b.to_dtype(DType::F64)).to_dtype(DType::F32).to_vec();
+    let [a_t, b_t] = [&a, &b].map(|x| Tensor::from_vec(x.t().to_vec(), x.t().shape()).t());
+    for product in [a.matmul(&b), a_t.matmul(&b_t)] {
+        let mut target = H200;
+        one(&mut target, &mut Choices::default());
+        assert!(
+            launches(&plan_for(&program_of(&[&product]), &target), &target).kernels[0].to_string().contains("multiply")
+        );
+        for (at, (actual, exact)) in
+            with_mode(Mode::Altered(one), || product.to_vec()).into_iter().zip(&exact).enumerate()
+        {
+            let is_right =
+                actual == *exact || (actual.is_nan() && exact.is_nan()) || (actual / exact - 1.0).abs() < 1e-6;
+            assert!(is_right, "at {at}: {actual} is not {exact}");
+        }
+    }
+}
+
+#[test]
+fn grouped_matmuls_and_their_gradients_are_right() {
+    let gpus = [(BASELINE, DType::F32), (DYNAMIC, DType::F16), (HOPPER, DType::BF16), (gpu::<64, 48, 0>, DType::F32)];
+    // The last case of each has rows after its last group.
+    let cases: [(&[i64], [usize; 3]); 3] =
+        [(&[3, 3, 141], [141, 16, 8]), (&[0, 9], [9, 5, 7]), (&[2, 11], [20, 136, 8])];
+    for (gpu, dtype) in gpus {
+        for (ends, [rows, k, n]) in cases {
+            assert_exact(gpu, || {
+                let [x, matrices] = [&[rows, k][..], &[ends.len(), n, k]].map(|shape| whole(shape, dtype).with_grad());
+                let y = grouped_matmul(&x, &matrices.transpose(1, 2), &Tensor::from_data(ends.to_vec(), [ends.len()]));
+                y.backward_with(&whole(y.shape(), dtype));
+                vec![y.detach().relu(), x.grad().unwrap(), matrices.grad().unwrap()]
+            });
+        }
+    }
+}
+
+#[test]
+fn depthwise_convolutions_and_their_gradients_are_right() {
+    let options = ConvOptions::new;
+    let cases = [
+        ([2, 8, 7, 7], [3, 3], options().padding(1)),
+        ([1, 4, 9, 13], [5, 5], options().padding(2).stride(2)),
+        ([2, 3, 6, 10], [2, 4], options().padding([1, 3]).stride([3, 2]).dilation(2)),
+        ([1, 12, 1, 5], [1, 9], options().padding([0, 8])),
+    ];
+    for (gpu, dtype) in [(BASELINE, DType::F32), (DYNAMIC, DType::F16), (HOPPER, DType::BF16)] {
+        for (images, [height, width], options) in &cases {
+            let text = assert_exact(gpu, || {
+                let filters = [images[1], 1, *height, *width];
+                let [x, weight] = [images, &filters].map(|shape| whole(shape, dtype).with_grad());
+                let y =
+                    conv2d(&x, &weight, Some(&whole(&filters[..1], dtype)), options.clone().groups(images[1])).relu();
+                y.backward_with(&whole(y.shape(), dtype));
+                vec![y.detach(), x.grad().unwrap() * 2.0, weight.grad().unwrap() + 1.0]
+            });
+            assert!(text.contains("fma("));
+        }
+    }
+}
+
+#[test]
+fn few_long_sums_take_one_launch() {
+    for [m, k, n] in [[13, 260, 21], [64, 256, 32], [3, 900, 8]] {
+        let text = assert_exact(HOPPER, || {
+            let [x, weight, bias] = [&[m, k][..], &[n, k], &[n]].map(|shape| whole(shape, DType::F32));
+            vec![linear(&x, &weight, Some(&bias)).relu()]
+        });
+        assert!(text.matches("loops:").count() == 1 && text.contains("shuffle"));
+    }
+    let text = assert_exact(HOPPER, || {
+        let [x, weight] = [[1, 32, 3, 4], [10, 32, 3, 3]].map(|shape| whole(&shape, DType::F32));
+        vec![conv2d(&x, &weight, None, ConvOptions::new().padding(1))]
+    });
+    assert!(text.contains("shuffle"));
 }
 
 #[test]

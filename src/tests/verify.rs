@@ -59,7 +59,7 @@ fn broken_tensor_ir_is_rejected() {
 
 fn kernel(work: &mut Work) -> (&mut Kernel, &mut Item) {
     let Work::Kernel(kernel, items) = work else { panic!("it is a call") };
-    (kernel, &mut items[0])
+    (std::sync::Arc::make_mut(kernel), &mut items[0])
 }
 
 #[test]

@@ -77,3 +77,78 @@ fn every_half_and_every_tie_between_two_rounds_as_on_the_cpu() {
         vec![half.to_dtype(DType::F32), half]
     });
 }
+
+/// A result and the gradients of its operands, which have these shapes.
+fn with_gradients<const N: usize>(
+    shapes: [&[usize]; N],
+    dtype: DType,
+    device: Device,
+    f: impl Fn(&[Tensor; N]) -> Tensor,
+) -> Vec<Tensor> {
+    let mut seeds = 1..;
+    let leaves = shapes.map(|shape| whole(shape, seeds.next().unwrap(), dtype, device).with_grad());
+    let y = f(&leaves);
+    y.backward_with(&whole(y.shape(), 0, dtype, device));
+    leaves.iter().filter_map(Tensor::grad).chain([y.detach()]).collect()
+}
+
+#[test]
+fn grouped_matmuls_are_exact_over_several_tiles() {
+    for (dtype, is_transposed) in [(DType::BF16, true), (DType::F16, false), (DType::F32, true)] {
+        assert_as_on_the_cpu(&format!("{dtype}"), |device| {
+            let ends = Tensor::from_data(vec![131i64, 131, 400, 409], [4]).to(device);
+            with_gradients([&[450, 264], &[4, 264, 264]], dtype, device, |[x, matrices]| {
+                grouped_matmul(x, &if is_transposed { matrices.transpose(1, 2) } else { matrices.clone() }, &ends)
+            })
+        });
+    }
+}
+
+#[test]
+fn depthwise_and_small_convolutions_and_skinny_matmuls_are_exact() {
+    for (dtype, size, stride) in [(DType::BF16, 5, 2), (DType::F32, 3, 1)] {
+        assert_as_on_the_cpu(&format!("{dtype} by {size}"), |device| {
+            let options = ConvOptions::new().padding(size / 2).stride(stride).groups(72);
+            with_gradients([&[9, 72, 30, 27], &[72, 1, size, size]], dtype, device, |[x, filters]| {
+                conv2d(x, filters, None, options.clone())
+            })
+        });
+    }
+    assert_as_on_the_cpu("few outputs", |device| {
+        let whole = |shape: &[usize]| whole(shape, shape.len() as u64, DType::F32, device);
+        let convolved = |side, channels| {
+            conv2d(
+                &whole(&[1, channels, side, side]),
+                &whole(&[68, channels, 3, 3]),
+                None,
+                ConvOptions::new().padding(1),
+            )
+        };
+        vec![
+            convolved(9, 96).relu(),
+            convolved(47, 8),
+            linear(&whole(&[30, 1540]), &whole(&[390, 1540]), Some(&whole(&[390]))),
+        ]
+    });
+}
+
+#[test]
+fn a_large_layer_in_f32_keeps_all_its_digits() {
+    let ([m, k, n], device) = ([390, 2051, 380], Device::best());
+    let results = |dtype, device| {
+        // Terms of one sign show any rounding that leans one way.
+        let [x, weight, gradient] = [[m, k], [n, k], [m, n]].map(|shape| {
+            let numbers = noise(&shape, 7).to_dtype(DType::F32).to(Device::Cpu) + 1.0;
+            Tensor::from_vec(numbers.to_vec(), shape).to_dtype(dtype).to(device).with_grad()
+        });
+        let y = linear(&x, &weight, None);
+        y.backward_with(&gradient);
+        [y.detach(), x.grad().unwrap(), weight.grad().unwrap()]
+            .map(|result| result.to(Device::Cpu).to_dtype(DType::F64))
+    };
+    for (actual, exact) in results(DType::F32, device).iter().zip(results(DType::F64, Device::Cpu)) {
+        let errors = actual / exact - 1.0;
+        let [worst, bias] = [errors.abs().max(), errors.mean().abs()].map(|error| error.item());
+        assert!(worst < 4e-6 && bias < 2e-7, "{worst} at worst, and {bias} in the mean");
+    }
+}

@@ -171,9 +171,9 @@ pub fn unet(setup: Setup) -> Step {
 pub fn resnet_latency(setup: Setup) -> Step {
     let model = ResNet::new(ResNetConfig::new(50)).to(setup.device);
     model.eval();
-    let pixels = Tensor::randn([224, 224, 3]).to_vec();
+    let pixels = Tensor::randn([1, 224, 224, 3]);
     Box::new(move || {
-        let image = Tensor::from_vec(pixels.clone(), [1, 224, 224, 3]).to(setup.device).permute((0, 3, 1, 2));
+        let image = pixels.to(setup.device).permute((0, 3, 1, 2));
         std::hint::black_box(no_grad(|| autocast(setup.dtype, || model.forward(&image))).to_vec());
         None
     })

@@ -47,6 +47,10 @@ struct Setup {
 }
 
 impl Kind {
+    /// Of a window of timing. Most windows then have lengths that have come before, as in a long run.
+    pub fn steps(self, device: Device, is_small: bool) -> Option<usize> {
+        matches!(self, Kind::EncoderLengths).then_some(if is_small || device == Device::Cpu { 31 } else { 97 })
+    }
     pub fn step(self, device: Device, dtype: Option<DType>, is_small: bool) -> Step {
         let is_f32 = matches!(self, Kind::Sage | Kind::Recommender | Kind::ResnetLatency | Kind::MinilmLatency);
         let dtype = dtype.unwrap_or(if is_f32 { DType::F32 } else { precision(device) });

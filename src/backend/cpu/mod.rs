@@ -86,6 +86,11 @@ impl Backend for Cpu {
         self.copy(bytes.as_ptr().expose_provenance() as Address, to, bytes.len())
     }
 
+    fn show(&self, from: Address, bytes: usize, look: &mut dyn FnMut(&[u8])) {
+        // SAFETY: the runtime passes a live block of at least this size, whose value it holds.
+        look(unsafe { std::slice::from_raw_parts(pointer::<u8>(from), bytes) });
+    }
+
     fn download(&self, from: Address, into: &mut [u8]) -> Result<()> {
         self.copy(from, into.as_mut_ptr().expose_provenance() as Address, into.len())
     }
@@ -189,6 +194,7 @@ impl Executable for Compiled {
                 (Routine::Convolution(convolution, part), _) => convolution::run(convolution, part, call, bindings),
                 (Routine::Scan(combiner), _) => rows::scan(combiner, call, bindings),
                 (Routine::Argsort { descending }, _) => rows::argsort(descending, call, bindings),
+                (Routine::Generated(_) | Routine::KeptBits, _) => unreachable!("the CPU runs no loop IR"),
                 (Routine::Custom(_), _) => unreachable!("the CPU runs a custom kernel's closure instead"),
             },
         }

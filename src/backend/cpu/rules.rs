@@ -1,9 +1,8 @@
 //! The CPU as the compiler sees it.
 
 use crate::{
-    dtype::DType,
     ir::flash::Tile,
-    target::{Filters, Libraries, Support, Target},
+    target::{Factors, Filters, Libraries, Support, Target},
 };
 
 pub(crate) const TARGET: Target = Target {
@@ -26,19 +25,15 @@ struct Rules;
 
 impl Libraries for Rules {
     /// Halves are converted a tile at a time.
-    fn matmul(&self, _: DType, _: bool) -> Support {
+    fn matmul(&self, _: Factors) -> Support {
         Support::Aligned(1)
-    }
-
-    fn grouped_matmul(&self) -> bool {
-        true
     }
 
     fn attention_tile(&self) -> Option<Tile> {
         Some(ATTENTION_TILE)
     }
 
-    fn convolution(&self, Filters { convolution, dtype, shape }: Filters<'_>) -> Support {
+    fn convolution(&self, Filters { convolution, dtype, shape, .. }: Filters<'_>) -> Support {
         match convolution.groups as usize {
             // With one filter to a group of several channels, the decomposition reduces the windows as it reads them.
             groups if groups > 1 && groups == shape[0] && shape[1] > 1 => Support::None,

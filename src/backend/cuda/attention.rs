@@ -148,17 +148,29 @@ impl Builder<'_> {
         let x = self.mask(x, scores)?;
         let weights = self.map(CUDNN_POINTWISE_EXP, &[&x], scores)?;
         let weights_t = self.reshape(&weights, dtype, transposed(scores))?;
-        self.matmul_into(&weights_t, &d_output, &d_v)?;
+        self.sum_over_groups(&weights_t, &d_output, &d_v)?;
 
         let x = self.matmul(&d_output, &v_t, scores)?;
         let x = self.map(CUDNN_POINTWISE_SUB, &[&x, &row_dots], scores)?;
         let x = self.map(CUDNN_POINTWISE_MUL, &[&x, &weights], scores)?;
         let d_scores = self.map(CUDNN_POINTWISE_MUL, &[&x, &scale], scores)?;
         let d_scores_t = self.reshape(&d_scores, dtype, transposed(scores))?;
-        self.matmul_into(&d_scores_t, &q, &d_k)?;
+        self.sum_over_groups(&d_scores_t, &q, &d_k)?;
         let k = self.reshape(&k_t, F32, self.problem.layouts[1])?;
         self.matmul_into(&d_scores, &k, &d_q_sum)?;
         self.map_into(CUDNN_POINTWISE_IDENTITY, None, &[&d_q_sum], &d_q)
+    }
+
+    /// A gradient of the keys or values: a product for each head, added up over those that share one.
+    fn sum_over_groups(&mut self, a: &Finished, b: &Finished, result: &Finished) -> Outcome {
+        let ([batch, heads, ..], [_, key_heads, keys, features]) =
+            (self.problem.layouts[0].0, self.problem.layouts[1].0);
+        if heads == key_heads {
+            return self.matmul_into(a, b, result);
+        }
+        let each = self.graph.tensor(self.problem.dtype, packed([batch, heads, keys, features]), Home::Virtual)?;
+        self.matmul_into(a, b, &each)?;
+        self.reduce_into(CUDNN_REDUCE_TENSOR_ADD, &each, result)
     }
 
     /// The layouts of the scores, and of one value for each of their rows.
@@ -254,14 +266,18 @@ impl Builder<'_> {
 
     fn reduce(&mut self, combiner: Combiner, x: &Finished, layout: Layout) -> Outcome<Finished> {
         let result = self.graph.tensor(F32, layout, Home::Virtual)?;
+        self.reduce_into(combiner, x, &result).map(|()| result)
+    }
+
+    fn reduce_into(&mut self, combiner: Combiner, x: &Finished, result: &Finished) -> Outcome {
         let how = Descriptor::new(CUDNN_BACKEND_REDUCTION_DESCRIPTOR)
             .set(CUDNN_ATTR_REDUCTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, &[data_type(F32)])
             .set(CUDNN_ATTR_REDUCTION_OPERATOR, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, &[combiner]);
         let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR)
             .child(CUDNN_ATTR_OPERATION_REDUCTION_DESC, &how.finish()?)
             .child(CUDNN_ATTR_OPERATION_REDUCTION_XDESC, x)
-            .child(CUDNN_ATTR_OPERATION_REDUCTION_YDESC, &result);
-        self.graph.add(operation).map(|()| result)
+            .child(CUDNN_ATTR_OPERATION_REDUCTION_YDESC, result);
+        self.graph.add(operation)
     }
 
     fn reshape(&mut self, x: &Finished, dtype: DType, layout: Layout) -> Outcome<Finished> {

@@ -5,6 +5,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 use std::{
     ffi::{CStr, c_void},
     ptr::{null, null_mut},
+    sync::Arc,
     time::Duration,
 };
 
@@ -256,9 +257,14 @@ impl Drop for Event {
 
 /// A loaded kernel, whose one parameter is an array of words.
 pub(super) struct Function {
-    context: &'static Context,
-    module: Handle<sys::CUmodule>,
+    _module: Arc<Module>,
     raw: Handle<sys::CUfunction>,
+}
+
+/// The kernels of one cubin.
+pub(super) struct Module {
+    context: &'static Context,
+    raw: Handle<sys::CUmodule>,
 }
 
 #[derive(Clone, Copy)]
@@ -270,14 +276,20 @@ pub(super) struct Launch {
     pub early: bool,
 }
 
-impl Function {
-    pub fn load(context: &'static Context, cubin: &[u8], name: &CStr) -> Outcome<Function> {
+impl Module {
+    pub fn load(context: &'static Context, cubin: &[u8]) -> Outcome<Arc<Module>> {
         let mut module = null_mut();
         driver!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
-        let mut function = Function { context, module: Handle(module), raw: Handle(null_mut()) };
-        driver!(cuModuleGetFunction(&mut function.raw.0, module, name.as_ptr())).map(|()| function)
+        Ok(Arc::new(Module { context, raw: Handle(module) }))
     }
 
+    pub fn function(self: &Arc<Self>, name: &CStr) -> Outcome<Function> {
+        let mut function = Function { _module: self.clone(), raw: Handle(null_mut()) };
+        driver!(cuModuleGetFunction(&mut function.raw.0, self.raw.0, name.as_ptr())).map(|()| function)
+    }
+}
+
+impl Function {
     /// Past 48 KiB of shared memory, a launch needs this first.
     pub fn allow_shared(&self, bytes: u32) -> Outcome {
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -312,12 +324,12 @@ impl Function {
     }
 }
 
-impl Drop for Function {
+impl Drop for Module {
     fn drop(&mut self) {
         let _ = self
             .context
             .bind()
             .and_then(|()| self.context.stream.wait())
-            .and_then(|()| driver!(cuModuleUnload(self.module.0)));
+            .and_then(|()| driver!(cuModuleUnload(self.raw.0)));
     }
 }

@@ -26,14 +26,26 @@ const SMALL_WORKSPACE_BYTES: usize = 4 << 20;
 enum Launcher {
     /// One after another.
     Kernels(Vec<(Arc<Function>, Launch, Vec<Parameter>)>),
-    /// With the number of its workspace.
-    Call(Arc<dyn Prepared>, Option<usize>),
+    Call(Arc<dyn Prepared>),
+}
+
+impl Launcher {
+    fn workspace_bytes(&self) -> usize {
+        match self {
+            Launcher::Call(call) => call.workspace_bytes(),
+            Launcher::Kernels(kernels) => {
+                kernels.iter().flat_map(|kernel| &kernel.2).map(Parameter::scratch_bytes).max().unwrap_or(0)
+            }
+        }
+    }
 }
 
 pub(super) struct Compiled {
     cuda: &'static Cuda,
     plan: Arc<Plan>,
     launchers: Vec<Launcher>,
+    /// By step: the number of its workspace.
+    workspaces: Vec<Option<usize>>,
     /// The kernel that posts the signal.
     post: Option<Arc<Function>>,
     workspace_bytes: [usize; SMALL_WORKSPACES + 1],
@@ -46,8 +58,9 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
             cuda.attention.prepare(cuda.cudnn()?, call, attention)
         }
         Routine::Convolution(convolution, part) => cuda.convolution.prepare(cuda.cudnn()?, call, convolution, part),
-        Routine::GroupedMatmul(_) => unreachable!("the rules do not accept it"),
-        Routine::Flash(_) => unreachable!("the compiler schedules it"),
+        Routine::GroupedMatmul(_) | Routine::Generated(_) | Routine::Flash(_) | Routine::KeptBits => {
+            unreachable!("the compiler schedules it")
+        }
         Routine::Scan(combiner) => super::rows::scan(cuda, call, combiner),
         Routine::Argsort { descending } => super::rows::argsort(cuda, call, descending),
         Routine::Custom(source) => super::custom::prepare(cuda, call, source),
@@ -73,26 +86,41 @@ pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -
         function.allow_shared(loops.shared_bytes() as u32)?;
     }
 
-    let (mut workspace_bytes, mut turn) = ([0; SMALL_WORKSPACES + 1], 0);
     let kernel = |launch: loops::Launch| {
         let loops = &launches.kernels[launch.kernel];
         let (threads, shared_bytes) = (loops.threads as u32, loops.shared_bytes() as u32);
         let grid = Launch { blocks: [launch.workgroups as u32, 1], threads, shared_bytes, early: false };
         (functions[launch.kernel].clone(), grid, launch.parameters)
     };
-    let mut calls = calls.into_iter().map(|call| {
-        let bytes = call.workspace_bytes().next_multiple_of(ALIGNMENT);
-        turn += 1;
-        let workspace = if bytes <= SMALL_WORKSPACE_BYTES { turn % SMALL_WORKSPACES } else { SMALL_WORKSPACES };
-        workspace_bytes[workspace] = workspace_bytes[workspace].max(bytes);
-        Launcher::Call(call, (bytes > 0).then_some(workspace))
-    });
+    let mut calls = calls.into_iter().map(Launcher::Call);
     let next = |own: Vec<loops::Launch>| match own.is_empty() {
         true => calls.next(),
         false => Some(Launcher::Kernels(own.into_iter().map(kernel).collect())),
     };
-    let launchers = launches.steps.into_iter().filter_map(next).collect();
-    Ok(Readied::Executable(Box::new(Compiled { cuda, plan: plan.clone(), launchers, post, workspace_bytes })))
+    let launchers: Vec<Launcher> = launches.steps.into_iter().filter_map(next).collect();
+    let (plan, (workspaces, workspace_bytes)) = (plan.clone(), deal_workspaces(plan, &launchers));
+    Ok(Readied::Executable(Box::new(Compiled { cuda, plan, launchers, workspaces, post, workspace_bytes })))
+}
+
+/// Gives each step's workspace, and their sizes. A step prefers one whose last user it waits for in any case, so that
+/// independent chains of steps stay so.
+fn deal_workspaces(plan: &Plan, launchers: &[Launcher]) -> (Vec<Option<usize>>, [usize; SMALL_WORKSPACES + 1]) {
+    let (mut sizes, mut last_users) = ([0; SMALL_WORKSPACES + 1], [None; SMALL_WORKSPACES + 1]);
+    // By step and by workspace: the last of its users that the step waits for, or is.
+    let mut awaited: Vec<[Option<usize>; SMALL_WORKSPACES + 1]> = Vec::new();
+    let each = plan.steps.iter().zip(launchers).enumerate().map(|(index, (step, launcher))| {
+        let mut own = std::array::from_fn(|at| step.after.iter().filter_map(|&earlier| awaited[earlier][at]).max());
+        let bytes = launcher.workspace_bytes().next_multiple_of(ALIGNMENT);
+        let cost = |&at: &usize| (own[at] != last_users[at], last_users[at].is_none(), last_users[at]);
+        let small = (0..SMALL_WORKSPACES).min_by_key(cost).filter(|_| bytes <= SMALL_WORKSPACE_BYTES);
+        let workspace = (bytes > 0).then(|| small.unwrap_or(SMALL_WORKSPACES));
+        if let Some(at) = workspace {
+            (sizes[at], last_users[at], own[at]) = (sizes[at].max(bytes), Some(index), Some(index));
+        }
+        awaited.push(own);
+        workspace
+    });
+    (each.collect(), sizes)
 }
 
 /// Unless it is one of the crate's own kernels that failed.
@@ -102,20 +130,23 @@ fn refusal(call: &Call, Failure(reason): &Failure) -> Option<Refusal> {
 }
 
 impl Compiled {
-    fn arguments<'a>(&'a self, step: usize, workspace: Option<usize>, bindings: &'a Bindings) -> CallArguments<'a> {
+    fn workspace(&self, step: usize, bindings: &Bindings) -> Address {
+        bindings.scratch + self.workspace_bytes[..self.workspaces[step].unwrap_or(0)].iter().sum::<usize>() as Address
+    }
+
+    fn arguments<'a>(&'a self, step: usize, bindings: &'a Bindings) -> CallArguments<'a> {
         let Work::Call(call) = &self.plan.steps[step].work else { unreachable!("each launcher is made from its step") };
-        let offset: usize = self.workspace_bytes[..workspace.unwrap_or(0)].iter().sum();
-        CallArguments { call, bindings, workspace: bindings.scratch + offset as Address }
+        CallArguments { call, bindings, workspace: self.workspace(step, bindings) }
     }
 
     fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
         match &self.launchers[step] {
-            Launcher::Call(call, workspace) => call.launch(self.arguments(step, *workspace, bindings), stream),
+            Launcher::Call(call) => call.launch(self.arguments(step, bindings), stream),
             Launcher::Kernels(kernels) => kernels.iter().try_for_each(|(function, launch, parameters)| {
                 let words = parameters.iter().map(|parameter| match *parameter {
                     Parameter::Number(number) => number,
                     Parameter::Buffer(slice) => bindings.address(slice),
-                    Parameter::Scratch(_) => unreachable!("only a generated product has parts"),
+                    Parameter::Scratch(_) => self.workspace(step, bindings),
                     Parameter::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
                 });
                 let launch = Launch { early: early && self.cuda.context.architecture >= 90, ..*launch };
@@ -149,11 +180,8 @@ impl Compiled {
             nodes.dedup();
             nodes
         };
-        for (index, (step, launcher)) in self.plan.steps.iter().zip(&self.launchers).enumerate() {
-            let last_user = match launcher {
-                Launcher::Call(_, Some(workspace)) => workspace_users[*workspace].replace(index),
-                _ => None,
-            };
+        for (index, (step, workspace)) in self.plan.steps.iter().zip(&self.workspaces).enumerate() {
+            let last_user = workspace.and_then(|workspace| workspace_users[workspace].replace(index));
             let mut earlier =
                 step.after.iter().copied().chain(last_user).inspect(|&earlier| is_followed[earlier] = true);
             stream.set_frontier(&mut nodes_of(&ends, &mut earlier))?;
@@ -171,9 +199,9 @@ impl Executable for Compiled {
             Launcher::Kernels(kernels) => {
                 kernels.iter().map(|kernel| size_of_val(kernel) + size_of_val(&*kernel.2)).sum()
             }
-            Launcher::Call(..) => 0,
+            Launcher::Call(_) => 0,
         });
-        words.sum::<usize>() + self.launchers.capacity() * size_of::<Launcher>()
+        words.sum::<usize>() + self.launchers.capacity() * size_of::<Launcher>() + size_of_val(&*self.workspaces)
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -187,8 +215,8 @@ impl Executable for Compiled {
     fn capture(&self, bindings: &Bindings) -> Result<Box<dyn Captured>> {
         self.cuda.call(|| {
             for (step, launcher) in self.launchers.iter().enumerate() {
-                if let Launcher::Call(call, workspace) = launcher {
-                    call.tune(self.cuda.context, self.arguments(step, *workspace, bindings))?;
+                if let Launcher::Call(call) = launcher {
+                    call.tune(self.cuda.context, self.arguments(step, bindings))?;
                 }
             }
             let graph = self.cuda.context.record(|stream| self.record(stream, bindings))?;

@@ -82,6 +82,7 @@ pub(super) fn map(op: MapOp, operands: &[String], source: DType, target: DType) 
         | MapOp::Tanh
         | MapOp::Sigmoid
         | MapOp::Erf
+        | MapOp::QuickErf
         | MapOp::Pow
         | MapOp::Atan2 => libm(&format!("{op:?}").to_lowercase()),
     };

@@ -2,7 +2,7 @@
 
 use super::{
     api::Nvrtc,
-    driver::{Context, Failure, Function, Outcome},
+    driver::{Context, Failure, Function, Module, Outcome},
     libraries::{self, NVRTC},
 };
 use cudarc::nvrtc::{result::NvrtcError, sys::nvrtcResult};
@@ -10,6 +10,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::{
+    cmp::Reverse,
     env,
     ffi::{CStr, CString, c_char},
     fs,
@@ -37,6 +38,13 @@ include!(concat!(env!("OUT_DIR"), "/kernels_cuda.rs"));
 const OPTIONS: [&CStr; 2] = [c"--fmad=false", c"--std=c++17"];
 const LOADED_KERNELS: NonZero<usize> = NonZero::new(4096).unwrap();
 const CACHED_FILES: usize = 16384;
+/// The most kernels that share a program, and the longest source that does.
+const BUNDLED_KERNELS: usize = 8;
+const BUNDLED_BYTES: usize = 16 << 10;
+
+/// A kernel's key and its source.
+type Keyed<'a> = (u128, &'a str);
+type Cubin = Arc<[u8]>;
 
 pub(super) struct Kernels {
     context: &'static Context,
@@ -105,7 +113,7 @@ impl Kernels {
         }
         let chosen = env::var_os("OXYFUSE_CACHE").filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("oxyfuse"))).map(|folder| folder.join("cubins"));
-        let recipe = format!("{version:?} {architecture} {OPTIONS:?} {}\n", PRELUDE.hash);
+        let recipe = format!("named {version:?} {architecture} {OPTIONS:?} {}\n", PRELUDE.hash);
         Ok(Kernels {
             context,
             recipe,
@@ -130,25 +138,29 @@ impl Kernels {
         drop(loaded);
         let missing: FxHashMap<u128, &str> =
             keys.iter().copied().zip(sources.iter().copied()).filter(|(key, _)| !found.contains_key(key)).collect();
-        let missing: Vec<(u128, &str)> = missing.into_iter().collect();
+        let threads = rayon::current_num_threads();
+        let bundles = bundles(missing.into_iter().collect(), threads);
 
         let (next, cubins) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
         let work = || {
-            while let Some(&(key, source)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let cubin = self.cubin(key, source);
-                cubins.lock().push((key, cubin));
+            while let Some(bundle) = bundles.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let own = self.cubins(bundle);
+                cubins.lock().push(own);
             }
         };
         // Threads of its own: rayon's may all be waiting for this device.
         let result = thread::scope(|scope| {
-            for _ in 0..missing.len().min(rayon::current_num_threads()) {
+            for _ in 0..bundles.len().min(threads) {
                 let _ = thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work);
             }
             meanwhile()
         });
         work();
-        for (key, cubin) in cubins.into_inner() {
-            let function = Arc::new(Function::load(self.context, &cubin?, c"fused")?);
+        let mut modules: FxHashMap<Cubin, Arc<Module>> = FxHashMap::default();
+        for (key, cubin) in cubins.into_inner().into_iter().collect::<Outcome<Vec<_>>>()?.into_iter().flatten() {
+            let module = modules.get(&cubin).cloned().map_or_else(|| Module::load(self.context, &cubin), Ok)?;
+            let function = Arc::new(module.function(&CString::new(name(key)).expect("it has no zero byte"))?);
+            modules.insert(cubin, module);
             self.loaded.lock().put(key, function.clone());
             found.insert(key, function);
         }
@@ -156,30 +168,63 @@ impl Kernels {
     }
 
     /// A file is the cubin and its checksum. One that is damaged, or cannot be written, only costs a compile.
-    fn cubin(&self, key: u128, source: &str) -> Outcome<Vec<u8>> {
-        let path = self.folder.as_ref().map(|folder| folder.join(format!("{key:032x}.cubin")));
-        if let Some(file) = path.as_ref().and_then(|path| fs::read(path).ok())
-            && let Some((cubin, checksum)) = file.split_last_chunk()
-            && xxh3_64(cubin) == u64::from_le_bytes(*checksum)
-        {
-            return Ok(cubin.to_vec());
+    fn cubins(&self, bundle: &[Keyed<'_>]) -> Outcome<Vec<(u128, Cubin)>> {
+        let path = |key: u128| self.folder.as_ref().map(|folder| folder.join(format!("{key:032x}.cubin")));
+        let (mut cubins, mut missing) = (Vec::new(), Vec::new());
+        for &(key, source) in bundle {
+            let file = path(key).and_then(|path| fs::read(path).ok()).unwrap_or_default();
+            match file.split_last_chunk().filter(|(cubin, checksum)| xxh3_64(cubin) == u64::from_le_bytes(**checksum)) {
+                Some((cubin, _)) => cubins.push((key, cubin.into())),
+                None => missing.push((key, source)),
+            }
         }
-        let cubin = compile(source, self.context.architecture)?;
-        self.compiled.fetch_add(1, Ordering::Relaxed);
-        if let Some((folder, path)) = self.folder.as_ref().zip(path) {
-            let _ = write(folder, &path, &[&cubin[..], &xxh3_64(&cubin).to_le_bytes()].concat());
+        if !missing.is_empty() {
+            let cubin: Cubin = compile(&joined(&missing), self.context.architecture)?.into();
+            self.compiled.fetch_add(missing.len() as u64, Ordering::Relaxed);
+            if let Some(folder) = &self.folder {
+                let paths: Vec<PathBuf> = missing.iter().filter_map(|&(key, _)| path(key)).collect();
+                let _ = write(folder, &paths, &[&cubin[..], &xxh3_64(&cubin).to_le_bytes()].concat());
+            }
+            cubins.extend(missing.iter().map(|&(key, _)| (key, cubin.clone())));
         }
-        Ok(cubin)
+        Ok(cubins)
     }
 }
 
-fn write(folder: &Path, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+fn name(key: u128) -> String {
+    format!("fused_{key:032x}")
+}
+
+/// NVRTC takes about as long to start as to compile a short kernel, and its threads contend while they start. So where there
+/// are many kernels, several share a program. The longest come first, and alone.
+fn bundles(mut kernels: Vec<Keyed<'_>>, threads: usize) -> Vec<Vec<Keyed<'_>>> {
+    kernels.sort_unstable_by_key(|&(key, source)| (Reverse(source.len()), key));
+    let size = (kernels.len() / (2 * threads.max(2))).clamp(1, BUNDLED_KERNELS);
+    let (long, short) = kernels.split_at(kernels.partition_point(|(_, source)| source.len() > BUNDLED_BYTES));
+    long.chunks(1).chain(short.chunks(size)).map(<[_]>::to_vec).collect()
+}
+
+/// One source, in which each kernel has the name of its key.
+pub(crate) fn joined(kernels: &[Keyed<'_>]) -> String {
+    let named = |&(key, source): &Keyed<'_>| {
+        let source = format!("#undef fused\n#define fused {}\n#line 1\n{source}\n", name(key));
+        if kernels.len() == 1 { source } else { format!("namespace of_{key:x} {{\n{source}}}\n") }
+    };
+    kernels.iter().map(named).collect()
+}
+
+/// The paths are links to one file.
+fn write(folder: &Path, paths: &[PathBuf], bytes: &[u8]) -> std::io::Result<()> {
     static PRUNED: Once = Once::new();
     fs::create_dir_all(folder)?;
     PRUNED.call_once(|| prune(folder));
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(bytes)?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    file.persist(&paths[0])?;
+    paths[1..].iter().try_for_each(|path| {
+        let _ = fs::remove_file(path);
+        fs::hard_link(&paths[0], path).or_else(|_| fs::copy(&paths[0], path).map(drop))
+    })
 }
 
 /// Removes the older half of a cache that is past its limit.

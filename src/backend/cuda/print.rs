@@ -10,7 +10,7 @@ struct Printer<'a> {
     loops: &'a Loops,
     text: String,
     depth: usize,
-    copies_tiles: bool,
+    has_tiles: bool,
 }
 
 pub(crate) fn print(loops: &Loops) -> String {
@@ -24,9 +24,9 @@ pub(crate) fn print(loops: &Loops) -> String {
          fused(const __grid_constant__ Parameters<{parameters}> p) {{\n",
         loops.shared_bytes()
     );
-    let mut printer = Printer { loops, text, depth: 0, copies_tiles: false };
+    let mut printer = Printer { loops, text, depth: 0, has_tiles: false };
     printer.block(&loops.body);
-    [if printer.copies_tiles { TILES.text } else { "" }, &printer.text, "}\n"].concat()
+    [if printer.has_tiles { TILES.text } else { "" }, &printer.text, "}\n"].concat()
 }
 
 fn spell(ty: Type) -> String {
@@ -81,12 +81,13 @@ impl Printer<'_> {
                 }
             }
             Statement::Copy { to, at, argument, address, is_there } => {
-                self.copies_tiles = true;
+                self.has_tiles = true;
                 let [to, from] = [self.place(*to, at), self.place(Memory::Argument(*argument), address)];
                 format!("copy_async(&{to}, &{from}, {});", self.expr(is_there))
             }
-            Statement::WaitForCopies => "wait_for_copies();".to_owned(),
+            Statement::WaitForCopies { pending } => format!("wait_for_copies<{pending}>();"),
             Statement::Multiply(team, each) => {
+                self.has_tiles = true;
                 let pointer = |tile: &SharedTile| self.place(Memory::Shared(tile.array, tile.dtype), &tile.first);
                 self.lines(products::multiply(*team, each, |tile| format!("&{}", pointer(tile))))
             }

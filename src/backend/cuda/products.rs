@@ -37,17 +37,17 @@ fn pins(variables: impl Iterator<Item = VariableId>) -> impl Iterator<Item = Str
 }
 
 fn in_warp(product: &Product, pointer: impl Fn(&SharedTile) -> String) -> String {
-    let Product { sum, first, columns, adds, along_rows, .. } = product;
+    let Product { sum, first, columns, adds, right: SharedTile { along_rows, .. }, .. } = product;
     let pointer = |tile: &SharedTile| format!("{} + {}", pointer(tile), tile.offset);
     let left = match &product.left {
         Left::Registers(pairs, first) => format!("(const u32*)v{pairs} + {first}"),
-        Left::Shared(tile) => pointer(tile),
+        Left::Shared(tile) => format!("load_left<{}>({}).pairs", tile.along_rows, pointer(tile)),
     };
     format!("multiply<{columns}, {adds}, {along_rows}>(v{sum} + {first}, {left}, {});", pointer(&product.right))
 }
 
 fn in_warpgroup(product: &Product, pointer: impl Fn(&SharedTile) -> String) -> String {
-    let &Product { sum, first, columns, adds, along_rows, .. } = product;
+    let &Product { sum, first, columns, adds, right: SharedTile { along_rows, .. }, .. } = product;
     let (count, dtype): (usize, DType) = (columns / 2, product.right.dtype);
     let numbers = |from: usize, count: usize| joined((from..from + count).map(|at| format!("%{at}")));
     let described = |tile: &SharedTile| format!("\"l\"(describe({}, {}))", pointer(tile), tile.offset);
@@ -56,7 +56,7 @@ fn in_warpgroup(product: &Product, pointer: impl Fn(&SharedTile) -> String) -> S
             let registers = joined((*first..first + 4).map(|at| format!("\"r\"(v{pairs}[{at}])")));
             (format!("{{{}}}", numbers(count + 1, 4)), registers, "")
         }
-        Left::Shared(tile) => (numbers(count + 1, 1), described(tile), " 0,"),
+        Left::Shared(tile) => (numbers(count + 1, 1), described(tile), if tile.along_rows { " 0," } else { " 1," }),
     };
     format!(
         "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} {{{}}}, {left}, %{count}, {}, 1, 1,\

@@ -3,13 +3,17 @@
 use crate::{
     dtype::DType,
     ir::gpu::{Gpu, Team, Vectors},
-    target::{self, Filters, Heads, Libraries, Support, Target},
+    layout,
+    target::{self, Factors, Filters, Heads, Libraries, Support, Target},
 };
 
 /// Tensor cores load this many halves at a time. Lines of another length or start make a matmul six times slower.
 const LINE: usize = 8;
 /// For the reductions of two workgroups, and what the driver sets aside for each.
 const RESERVED_SHARED_BYTES: usize = 4 << 10;
+/// With up to so many rows and at least so many terms, a matmul is best shared out along its sums.
+const FEW_ROWS: usize = 64;
+const LONG_SUM: usize = 256;
 
 pub(crate) struct Rules {
     /// Its version, or zero without it.
@@ -36,7 +40,7 @@ pub(crate) const fn target(
         wide_multiply: true,
         unrolls: true,
         matrices: None,
-        product_library: true,
+        adds_vectors: architecture >= 90,
         tensor_cores: match architecture {
             ..80 => None,
             90 => Some(Team::Warpgroup),
@@ -46,9 +50,19 @@ pub(crate) const fn target(
     Target::of_gpu(gpu, rules)
 }
 
+/// The libraries give an `f32` product with few outputs to few multiprocessors. One with few terms too is all launch.
+fn underfills(outputs: usize, terms: usize) -> bool {
+    outputs <= 1 << 20 && outputs.saturating_mul(terms) >= 1 << 22
+}
+
 impl Libraries for Rules {
-    fn matmul(&self, dtype: DType, tf32: bool) -> Support {
-        Support::Aligned(if dtype.is_half() || tf32 { LINE } else { 1 })
+    fn matmul(&self, Factors { dtype, tf32, outputs, rows, terms, along_terms }: Factors) -> Support {
+        let is_skinny = along_terms && rows <= FEW_ROWS && terms >= LONG_SUM && terms.is_multiple_of(4);
+        match dtype {
+            _ if dtype.is_half() || tf32 => Support::Aligned(LINE),
+            DType::F32 if is_skinny && underfills(outputs, terms) => Support::Generated(1),
+            _ => Support::Aligned(1),
+        }
     }
 
     fn attention(&self, Heads { dtype, keys, features, is_gradient }: Heads) -> bool {
@@ -59,8 +73,14 @@ impl Libraries for Rules {
     }
 
     fn convolution(&self, filters: Filters<'_>) -> Support {
-        match filters.dtype.is_half() && filters.convolution.groups == 1 {
-            _ if self.cudnn == 0 || filters.are_shallow() => Support::None,
+        let Filters { convolution, dtype, shape, outputs } = filters;
+        let is_small = outputs.is_some_and(|outputs| underfills(outputs, layout::numel(&shape[1..])));
+        match dtype.is_half() && convolution.groups == 1 {
+            _ if convolution.is_depthwise(shape) => Support::Generated(1),
+            _ if filters.are_shallow() => Support::None,
+
+            _ if is_small && dtype == DType::F32 && !convolution.tf32 => Support::Generated(1),
+            _ if self.cudnn == 0 => Support::None,
             true => Support::Aligned(LINE),
             false => Support::Aligned(1),
         }

@@ -9,10 +9,14 @@ use std::collections::VecDeque;
 /// Each element of a variable that a batch of products writes, among those of all threads.
 pub(super) type Sums = FxHashMap<(VariableId, usize), Value>;
 
+/// Each with its thread.
+type Copies = Vec<(usize, Location, DType, Value)>;
+
 #[derive(Default)]
 pub(super) struct Background {
-    /// Each with its thread.
-    pub copies: Vec<(usize, Location, DType, Value)>,
+    /// The batch that has not been ended, and the others.
+    pub copies: Copies,
+    pub batches: VecDeque<Copies>,
     pub products: VecDeque<Sums>,
 }
 

@@ -1,7 +1,7 @@
 //! Starts and finishes a workgroup's background copies, and its products on tensor cores.
 
 use super::{
-    background::{Sums, unpack},
+    background::{Background, Sums, unpack},
     memory::Value,
     threads::Workgroup,
 };
@@ -28,8 +28,11 @@ impl Workgroup<'_> {
         Ok(())
     }
 
-    pub(super) fn finish_copies(&mut self) -> Result<(), String> {
-        std::mem::take(&mut self.background.copies).into_iter().try_for_each(|(thread, location, dtype, value)| {
+    pub(super) fn finish_copies(&mut self, pending: usize) -> Result<(), String> {
+        let Background { copies, batches, .. } = &mut self.background;
+        batches.push_back(std::mem::take(copies));
+        let finished: Vec<_> = batches.drain(..batches.len().saturating_sub(pending)).flatten().collect();
+        finished.into_iter().try_for_each(|(thread, location, dtype, value)| {
             let stamp = self.stamp(Space::Shared, thread);
             self.memories.store(location, dtype, stamp, Write::Own(Caching::Kept), value)
         })
@@ -56,15 +59,17 @@ impl Workgroup<'_> {
 
     pub(super) fn finish_products(&mut self, pending: usize) {
         let finished = self.background.products.len().saturating_sub(pending);
-        for ((variable, at), value) in self.background.products.drain(..finished).flatten() {
-            self.variables[variable][at] = value;
+        let finished: Vec<Sums> = self.background.products.drain(..finished).collect();
+        for (place @ (variable, at), value) in finished.into_iter().flatten() {
+            if self.background.products.iter().all(|running| !running.contains_key(&place)) {
+                self.variables[variable][at] = value;
+            }
         }
     }
 
     /// By column and then by step of the sum.
     fn read_right(&mut self, product: &Product, thread: usize) -> Result<Vec<Value>, String> {
         let places = (0..product.columns).flat_map(|column| (0..16).map(move |step| [column, step]));
-        let places = places.map(|[column, step]| if product.along_rows { [column, step] } else { [step, column] });
         self.read_tile(&product.right, places, thread)
     }
 
@@ -94,7 +99,8 @@ impl Workgroup<'_> {
         if first % 512 >= 64 || !first.is_multiple_of(16) {
             return Err(format!("no tile starts at element {first}"));
         }
-        let read = |[row, column]: [usize; 2]| {
+        let read = |[line, step]: [usize; 2]| {
+            let [row, column] = if tile.along_rows { [line, step] } else { [line / 64 * 64 + step, line % 64] };
             let element = Value { bits: ((first + 64 * row + column) ^ (row % 8 * 8)) as u64, is_defined: true };
             let (location, dtype, stamp) =
                 self.locate(Memory::Shared(tile.array, tile.dtype), element, [0, 1], thread)?;
@@ -111,7 +117,10 @@ impl Workgroup<'_> {
             let (row, column) = (lane / 4 + register / 2 % 2 * 8, register / 4 * 8 + lane % 4 * 2 + register % 2);
             let place = (product.sum, (warp + lane) * self.size(product.sum) + product.first + register);
             let before = match product.adds {
-                true => sums.get(&place).copied().unwrap_or(self.variables[place.0][place.1]),
+                true => {
+                    let mut running = [&*sums].into_iter().chain(self.background.products.iter().rev());
+                    running.find_map(|batch| batch.get(&place)).copied().unwrap_or(self.variables[place.0][place.1])
+                }
                 false => Value { bits: 0, is_defined: true },
             };
             let (mut sum, mut is_defined) = (float(&before), before.is_defined);

@@ -104,7 +104,7 @@ impl<'a> Workgroup<'a> {
                 let threads: Vec<usize> = active.iter().map(|active| active.thread).collect();
                 self.matrix(op, &threads).map_err(|why| self.blame(statement, &active[0], &why))
             }
-            Statement::WaitForCopies => self.finish_copies(),
+            Statement::WaitForCopies { pending } => self.finish_copies(*pending),
             Statement::Barrier(_) if self.background.is_multiplying() => {
                 Err("a product may still be reading shared memory at a barrier".to_owned())
             }
@@ -200,7 +200,7 @@ impl<'a> Workgroup<'a> {
             | Statement::For { .. }
             | Statement::While { .. }
             | Statement::Barrier(_)
-            | Statement::WaitForCopies
+            | Statement::WaitForCopies { .. }
             | Statement::Multiply(..)
             | Statement::Matrix(_)
             | Statement::WaitForProducts { .. } => {

@@ -215,6 +215,7 @@ fn on_floats(op: MapOp, operands: &[String], dtype: DType) -> String {
         | MapOp::Lt
         | MapOp::Le => call(op, operands, dtype),
         MapOp::QuickExp => call(MapOp::Exp, operands, dtype),
+        MapOp::QuickErf => call(MapOp::Erf, operands, dtype),
         MapOp::Cast | MapOp::Select | MapOp::Not | MapOp::And | MapOp::Or | MapOp::Xor | MapOp::Shl | MapOp::Shr => {
             unreachable!("{op:?} is no function of floats")
         }

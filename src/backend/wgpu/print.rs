@@ -168,7 +168,7 @@ impl Printer<'_> {
             Statement::Barrier(Space::Shared) => "workgroupBarrier();".to_owned(),
             Statement::Barrier(Space::Global) => "storageBarrier();".to_owned(),
             Statement::Copy { .. }
-            | Statement::WaitForCopies
+            | Statement::WaitForCopies { .. }
             | Statement::Multiply(..)
             | Statement::WaitForProducts { .. } => unreachable!("the target has no tensor cores of a known layout"),
             // One dispatch ends before the next starts, and there is no way to ask for memory early.

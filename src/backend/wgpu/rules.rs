@@ -5,9 +5,8 @@ use super::{
     dispatch::{OWN_BINDINGS, THREADS},
 };
 use crate::{
-    dtype::DType,
     ir::gpu::{Gpu, Vectors},
-    target::{self, Filters, Libraries, Support, Target},
+    target::{self, Factors, Filters, Libraries, Support, Target},
 };
 
 pub(crate) fn target(hardware: Hardware) -> Target {
@@ -24,7 +23,7 @@ pub(crate) fn target(hardware: Hardware) -> Target {
         unrolls: false,
         tensor_cores: None,
         matrices: hardware.matrices,
-        product_library: false,
+        adds_vectors: false,
     };
     Target {
         kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,
@@ -37,12 +36,12 @@ pub(crate) fn target(hardware: Hardware) -> Target {
 struct Rules;
 
 impl Libraries for Rules {
-    fn matmul(&self, dtype: DType, _: bool) -> Support {
-        Support::Aligned(if dtype.is_half() { 8 } else { 1 })
+    fn matmul(&self, factors: Factors) -> Support {
+        Support::Generated(if factors.dtype.is_half() { 8 } else { 1 })
     }
 
     fn convolution(&self, filters: Filters<'_>) -> Support {
-        if filters.are_shallow() { Support::None } else { Support::Aligned(1) }
+        if filters.are_shallow() { Support::None } else { Support::Generated(1) }
     }
 
     fn scan_piece(&self, rows: usize, length: usize) -> Option<usize> {

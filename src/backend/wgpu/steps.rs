@@ -67,14 +67,16 @@ fn of_step(
     let dispatches = match &step.work {
         Work::Kernel(..) => generated.collect::<Result<_, _>>()?,
         Work::Call(call) => match call.routine {
-            Routine::Flash(_) | Routine::Matmul { .. } | Routine::Convolution(..) => {
-                generated.collect::<Result<_, _>>()?
-            }
+            Routine::Flash(_) | Routine::KeptBits | Routine::Generated(_) => generated.collect::<Result<_, _>>()?,
             Routine::Scan(combiner) => vec![rows::scan(call, combiner)],
             Routine::Argsort { descending } => rows::argsort(call, descending),
             Routine::Custom(source) => vec![custom::dispatch(call, source)],
-            Routine::Attention(_) | Routine::AttentionGrad(_) | Routine::GroupedMatmul(_) => {
-                unreachable!("the rules do not accept it")
+            Routine::Attention(_)
+            | Routine::AttentionGrad(_)
+            | Routine::Matmul { .. }
+            | Routine::GroupedMatmul(_)
+            | Routine::Convolution(..) => {
+                unreachable!("there is no library")
             }
         },
     };

@@ -67,7 +67,7 @@ impl Builder<'_> {
         let kernel =
             lowering.kernel(domain.kind, domain.extent, roots.iter().map(|&root| (root, self.is_stored(root))));
         let (arguments, bytes) = self.arguments(&lowering.arguments, domain.elements());
-        let work = Work::Kernel(kernel, vec![Item { extent: domain.extent, arguments }]);
+        let work = Work::Kernel(kernel.into(), vec![Item { extent: domain.extent, arguments }]);
         Step { work, after: Vec::new(), origins: lowering.origins.clone(), bytes }
     }
 
@@ -108,7 +108,7 @@ impl Builder<'_> {
         let inputs = graph[id].inputs[..own].iter().map(|&input| operand(input)).collect();
         let outputs = graph.results[&id].iter().filter(|_| epilogue.is_none()).map(|&output| operand(output)).collect();
         let region = graph.regions.contains_key(&id).then(|| self.region(lowering, id)).or(epilogue);
-        let work = Work::Call(Call { routine, inputs, outputs, region });
+        let work = Work::Call(Box::new(Call { routine, inputs, outputs, region }));
         Step { work, after: Vec::new(), origins, bytes }
     }
 

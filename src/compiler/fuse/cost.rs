@@ -22,6 +22,8 @@ const UNROLLED_OPS: usize = 4 * INLINE_OPS;
 const NEGLIGIBLE: usize = 64;
 /// A value that is broadcast, and that follows a reduction, is finished by that kernel if it takes more ops than this.
 const BROADCAST_OPS: usize = 2;
+/// A function is stored if it is used this many times over, and on this many launches' worth of elements.
+const SPREAD: usize = 32;
 /// Not storing a node of this size is worth a few small kernels.
 const LARGE_BYTES: usize = 16 << 20;
 /// Where sizes vary, a long sum is cut after every so many terms.
@@ -47,9 +49,18 @@ pub(super) fn is_worth_inlining(
     inlined.reads.len() <= INLINE_READS
         && !belongs_with_its_reduction(graph, node, inlined, demand)
         && is_cheap_to_redo(inlined, demand)
+        && !is_a_function_spread_wide(node, inlined, demand, target)
         && (demand.users == 1
             || reads_little_more_than_itself(graph, node, inlined, largest_bytes)
             || would_only_add_a_launch(node, inlined, demand, target))
+}
+
+/// A gate for each channel of each image, say, would be computed again for each pixel of a large tensor.
+fn is_a_function_spread_wide(node: &Node, inlined: &Inlined, demand: Demand, target: &Target) -> bool {
+    use MapOp::*;
+    let is_wide = demand.points >= (SPREAD * node.numel()).max(SPREAD * target.launch_cost);
+    let is_function = matches!(node.op, Op::Map(Div | Exp | Log | Sigmoid | Tanh | Erf)) && node.dtype.is_float();
+    is_function && is_wide && node.numel() > 1 && inlined.reductions.is_empty() && target.gpu.is_some()
 }
 
 /// What is read only by slices, as a recurrent cell's gates are, cannot share a kernel with its users once it is stored.
@@ -175,12 +186,13 @@ pub(super) fn is_worth_an_epilogue(groups: &Groups<'_>, merge: &Merge) -> bool {
     let (graph, [call, other]) = (groups.graph, merge.leaders);
     let is_stored = |&id: &NodeId| {
         let is_read_by_a_call = groups[id].consumers.iter().any(|&consumer| groups[consumer].domain.is_none());
-        groups[id].is_output || is_read_by_a_call
+        groups[id].is_output || is_read_by_a_call || graph[id].op == Op::Part
     };
     let added_bytes: usize = groups[other].members.iter().map(|&id| graph[id].bytes()).sum();
     let replaces_the_result = groups[call].consumers.iter().all(|&consumer| merge.has(consumer))
         && added_bytes <= graph[graph.results[&call][0]].bytes();
-    merge.members.iter().map(|&member| groups[member].values).sum::<usize>() <= EPILOGUE_VALUES
+    let computing = merge.members.iter().filter(|&&member| graph[member].op != Op::Part);
+    computing.map(|&member| groups[member].values).sum::<usize>() <= EPILOGUE_VALUES
         && (replaces_the_result || groups[other].members.iter().any(is_stored))
 }
 

@@ -125,13 +125,20 @@ fn demands(graph: &Graph) -> (Vec<bool>, Vec<Demand>) {
             continue;
         }
         is_root[id] |= !legal::can_be_inlined(node.op);
-        let passed_on = if node.is_view() { demand } else { Demand { users: 1, repeated: false, whole: true } };
+        let passed_on =
+            if node.is_view() { demand } else { Demand { users: 1, repeated: false, whole: true, ..demand } };
+        let points = if is_root[id] { 0 } else { demand.points }.max(if matches!(node.op, Op::Map(_)) {
+            node.numel()
+        } else {
+            0
+        });
         let is_slice = matches!(node.op, Op::View(View::Slice { .. }));
         let reads_each_once =
             matches!(node.op, Op::SplitReduce(_) | Op::InPlaceConcat | Op::Call(_) | Op::Result | Op::Strided);
         for (at, &input) in node.inputs.iter().enumerate() {
             if node.inputs.len() > 3 || !node.inputs[..at].contains(&input) {
                 demands[input].users += passed_on.users;
+                demands[input].points = demands[input].points.max(points);
                 demands[input].whole |= passed_on.whole && !is_slice;
                 demands[input].repeated |=
                     passed_on.repeated || (!reads_each_once && graph[input].numel() < node.numel());

@@ -31,6 +31,8 @@ pub(super) struct Demand {
     pub repeated: bool,
     /// Some user takes all of it, and not a slice.
     pub whole: bool,
+    /// The most elements that any map of which it may become a part has.
+    pub points: usize,
 }
 
 impl Inlined {

@@ -85,7 +85,7 @@ pub(super) fn may_be_an_epilogue(groups: &Groups<'_>, merge: &Merge, target: &Ta
         && bindings <= target.kernel_tensors
         && reads().all(|(source, address)| *source != result || *address == position)
         && roots.iter().all(|&reader| reads_in_registers(groups, reader, merge))
-        && !might_reach_indirectly(groups, call, other)
+        && (only_places(groups, other, call) || !might_reach_indirectly(groups, call, other))
 }
 
 /// Any member may turn out to be stored.

@@ -15,6 +15,7 @@ use crate::{
     compiler::choices::Choices,
     ir::{
         index::Index,
+        op::Routine,
         tensor::{Graph, NodeId, NodeIds, Op},
     },
     target::Target,
@@ -33,12 +34,11 @@ pub(super) fn partition<'a>(
 ) -> Groups<'a> {
     let can_join = |id: &NodeId| !choices.eager && legal::shares_kernels(graph[*id].op) && !roots.alone.contains(id);
     // With sizes that vary, each epilogue would be compiled for several tiles.
-    let gpu = target.gpu.filter(|gpu| !gpu.product_library && choices.baseline.is_none());
+    let is_product = |call: &NodeId| matches!(graph[*call].op, Op::Call(Routine::Generated(_)));
+    let has_epilogues = choices.baseline.is_none() && graph.results.keys().any(is_product);
     let join_a_product = |groups: &mut Groups<'_>, id: NodeId, budget: &mut Budget| {
-        let is_product =
-            |call: &NodeId| matches!((graph[*call].op, gpu), (Op::Call(of), Some(gpu)) if gpu.generates(of));
         let own = groups[id].leader;
-        let needs = gpu.map(|_| groups.needs(own)).unwrap_or_default();
+        let needs = if has_epilogues { groups.needs(own) } else { Default::default() };
         needs
             .into_iter()
             .rev()

@@ -34,7 +34,7 @@ fn is_costly(graph: &Builder, id: NodeId, depth: usize) -> bool {
     let node = &graph[id];
     let is_in = |&input: &NodeId| graph[input].numel() == node.numel() && is_costly(graph, input, depth - 1);
     match node.op {
-        Op::Map(MapOp::Sigmoid | MapOp::Tanh | MapOp::Erf) => true,
+        Op::Map(MapOp::Sigmoid | MapOp::Tanh | MapOp::Erf | MapOp::QuickErf) => true,
         Op::Map(_) => depth > 0 && node.inputs.iter().any(is_in),
         _ => false,
     }

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
-        op::{Combiner, Convolution, ConvolutionPart, Routine},
+        op::{Combiner, Contraction, Convolution, ConvolutionPart, Routine},
         tensor::NodeId,
     },
     layout,
@@ -25,8 +25,9 @@ impl Legalizer<'_> {
         let [a, b] = [0, 1].map(|at| &self.graph[inputs[at]]);
         let (dtype, largest) = (a.dtype, a.numel().max(b.numel()).max(layout::numel(shape)));
         let [_, weight, _] = part.in_roles([&*a.shape, &*b.shape], shape);
+        let outputs = (part == ConvolutionPart::Output).then(|| layout::numel(shape));
         let support = match dtype.computed_in() == DType::F32 && largest <= i32::MAX as usize {
-            true => self.target.libraries.convolution(Filters { convolution, dtype, shape: weight }),
+            true => self.target.libraries.convolution(Filters { convolution, dtype, shape: weight, outputs }),
             false => Support::None,
         };
         let decompose =
@@ -38,7 +39,7 @@ impl Legalizer<'_> {
                     convolution.record(part, [&x[0].widened(), &x[1].widened()], shape).cast(dtype)
                 });
             }
-            Support::Aligned(multiple) => weight[1].next_multiple_of(multiple),
+            Support::Aligned(multiple) | Support::Generated(multiple) => weight[1].next_multiple_of(multiple),
         };
         if channels != weight[1] {
             let widened = |shape: &[usize]| layout::resized(shape, 1, channels);
@@ -51,10 +52,16 @@ impl Legalizer<'_> {
                 }
             });
         }
-        let channels_last = |shape: &[usize]| layout::dense(shape, &[0, 2, 3, 1]);
+        let is_generated = matches!(support, Support::Generated(_));
+        let is_depthwise = is_generated && convolution.is_depthwise(weight);
+        // The result follows the operands.
+        let [_, weight_at, _] = part.in_roles([0, 1], 2);
+        let strides_of = |at: usize, shape: &[usize]| {
+            layout::dense(shape, if is_depthwise && at == weight_at { &[2, 3, 1, 0] } else { &[0, 2, 3, 1] })
+        };
         let operands = [0, 1].map(|at| {
             let node = &self.graph[inputs[at]];
-            let strides = channels_last(&node.shape);
+            let strides = strides_of(at, &node.shape);
             let fits = is_aligned(node) && layout::same_strides(&node.shape, &node.strides, &strides);
             let is_packed = (part, at) == (ConvolutionPart::Output, 1) && self.target.libraries.packs_filters();
             if fits || (is_packed && is_aligned_row_major(node)) {
@@ -63,12 +70,13 @@ impl Legalizer<'_> {
                 self.graph.copy(inputs[at], strides)
             }
         });
-        let routine =
-            Routine::Convolution(Convolution { tf32: convolution.tf32 && dtype == DType::F32, ..convolution }, part);
+        let tf32 = convolution.tf32 && dtype == DType::F32 && !is_generated;
+        let contraction = Contraction::Convolution(Convolution { tf32, ..convolution }, part);
+        let routine = if is_generated { Routine::Generated(contraction) } else { contraction.routine() };
         if self.is_refused(routine, &operands) {
             return decompose(self);
         }
-        self.call(routine, &operands, &[(shape.into(), dtype, channels_last(shape))])[0]
+        self.call(routine, &operands, &[(shape.into(), dtype, strides_of(2, shape))])[0]
     }
 
     pub(super) fn scan(&mut self, combiner: Combiner, source: NodeId) -> NodeId {

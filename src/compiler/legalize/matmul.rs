@@ -8,19 +8,19 @@ use crate::{
     dtype::DType,
     graph::Value,
     ir::{
-        op::{Axes, Combiner, Grouping, Routine},
+        op::{Axes, Combiner, Contraction, Grouping, Routine},
         plan::Operand,
-        tensor::{Node, NodeId, Op, View},
+        tensor::{Node, NodeId, NodeIds, Op, View},
     },
     layout::{self, Sizes},
-    target::Support,
+    target::{Factors, Support},
 };
 
 /// A long line that must grow is made whole cache lines.
 const WIDE_LINE: usize = 64;
 /// From this many multiplications on, and with no size below `PADDED_SIZE`, aligning the lines is worth a copy.
 const PADDED_PRODUCTS: usize = 1 << 28;
-const PADDED_SIZE: usize = 64;
+const PADDED_SIZE: usize = 24;
 /// A vector times a matrix is one kernel, however the matrix lies, if it has up to this many launches' worth of elements.
 const ONE_KERNEL_LAUNCHES: usize = 32;
 
@@ -36,11 +36,30 @@ impl Legalizer<'_> {
         if is_reduction {
             return self.sum_of_products(inputs, shape, dtype);
         }
-        let Support::Aligned(line) = self.target.libraries.matmul(source, tf32) else {
-            return self.in_f32(tf32, inputs, dtype);
+        let ([rows, terms, _], outputs) = (sizes, layout::numel(shape));
+        let along_terms = self.lies_along_rows(inputs[0]) && !self.lies_along_rows(inputs[1]);
+        let support = |along_terms| {
+            self.target.libraries.matmul(Factors { dtype: source, tf32, outputs, rows, terms, along_terms })
+        };
+        let batches = layout::numel(&shape[..rank - 2]);
+        let splits =
+            source == DType::F32 && !tf32 && self.target.gpu.is_some_and(|gpu| gpu.splits_floats(batches, sizes));
+        let (routine, line) = match (support(along_terms), support(true)) {
+            _ if splits => (Routine::Generated(Contraction::Matmul), 1),
+            (Support::Generated(line), _) => (Routine::Generated(Contraction::Matmul), line),
+            // One transposed copy serves all of a loop's steps.
+            (_, Support::Generated(_))
+                if self.loops.invariants.contains(&inputs[1]) && self.lies_along_rows(inputs[0]) =>
+            {
+                let mut inputs = NodeIds::from_slice(inputs);
+                let order: Sizes = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
+                inputs[1] = self.graph.copy(inputs[1], layout::dense(&self.graph[inputs[1]].shape, &order));
+                return self.matmul(tf32, &inputs, shape, dtype);
+            }
+            (Support::Aligned(line), _) => (Routine::Matmul { tf32 }, line),
+            (Support::None | Support::Widened, _) => return self.in_f32(tf32, inputs, dtype),
         };
         let (operands, wide) = self.matrices(inputs, shape, sizes, line);
-        let routine = Routine::Matmul { tf32 };
         if (has_bias || source.is_half()) && self.is_refused(routine, &operands) {
             return if has_bias { self.with_bias_apart(tf32, inputs, dtype) } else { self.in_f32(tf32, inputs, dtype) };
         }
@@ -48,20 +67,30 @@ impl Legalizer<'_> {
         self.expand(&result, |result| cut(&result[0], shape))
     }
 
-    pub(super) fn grouped_matmul(
-        &mut self,
-        grouping: Grouping,
-        tf32: bool,
-        inputs: &[NodeId],
-        shape: &[usize],
-    ) -> NodeId {
-        if !self.target.libraries.grouped_matmul() {
-            return self.expand(inputs, |x| grouping.decompose([&x[0], &x[1], &x[2], &x[3]], tf32));
-        }
-        let [a, b] = [0, 1].map(|at| self.readable(inputs[at], is_matrices));
+    pub(super) fn grouped_matmul(&mut self, grouping: Grouping, inputs: &[NodeId], shape: &[usize]) -> NodeId {
+        let [a, b] = [0, 1].map(|at| self.readable_matrices(inputs[at], 1));
+        let contraction = Contraction::GroupedMatmul(grouping);
+        let routine = if self.target.gpu.is_some() { Routine::Generated(contraction) } else { contraction.routine() };
         let (ends, dtype) = (self.readable(inputs[2], is_aligned_row_major), self.graph[a].dtype);
-        self.call(Routine::GroupedMatmul(grouping), &[a, b, ends], &[(shape.into(), dtype, layout::row_major(shape))])
-            [0]
+        self.call(routine, &[a, b, ends], &[(shape.into(), dtype, layout::row_major(shape))])[0]
+    }
+
+    fn lies_along_rows(&self, id: NodeId) -> bool {
+        self.graph[id].memory_order().last() == Some(&(self.graph[id].shape.len() - 1))
+    }
+
+    /// Matrices that are read transposed are copied as they lie, which is quicker, and may serve another call too.
+    fn readable_matrices(&mut self, id: NodeId, line: usize) -> NodeId {
+        let (node, fits) = (&self.graph[id], |node: &Node| is_matrices(node) && has_aligned_lines(node, line));
+        if let (Op::View(View::Permute(order)), None) = (node.op, node.strided) {
+            let (source, order) = (node.inputs[0], order.order(node.shape.len()));
+            if order[..order.len() - 2].iter().enumerate().all(|(at, &dim)| at == dim) {
+                let source = self.readable(source, fits);
+                let transposed = self.graph.permute(source, &order);
+                return self.readable(transposed, fits);
+            }
+        }
+        self.readable(id, fits)
     }
 
     fn with_bias_apart(&mut self, tf32: bool, inputs: &[NodeId], dtype: DType) -> NodeId {
@@ -87,8 +116,7 @@ impl Legalizer<'_> {
         let rank = shape.len();
         let pays = m.min(k).min(n) >= PADDED_SIZE && layout::numel(shape).saturating_mul(k) >= PADDED_PRODUCTS;
         let line = if pays { line } else { 1 };
-        let lies_along_rows = |id: NodeId| self.graph[id].memory_order()[rank - 1] == rank - 1;
-        let (a_rows, b_rows) = (lies_along_rows(inputs[0]), lies_along_rows(inputs[1]));
+        let (a_rows, b_rows) = (self.lies_along_rows(inputs[0]), self.lies_along_rows(inputs[1]));
         let aligned = |size: usize, is_line: bool| match is_line && !size.is_multiple_of(line) {
             true => size.next_multiple_of(if size > 16 * WIDE_LINE { WIDE_LINE } else { line }),
             false => size,
@@ -98,7 +126,7 @@ impl Legalizer<'_> {
         let mut operands = Vec::new();
         for (&input, shape) in inputs.iter().zip([sized(wide_m, wide_k), sized(wide_k, wide_n)]) {
             let padded = self.pad(input, &shape);
-            operands.push(self.readable(padded, |node| is_matrices(node) && has_aligned_lines(node, line)));
+            operands.push(self.readable_matrices(padded, line));
         }
         if let Some(&bias) = inputs.get(2) {
             let padded = self.expand(&[bias], |bias| cut(&bias[0], &[wide_n]));

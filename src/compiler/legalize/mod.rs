@@ -10,6 +10,7 @@ mod reduce;
 mod repeats;
 mod samples;
 mod scatter;
+mod time_loop;
 
 use super::choices::Choices;
 use crate::{
@@ -43,6 +44,7 @@ struct Legalizer<'a> {
     attended: FxHashMap<(graph::Attention, NodeIds), Option<NodeIds>>,
     /// By their parts.
     tile_maps: FxHashMap<[NodeId; 3], NodeId>,
+    loops: time_loop::Loops,
     unrolled: Unrolled,
     refusals: Vec<Refusal>,
 }
@@ -56,9 +58,9 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
         }
     }
 
-    let (graph, (padded, attended, tile_maps, unrolled, refusals)) =
+    let (graph, (padded, attended, tile_maps, loops, unrolled, refusals)) =
         (Builder::new(program.nodes.len()), Default::default());
-    let mut legalizer = Legalizer { graph, target, choices, padded, attended, tile_maps, unrolled, refusals };
+    let mut legalizer = Legalizer { graph, target, choices, padded, attended, tile_maps, loops, unrolled, refusals };
     let (mut legal, is_sample) = (vec![NodeId::MAX; program.nodes.len()], samples::samples(program));
     let mut repeats = Repeats::new(program, stored, target);
     let (mut outputs, mut taken) = (Vec::new(), FxHashSet::default());
@@ -112,11 +114,12 @@ impl Legalizer<'_> {
             Recorded::Assign => graph.update(Op::Assign, inputs),
             Recorded::Concat { dim } => self.concat(dim, inputs, shape),
             Recorded::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
-            Recorded::GroupedMatmul { grouping, tf32 } => self.grouped_matmul(grouping, tf32, inputs, shape),
+            Recorded::GroupedMatmul(grouping) => self.grouped_matmul(grouping, inputs, shape),
             Recorded::Attention(attention, part) => self.attention(attention, part, inputs),
             Recorded::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
             Recorded::Scan(combiner) => self.scan(combiner, inputs[0]),
             Recorded::Argsort { descending } => self.argsort(descending, inputs[0]),
+            Recorded::Loop { body, result } => self.time_loop(body, result as usize, inputs, shape),
             Recorded::Custom(source) => self.custom(source, inputs, shape, dtype),
             Recorded::Composite(composite) => self.expand(inputs, |inputs| (composite.expand)(inputs).cast(dtype)),
         }

@@ -13,6 +13,9 @@ use crate::{
 
 /// A reduction down this few rows is unrolled.
 const SERIAL_EXTENT: usize = 32;
+/// Rows that are made of runs this short, as a group's channels are in each pixel, would use a part of each cache line. So
+/// the runs are first added to each other.
+const SHORT_RUN: usize = 16;
 /// Fewer rows than this cannot keep a device busy, so long ones are cut into pieces.
 const FEW_ROWS: usize = 64;
 const LONG_ROW: usize = 1 << 15;
@@ -28,6 +31,19 @@ impl Legalizer<'_> {
         let along_rows = order.iter().rfind(|&&dim| shape[dim] > 1).is_none_or(|&dim| axes.contains(dim));
         // Reading so little across the grain costs less than a second kernel.
         let small = node.numel() <= self.target.launch_cost;
+
+        let outer: Axes = order
+            .iter()
+            .rev()
+            .skip_while(|&&dim| axes.contains(dim) || shape[dim] == 1)
+            .copied()
+            .filter(|&dim| axes.contains(dim))
+            .collect();
+        let run = extent / outer.extent(&shape);
+        if along_rows && !small && run <= SHORT_RUN && outer.extent(&shape) > SERIAL_EXTENT {
+            let columns = self.reduce(combiner, outer, source);
+            return self.reduce(combiner, axes, columns);
+        }
 
         let order = [&kept[..], &reduced[..]].concat();
         let permuted = self.graph.permute(source, &order);

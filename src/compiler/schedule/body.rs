@@ -334,13 +334,19 @@ impl<'a> Body<'a> {
 
     fn store_vector(&mut self, &Store { argument, value, effect, .. }: &Store, address: &Index, at: &At<'_>) {
         let (memory, lanes) = (Memory::Argument(argument), at.lanes.count);
-        if effect == Effect::Element
+        let whole = match effect {
+            Effect::Element => Some((TRUE, Write::Own(self.caching(argument)))),
+            // A scatter has lanes only if they can be added at once.
+            Effect::Scatter { mask, .. } if lanes > 1 => Some((self.read(mask, at, &Expr::Int(0)), Write::Add)),
+            _ => None,
+        };
+        if let Some((condition, write)) = whole
             && let Some(first) = at.lanes.vector_address(self.task, self.gpu, argument, address)
         {
-            let (address, write) = (self.index(&first, at, &Expr::Int(0)), Write::Own(self.caching(argument)));
+            let address = self.index(&first, at, &Expr::Int(0));
             let elements = (0..lanes).map(|lane| self.read(value, at, &lane.into())).collect();
             let value = Expr::Vector(elements, self.kernel.arguments[argument]);
-            return self.push(Statement::Store { memory, address, value, write });
+            return self.when(condition, |body| body.push(Statement::Store { memory, address, value, write }));
         }
         self.unrolled(lanes, |body, lane| {
             let (condition, write) = match effect {

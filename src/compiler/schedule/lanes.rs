@@ -1,10 +1,13 @@
 //! A kernel's indices in terms of a thread's vector and its lanes, and which accesses can then move whole vectors.
 
 use super::launch::{MOST_LANES, Task};
-use crate::ir::{
-    gpu::{Gpu, Vectors},
-    index::{Index, Reg, Var},
-    kernel::{Effect, Instr, Kernel, Uniformity},
+use crate::{
+    dtype::DType,
+    ir::{
+        gpu::{Gpu, Vectors},
+        index::{Index, Reg, Var},
+        kernel::{Effect, Instr, Kernel, Uniformity},
+    },
 };
 
 pub(super) struct Lanes {
@@ -21,7 +24,7 @@ pub(super) struct Lanes {
 pub(super) fn preferred(kernel: &Kernel, gpu: &Gpu) -> usize {
     // Neighbouring threads then add to neighbouring addresses, which the memory system merges.
     if kernel.scatters() {
-        return 1;
+        return if gpu.adds_vectors && !kernel.is_dynamic() && adds_runs(kernel) { 4 } else { 1 };
     }
     let elements = kernel.values.iter().filter(|value| value.uniformity == Uniformity::Element);
     let loads = elements.filter_map(|value| match &value.instr {
@@ -38,6 +41,16 @@ pub(super) fn preferred(kernel: &Kernel, gpu: &Gpu) -> usize {
     let stores = kernel.stores.iter().filter(|store| store.effect == Effect::Element).map(|store| store.argument);
     let widest = loads.chain(stores).map(|argument| kernel.arguments[argument].size()).max();
     widest.map_or(1, |size| if gpu.vectors == Vectors::Four { 4 } else { (16 / size).min(MOST_LANES) })
+}
+
+/// Whether it only adds `f32`s, each four of them to neighbouring addresses.
+fn adds_runs(kernel: &Kernel) -> bool {
+    let lanes = Lanes::along_rows(kernel, 4);
+    kernel.stores.iter().zip(&lanes.addresses).all(|(store, address)| {
+        matches!(store.effect, Effect::Scatter { mask, add: true } if !lanes.differs[mask])
+            && kernel.arguments[store.argument] == DType::F32
+            && lanes.run(address, 4).is_some()
+    })
 }
 
 impl Lanes {

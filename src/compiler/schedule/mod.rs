@@ -82,7 +82,8 @@ fn bind<'a>(known: &'a Known, items: &'a [Item]) -> impl Iterator<Item = Launch>
 /// Nothing for a call that the back end does itself.
 fn template(task: &CallTask<'_>, gpu: &Gpu) -> Vec<Scheduled> {
     match task.routine {
-        routine if gpu.generates(routine) => contraction::schedule(task, gpu),
+        Routine::Generated(of) => contraction::schedule(task, of, gpu),
+        Routine::KeptBits => vec![attention::kept_bits(task)],
         Routine::Flash(flash) => attention::schedule(task, flash, gpu),
         _ => Vec::new(),
     }

@@ -1,7 +1,7 @@
-//! The schedules of flat kernels that gather many rows from a small table, or add many to one.
+//! The schedules of flat kernels that gather many rows from a table, or add many to one.
 //!
-//! Row by row, every access goes to the last cache. So a workgroup takes a narrow tile of columns instead, for which the
-//! whole table fits in the first cache or in shared memory.
+//! Row by row, every access goes to the last cache, or to memory if the table is large. So a workgroup takes a narrow tile
+//! of columns instead, for which the whole table fits in a nearer cache or in shared memory.
 
 use super::{
     arithmetic::{less, select},
@@ -48,7 +48,8 @@ pub(super) fn schedule(task: &Task<'_>, gpu: &Gpu) -> Option<Scheduled> {
         _ if task.kernel.is_dynamic() || gpu.scratchpad_bytes == 0 => None,
         [ref store @ Store { effect: Effect::Scatter { mask, add }, .. }] => {
             let is_sum = add && task.kernel.arguments[store.argument] == DType::F32;
-            add_by_tiles(task, gpu, table_at(&store.address).filter(|_| is_sum)?, store, mask)
+            let table = table_at(&store.address).filter(|_| is_sum)?;
+            add_by_tiles(task, gpu, table, store, mask).or_else(|| add_to_large_table(task, gpu, table))
         }
         _ => gather_by_tiles(task, gpu),
     }
@@ -69,7 +70,6 @@ fn source_rows(task: &Task<'_>, table: Table) -> Option<usize> {
     task.extents.iter().map(|extent| extent / table.columns).min().filter(|_| are_whole)
 }
 
-/// Workgroups start in order, so all the multiprocessors are on one tile at a time.
 fn gather_by_tiles(task: &Task<'_>, gpu: &Gpu) -> Option<Scheduled> {
     let gathers = task.kernel.values.iter().filter_map(|value| match &value.instr {
         Instr::Load { address, .. } => Some((table_at(address)?, value.dtype.size())),
@@ -78,10 +78,18 @@ fn gather_by_tiles(task: &Task<'_>, gpu: &Gpu) -> Option<Scheduled> {
     let gathers: Vec<(Table, usize)> = gathers.collect();
     let &(table @ Table { columns, .. }, size) = gathers.first().filter(|_| gathers.len() >= FEWEST_GATHERS)?;
     let pays = source_rows(task, table)? * gathers.len() >= VISITS * table.rows * gpu.multiprocessors;
-    if !pays || columns % TILE != 0 || table.rows * TILE * size > CACHED_BYTES {
-        return None;
-    }
+    (pays && columns % TILE == 0 && table.rows * TILE * size <= CACHED_BYTES).then(|| tile_by_tile(task, gpu, columns))
+}
 
+/// A table that outgrows the last cache would be read and written in memory for each row that is added.
+fn add_to_large_table(task: &Task<'_>, gpu: &Gpu, table @ Table { rows, columns, .. }: Table) -> Option<Scheduled> {
+    let (cache, is_revisited) = (2 * gpu.cache_bytes?, source_rows(task, table)? >= VISITS * rows);
+    let helps = 4 * rows * columns > cache && 4 * rows * TILE <= 2 * cache;
+    (helps && is_revisited && columns % TILE == 0).then(|| tile_by_tile(task, gpu, columns))
+}
+
+/// Workgroups start in order, so all the multiprocessors are on one tile at a time.
+fn tile_by_tile(task: &Task<'_>, gpu: &Gpu, columns: usize) -> Scheduled {
     let (mut body, lanes) = (Body::new(task, gpu, THREADS), Lanes::along_rows(task.kernel, tile::lanes(task, gpu)));
     let (across, down) = (TILE / lanes.count, THREADS * lanes.count / TILE);
     (body.streams, body.code().loops.resident_threads) = (false, Some(512));
@@ -93,7 +101,7 @@ fn gather_by_tiles(task: &Task<'_>, gpu: &Gpu) -> Option<Scheduled> {
     let row = body.name(&workgroup % &runs * down + Expr::Thread / across);
     let vector = body.name(&row * (columns / lanes.count) + workgroup / runs * across + Expr::Thread % across);
     body.when(less(row, rows), |body| flat::compute(body, &lanes, &vector));
-    Some(body.finish(workgroups))
+    body.finish(workgroups)
 }
 
 /// The source's rows are dealt out to a few workgroups for each tile, which sum them in shared memory.

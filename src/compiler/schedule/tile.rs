@@ -25,7 +25,7 @@ const FEW_ELEMENTS: usize = 2048;
 pub(super) struct Tile {
     pub lanes: usize,
     pub unroll: usize,
-    /// A power of two, or a multiple of 32.
+    /// A power of two or a multiple of 32, if rows are reduced.
     pub width: usize,
     pub height: usize,
     /// The width is a power of two that the launch is given, so one kernel serves rows of many lengths.
@@ -100,7 +100,9 @@ impl Tile {
             let width = wanted.next_power_of_two().min(if kernel.reduces_rows() { THREADS } else { THREADS / 2 });
             return Tile { unroll: held, width, height: THREADS / width, is_elastic: true, ..plain };
         }
-        let (width, unroll) = if vectors <= DENSE {
+        let (width, unroll) = if !kernel.reduces_rows() && vectors <= THREADS / 2 {
+            (vectors, 1)
+        } else if vectors <= DENSE {
             (vectors.next_power_of_two(), 1)
         } else if kernel.reduces_rows() {
             let held = if has_spare_threads { 1 } else { held };

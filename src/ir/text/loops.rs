@@ -65,7 +65,7 @@ impl Loops {
             Statement::Copy { to, at, argument, address, is_there } => {
                 format!("copy {to}[{at}], a{argument}[{address}] if {is_there}")
             }
-            Statement::WaitForCopies => "wait_for_copies".to_owned(),
+            Statement::WaitForCopies { pending } => format!("wait_for_copies but {pending}"),
             Statement::Multiply(team, _) => format!("multiply by {}:", snake_case(team)),
             Statement::WaitForProducts { pending, .. } => format!("wait_for_products but {pending}"),
             Statement::Matrix(MatrixOp::Zero(fragment)) => format!("{fragment} = zero_fragment"),
@@ -98,9 +98,9 @@ impl Display for Product {
         write!(f, "v{sum}[{first}..{}] {} ", first + columns / 2, if self.adds { "+=" } else { "=" })?;
         match &self.left {
             Left::Registers(pairs, first) => write!(f, "v{pairs}[{first}..{}]", first + 4)?,
-            Left::Shared(tile) => tile.fmt(f)?,
+            Left::Shared(tile) => write!(f, "{tile}{}", if tile.along_rows { "" } else { "ᵀ" })?,
         }
-        write!(f, " × {right}{}", if self.along_rows { "ᵀ" } else { "" })
+        write!(f, " × {right}{}", if right.along_rows { "ᵀ" } else { "" })
     }
 }
 

@@ -65,6 +65,7 @@ impl Display for Routine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let flag = |is_set: bool, name: &'static str| if is_set { name } else { "" };
         match *self {
+            Routine::Generated(contraction) => write!(f, "generated {}", contraction.routine()),
             Routine::Matmul { tf32 } => write!(f, "matmul{}", flag(tf32, " tf32")),
             Routine::GroupedMatmul(grouping) => write!(f, "grouped_matmul {}", snake_case(grouping)),
             Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
@@ -83,6 +84,7 @@ impl Display for Routine {
             }
             Routine::Scan(combiner) => write!(f, "scan {combiner}"),
             Routine::Argsort { descending } => write!(f, "argsort{}", flag(descending, " descending")),
+            Routine::KeptBits => f.write_str("kept_bits"),
             Routine::Custom(_) => f.write_str("custom"),
         }
     }

@@ -105,7 +105,12 @@ impl Verifier<'_> {
             }
             Statement::Store { memory, address, value, write } => {
                 let ty = Type { dtype: loops.dtype_in(*memory), lanes: loops.type_of(value).lanes };
-                require(ty.lanes == 1 || matches!(write, Write::Own(_)), "only a number is stored atomically")?;
+                let is_four_floats = matches!(memory, Memory::Argument(_)) && (ty.dtype, ty.lanes) == (DType::F32, 4);
+                let adds_vector = *write == Write::Add && is_four_floats && self.gpu.adds_vectors;
+                require(
+                    ty.lanes == 1 || adds_vector || matches!(write, Write::Own(_)),
+                    "only a number is stored atomically",
+                )?;
                 require(ty.lanes * ty.dtype.size() <= 16, "a store moves over 16 bytes")?;
                 if self.gpu.vectors == Vectors::Four {
                     let lanes = match *memory {
@@ -135,7 +140,7 @@ impl Verifier<'_> {
                 products.iter().try_for_each(|product| self.product(product))
             }
             Statement::Matrix(op) => self.matrix(op),
-            Statement::WaitForCopies => require(reached < Known::ByThread, "some threads do not wait"),
+            Statement::WaitForCopies { .. } => require(reached < Known::ByThread, "some threads do not wait"),
             Statement::WaitForProducts { .. } => {
                 require(self.gpu.tensor_cores == Some(Team::Warpgroup), "no product runs in the background")?;
                 require(reached < Known::ByThread, "some threads do not wait")
@@ -185,8 +190,7 @@ impl Verifier<'_> {
             require(self.loops.shared_offset(tile.array).is_multiple_of(1024), "the tile is not aligned")?;
             self.access(Memory::Shared(tile.array, tile.dtype), &tile.first, 1)
         };
-        let widest = if product.along_rows { 256 } else { 64 };
-        require(product.columns.is_multiple_of(16) && product.columns <= widest, "there is no such product")?;
+        require(product.columns.is_multiple_of(16) && product.columns <= 256, "there is no such product")?;
         registers(product.sum, product.first + product.columns / 2, DType::F32).and(tile(&product.right))?;
         match &product.left {
             Left::Registers(pairs, first) => registers(*pairs, first + 4, DType::U32),

@@ -31,7 +31,7 @@ fn map_types(op: MapOp, operands: &[DType], result: DType) -> Verdict {
         Cast => operands.len() == 1,
         Neg | Abs | Not | Floor | Ceil | Trunc | Round => operands.len() == 1 && like_result(operands),
         Sqrt | Rsqrt | Exp | QuickExp | Exp2 | Expm1 | Log | Log2 | Log10 | Log1p | Sin | Cos | Tan | Asin | Acos
-        | Atan | Sinh | Cosh | Tanh | Sigmoid | Erf => {
+        | Atan | Sinh | Cosh | Tanh | Sigmoid | Erf | QuickErf => {
             operands.len() == 1 && like_result(operands) && result.is_float()
         }
         Add | Sub | Mul | Div | Rem | Pow | Atan2 | Max | Min => operands.len() == 2 && like_result(operands),

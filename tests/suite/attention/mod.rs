@@ -54,6 +54,16 @@ fn gradients_owe_nothing_to_what_recycled_memory_held() {
 }
 
 #[test]
+fn grouped_heads_get_the_sum_of_their_gradients() {
+    alone(FUSED, || {
+        let ([q, _, _, g], [_, k, v, _]) =
+            (inputs([6, 128, 128, 64], DType::BF16), inputs([2, 128, 128, 64], DType::BF16));
+        check_after_nans(&[q, k, v, g], |_| AttentionOptions::new().causal(true).enable_gqa(true));
+        assert_eq!(Device::best().stats().calls_refused, 0);
+    });
+}
+
+#[test]
 fn a_query_that_sees_no_key_gives_zeros_and_takes_no_gradient() {
     alone(FUSED, || {
         let sees = Tensor::arange(0, 128, 1).ne(5).reshape([128, 1]);

@@ -81,7 +81,7 @@ macro_rules! floats {
             MapOp::Cosh => map!(|x: $T| -> $T { x.cosh() }),
             MapOp::Tanh => map!(|x: $T| -> $T { $tanh(x) }),
             MapOp::Sigmoid => map!(|x: $T| -> $T { $sigmoid(x) }),
-            MapOp::Erf => map!(|x: $T| -> $T { $erf(x) }),
+            MapOp::Erf | MapOp::QuickErf => map!(|x: $T| -> $T { $erf(x) }),
             MapOp::Sub => map!(|a: $T, b: $T| -> $T { a - b }),
             MapOp::Div => map!(|a: $T, b: $T| -> $T { a / b }),
             MapOp::Rem => map!(|a: $T, b: $T| -> $T { a % b }),

@@ -34,6 +34,9 @@ const DECODING_WORKGROUPS: usize = 4;
 const SPLIT_TILES: usize = 2;
 /// What the kernel for the keys binds, apart from its map and its region's tensors.
 const GRADIENT_TENSORS: usize = 8;
+/// With up to so many keys for each feature, dropout's bits take half the memory of the queries. They are then drawn once,
+/// and not by each of the three kernels.
+const STORED_KEYS: usize = 8;
 
 /// An attention's sizes.
 #[derive(Clone, Copy)]
@@ -90,7 +93,16 @@ impl Legalizer<'_> {
             operands.extend([stats, means].map(|id| self.readable(id, is_aligned_row_major)));
             operands.push(self.heads(incoming, flash.terms));
         }
-        operands.extend(dropout.into_iter().flatten());
+        if let Some([key, threshold, gain]) = dropout {
+            let words = layout::numel(&shape).div_ceil(32) + 1;
+            let has_binding = GRADIENT_TENSORS + 2 + captures.len() <= self.target.kernel_tensors;
+            flash.reads_dropout =
+                self.target.gpu.is_some() && has_binding && keys <= STORED_KEYS * features[0] && words < 1 << 30;
+            let result = [(smallvec![words], DType::U32, layout::row_major(&[words]))];
+            let source =
+                if flash.reads_dropout { self.call(Routine::KeptBits, &[key, threshold], &result)[0] } else { key };
+            operands.extend([source, threshold, gain]);
+        }
         if flash.has_maps {
             let Flash { by_queries, by_keys, .. } = flash;
             let map = |legalizer: &mut Self, tile: [u16; 2], by_keys| {
@@ -171,6 +183,7 @@ fn settings(problem: Problem, tf32: bool, is_gradient: bool, target: &Target) ->
     let flash = |[by_queries, by_keys]: [Tile; 2], terms: usize, splits: usize| Flash {
         is_gradient,
         has_dropout: false,
+        reads_dropout: false,
         terms: terms as u8,
         splits: splits as u16,
         by_queries,

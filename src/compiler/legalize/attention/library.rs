@@ -24,7 +24,7 @@ impl Legalizer<'_> {
         if !is_simple || !self.target.libraries.attention(heads) {
             return None;
         }
-        let (shape, group) = (q.shape.clone(), q.shape[1] / k.shape[1]);
+        let shape = q.shape.clone();
         let mut operands: Vec<NodeId> = inputs[..3].iter().map(|&input| self.readable(input, is_heads)).collect();
         let strides = self.graph[operands[0]].dense_strides();
         if !heads.is_gradient {
@@ -35,20 +35,6 @@ impl Legalizer<'_> {
             return Some(smallvec![results[0], self.expand(&results[1..], |x| x[0].slice(3, 0, 1, 2))]);
         }
 
-        // The library sums no gradients over a group, so it gives those of each head.
-        if group > 1 {
-            for operand in &mut operands[1..] {
-                let repeated = self.expand(&[*operand], |x| {
-                    let &[batch, heads, keys, features] = &*x[0].shape else {
-                        unreachable!("an operand has four dimensions")
-                    };
-                    let each =
-                        x[0].reshape(&[batch, heads, 1, keys, features]).expand(&[batch, heads, group, keys, features]);
-                    each.reshape(&[batch, heads * group, keys, features])
-                });
-                *operand = self.readable(repeated, is_heads);
-            }
-        }
         let log_sums = match &self.graph[inputs[3]] {
             stats if matches!(stats.op, Op::View(View::Slice { dim: 3, start: 0, .. })) => stats.inputs[0],
             _ => self.expand(&inputs[3..4], |x| x[0].reduce(Combiner::Sum, Axes::one(3))),
@@ -65,14 +51,6 @@ impl Legalizer<'_> {
         }
         let shapes = of.map(|id| self.graph[id].shape.clone());
         let add = |graph: &mut Builder, call| gradients(graph, call, of, shapes, dtype);
-        let mut results = self.graph.call(routine, &operands, (&shape, dtype), add);
-        for at in (1..3).filter(|_| group > 1) {
-            results[at] = self.expand(&[results[at], inputs[at]], |x| {
-                let (own, shape) = (&x[0], &x[1].shape);
-                let each = own.reshape(&[shape[0], shape[1], group, shape[2], shape[3]]);
-                each.reduce(Combiner::Sum, Axes::one(2)).reshape(shape)
-            });
-        }
-        Some(results)
+        Some(self.graph.call(routine, &operands, (&shape, dtype), add))
     }
 }

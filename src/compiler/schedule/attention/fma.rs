@@ -75,27 +75,28 @@ impl Multiplier for Fma {
         buffer(code, rows, width, stages)
     }
 
-    fn copy(&self, code: &mut Code, to: Staged<'_>, from: &Rows) {
+    fn copy(&self, code: &mut Code, to: Staged<'_>, from: &Rows) -> Vec<Statement> {
         let (Buffer { rows, width, .. }, threads) = (to.buffer, self.tiling.threads);
         let (count, per_row) = (rows * width / LANES, width / LANES);
-        let turns = [Expr::Int(0), count.div_ceil(threads).into(), Expr::Int(1)];
-        code.repeat(turns, Unroll::By(8), |code, turn| {
-            let piece = code.name(turn * threads + Expr::Thread);
-            code.when(if count.is_multiple_of(threads) { TRUE } else { less(&piece, count) }, |code| {
-                let (row, feature) = (code.name(&piece / per_row), code.name(&piece % per_row * LANES));
-                let ((memory, at), is_there) =
-                    (place(to, row.clone(), feature.clone()), from.has(&row, &feature, width));
-                if let (2, Memory::Argument(argument)) = (self.tiling.stages, from.memory) {
-                    let address = from.address(&row, &feature);
-                    return code.push(Statement::Copy { to: memory, at, argument, address, is_there });
-                }
-                let nearest =
-                    from.address(&min(row, &from.length - &from.first - 1), &min(feature, from.features - LANES));
-                let (vector, is_there) = (load_vector(code, (from.memory, nearest)), code.name(is_there));
+        let turn = |first: usize| {
+            let piece = code.name(Expr::Thread + first);
+            let is_piece = if first + threads <= count { TRUE } else { less(&piece, count) };
+            let (row, feature) = (code.name(&piece / per_row), code.name(&piece % per_row * LANES));
+            let ((memory, at), is_there) = (place(to, row.clone(), feature.clone()), from.has(&row, &feature, width));
+            if let (2, Memory::Argument(argument)) = (self.tiling.stages, from.memory) {
+                let address = from.address(&row, &feature);
+                code.when(is_piece, |code| code.push(Statement::Copy { to: memory, at, argument, address, is_there }));
+                return Vec::new();
+            }
+            let nearest = from.address(&min(row, &from.length - &from.first - 1), &min(feature, from.features - LANES));
+            let vector = load_vector(code, (from.memory, nearest));
+            code.block(|code| {
+                let is_there = code.name(is_there);
                 let lanes = (0..LANES).map(|at| select(is_there.clone(), lane(vector, at), float(0.0), F32));
-                code.store(memory, at, Expr::Vector(lanes.collect(), F32));
-            });
-        });
+                code.when(is_piece, |code| code.store(memory, at, Expr::Vector(lanes.collect(), F32)));
+            })
+        };
+        (0..count).step_by(threads).flat_map(turn).collect()
     }
 
     fn products(&self, code: &mut Code, kept: Buffer, walked: Staged<'_>, features: usize) -> Fragment {

@@ -40,6 +40,7 @@ pub(super) fn of_queries(code: &mut Code, walk: &Walk<'_>, output: Tensor<'_>) {
         walk.multiplier.accumulate(code, total, step.products[1], step.walked[0], &Expr::Int(0));
         walk.multiplier.wait(code, 0, &[total]);
     });
+    walk.multiplier.settle(code, total);
     apply_constant_slope(code, walk, total);
     walk.store(code, total, output, 0);
 }
@@ -69,6 +70,7 @@ pub(super) fn of_keys(code: &mut Code, walk: &Walk<'_>, outputs: [Tensor<'_>; 2]
             multiplier.wait(code, 0, &[of_keys, of_values]);
         });
     });
+    [of_keys, of_values].into_iter().for_each(|sum| multiplier.settle(code, sum));
     apply_constant_slope(code, walk, of_keys);
     walk.dropout
         .iter()

@@ -11,15 +11,17 @@ use crate::{
             arithmetic::{TRUE, less},
             code::{Code, Writer},
         },
-        tiling::{MATRIX_PADDING, Tiling},
+        tiling::{MATRIX_PADDING, Pass, Tiling},
     },
     dtype::DType::{self, F16, F32},
     ir::{
         gpu::Matrices,
-        loops::{Caching, Expr, MatrixOp, Memory, Role, Space, Square, Statement, Type, Unroll},
+        loops::{Caching, Expr, MatrixOp, Memory, Role, Space, Square, Statement, Type, VariableId},
         op::MapOp,
     },
 };
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
 
 /// The elements that a thread has side by side, and the halves that it copies at once.
 const RUN: usize = 4;
@@ -34,6 +36,8 @@ pub(super) struct Cooperative {
     /// The first row of each of the subgroup's matrices among the results, and the first column, counted in eights.
     rows: Vec<Expr>,
     columns: Vec<Expr>,
+    /// A gradient's sums are never rescaled, so they stay in matrices to the end: by sum, and then by width of a walked tile.
+    unsettled: RefCell<FxHashMap<VariableId, Vec<Vec<Expr>>>>,
 }
 
 fn buffer(code: &mut Code, dtype: DType, rows: usize, width: usize) -> Buffer {
@@ -65,21 +69,30 @@ impl Cooperative {
         let columns =
             corners(if down == subgroups { Expr::Int(0) } else { subgroup / down }, subgroups / down, tiling.walked);
         let [results, weights] = [F32, F16].map(|dtype| buffer(code, dtype, tiling.kept, tiling.walked));
-        Cooperative { tiling, shape, spread, results, weights, rows, columns }
+        Cooperative { tiling, shape, spread, results, weights, rows, columns, unsettled: RefCell::default() }
     }
 
-    /// Leaves a product in the results. `right` gives a matrix by its column and its depth, both counted in eights.
-    fn multiply(&self, code: &mut Code, left: Buffer, depth: usize, right: impl Fn(Expr, Expr) -> Square) {
-        let start = |code: &mut Code, role, op: &dyn Fn(Expr) -> MatrixOp| {
-            let fragment = code.fragment(role, self.shape);
-            code.matrix(op(fragment.clone()));
-            fragment
-        };
-        let count = self.rows.len() * self.columns.len();
-        let sums: Vec<Expr> = (0..count).map(|_| start(code, Role::Sum, &MatrixOp::Zero)).collect();
+    fn matrix(&self, code: &mut Code, role: Role, start: impl FnOnce(Expr) -> MatrixOp) -> Expr {
+        let fragment = code.fragment(role, self.shape);
+        code.matrix(start(fragment.clone()));
+        fragment
+    }
+
+    /// The subgroup's share of the results.
+    fn zeros(&self, code: &mut Code) -> Vec<Expr> {
+        (0..self.rows.len() * self.columns.len()).map(|_| self.matrix(code, Role::Sum, MatrixOp::Zero)).collect()
+    }
+
+    /// Adds a product to the sums. `right` gives a matrix by its column and its depth, both counted in eights.
+    fn multiply(
+        &self,
+        code: &mut Code,
+        sums: &[Expr],
+        (left, depth): (Buffer, usize),
+        right: impl Fn(Expr, Expr) -> Square,
+    ) {
         for step in (0..depth).step_by(self.shape.size).map(|step| Expr::from(step / 8)) {
-            let load =
-                |code: &mut Code, role, square: Square| start(code, role, &|to| MatrixOp::Load(to, square.clone()));
+            let load = |code: &mut Code, role, square: Square| self.matrix(code, role, |to| MatrixOp::Load(to, square));
             let rights: Vec<Expr> = self
                 .columns
                 .iter()
@@ -92,27 +105,35 @@ impl Cooperative {
                 }
             }
         }
+    }
+
+    /// Gives each of this thread's results, with its column.
+    fn each_result(&self, code: &mut Code, sums: Vec<Expr>, visit: impl Fn(&mut Code, Expr, Expr)) {
         code.push(Statement::Barrier(Space::Shared));
         let corners = self.rows.iter().flat_map(|row| self.columns.iter().map(|column| [row.clone(), column.clone()]));
         for (sum, corner) in sums.into_iter().zip(corners) {
             code.matrix(MatrixOp::Store(sum, square(self.results, corner, false)));
         }
         code.push(Statement::Barrier(Space::Shared));
-    }
-
-    /// Where one of this thread's runs is in the results, or in the weights.
-    fn own(&self, buffer: Buffer, run: &Expr) -> Expr {
-        address(buffer, self.spread.first_row.clone(), run * 2 + &self.spread.place, RUN)
-    }
-
-    /// Gives each of this thread's results, with its column.
-    fn each_result(&self, code: &mut Code, visit: impl Fn(&mut Code, Expr, Expr)) {
         code.unrolled(self.tiling.walked / (2 * RUN), |code, run| {
             let (memory, address) = (Memory::Shared(self.results.array, F32), Box::new(self.own(self.results, &run)));
             let loaded = Expr::Load { memory, address, lanes: RUN, caching: Caching::Kept };
             let loaded = code.define(Type { dtype: F32, lanes: RUN }, loaded);
             (0..RUN).for_each(|lane| visit(code, &run * RUN + lane, Expr::Lane(loaded, Box::new(lane.into()))));
         });
+    }
+
+    /// Adds the results to a sum's features from `start` on.
+    fn add_results(&self, code: &mut Code, sum: Fragment, start: usize, results: Vec<Expr>) {
+        self.each_result(code, results, |code, column, result| {
+            let total = sum.at(&Expr::Int(0), &(column + start / 2));
+            code.set(&total, on_floats(MapOp::Add, [total.clone(), result]));
+        });
+    }
+
+    /// Where one of this thread's runs is in the results, or in the weights.
+    fn own(&self, buffer: Buffer, run: &Expr) -> Expr {
+        address(buffer, self.spread.first_row.clone(), run * 2 + &self.spread.place, RUN)
     }
 }
 
@@ -126,41 +147,51 @@ impl Multiplier for Cooperative {
         buffer(code, F16, rows, width)
     }
 
-    fn copy(&self, code: &mut Code, Staged { buffer, .. }: Staged<'_>, from: &Rows) {
+    fn copy(&self, code: &mut Code, Staged { buffer, .. }: Staged<'_>, from: &Rows) -> Vec<Statement> {
         let (per_row, threads) = (buffer.width / PIECE, self.tiling.threads);
         let count = buffer.rows * per_row;
-        code.repeat([Expr::Int(0), count.div_ceil(threads).into(), Expr::Int(1)], Unroll::By(8), |code, turn| {
-            let piece = code.name(turn * threads + Expr::Thread);
-            code.when(if count.is_multiple_of(threads) { TRUE } else { less(&piece, count) }, |code| {
-                let (row, column) = (code.name(&piece / per_row), code.name(&piece % per_row));
-                let (feature, halves) = (&column * PIECE, code.variable(Type { dtype: F16, lanes: PIECE }, None));
-                code.push(Statement::Declare(halves));
-                let halves = Expr::Read(halves, None);
-                code.set(&halves, Expr::Vector(vec![Expr::Constant(0, F16); PIECE], F16));
-                code.when(from.has(&row, &feature, buffer.width), |code| {
-                    let address = Box::new(from.address(&row, &feature));
-                    code.set(
-                        &halves,
-                        Expr::Load { memory: from.memory, address, lanes: PIECE, caching: Caching::Kept },
-                    );
-                });
-                code.store(Memory::Shared(buffer.array, F16), address(buffer, row, column, PIECE), halves);
+        let turn = |first: usize| {
+            let piece = code.name(Expr::Thread + first);
+            let (row, column) = (code.name(&piece / per_row), code.name(&piece % per_row));
+            let (feature, halves) = (&column * PIECE, code.variable(Type { dtype: F16, lanes: PIECE }, None));
+            code.push(Statement::Declare(halves));
+            let halves = Expr::Read(halves, None);
+            code.set(&halves, Expr::Vector(vec![Expr::Constant(0, F16); PIECE], F16));
+            code.when(from.has(&row, &feature, buffer.width), |code| {
+                let address = Box::new(from.address(&row, &feature));
+                code.set(&halves, Expr::Load { memory: from.memory, address, lanes: PIECE, caching: Caching::Kept });
             });
-        });
+            let store = |code: &mut Code| {
+                code.store(Memory::Shared(buffer.array, F16), address(buffer, row, column, PIECE), halves)
+            };
+            code.block(|code| code.when(if first + threads <= count { TRUE } else { less(&piece, count) }, store))
+        };
+        (0..count).step_by(threads).flat_map(turn).collect()
     }
 
     fn products(&self, code: &mut Code, kept: Buffer, walked: Staged<'_>, features: usize) -> Fragment {
-        self.multiply(code, kept, features, |column, step| square(walked.buffer, [column, step], true));
+        let sums = self.zeros(code);
+        self.multiply(code, &sums, (kept, features), |column, step| square(walked.buffer, [column, step], true));
         let products = self.spread.fragment(code, self.tiling.walked, RUN);
-        self.each_result(code, |code, column, result| code.set(&products.at(&Expr::Int(0), &column), result));
+        self.each_result(code, sums, |code, column, result| code.set(&products.at(&Expr::Int(0), &column), result));
         products
     }
 
     fn sum(&self, code: &mut Code, width: usize) -> Fragment {
-        self.spread.fragment(code, width, RUN)
+        let sum = self.spread.fragment(code, width, RUN);
+        if self.tiling.pass != Pass::Output {
+            let matrices = (0..width / self.tiling.walked).map(|_| self.zeros(code)).collect();
+            self.unsettled.borrow_mut().insert(sum.variable, matrices);
+        }
+        sum
     }
 
     fn accumulate(&self, code: &mut Code, sum: Fragment, weights: Fragment, walked: Staged<'_>, first: &Expr) {
+        let unsettled = self.unsettled.borrow().get(&sum.variable).cloned();
+        if self.tiling.pass == Pass::KeyGrad {
+            // The other sum's weights may still be in use.
+            code.push(Statement::Barrier(Space::Shared));
+        }
         weights.each_run(code, F16, |code, _, column, run| {
             code.store(Memory::Shared(self.weights.array, F16), self.own(self.weights, &(column / RUN)), run);
         });
@@ -168,12 +199,17 @@ impl Multiplier for Cooperative {
         let size = self.tiling.walked;
         for start in (0..2 * sum.columns).step_by(size) {
             let right = |column: Expr, step| square(walked.buffer, [step, first / 8 + column + start / 8], false);
-            self.multiply(code, self.weights, size, right);
-            self.each_result(code, |code, column, result| {
-                let total = sum.at(&Expr::Int(0), &(column + start / 2));
-                code.set(&total, on_floats(MapOp::Add, [total.clone(), result]));
-            });
+            let sums = unsettled.as_ref().map_or_else(|| self.zeros(code), |all| all[start / size].clone());
+            self.multiply(code, &sums, (self.weights, size), right);
+            if unsettled.is_none() {
+                self.add_results(code, sum, start, sums);
+            }
         }
+    }
+
+    fn settle(&self, code: &mut Code, sum: Fragment) {
+        let all = self.unsettled.borrow_mut().remove(&sum.variable).into_iter().flatten();
+        all.enumerate().for_each(|(at, sums)| self.add_results(code, sum, at * self.tiling.walked, sums));
     }
 
     fn store(&self, code: &mut Code, sum: Fragment, to: &Rows, first: &Expr, _: Buffer) {

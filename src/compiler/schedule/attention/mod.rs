@@ -25,6 +25,7 @@ use crate::{
     dtype::DType,
     ir::{flash::Flash, gpu::Gpu, index::Var},
 };
+pub(super) use dropout::kept_bits;
 use multiplier::Multiplier;
 use region::Region;
 use walk::Walk;

@@ -69,7 +69,7 @@ impl TensorCores {
     fn tile(&self, staged: Staged<'_>, first: Expr, term: usize, panel: usize, offset: usize) -> SharedTile {
         let Buffer { array, rows, width } = staged.buffer;
         let (first, offset) = (self.panel(staged, 0, 0) + first, (term * width + panel * PANEL) * rows + offset);
-        SharedTile { array, dtype: self.tiling.widths.dtype, first, offset }
+        SharedTile { array, dtype: self.tiling.widths.dtype, first, offset, along_rows: true }
     }
 
     /// Deals out a panel's pieces of 16 bytes: gives each one's row, its first column, and its place.
@@ -117,7 +117,7 @@ impl Multiplier for TensorCores {
         Buffer { array: code.shared_array(2, stages * self.tiling.widths.terms * rows * width), rows, width }
     }
 
-    fn copy(&self, code: &mut Code, to: Staged<'_>, from: &Rows) {
+    fn copy(&self, code: &mut Code, to: Staged<'_>, from: &Rows) -> Vec<Statement> {
         let Memory::Argument(argument) = from.memory else { unreachable!("an operand is an argument") };
         let is_summed = self.tiling.parts > 1;
         let panels = if is_summed { to.buffer.width } else { from.features }.div_ceil(PANEL);
@@ -133,6 +133,7 @@ impl Multiplier for TensorCores {
                 });
             }
         });
+        Vec::new()
     }
 
     fn products(&self, code: &mut Code, kept: Buffer, walked: Staged<'_>, features: usize) -> Fragment {
@@ -147,7 +148,7 @@ impl Multiplier for TensorCores {
             // Not from registers, though they would have room: NVRTC 13.0 reuses those of an operand that a loop keeps.
             let (left, right) = (Left::Shared(of(own, first_row.clone(), left)), of(walked, Expr::Int(0), right));
             let columns = walked.buffer.rows;
-            Product { sum: products.variable, first: 0, columns, adds: at > 0, left, right, along_rows: true }
+            Product { sum: products.variable, first: 0, columns, adds: at > 0, left, right }
         };
         code.push(Statement::Multiply(self.team, steps.enumerate().map(product).collect()));
         products
@@ -169,8 +170,10 @@ impl Multiplier for TensorCores {
                 columns: PANEL.min(width - panel * PANEL),
                 adds: true,
                 left: Left::Registers(terms[left], row / 4),
-                right: self.tile(walked, first * walked.buffer.rows, right, panel, row * PANEL),
-                along_rows: false,
+                right: SharedTile {
+                    along_rows: false,
+                    ..self.tile(walked, first * walked.buffer.rows, right, panel, row * PANEL)
+                },
             })
         };
         let panels = 0..width.div_ceil(PANEL);

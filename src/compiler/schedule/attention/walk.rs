@@ -151,13 +151,18 @@ impl<'a> Walk<'a> {
         code.push(Statement::WaitForEarlierKernels);
         for (operand, &buffer) in kept.iter().zip(&kept_buffers) {
             let rows = operand.rows(code, [&batch, &head], &first_kept);
-            multiplier.copy(code, Staged { buffer, stage: &Expr::Int(0) }, &rows);
+            multiplier
+                .copy(code, Staged { buffer, stage: &Expr::Int(0) }, &rows)
+                .into_iter()
+                .for_each(|store| code.push(store));
         }
 
         let (q, k) = (operands.q.shape, operands.k.shape);
         let scores = if by_keys { [tiling.walked, tiling.kept] } else { [tiling.kept, tiling.walked] };
         Walk {
-            dropout: operands.dropout.map(|scalars| Dropout::new(code, scalars, scores, k[2], tiling.stages)),
+            dropout: operands
+                .dropout
+                .map(|scalars| Dropout::new(code, (scalars, flash.reads_dropout), scores, k[2], tiling.stages)),
             workgroups: batch_size * heads * tiles * splits * tiling.parts,
             heads: code.size_parameter(q[1]),
             queries: code.size_parameter(q[2]),
@@ -248,23 +253,32 @@ impl<'a> Walk<'a> {
                 code.push(Statement::While { condition: and(less(uniform(tile), &end), is_hidden), body });
             }
         };
-        let fetch = |code: &mut Code, tile: &Expr, stage: &Expr| {
+        let load = |code: &mut Code, tile: &Expr, stage: &Expr| {
             let first = code.name(tile * size);
-            for (source, &(_, buffer)) in sources.iter().zip(&self.walked) {
-                self.multiplier.copy(code, Staged { buffer, stage }, &Rows { first: first.clone(), ..source.clone() });
-            }
+            let copy = |(source, &(_, buffer)): (&Rows, &(_, Buffer))| {
+                self.multiplier.copy(code, Staged { buffer, stage }, &Rows { first: first.clone(), ..source.clone() })
+            };
+            let mut stores: Vec<Statement> = sources.iter().zip(&self.walked).flat_map(copy).collect();
             if let Some(dropout) = &self.dropout {
                 let [query, key] = self.in_order(self.first_kept.clone(), first);
-                dropout.draw(code, stage, [self.first_query(head) + query, key]);
+                stores.extend(code.block(|code| dropout.draw(code, stage, [self.first_query(head) + query, key])));
             }
+            stores
+        };
+        let fetch = |code: &mut Code, tile: &Expr, stage: &Expr| {
+            load(code, tile, stage).into_iter().for_each(|store| code.push(store))
         };
         let load_stats = |code: &mut Code, tile: &Expr| {
             let among_all = |query: Expr| self.first_query(head) + min(tile * size + query, &self.queries - 1);
             stats.map(|stats| (stats, stats.load(code, among_all)))
         };
         let fetch_now = |code: &mut Code, tile: &Expr| {
-            fetch(code, tile, &Expr::Int(0));
-            load_stats(code, tile).into_iter().for_each(|(stats, loaded)| stats.store(code, &Expr::Int(0), loaded));
+            let (stores, loaded) = (load(code, tile, &Expr::Int(0)), load_stats(code, tile));
+            if stages == 1 {
+                code.push(Statement::Barrier(Space::Shared));
+            }
+            stores.into_iter().for_each(|store| code.push(store));
+            loaded.into_iter().for_each(|(stats, loaded)| stats.store(code, &Expr::Int(0), loaded));
         };
 
         let tile = code.mutable(index, first);
@@ -285,9 +299,8 @@ impl<'a> Walk<'a> {
             let first = code.name(&now * size);
             let is_mixed = self.is_mixed(code, is_marked(&now, Mark::Mixed), &first);
             if stages == 2 {
-                code.push(Statement::WaitForCopies);
+                code.push(Statement::WaitForCopies { pending: 0 });
             } else {
-                code.push(Statement::Barrier(Space::Shared));
                 fetch_now(code, &now);
             }
             code.push(Statement::Barrier(Space::Shared));
@@ -309,7 +322,7 @@ impl<'a> Walk<'a> {
         code.push(Statement::While { condition: has_tile, body });
         if stages == 2 {
             // With no tile to walk, nothing has waited for the kept ones.
-            code.push(Statement::WaitForCopies);
+            code.push(Statement::WaitForCopies { pending: 0 });
         }
     }
 

@@ -38,7 +38,7 @@ pub(super) fn schedule(product: &Product, tiling: Tiling, ending: &Ending, gpu: 
             });
             body.set(&sum, Expr::Fma(Box::new([a, b, sum.clone()])));
         });
-        epilogue.finish(body, &epilogue.runs([&part, &batch, &row, &column], &[sum], true));
+        epilogue.finish(body, &epilogue.runs([&part, &batch, &row, &column], &[sum], None));
     });
     body.finish(tiling.workgroups)
 }

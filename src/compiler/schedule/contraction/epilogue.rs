@@ -16,7 +16,7 @@ use crate::{
         gpu::Gpu,
         index::{Index, Reg, Var},
         kernel::{Definition, Domain, Effect, Instr, Kernel, Store, Uniformity},
-        loops::{Caching, Expr, Memory, Type},
+        loops::{Caching, Expr, Memory, Statement, Type},
         op::MapOp,
     },
 };
@@ -36,7 +36,8 @@ pub(super) struct Ending {
 /// An ending within one kernel.
 pub(super) struct Epilogue {
     lanes: Lanes,
-    bias: Option<Memory>,
+    pub bias: Option<Memory>,
+    pub ends: Option<Memory>,
     /// The result's strides by part, by batch and by row.
     strides: [Expr; 3],
     pub m: Expr,
@@ -72,7 +73,18 @@ impl Ending {
             None => (store_only(task.outputs[0].dtype()), vec![task.outputs[0].pointer]),
         };
         let elements = task.inputs.iter().map(|input| input.reach() as usize).fold(product.sizes.outputs(), usize::max);
-        Ending { kernel, captures, bias: task.inputs.get(2).map(|bias| bias.pointer), elements }
+        let bias = task.inputs.get(2).filter(|_| product.groups.is_none()).map(|bias| bias.pointer);
+        Ending { kernel, captures, bias, elements }
+    }
+
+    /// That of what the kernel is given.
+    pub fn dtype(&self) -> DType {
+        self.kernel.values[GIVEN].dtype
+    }
+
+    /// The bytes of the widest element that it stores.
+    pub fn widest_store(&self) -> usize {
+        self.kernel.stores.iter().map(|store| self.kernel.arguments[store.argument].size()).max().unwrap_or(1)
     }
 
     /// One that leaves the parts of the sums one after another in scratch memory, and that memory.
@@ -103,11 +115,13 @@ impl Ending {
         self.captures.iter().for_each(|capture| _ = capture.bind(body.code()));
         (1..N).for_each(|at| memories[at] = sources[at].bind(body.code()));
         let (bias, lanes) = (self.bias.map(|bias| bias.bind(body.code())), Lanes::along_rows(task.kernel, lanes));
+        let ends = product.groups.filter(|_| N > 1).map(|groups| groups.ends.bind(body.code()));
+        body.push(Statement::LetNextKernelLaunch);
         body.begin(&lanes);
         let ([by_batch, by_row], sizes) = (product.result_strides, product.sizes);
         let [by_part, by_batch, by_row, m, n] =
             [sizes.outputs(), by_batch, by_row, sizes.m, sizes.n].map(|size| body.size_parameter(size));
-        (body, Epilogue { lanes, bias, strides: [by_part, by_batch, by_row], m, n }, memories)
+        (body, Epilogue { lanes, bias, ends, strides: [by_part, by_batch, by_row], m, n }, memories)
     }
 }
 
@@ -121,16 +135,36 @@ pub(super) fn load_run(writer: &mut impl Writer, memory: Memory, address: Expr, 
     (0..lanes).map(|lane| Expr::Lane(vector, Box::new(lane.into()))).collect()
 }
 
+/// Likewise, or zeros unless they exist.
+pub(super) fn load_run_or_zeros(
+    writer: &mut impl Writer,
+    memory: Memory,
+    (address, exists): (Expr, Expr),
+    lanes: usize,
+) -> Vec<Expr> {
+    if exists == TRUE {
+        return load_run(writer, memory, address, lanes);
+    }
+    let dtype = writer.code().loops.dtype_in(memory);
+    let (variable, zero) = (writer.variable(Type { dtype, lanes }, None), Expr::Constant(0, dtype));
+    let (whole, value) =
+        (Expr::Read(variable, None), Expr::Load { memory, address: Box::new(address), lanes, caching: Caching::Kept });
+    writer.push(Statement::Declare(variable));
+    writer.set(&whole, if lanes == 1 { zero } else { Expr::Vector(vec![zero; lanes], dtype) });
+    writer.when(exists, |writer| writer.set(&whole, value));
+    if lanes == 1 { vec![whole] } else { (0..lanes).map(|lane| Expr::Lane(variable, Box::new(lane.into()))).collect() }
+}
+
 impl Epilogue {
     pub fn position(&self, [part, batch, row, column]: [&Expr; 4]) -> Expr {
         part * &self.strides[0] + batch * &self.strides[1] + row * &self.strides[2] + column
     }
 
-    /// The runs of the sums from this place on. `is_whole` says that no tile passes the result's edge.
-    pub fn runs(&self, [part, batch, row, column]: [&Expr; 4], sums: &[Expr], is_whole: bool) -> Vec<Run> {
+    /// The runs of the sums from this place on. Those that may pass the result's edge need the end of its rows.
+    pub fn runs(&self, [part, batch, row, column]: [&Expr; 4], sums: &[Expr], row_end: Option<&Expr>) -> Vec<Run> {
         let run = |(at, sums): (usize, &[Expr])| {
             let column = column + at * self.lanes.count;
-            let is_inside = if is_whole { TRUE } else { and(less(row, &self.m), less(&column, &self.n)) };
+            let is_inside = row_end.map_or(TRUE, |end| and(less(row, end), less(&column, &self.n)));
             Run { position: self.position([part, batch, row, &column]), column, is_inside, sums: sums.to_vec() }
         };
         sums.chunks(self.lanes.count).enumerate().map(run).collect()

@@ -4,9 +4,10 @@
 
 use super::{
     epilogue::{Ending, load_run},
+    place::Place,
     product::Product,
     tiles::{Block, Walk},
-    tiling::{Tile, Tiling},
+    tiling::{RESIDENT_SUMS, RESIDENT_THREADS, Tile, Tiling},
 };
 use crate::{
     compiler::schedule::{
@@ -73,8 +74,12 @@ impl Shared {
 pub(super) fn schedule(product: &Product, (tiling, tile): (Tiling, Tile), ending: &Ending, gpu: &Gpu) -> Scheduled {
     let (task, sources) = (ending.task(), product.factors.map(|factor| factor.pointer));
     let (mut body, epilogue, memories) =
-        ending.start((&task, gpu), product, [tile.threads(None), product.result_lanes], sources);
-    let walk = Walk::new(&mut body, product, (tiling, tile), &epilogue, memories);
+        ending.start((&task, gpu), product, [tile.threads(product.cores), product.result_lanes], sources);
+    if tile.each[0] * tile.each[1] <= RESIDENT_SUMS {
+        body.code().loops.resident_threads = Some(RESIDENT_THREADS);
+    }
+    let place = Place::new(&mut body, product, (tiling, tile), &epilogue);
+    let walk = Walk::new(&place, memories);
     let (shared, dtype, [down, across]) = (Shared::new(&mut body, product, tile), product.wide(), tile.each);
 
     // A thread's fours are this many apart, so that each read is dense across threads.
@@ -84,7 +89,7 @@ pub(super) fn schedule(product: &Product, (tiling, tile): (Tiling, Tile), ending
         [Expr::Thread / (2 * apart[1]) * 2 + Expr::Thread % 2, Expr::Thread / 2 % apart[1]].map(|own| body.name(own));
     let sums: Vec<Expr> = (0..down * across).map(|_| body.mutable(dtype, Expr::Constant(0, dtype))).collect();
     let multiply = |body: &mut Body<'_>| {
-        body.repeat([0.into(), (tile.k / 4).into(), 1.into()], Unroll::Freely, |body, four_k| {
+        body.unrolled(tile.k / 4, |body, four_k| {
             for step in 0..4 {
                 let [a, b] = [0, 1].map(|side| {
                     let fours = (0..tile.each[side] / 4).map(|four| &own[side] + four * apart[side]);
@@ -104,7 +109,7 @@ pub(super) fn schedule(product: &Product, (tiling, tile): (Tiling, Tile), ending
     body.repeat([0.into(), down.into(), rows.into()], Unroll::By(1), |body, first| {
         let runs = sums[..rows * across].chunks(4).enumerate().flat_map(|(at, sums)| {
             let row = (&first / 4 * apart[0] + &own[0]) * 4 + &first % 4 + 4 * at / across;
-            walk.runs(body, [row, (&own[1] + at % (across / 4) * apart[1]) * 4], sums)
+            walk.place.runs(body, [row, (&own[1] + at % (across / 4) * apart[1]) * 4], sums)
         });
         let runs: Vec<_> = runs.collect();
         epilogue.finish(body, &runs);

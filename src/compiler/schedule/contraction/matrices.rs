@@ -4,6 +4,7 @@
 
 use super::{
     epilogue::{Ending, Epilogue, load_run},
+    place::Place,
     product::Product,
     tiles::{Block, Walk, width},
     tiling::{Tile, Tiling},
@@ -44,9 +45,10 @@ pub(super) fn schedule(
     gpu: &Gpu,
 ) -> Scheduled {
     let (task, sources) = (ending.task(), product.factors.map(|factor| factor.pointer));
-    let (threads, size) = (tile.threads(Some(shape)), shape.size);
+    let (threads, size) = (tile.threads(product.cores), shape.size);
     let (mut body, epilogue, memories) = ending.start((&task, gpu), product, [threads, product.result_lanes], sources);
-    let walk = Walk::new(&mut body, product, (tiling, tile), &epilogue, memories);
+    let place = Place::new(&mut body, product, (tiling, tile), &epilogue);
+    let walk = Walk::new(&place, memories);
     let share = Share::new(&mut body, tile, shape);
 
     // By side: its lines in memory, and their pitch.
@@ -133,7 +135,7 @@ impl Share {
                     let index = body.name((&first + turn) * subgroup + Expr::Thread % subgroup);
                     let (row, four) = (&index / fours, &index % fours);
                     let sums = load_run(body, Memory::Shared(array, DType::F32), address(row.clone(), four.clone()), 4);
-                    walk.runs(body, [&first_row + row, &first_column + four * 4], &sums)
+                    walk.place.runs(body, [&first_row + row, &first_column + four * 4], &sums)
                 });
                 let runs: Vec<_> = runs.collect();
                 epilogue.finish(body, &runs);

@@ -4,40 +4,60 @@
 //! |---|---|
 //! | `product` | The sizes of the matrices, and where their elements are |
 //! | `tiling` | A workgroup's tile, and into how many parts the sum is cut |
-//! | `tiles` | How tiles of the operands reach shared memory, a turn ahead of their use |
-//! | `fma`, `matrices` | A main loop for each family of instructions |
+//! | `place` | Which tile a workgroup has, and which group that is in |
+//! | `tiles` | How tiles of the operands reach shared memory by way of registers, a turn ahead of their use |
+//! | `fma`, `matrices`, `tensor_cores`, `split` | A main loop for each family of instructions |
 //! | `direct` | A thread for each sum, where a tile would be nearly empty |
+//! | `dots` | A subgroup for a few long sums, where tiles would be too few |
+//! | `depthwise` | A strip of pixels for each thread, where each channel has a filter of its own |
 //! | `parts` | How the parts of a sum are added |
 //! | `epilogue` | What becomes of a finished sum |
 
+mod depthwise;
 mod direct;
+mod dots;
 mod epilogue;
 mod fma;
 mod matrices;
 mod parts;
+mod place;
 mod product;
+mod split;
+mod tensor_cores;
 mod tiles;
 mod tiling;
 
 use super::{call::CallTask, code::Scheduled};
-use crate::ir::gpu::Gpu;
+use crate::ir::{gpu::Gpu, op::Contraction};
+use depthwise::Depthwise;
 use epilogue::Ending;
-use product::Product;
+use product::{Cores, Product};
 use tiling::Tiling;
 
-pub(super) fn schedule(task: &CallTask<'_>, gpu: &Gpu) -> Vec<Scheduled> {
-    let product = Product::of(task, gpu);
-    let (tiling, whole) = (Tiling::new(&product, gpu), Ending::of(task, &product));
-    let multiply = |ending: &Ending| match tiling.tile {
-        None => direct::schedule(&product, tiling, ending, gpu),
-        Some(tile) => match product.matrices {
-            None => fma::schedule(&product, (tiling, tile), ending, gpu),
-            Some(shape) => matrices::schedule(&product, (tiling, tile), shape, ending, gpu),
-        },
+pub(super) fn schedule(task: &CallTask<'_>, contraction: Contraction, gpu: &Gpu) -> Vec<Scheduled> {
+    let product = &Product::of(task, contraction, gpu);
+    let whole = Ending::of(task, product);
+    let in_parts = |parts: usize, multiply: &dyn Fn(&Ending) -> Scheduled| {
+        if parts == 1 {
+            return vec![multiply(&whole)];
+        }
+        let (ending, scratch) = whole.in_parts(product, parts);
+        vec![multiply(&ending), parts::schedule(product, parts, scratch, &whole, gpu)]
     };
-    if tiling.parts == 1 {
-        return vec![multiply(&whole)];
+    if let Some(depthwise) = Depthwise::of(task, contraction, product, gpu) {
+        return in_parts(depthwise.parts, &|ending| depthwise.schedule(ending, gpu));
     }
-    let (in_parts, scratch) = whole.in_parts(&product, tiling.parts);
-    vec![multiply(&in_parts), parts::schedule(&product, tiling.parts, scratch, &whole, gpu)]
+    if dots::is_best(product, gpu) {
+        return vec![dots::schedule(product, &whole, gpu)];
+    }
+    let tiling = Tiling::new(product, gpu);
+    in_parts(tiling.parts, &|ending| match (tiling.tile, product.cores) {
+        (None, _) => direct::schedule(product, tiling, ending, gpu),
+        (Some(tile), Cores::Ordinary) => fma::schedule(product, (tiling, tile), ending, gpu),
+        (Some(tile), Cores::Matrices(shape)) => matrices::schedule(product, (tiling, tile), shape, ending, gpu),
+        (Some(tile), Cores::Tensor(team)) => {
+            let pipeline = if product.dtype().is_half() { tensor_cores::COPIED } else { split::SPLIT };
+            tensor_cores::schedule(product, (tiling, tile), (team, pipeline), ending, gpu)
+        }
+    })
 }

@@ -20,13 +20,19 @@ use crate::{
     },
 };
 
-/// More parts than this are added by this many threads together.
+/// More parts than this are added by this many threads together, and more than its square by four times as many.
 const SHARES: usize = 16;
 
 pub(super) fn schedule(product: &Product, parts: usize, scratch: Pointer, ending: &Ending, gpu: &Gpu) -> Scheduled {
     let (dtype, lanes, task) = (product.wide(), product.result_lanes, ending.task());
     let (mut body, epilogue, [scratch]) = ending.start((&task, gpu), product, [THREADS, lanes], [scratch]);
-    let shares = if parts > SHARES { SHARES } else { 1 };
+    let shares = if parts > SHARES * SHARES {
+        4 * SHARES
+    } else if parts > SHARES {
+        SHARES
+    } else {
+        1
+    };
     let (width, outputs) = (THREADS / shares, product.sizes.outputs());
     let workgroups = outputs.div_ceil(width * lanes);
     let [outputs, parts] = [outputs, parts].map(|size| body.size_parameter(size));

@@ -7,18 +7,20 @@
 //! | Output | Output pixel | Filter | Tap: a place in the window, and a channel |
 //! | Input's gradient | Input pixel | Channel | A place in the window, and a filter |
 //! | Weight's gradient | Filter | Tap | Output pixel |
+//!
+//! A depthwise one is no product of matrices. Its `n` is the channel, its `m` a pixel or a place, and its `k` the other.
 
 use crate::{
     compiler::schedule::{
         arithmetic::{TRUE, and, apply, equal},
-        call::{CallTask, Pointer},
+        call::{CallTask, Pointer, Tensor},
         code::Writer,
     },
     dtype::DType,
     ir::{
-        gpu::{Gpu, Matrices},
+        gpu::{Gpu, Matrices, Team},
         loops::{Expr, IndexOp},
-        op::{Convolution, ConvolutionPart, Routine},
+        op::{Contraction, Convolution, ConvolutionPart, Grouping},
         plan::Operand,
     },
 };
@@ -44,18 +46,34 @@ pub(super) struct Factor {
     pub lanes: usize,
 }
 
+/// What multiplies a product's tiles.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cores {
+    Ordinary,
+    Matrices(Matrices),
+    Tensor(Team),
+}
+
+/// How the rows or the terms are shared out.
+#[derive(Clone, Copy)]
+pub(super) struct Groups {
+    pub grouping: Grouping,
+    pub ends: Pointer,
+    pub count: usize,
+}
+
 pub(super) struct Product {
     pub sizes: Sizes,
+    pub groups: Option<Groups>,
     pub factors: [Factor; 2],
     /// The result's strides by batch and by row.
     pub result_strides: [usize; 2],
     /// The neighbouring sums that are finished together.
     pub result_lanes: usize,
-    /// Set if it runs on cooperative matrices.
-    pub matrices: Option<Matrices>,
+    pub cores: Cores,
     /// Its sizes vary, so it chooses among fewer kernels.
     pub is_dynamic: bool,
-    addresses: Addresses<usize>,
+    pub addresses: Addresses<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,15 +86,15 @@ pub(super) enum Addresses<T> {
 /// Pairs are down and across. Channels and filters are those of one group.
 #[derive(Clone, Copy)]
 pub(super) struct Geometry<T> {
-    input: [T; 2],
-    output: [T; 2],
-    window: [T; 2],
-    stride: [T; 2],
-    padding: [T; 2],
-    dilation: [T; 2],
+    pub input: [T; 2],
+    pub output: [T; 2],
+    pub window: [T; 2],
+    pub stride: [T; 2],
+    pub padding: [T; 2],
+    pub dilation: [T; 2],
     channels: T,
     filters: T,
-    groups: T,
+    pub groups: T,
 }
 
 impl Sizes {
@@ -95,20 +113,48 @@ impl Factor {
 }
 
 impl Product {
-    pub fn of(task: &CallTask<'_>, gpu: &Gpu) -> Product {
-        let (sizes, mut factors, result_strides, addresses) = match task.routine {
-            Routine::Convolution(options, part) => convolution(task, options, part),
-            _ => matmul(task),
+    pub fn of(task: &CallTask<'_>, contraction: Contraction, gpu: &Gpu) -> Product {
+        let mut groups = None;
+        let (sizes, mut factors, result_strides, addresses) = match contraction {
+            Contraction::Matmul => matmul(task.inputs[0], task.inputs[1]),
+            Contraction::GroupedMatmul(grouping) => {
+                groups = Some(Groups { grouping, ends: task.inputs[2].pointer, count: task.inputs[2].shape[0] });
+                grouped_matmul(task, grouping)
+            }
+            Contraction::Convolution(options, part) => convolution(task, options, part),
         };
         let dtype = task.inputs[0].dtype();
-        let matrices = gpu.matrices.filter(|_| dtype == DType::F16);
-        let widest = if matrices.is_some() { 8 } else { 4 };
+        let is_of_eights =
+            dtype.is_half() && factors.iter().all(|factor| factor.lanes == 8) && sizes.n.is_multiple_of(8);
+        let cores = match (gpu.tensor_cores, gpu.matrices) {
+            (Some(team), _)
+                if is_of_eights
+                    || (dtype == DType::F32 && gpu.splits_floats(sizes.batches, [sizes.m, sizes.k, sizes.n])) =>
+            {
+                Cores::Tensor(team)
+            }
+            (_, Some(shape)) if dtype == DType::F16 => Cores::Matrices(shape),
+            _ => Cores::Ordinary,
+        };
+        let widest = if cores == Cores::Ordinary || !dtype.is_half() { 4 } else { 8 };
         let mut result_lanes = if sizes.n.is_multiple_of(4) && dtype != DType::F64 { 4 } else { 1 };
         factors.iter_mut().for_each(|factor| factor.lanes = factor.lanes.min(widest));
         if task.is_dynamic && (result_lanes == 1 || factors.iter().any(|factor| factor.lanes < widest)) {
             (result_lanes, factors[0].lanes, factors[1].lanes) = (1, 1, 1);
         }
-        Product { sizes, factors, result_strides, result_lanes, matrices, is_dynamic: task.is_dynamic, addresses }
+        Product { sizes, groups, factors, result_strides, result_lanes, cores, is_dynamic: task.is_dynamic, addresses }
+    }
+
+    /// The tiles of this height that one batch may need, as each group starts a new one.
+    pub fn row_tiles(&self, height: usize) -> usize {
+        let groups = self.groups.filter(|groups| groups.grouping == Grouping::Rows);
+        self.sizes.m.div_ceil(height) + groups.map_or(0, |groups| groups.count)
+    }
+
+    /// The terms of a sum, in the mean.
+    pub fn depth(&self) -> usize {
+        let groups = self.groups.filter(|groups| groups.grouping == Grouping::Terms);
+        self.sizes.k.div_ceil(groups.map_or(1, |groups| groups.count))
     }
 
     /// That of the operands.
@@ -145,19 +191,35 @@ impl Product {
 
 type Parts = (Sizes, [Factor; 2], [usize; 2], Addresses<usize>);
 
-fn matmul(task: &CallTask<'_>) -> Parts {
-    let (a, b, rank) = (task.inputs[0].shape, task.inputs[1].shape, task.shape.len());
-    let sizes = Sizes { batches: if rank > 2 { a[0] } else { 1 }, m: a[rank - 2], n: b[rank - 1], k: a[rank - 1] };
-    let [(a, a_strides), (b, b_strides)] = [0, 1].map(|side| {
-        let tensor = task.inputs[side];
+/// Either may be one matrix for all the batch.
+fn matmul(a: Tensor<'_>, b: Tensor<'_>) -> Parts {
+    let (&[.., m, k], &[.., n]) = (a.shape, b.shape) else { unreachable!("`legalize` passes matrices") };
+    let sizes = Sizes { batches: if a.shape.len() > 2 { a.shape[0] } else { 1 }, m, n, k };
+    let [(a, a_strides), (b, b_strides)] = [(0, a), (1, b)].map(|(side, tensor)| {
+        let rank = tensor.shape.len();
         let (lead, is_row_major) =
             Operand::leading_dimension(tensor.shape, tensor.strides).expect("`legalize` passes matrices");
-        let (batch, lead) = (if sizes.batches > 1 { tensor.strides[0] as usize } else { 0 }, lead as usize);
+        let (batch, lead) =
+            (if rank > 2 && tensor.shape[0] > 1 { tensor.strides[0] as usize } else { 0 }, lead as usize);
         let (along_k, length) = (is_row_major == (side == 0), tensor.shape[rank - if is_row_major { 1 } else { 2 }]);
         let strides = if along_k { [batch, lead, 1] } else { [batch, 1, lead] };
         (Factor::new(tensor.pointer, along_k, &[batch, lead, length]), strides)
     });
     (sizes, [a, b], [sizes.m * sizes.n, sizes.n], Addresses::Strided([a_strides, b_strides]))
+}
+
+/// A group stands where the batch would: in the addresses of B if it has rows, and in the result's if it has terms.
+fn grouped_matmul(task: &CallTask<'_>, grouping: Grouping) -> Parts {
+    let (a, b) = (task.inputs[0], task.inputs[1]);
+    if grouping == Grouping::Rows {
+        let (sizes, factors, [_, by_row], addresses) = matmul(a, b);
+        return (sizes, factors, [0, by_row], addresses);
+    }
+    let (shape, strides) = ([a.shape[1], a.shape[0]], [a.strides[1], a.strides[0]]);
+    let (sizes, factors, result_strides, addresses) = matmul(Tensor { shape: &shape, strides: &strides, ..a }, b);
+    // A group may start anywhere.
+    let factors = factors.map(|factor| if factor.along_k { Factor { lanes: 1, ..factor } } else { factor });
+    (Sizes { batches: task.shape[0], ..sizes }, factors, result_strides, addresses)
 }
 
 fn convolution(task: &CallTask<'_>, options: Convolution, part: ConvolutionPart) -> Parts {
@@ -166,7 +228,15 @@ fn convolution(task: &CallTask<'_>, options: Convolution, part: ConvolutionPart)
     let (channels, filters, places) = (weight[1], weight[0] / groups, weight[2] * weight[3]);
     let (taps, pixels) = (places * channels, |shape: &[usize]| shape[0] * shape[2] * shape[3]);
     let factor = |at: usize, along_k: bool, run: usize| Factor::new(task.inputs[at].pointer, along_k, &[run]);
+    let is_depthwise = options.is_depthwise(weight);
     let ([m, n, k], factors, result_strides) = match part {
+        _ if is_depthwise => {
+            let [m, k] = match part {
+                ConvolutionPart::WeightGrad => [places, pixels(output)],
+                _ => [pixels(task.shape), places],
+            };
+            ([m, groups, k], [0, 1].map(|at| factor(at, false, groups)), [0, groups])
+        }
         ConvolutionPart::Output => {
             let factors = [factor(0, true, channels), factor(1, true, taps)];
             ([pixels(output), filters, taps], factors, [filters, groups * filters])
@@ -184,7 +254,12 @@ fn convolution(task: &CallTask<'_>, options: Convolution, part: ConvolutionPart)
     let [stride, padding, dilation] =
         [options.stride, options.padding, options.dilation].map(|pair| pair.map(|number| number as usize));
     let geometry = Geometry { input, output, window, stride, padding, dilation, channels, filters, groups };
-    (Sizes { batches: groups, m, n, k }, factors, result_strides, Addresses::Windows(part, geometry))
+    (
+        Sizes { batches: if is_depthwise { 1 } else { groups }, m, n, k },
+        factors,
+        result_strides,
+        Addresses::Windows(part, geometry),
+    )
 }
 
 impl Addresses<Expr> {

@@ -1,14 +1,10 @@
-//! A workgroup's place in a tiled product, and its walk along the sum. Each turn's tiles of the operands are fetched into
-//! registers while the turn before is multiplied.
+//! A workgroup's walk along the sum of a tiled product. Each turn's tiles of the operands are fetched into registers
+//! while the turn before is multiplied.
 
-use super::{
-    epilogue::{Epilogue, Run},
-    product::{Addresses, Factor, Product, Sizes},
-    tiling::{Tile, Tiling},
-};
+use super::{place::Place, product::Factor};
 use crate::{
     compiler::schedule::{
-        arithmetic::{TRUE, and, less, min},
+        arithmetic::{TRUE, less},
         body::Body,
         code::Writer,
     },
@@ -17,20 +13,8 @@ use crate::{
 };
 
 pub(super) struct Walk<'a> {
-    product: &'a Product,
-    tile: Tile,
-    epilogue: &'a Epilogue,
+    pub place: &'a Place<'a>,
     memories: [Memory; 2],
-    addresses: Addresses<Expr>,
-    part: Expr,
-    batch: Expr,
-    /// The tile's first row and column.
-    corner: [Expr; 2],
-    /// Of its part of the sum.
-    start: Expr,
-    end: Expr,
-    /// No tile passes the edge of the result, and no turn the end of the sum.
-    is_whole: [bool; 2],
 }
 
 /// What a thread fetches at once of an operand's tile: some lines of memory, and some neighbours in each.
@@ -46,6 +30,9 @@ pub(super) struct Block {
 
 /// One block for each thread, of A or of B. The first is that of the threads below the number, and the second of those up to the next.
 type Deal = Vec<(usize, Block)>;
+
+/// All of a turn's.
+pub(super) struct Deals(Vec<Deal>);
 
 impl Block {
     pub fn element(&self, line: usize, lane: usize) -> Expr {
@@ -69,31 +56,14 @@ pub(super) fn width(factor: Factor) -> usize {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(
-        body: &mut Body<'_>,
-        product: &'a Product,
-        (tiling, tile): (Tiling, Tile),
-        epilogue: &'a Epilogue,
-        memories: [Memory; 2],
-    ) -> Walk<'a> {
-        let Sizes { batches, m, n, k } = product.sizes;
-        let mut part = Expr::Workgroup;
-        let [column, row, batch] = [n.div_ceil(tile.n), m.div_ceil(tile.m), batches].map(|count| {
-            let count = body.size_parameter(count);
-            let digit = body.name(&part % &count);
-            part = body.name(&part / count);
-            digit
-        });
-        let [length, depth] = [tiling.part_length, k].map(|size| body.size_parameter(size));
-        let (corner, start) = ([body.name(row * tile.m), body.name(column * tile.n)], body.name(&part * &length));
-        let (end, addresses) = (body.name(min(&start + length, depth)), product.addresses(body));
-        let is_whole = [m % tile.m + n % tile.n, k % tile.k].map(|rest| rest == 0 && !product.is_dynamic);
-        Walk { product, tile, epilogue, memories, addresses, part, batch, corner, start, end, is_whole }
+    pub fn new(place: &'a Place<'a>, memories: [Memory; 2]) -> Walk<'a> {
+        Walk { place, memories }
     }
 
     /// The main loop. Blocks have `height` lines. `share` puts one in shared memory, and `multiply` uses the tiles there.
     ///
-    /// A second copy of the tiles would save a barrier each turn, but kernels that have one are slower on NVIDIA's Vulkan.
+    /// A second copy of the tiles would save a barrier each turn, but kernels that have one are slower on NVIDIA's Vulkan. So are
+    /// those whose fetches cross from one turn to the next.
     pub fn run<'b>(
         &self,
         body: &mut Body<'b>,
@@ -101,34 +71,26 @@ impl<'a> Walk<'a> {
         share: impl Fn(&mut Body<'b>, &Block),
         multiply: impl FnOnce(&mut Body<'b>),
     ) {
-        let (deals, depth) = (self.deal(body, height), self.tile.k);
-        each_block(body, &deals, &|body, block| self.fetch(body, block, &self.start));
-        let turns = body.name((&self.end - &self.start + (depth - 1)) / depth);
-        body.repeat([0.into(), turns, 1.into()], Unroll::By(1), |body, turn| {
-            let next = body.name(&self.start + (turn + 1) * depth);
-            each_block(body, &deals, &share);
+        let (deals, depth) = (self.deal(body, height), self.place.tile.k);
+        let (start, end) = (&self.place.start, &self.place.end);
+        body.repeat([start.clone(), end + depth, depth.into()], Unroll::By(1), |body, k| {
+            body.when(less(&k, end), |body| deals.each_block(body, &|body, block| self.fetch(body, block, &k)));
+            body.when(less(start, &k), multiply);
             body.push(Statement::Barrier(Space::Shared));
-            body.when(less(&next, &self.end), |body| {
-                each_block(body, &deals, &|body, block| self.fetch(body, block, &next))
-            });
-            multiply(body);
+            deals.each_block(body, &share);
             body.push(Statement::Barrier(Space::Shared));
         });
     }
 
-    /// The runs of the sums from this row and column of the tile on.
-    pub fn runs(&self, body: &mut Body<'_>, [row, column]: [Expr; 2], sums: &[Expr]) -> Vec<Run> {
-        let (row, column) = (body.name(&self.corner[0] + row), body.name(&self.corner[1] + column));
-        self.epilogue.runs([&self.part, &self.batch, &row, &column], sums, self.is_whole[0])
-    }
-
     /// Deals out the blocks of A and then those of B. Neighbouring threads take neighbours in memory.
-    fn deal(&self, body: &mut Body<'_>, height: usize) -> Vec<Deal> {
-        let (threads, dtype) = (body.code().loops.threads, self.product.dtype());
+    pub fn deal(&self, body: &mut Body<'_>, height: usize) -> Deals {
+        let (threads, dtype) = (body.code().loops.threads, self.place.product.dtype());
         let (mut deals, mut first): (Vec<Deal>, usize) = (Vec::new(), 0);
-        for (side, (factor, lines)) in self.product.factors.into_iter().zip([self.tile.m, self.tile.n]).enumerate() {
-            let across = (if factor.along_k { self.tile.k } else { lines } / width(factor)) as i64;
-            let end = first + lines * self.tile.k / (height * width(factor));
+        for (side, (factor, lines)) in
+            self.place.product.factors.into_iter().zip([self.place.tile.m, self.place.tile.n]).enumerate()
+        {
+            let across = (if factor.along_k { self.place.tile.k } else { lines } / width(factor)) as i64;
+            let end = first + lines * self.place.tile.k / (height * width(factor));
             for deal in first / threads..end.div_ceil(threads) {
                 let offset = (deal * threads) as i64 - first as i64;
                 let index = Expr::Thread + Expr::Int(offset.rem_euclid(across));
@@ -136,7 +98,7 @@ impl<'a> Walk<'a> {
                 let inner = body.name(index % Expr::Int(across));
                 deals.resize_with(deal + 1, Vec::new);
                 // A thread has one block of a deal, so A's registers serve B too.
-                let is_alike = self.product.factors[0].lanes == factor.lanes;
+                let is_alike = self.place.product.factors[0].lanes == factor.lanes;
                 let registers = deals[deal].first().filter(|_| is_alike).map(|(_, block)| block.registers.clone());
                 let registers = registers.unwrap_or_else(|| {
                     let mut register = |_| {
@@ -151,22 +113,16 @@ impl<'a> Walk<'a> {
             }
             first = end;
         }
-        deals
+        Deals(deals)
     }
 
-    fn fetch(&self, body: &mut Body<'_>, block: &Block, first_k: &Expr) {
-        let (side, factor, dtype) = (block.side, self.product.factors[block.side], self.product.dtype());
-        let (memory, lanes, lines) = (self.memories[side], factor.lanes, [&self.epilogue.m, &self.epilogue.n][side]);
+    pub fn fetch(&self, body: &mut Body<'_>, block: &Block, first_k: &Expr) {
+        let (side, factor, dtype) = (block.side, self.place.product.factors[block.side], self.place.product.dtype());
+        let (memory, lanes) = (self.memories[side], factor.lanes);
         for (at, registers) in block.registers.iter().enumerate() {
             for (lane, &register) in registers.iter().enumerate() {
                 let (outer, inner) = (&block.outer * block.registers.len() + at, &block.inner * width(factor) + lane);
-                let (line, k, run) = if factor.along_k { (outer, inner, 1) } else { (inner, outer, lanes) };
-                // A line past the edge repeats the last, since its sums are dropped. But terms past the end must be zeros.
-                let line = &self.corner[side] + line;
-                let line = body.name(if self.is_whole[0] { line } else { min(line, lines - run) });
-                let k = body.name(first_k + k);
-                let (address, exists) = self.addresses.find(body, side, [&self.batch, &line, &k]);
-                let exists = if self.is_whole[1] { exists } else { and(less(&k, &self.end), exists) };
+                let (address, exists) = self.place.find(body, side, [outer, inner], first_k);
                 let register = Expr::Read(register, None);
                 if exists != TRUE {
                     let zero = Expr::Constant(0, dtype);
@@ -179,8 +135,21 @@ impl<'a> Walk<'a> {
     }
 }
 
-fn each_block<'b>(body: &mut Body<'b>, deals: &[Deal], visit: &impl Fn(&mut Body<'b>, &Block)) {
-    deals.iter().for_each(|deal| own_block(body, deal, visit));
+impl Deals {
+    pub fn each_block<'b>(&self, body: &mut Body<'b>, visit: &impl Fn(&mut Body<'b>, &Block)) {
+        self.share_of_blocks(body, [0, 1], visit);
+    }
+
+    /// The blocks in one of so many shares.
+    pub fn share_of_blocks<'b>(
+        &self,
+        body: &mut Body<'b>,
+        [at, count]: [usize; 2],
+        visit: &impl Fn(&mut Body<'b>, &Block),
+    ) {
+        let [start, end] = [at, at + 1].map(|at| (at * self.0.len()).div_ceil(count));
+        self.0[start..end].iter().for_each(|deal| own_block(body, deal, visit));
+    }
 }
 
 fn own_block<'b>(body: &mut Body<'b>, deal: &[(usize, Block)], visit: &impl Fn(&mut Body<'b>, &Block)) {

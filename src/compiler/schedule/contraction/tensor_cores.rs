@@ -1,0 +1,217 @@
+//! The main loop on tensor cores whose registers have a known layout. Tiles are copied in the background, turns ahead.
+//!
+//! A stage of shared memory holds A's tile and then B's, as they lie in global memory, in panels of 64 × 64.
+
+use super::{
+    epilogue::{Ending, Epilogue, load_run},
+    place::Place,
+    product::Product,
+    tiling::{Tile, Tiling},
+};
+use crate::{
+    compiler::{
+        schedule::{
+            arithmetic::{cast, less, min},
+            body::Body,
+            code::{Scheduled, Writer},
+        },
+        tiling::PANEL,
+    },
+    dtype::DType,
+    ir::{
+        gpu::{Gpu, Team},
+        loops::{self, Expr, Left, Memory, SharedTile, Space, Statement, Unroll, VariableId},
+        op::MapOp,
+    },
+};
+
+const STAGES: usize = 3;
+/// The steps of the sum in one product, and the halves in 16 bytes.
+const DEPTH: usize = 16;
+const PIECE: usize = 8;
+/// The runs that a thread finishes at once. The epilogue has a copy of its code for each.
+const FINISHED_RUNS: usize = 2;
+const FINISHED_PAIRS: usize = 16;
+
+/// A way to take the turns of the main loop.
+pub(super) struct Pipeline {
+    /// How many tiles of each operand are in shared memory.
+    pub tiles: usize,
+    /// How many workgroups share a multiprocessor.
+    pub residents: usize,
+    pub run: fn(&MainLoop<'_>, &mut Body<'_>),
+}
+
+pub(super) const COPIED: Pipeline = Pipeline { tiles: STAGES, residents: 2, run: |main, body| main.run(body) };
+
+pub(super) struct MainLoop<'a> {
+    pub place: &'a Place<'a>,
+    team: Team,
+    pub memories: [Memory; 2],
+    pub array: usize,
+    /// Laid out as a [`loops::Product`]'s are.
+    sums: VariableId,
+}
+
+pub(super) fn schedule(
+    product: &Product,
+    (tiling, tile): (Tiling, Tile),
+    (team, pipeline): (Team, Pipeline),
+    ending: &Ending,
+    gpu: &Gpu,
+) -> Scheduled {
+    let (task, sources, threads) =
+        (ending.task(), product.factors.map(|factor| factor.pointer), tile.threads(product.cores));
+    // A thread's pair of halves is only four bytes wide, so those are gathered into whole lines first.
+    let gathers = ending.dtype().is_half();
+    let lanes = if gathers { (16 / ending.widest_store()).min(PIECE) } else { 2 - product.sizes.n % 2 };
+    let (mut body, mut epilogue, memories) = ending.start((&task, gpu), product, [threads, lanes], sources);
+    body.code().loops.resident_threads = Some(pipeline.residents * threads);
+    let bias = epilogue.bias.take_if(|_| gathers);
+    let place = &Place::new(&mut body, product, (tiling, tile), &epilogue);
+
+    let array = body.shared_array(2, pipeline.tiles * (tile.m + tile.n) * tile.k);
+    let main = MainLoop { place, team, memories, array, sums: body.declare(DType::F32, Some(tile.n / 2)) };
+    body.unrolled(tile.n / 2, |body, at| body.set(&main.sum(at), Expr::Constant(0, DType::F32)));
+    (pipeline.run)(&main, &mut body);
+    match gathers {
+        true => main.finish_by_lines(&mut body, &epilogue, (ending.dtype(), lanes), bias),
+        false => main.finish_by_pairs(&mut body, &epilogue),
+    }
+    body.finish(tiling.workgroups)
+}
+
+/// Where a column lies in a row whose remainder by eight is this.
+pub(super) fn swizzled(body: &Body<'_>, column: Expr, eighth: Expr) -> Expr {
+    Expr::Map(MapOp::Xor, vec![column, eighth * PIECE], body.index_type())
+}
+
+impl MainLoop<'_> {
+    /// Of A and B together.
+    pub fn tiles_size(&self) -> usize {
+        (self.place.tile.m + self.place.tile.n) * self.place.tile.k
+    }
+
+    pub fn sum(&self, at: impl Into<Expr>) -> Expr {
+        Expr::Read(self.sums, Some(Box::new(at.into())))
+    }
+
+    fn run(&self, body: &mut Body<'_>) {
+        let Place { tile, start, end, .. } = self.place;
+        let stage_size = self.tiles_size();
+        for stage in 0..STAGES - 1 {
+            if stage > 0 {
+                body.push(Statement::WaitForCopies { pending: STAGES });
+            }
+            self.copy(body, start + stage * tile.k, &(stage * stage_size).into());
+        }
+        let turns = body.name((end - start + (tile.k - 1)) / tile.k);
+        body.repeat([0.into(), turns, 1.into()], Unroll::By(1), |body, turn| {
+            let [now, free] = [0, STAGES - 1].map(|ahead| body.name((&turn + ahead) % STAGES * stage_size));
+            let next = start + (turn + (STAGES - 1)) * tile.k;
+            body.push(Statement::WaitForCopies { pending: STAGES - 2 });
+            body.push(Statement::Barrier(Space::Shared));
+            if self.team == Team::Subgroup {
+                self.copy(body, next, &free);
+                return self.multiply(body, &now, (self.sums, true), [0, 0]);
+            }
+            self.multiply(body, &now, (self.sums, true), [0, 0]);
+            self.copy(body, next, &free);
+            body.push(Statement::WaitForProducts { pending: 0, sums: vec![self.sums] });
+        });
+    }
+
+    /// Starts to copy the tiles at this `k`, if there are any, to the stage that starts at this element.
+    fn copy(&self, body: &mut Body<'_>, k: Expr, stage: &Expr) {
+        let (tile, k, at_once) = (self.place.tile, body.name(k), body.code().loops.threads / PIECE);
+        let (to, row, column) = (
+            Memory::Shared(self.array, self.place.product.dtype()),
+            Expr::Thread / PIECE,
+            Expr::Thread % PIECE * PIECE,
+        );
+        body.when(less(&k, &self.place.end), |body| {
+            let own = body.name(stage + &row * PANEL + swizzled(body, column.clone(), &row % 8));
+            for (side, (start, lines)) in [(0, tile.m), (tile.m, tile.n)].into_iter().enumerate() {
+                let Memory::Argument(argument) = self.memories[side] else { unreachable!("an operand is an argument") };
+                for top in (0..lines).step_by(at_once) {
+                    let spot = match self.place.product.factors[side].along_k {
+                        true => [&row + top, column.clone()],
+                        false => [&row + top % PANEL, &column + top / PANEL * PANEL],
+                    };
+                    let (address, is_there) = self.place.find(body, side, spot, &k);
+                    body.push(Statement::Copy { to, at: &own + (start + top) * PANEL, argument, address, is_there });
+                }
+            }
+        });
+    }
+
+    /// Starts the products of one of A's terms and one of B's in a stage. They are added to the `sum`, or else replace it.
+    pub fn multiply(&self, body: &mut Body<'_>, stage: &Expr, (sum, adds): (VariableId, bool), terms: [usize; 2]) {
+        let dtype = if self.place.product.dtype() == DType::F16 { DType::F16 } else { DType::BF16 };
+        let (Place { product, tile, .. }, team) = (self.place, self.team.threads());
+        let row = Expr::Thread / team * (team / 2);
+        let own = if product.factors[0].along_k { row * PANEL } else { &row / PANEL * (PANEL * PANEL) + row % PANEL };
+        let firsts = [body.name(stage + own), stage.clone()];
+        let step = |k: usize| {
+            let [left, right] = [0, 1].map(|side| {
+                let along_rows = product.factors[side].along_k;
+                let offset =
+                    terms[side] * self.tiles_size() + side * tile.m * PANEL + if along_rows { k } else { k * PANEL };
+                SharedTile { array: self.array, dtype, first: firsts[side].clone(), offset, along_rows }
+            });
+            loops::Product { sum, first: 0, columns: tile.n, adds: adds || k > 0, left: Left::Shared(left), right }
+        };
+
+        body.push(Statement::Multiply(self.team, (0..tile.k).step_by(DEPTH).map(step).collect()));
+    }
+
+    /// The row and the first column of the pair of sums that starts at this register.
+    fn spot(register: &Expr) -> [Expr; 2] {
+        let row = Expr::Thread / 32 * 16 + Expr::Thread % 32 / 4 + register / 2 % 2 * 8;
+        [row, register / 4 * 8 + Expr::Thread % 4 * 2]
+    }
+
+    fn finish_by_pairs(&self, body: &mut Body<'_>, epilogue: &Epilogue) {
+        body.unrolled(self.place.tile.n / (4 * FINISHED_PAIRS), |body, round| {
+            let firsts = (0..FINISHED_PAIRS).map(|pair| (&round * FINISHED_PAIRS + pair) * 2);
+            let runs = firsts.flat_map(|first| {
+                self.place.runs(body, Self::spot(&first), &[0, 1].map(|lane| self.sum(&first + lane)))
+            });
+            let runs: Vec<_> = runs.collect();
+            epilogue.finish(body, &runs);
+        });
+    }
+
+    fn finish_by_lines(
+        &self,
+        body: &mut Body<'_>,
+        epilogue: &Epilogue,
+        (dtype, lanes): (DType, usize),
+        bias: Option<Memory>,
+    ) {
+        let (tile, memory, threads) = (self.place.tile, Memory::Shared(self.array, dtype), body.code().loops.threads);
+        body.push(Statement::Barrier(Space::Shared));
+        body.unrolled(tile.n / 4, |body, pair| {
+            let ([row, column], mut sums) = (Self::spot(&(&pair * 2)), [0, 1].map(|lane| self.sum(&pair * 2 + lane)));
+            if let Some(bias) = bias {
+                let biases = load_run(body, bias, min(&self.place.corner[1] + &column, &epilogue.n - 2), 2);
+                sums = [0, 1]
+                    .map(|lane| Expr::Map(MapOp::Add, vec![sums[lane].clone(), biases[lane].clone()], DType::F32));
+            }
+            let address = row * tile.n + swizzled(body, column, Expr::Thread % 32 / 4);
+            body.store(memory, address, Expr::Vector(sums.map(|sum| cast(sum, dtype)).into(), dtype));
+        });
+        body.push(Statement::Barrier(Space::Shared));
+        let (across, column) = (tile.n / lanes, Expr::Thread % (tile.n / lanes) * lanes);
+        let rows = [Expr::Thread / across, tile.m.into(), (FINISHED_RUNS * threads / across).into()];
+        body.repeat(rows, Unroll::By(1), |body, first| {
+            let runs = (0..FINISHED_RUNS).flat_map(|turn| {
+                let row = body.name(&first + turn * threads / across);
+                let sums = load_run(body, memory, &row * tile.n + swizzled(body, column.clone(), &row % 8), lanes);
+                self.place.runs(body, [row, column.clone()], &sums)
+            });
+            let runs: Vec<_> = runs.collect();
+            epilogue.finish(body, &runs);
+        });
+    }
+}
