@@ -146,6 +146,13 @@ INLINE void add_atomically(f32* to, Vector<f32, 4> x) {
 }
 #endif
 
+// As integers, positive floats are in their order and negative ones in the reverse. A NaN is stored as the greatest.
+INLINE void raise_atomically(f32* to, f32 x) {
+    const i32 bits = x != x ? 0x7fffffff : __float_as_int(x);
+    if (bits >= 0) atomicMax((i32*)to, bits);
+    else atomicMin((u32*)to, (u32)bits);
+}
+
 // Maps whose meaning differs from C's.
 
 template <class T> INLINE T greater(T a, T b) { return a > b || a != a ? a : b; }

@@ -1,18 +1,6 @@
 // Sorts runs of a matrix's rows in shared memory, by a bitonic network on keys and places, which makes it stable.
-// Before this come `Element`, `FLIP` and `TILE`. The words are the source, the positions, the keys (or zero if no merge
+// Before this come `key_of`, `Element`, `FLIP` and `TILE`. The words are the source, the positions, the keys (or zero if no merge
 // follows), the rows, their length, and a run's length: a power of two up to `TILE`.
-
-// Keys are in the order of their numbers. Both zeros have one key, and every NaN has the greatest.
-INLINE u64 key_of(u64 x) { return x; }
-INLINE u64 key_of(i64 x) { return (u64)x ^ 1ull << 63; }
-INLINE u64 key_of(f64 x) {
-    const u64 bits = (u64)__double_as_longlong(x);
-    return x != x ? ~0ull : x < 0.0 ? ~bits : bits | 1ull << 63;
-}
-INLINE u64 key_of(f32 x) {
-    const u32 bits = __float_as_uint(x);
-    return x != x ? ~0u : x < 0.0f ? ~bits : bits | 1u << 31;
-}
 
 extern "C" __global__ void fused(const Parameters<6> parameters) {
     const Element* source = global<Element>(parameters.words[0]);

@@ -76,13 +76,33 @@ pub enum Error {
         /// Where the op was called.
         location: &'static Location<'static>,
     },
-    /// The scores that a [`score_mod`](crate::AttentionOptions::score_mod) closure is given were read, in it or later.
+    /// A matrix has no inverse. The result stays this error, as does all that is made from it.
+    #[error("{op} at {location}: a matrix is singular")]
+    #[non_exhaustive]
+    Singular {
+        /// The op.
+        op: &'static str,
+        /// Where it was called.
+        location: &'static Location<'static>,
+    },
+    /// A matrix has no Cholesky factor. The result stays this error, as does all that is made from it.
+    #[error("{op} at {location}: a matrix is not positive definite. If only by rounding, add a little to its diagonal")]
+    #[non_exhaustive]
+    NotPositiveDefinite {
+        /// The op.
+        op: &'static str,
+        /// Where it was called.
+        location: &'static Location<'static>,
+    },
+    /// What a [`score_mod`](crate::AttentionOptions::score_mod) or [`vmap`](crate::vmap) closure is given was read, in it or later.
     #[error(
-        "the `score_mod` closure of the attention at {location} is given a stand-in for the scores. Neither it nor what is made from it can be read"
+        "the closure of {op} at {location} is given a stand-in. Neither it nor what is made from it can be read or moved"
     )]
     #[non_exhaustive]
     StandIn {
-        /// Where attention was called.
+        /// The op.
+        op: &'static str,
+        /// Where it was called.
         location: &'static Location<'static>,
     },
     /// A file could not be read, understood or written.
@@ -162,7 +182,13 @@ fn list(kind: &str, keys: &[String]) -> String {
 impl Error {
     /// Whether a kernel met a bad element, which fails only the values that are made from it.
     pub(crate) fn is_fault(&self) -> bool {
-        matches!(self, Error::IndexOutOfRange { .. } | Error::DivisionByZero { .. })
+        matches!(
+            self,
+            Error::IndexOutOfRange { .. }
+                | Error::DivisionByZero { .. }
+                | Error::Singular { .. }
+                | Error::NotPositiveDefinite { .. }
+        )
     }
 
     pub(crate) fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Error {

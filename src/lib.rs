@@ -143,6 +143,7 @@ mod compiler;
 mod data;
 mod device;
 pub mod distributed;
+pub mod distributions;
 mod dtype;
 mod error;
 mod generate;
@@ -183,20 +184,21 @@ pub mod prelude {
         tensor::{
             AttentionOptions, AvgPoolOptions, BceLoss, BceWithLogitsLoss, By, ContrastiveLoss, ConvOptions,
             ConvTransposeOptions, CosineEmbeddingLoss, CrossEntropyLoss, CtcLoss, CustomKernel, DiceLoss, Ellipsis,
-            EmbeddingBagMode, EmbeddingBagOptions, EmbeddingOptions, FocalLoss, GaussianNllLoss, GridPadding,
-            GridSampleOptions, HuberLoss, InfoNceLoss, InterpolateMode, InterpolateOptions, KlDivLoss, L1Loss,
-            MarginRankingLoss, MaxPoolOptions, MseLoss, NewAxis, NllLoss, PadMode, PoissonNllLoss, PowerErrorLoss,
-            QuantileInterpolation, Reduction, ScanOptions, ScatterReduction, SigmoidFocalLoss, SmoothL1Loss, Tensor,
-            ThreadModes, TripletMarginLoss, VarOptions, adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d,
-            adaptive_max_pool2d, allow_tf32, autocast, avg_pool1d, avg_pool2d, avg_pool3d, binary_cross_entropy,
-            binary_cross_entropy_with_logits, checkpoint, contrastive_loss, conv_transpose1d, conv_transpose2d,
-            conv_transpose3d, conv1d, conv2d, conv3d, cosine_embedding_loss, cosine_similarity, cross_entropy,
-            ctc_loss, detect_anomaly, dice_loss, dropout, embedding, embedding_bag, embedding_with, explain,
-            focal_loss, gaussian_nll_loss, grad, grid_sample, group_norm, grouped_matmul, huber_loss, info_nce_loss,
-            instance_norm, interpolate, kl_div, l1_loss, layer_norm, linear, manual_seed, margin_ranking_loss,
-            max_pool1d, max_pool2d, max_pool3d, mse_loss, nll_loss, no_grad, normalize, one_hot, pad, pad_sequence,
-            pixel_shuffle, pixel_unshuffle, poisson_nll_loss, power_error_loss, realize, rms_norm,
-            scaled_dot_product_attention, scan, sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss, unfold,
+            EmbeddingBagMode, EmbeddingBagOptions, EmbeddingOptions, FftNorm, FftOptions, FocalLoss, GaussianNllLoss,
+            GridPadding, GridSampleOptions, HuberLoss, InfoNceLoss, InterpolateMode, InterpolateOptions, KlDivLoss,
+            L1Loss, MarginRankingLoss, MaxPoolOptions, MelScale, MseLoss, NewAxis, NllLoss, PadMode, PoissonNllLoss,
+            PowerErrorLoss, QuantileInterpolation, Reduction, ScanOptions, ScatterReduction, SigmoidFocalLoss,
+            SmoothL1Loss, StftOptions, Tensor, ThreadModes, TripletMarginLoss, VarOptions, adaptive_avg_pool1d,
+            adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d, allow_tf32, autocast, avg_pool1d,
+            avg_pool2d, avg_pool3d, binary_cross_entropy, binary_cross_entropy_with_logits, checkpoint,
+            contrastive_loss, conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d,
+            cosine_embedding_loss, cosine_similarity, cross_entropy, ctc_loss, detect_anomaly, dice_loss, dropout,
+            embedding, embedding_bag, embedding_with, explain, focal_loss, gaussian_nll_loss, grad, grid_sample,
+            group_norm, grouped_matmul, hessian, huber_loss, info_nce_loss, instance_norm, interpolate, jacobian, jvp,
+            kl_div, l1_loss, layer_norm, linear, manual_seed, margin_ranking_loss, max_pool1d, max_pool2d, max_pool3d,
+            mse_loss, nll_loss, no_grad, normalize, one_hot, pad, pad_sequence, pixel_shuffle, pixel_unshuffle,
+            poisson_nll_loss, power_error_loss, realize, rms_norm, scaled_dot_product_attention, scan,
+            sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss, unfold, vmap,
         },
         train::{Epoch, History, Metric, Scores, Trainer, accuracy, top_k_accuracy},
     };

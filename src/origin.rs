@@ -8,8 +8,17 @@ pub(crate) struct Origin {
     pub location: &'static Location<'static>,
     /// Recorded by the op's derivative.
     pub backward: bool,
-    /// Recorded to check the op's divisor, so a bad index here stands for a zero there.
-    pub checks_divisor: bool,
+    /// What a bad index here stands for.
+    pub check: Check,
+}
+
+/// What only the device can tell of an op's operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Check {
+    Index,
+    Divisor,
+    Invertible,
+    PositiveDefinite,
 }
 
 thread_local! {
@@ -19,7 +28,7 @@ thread_local! {
 impl Origin {
     #[track_caller]
     fn new(op: &'static str) -> Origin {
-        Origin { op, location: Location::caller(), backward: false, checks_divisor: false }
+        Origin { op, location: Location::caller(), backward: false, check: Check::Index }
     }
 
     #[track_caller]

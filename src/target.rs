@@ -46,6 +46,13 @@ pub(crate) trait Libraries: Sync {
     }
     /// The length of the pieces into which these rows should be cut, if one scan of each would leave the device idle.
     fn scan_piece(&self, rows: usize, length: usize) -> Option<usize>;
+    /// Whether one rank of each of so many rows of this length is found faster than by sorting them.
+    fn selects(&self, _: usize, _: usize) -> bool {
+        false
+    }
+    fn has_fourier(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

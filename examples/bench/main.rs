@@ -4,6 +4,7 @@ mod attention;
 mod irregular;
 mod kinds;
 mod lengths;
+mod ops;
 mod prompts;
 mod spelled;
 mod step;

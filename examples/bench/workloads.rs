@@ -4,7 +4,9 @@ use crate::{
     attention::Attention,
     irregular,
     kinds::Kind,
-    lengths, prompts,
+    lengths,
+    ops::{self, Op},
+    prompts,
     spelled::{self, SpelledGpt},
     step::{Case, Step, labels, language_optimizer, name_of, precision},
 };
@@ -70,6 +72,8 @@ pub enum Workload {
     ChainLengths,
     /// A model of each `--kind`
     Model,
+    /// Each `--op` alone
+    Ops,
 }
 
 #[derive(Args, Clone)]
@@ -83,6 +87,9 @@ pub struct Settings {
     /// For `model` [default: each in turn]
     #[arg(long, value_delimiter = ',')]
     kind: Vec<Kind>,
+    /// For `ops` [default: each in turn]
+    #[arg(long, value_delimiter = ',')]
+    op: Vec<Op>,
     /// Give `model` the CPU's sizes
     #[arg(long)]
     small: bool,
@@ -130,6 +137,7 @@ impl Workload {
                 };
                 return Ok(kinds.iter().map(case).collect());
             }
+            Workload::Ops => return Ok(ops::cases(&settings.op, device, batches)),
             Workload::Mlp => mlp(device, 128 * batches),
             Workload::Cnn => cnn(device, 128 * batches),
             Workload::CnnLoader => cnn_loader(device, 128 * batches),

@@ -88,3 +88,35 @@ impl Lifted {
         (0..).zip(like).map(result).collect()
     }
 }
+
+impl Body {
+    /// Records its steps for each time, and gives the loop's results.
+    pub(super) fn unroll(&self, inputs: &[Value]) -> Vec<Value> {
+        let (variables, captures) = inputs.split_at(self.states + self.slices);
+        let (mut states, stacks) = (variables[..self.states].to_vec(), &variables[self.states..]);
+        let (times, mut rows) = (stacks[0].shape[0] as i64, vec![Vec::new(); self.results.len() - self.states]);
+        for time in (0..times).map(|count| if self.is_reversed { times - 1 - count } else { count }) {
+            let mut values = states;
+            values.extend(stacks.iter().map(|stack| stack.slice(0, time, 1, 1).reshape(&stack.shape[1..])));
+            let first_capture = values.len() + self.steps.len();
+            let at = |values: &[Value], place: usize| {
+                values.get(place).unwrap_or_else(|| &captures[place - first_capture]).clone()
+            };
+            for step in &self.steps {
+                let inputs = step.inputs.iter().map(|&place| at(&values, place)).collect();
+                values.push(Value::record(step.op, inputs, step.shape.clone(), step.dtype));
+            }
+            states = self.results.iter().map(|&place| at(&values, place)).collect();
+            rows.iter_mut()
+                .zip(states.split_off(self.states))
+                .for_each(|(rows, row)| rows.push(row.regrouped(0, 0, &[1])));
+        }
+        states.extend(rows.into_iter().map(|mut rows| {
+            if self.is_reversed {
+                rows.reverse();
+            }
+            Value::concat(&rows, 0)
+        }));
+        states
+    }
+}

@@ -4,7 +4,7 @@ use super::{Composite, Inputs, Op, Value};
 use crate::{
     device::Device,
     dtype::{DType, Number, sealed::Scalar},
-    ir::op::{Axes, Combiner, MapOp, Permutation},
+    ir::op::{Axes, Combiner, MapOp, Merge, Permutation},
     layout::{self, Sizes, resized},
 };
 use smallvec::smallvec;
@@ -150,18 +150,18 @@ impl Value {
         Value::record(Op::Gather { dim: dim as u8 }, inputs, index.shape.clone(), self.dtype)
     }
 
-    pub fn scatter(&self, dim: usize, index: &Value, source: &Value, add: bool) -> Value {
+    pub fn scatter(&self, dim: usize, index: &Value, source: &Value, merge: Merge) -> Value {
         if source.numel() == 0 {
             return self.clone();
         }
         // Atomic addition exists only for types of four bytes or more.
         let dtype = match self.dtype {
-            dtype if !add || dtype.size() >= 4 => dtype,
+            dtype if merge == Merge::Replace || dtype.size() >= 4 => dtype,
             dtype if dtype.is_float() => DType::F32,
             _ => DType::I32,
         };
         let inputs = smallvec![self.cast(dtype), index.clone(), source.cast(dtype)];
-        Value::record(Op::Scatter { dim: dim as u8, add }, inputs, self.shape.clone(), dtype).cast(self.dtype)
+        Value::record(Op::Scatter { dim: dim as u8, merge }, inputs, self.shape.clone(), dtype).cast(self.dtype)
     }
 
     /// This value with the box that begins at `starts` replaced by `source`.

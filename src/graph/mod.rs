@@ -3,10 +3,12 @@
 //! Nothing here checks the user's arguments, promotes dtypes or knows of gradients; `tensor` does that.
 
 mod attention;
+mod batch;
 mod body;
 mod build;
 mod convolution;
 mod formula;
+mod fourier;
 mod grouped;
 mod node;
 mod op;
@@ -16,6 +18,7 @@ mod rows;
 mod window;
 
 pub(crate) use attention::Extras;
+pub(crate) use batch::Batcher;
 pub(crate) use body::{Ends, Lifted};
 pub(crate) use formula::{MOST_STEPS, Unliftable};
 pub(crate) use node::{Computed, Inputs, Node, Value, Verdict};

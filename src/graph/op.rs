@@ -3,7 +3,8 @@
 use super::Composite;
 use crate::{
     dtype::DType,
-    ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, Grouping, MapOp, Permutation},
+    ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, Grouping, MapOp, Merge, Permutation},
+    ir::solver::{Fourier, Solver},
     layout::Sizes,
 };
 use parking_lot::Mutex;
@@ -59,7 +60,7 @@ pub(crate) enum Op {
     /// `(base, index, source)`: the index has the source's shape.
     Scatter {
         dim: u8,
-        add: bool,
+        merge: Merge,
     },
     /// `(base, source, starts...)`: one start for each dimension in which the source is smaller.
     Assign,
@@ -80,6 +81,13 @@ pub(crate) enum Op {
     Argsort {
         descending: bool,
     },
+    /// The position in each row that that would put at this rank.
+    Select {
+        rank: usize,
+    },
+    /// All its results for each matrix, side by side in one row.
+    Solver(Solver),
+    Fourier(Fourier),
     /// `(first states..., inputs..., captures...)`: one of a loop's results, which are as its body's.
     Loop {
         body: Interned<Body>,

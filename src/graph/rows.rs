@@ -1,4 +1,4 @@
-//! Scan and sort, which work on the rows of a matrix of `f32`, `f64`, `i64` or `u64`.
+//! Scan, sort and selection, which work on the rows of a matrix of `f32`, `f64`, `i64` or `u64`.
 
 use super::{Op, Value};
 use crate::{
@@ -26,6 +26,14 @@ impl Value {
         self.in_row_dtype().by_rows(Op::Argsort { descending }, dim, DType::I64)
     }
 
+    /// The one of those positions that is at this rank, in a dimension of size one.
+    pub fn position_at_rank(&self, dim: usize, rank: usize) -> Value {
+        if self.numel() == 0 || self.shape[dim] == 1 {
+            return Value::constant(0, &layout::resized(&self.shape, dim, 1), DType::I64, self.device);
+        }
+        self.in_row_dtype().by_rows(Op::Select { rank }, dim, DType::I64)
+    }
+
     /// The scan of a matrix's long rows as scans of short pieces, which can run side by side.
     pub fn scan_in_pieces(&self, combiner: Combiner, piece: usize) -> Value {
         let (rows, len) = (self.shape[0], self.shape[1]);
@@ -46,7 +54,8 @@ impl Value {
         let order: Sizes = (0..self.rank()).filter(|&other| other != dim).chain([dim]).collect();
         let moved = self.permute(&order);
         let rows = moved.reshape(&[self.numel() / self.shape[dim], self.shape[dim]]);
-        let result = Value::record(op, smallvec![rows.clone()], rows.shape.clone(), dtype);
-        result.reshape(&moved.shape).permute(&layout::inverse(&order))
+        let len = if let Op::Select { .. } = op { 1 } else { self.shape[dim] };
+        let result = Value::record(op, smallvec![rows.clone()], smallvec![rows.shape[0], len], dtype);
+        result.reshape(&layout::resized(&moved.shape, self.rank() - 1, len)).permute(&layout::inverse(&order))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     index::{Atom, Index, Reg},
-    op::{Combiner, MapOp},
+    op::{Combiner, MapOp, Merge},
 };
 use crate::dtype::DType;
 use smallvec::SmallVec;
@@ -96,7 +96,7 @@ pub(crate) enum Effect {
     /// One for each row.
     Row,
     /// One for each element where `mask` holds. Addresses may repeat.
-    Scatter { mask: Reg, add: bool },
+    Scatter { mask: Reg, merge: Merge },
     /// Folded down the rows of a chunk, and stored at `chunk · columns + column`.
     SplitReduce(Combiner),
 }

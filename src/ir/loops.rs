@@ -260,6 +260,8 @@ pub(crate) enum Write {
     /// Of the threads that write one address, any one wins.
     Any,
     Add,
+    /// Only of `f32`. NaN wins.
+    Max,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

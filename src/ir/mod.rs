@@ -14,6 +14,7 @@ pub(crate) mod kernel;
 pub(crate) mod loops;
 pub(crate) mod op;
 pub(crate) mod plan;
+pub(crate) mod solver;
 pub(crate) mod tensor;
 mod text;
 mod verify;

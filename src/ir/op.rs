@@ -1,6 +1,9 @@
 //! The operations and their settings that the graph and every IR share.
 
-use super::flash::Flash;
+use super::{
+    flash::Flash,
+    solver::{Fourier, Solver},
+};
 use crate::{
     dtype::{DType, Number},
     layout::{MAX_RANK, Sizes},
@@ -102,6 +105,15 @@ impl Combiner {
             Combiner::Min => dtype.extremes().1,
         }
     }
+}
+
+/// What a scatter does with an element and what is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Merge {
+    Replace,
+    Add,
+    /// Only of `f32`. NaN wins.
+    Max,
 }
 
 /// A set of dimensions.
@@ -291,6 +303,13 @@ pub(crate) enum Routine {
     Argsort {
         descending: bool,
     },
+    /// To the position in each row that `Argsort` would put at this rank.
+    Select {
+        rank: usize,
+    },
+    /// On row-major operands; likewise `Fourier`.
+    Solver(Solver),
+    Fourier(Fourier),
     /// A user's source, on row-major operands.
     Custom(&'static str),
 }

@@ -145,9 +145,13 @@ pub(crate) struct Output {
 }
 
 impl Plan {
-    #[cfg(test)]
     pub fn calls(&self) -> impl Iterator<Item = &Call> {
         self.steps.iter().filter_map(|step| step.work.call())
+    }
+
+    /// A solver may wait for the device, which a captured graph cannot.
+    pub fn may_be_captured(&self) -> bool {
+        !self.calls().any(|call| matches!(call.routine, Routine::Solver(_)))
     }
 
     /// Whether each step waits for the one before.
@@ -157,7 +161,6 @@ impl Plan {
 }
 
 impl Work {
-    #[cfg(any(test, feature = "cuda"))]
     pub fn call(&self) -> Option<&Call> {
         if let Work::Call(call) = self { Some(call) } else { None }
     }
@@ -210,6 +213,8 @@ impl fmt::Display for Signature {
             Routine::Custom(_) => write!(f, "custom {dtype}{a:?}"),
             Routine::Scan(_) => write!(f, "scan {dtype}{a:?}"),
             Routine::Argsort { .. } => write!(f, "sort {dtype}{a:?}"),
+            Routine::Select { .. } => write!(f, "selection {dtype}{a:?}"),
+            Routine::Solver(_) | Routine::Fourier(_) => write!(f, "{} {dtype}{a:?}", self.routine),
         }
     }
 }

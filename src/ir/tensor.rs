@@ -1,6 +1,6 @@
 //! Tensor IR: each distinct computation once, with the layout that it would have in memory.
 
-use super::op::{Combiner, MapOp, Permutation, Routine};
+use super::op::{Combiner, MapOp, Merge, Permutation, Routine};
 use crate::{
     dtype::DType,
     layout::{self, Sizes, Strides},
@@ -82,7 +82,7 @@ pub(crate) enum Op {
     /// `(base, index, source, ticket)`, written over the base, which is a copy that nothing else reads.
     Scatter {
         dim: u8,
-        add: bool,
+        merge: Merge,
     },
     /// `(base, source, starts...)`, likewise.
     Assign,

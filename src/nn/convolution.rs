@@ -1,5 +1,6 @@
 //! The convolution layers.
 
+use super::reparameterized::Weighted;
 use crate::{
     ConvOptions, ConvTransposeOptions, Dims, Forward, Module, PadMode, Param, Tensor, conv_transpose1d,
     conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d,
@@ -88,19 +89,33 @@ macro_rules! convolution {
                     || Param::new(initial(&[outputs], weight.shape()).to(weight.device()).to_dtype(weight.dtype()));
                 $name { bias: present.then(|| self.bias.unwrap_or_else(fresh)), ..self }
             }
+        }
 
-            fn operands(&self) -> (Tensor, Option<Tensor>) {
-                (self.weight.tensor(), self.bias.as_ref().map(Param::tensor))
+        impl Weighted for $name {
+            const OUTPUTS: usize = $weight(0, 1, 1)[1];
+
+            fn weight_and_bias(&self) -> (&Param, &Option<Param>) {
+                (&self.weight, &self.bias)
+            }
+
+            fn forward_with_weight(&self, x: &Tensor, weight: &Tensor) -> Tensor {
+                self.convolve(x, weight, self.bias.as_ref().map(Param::tensor).as_ref())
+            }
+        }
+
+        impl Forward for $name {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                self.forward_with_weight(x, &self.weight.tensor())
             }
         }
     };
 }
 
-fn forward_weight(inputs: usize, outputs: usize, groups: usize) -> [usize; 2] {
+const fn forward_weight(inputs: usize, outputs: usize, groups: usize) -> [usize; 2] {
     [outputs, inputs / groups]
 }
 
-fn transposed_weight(inputs: usize, outputs: usize, groups: usize) -> [usize; 2] {
+const fn transposed_weight(inputs: usize, outputs: usize, groups: usize) -> [usize; 2] {
     [inputs, outputs / groups]
 }
 
@@ -154,68 +169,55 @@ convolution! {
 }
 
 impl Conv1d {
-    /// The padding that keeps the input's size. The stride must be one.
-    #[must_use]
-    pub fn padding_same(self) -> Conv1d {
-        Conv1d { options: self.options.padding_same(), ..self }
-    }
-
     /// Whether all the padding goes in front, in place of any other, so that no output depends on a later input.
     #[must_use]
     pub fn causal(self, causal: bool) -> Conv1d {
         Conv1d { causal, ..self }
     }
-}
 
-impl Forward for Conv1d {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let (_op, (weight, bias)) = (enter("conv1d"), self.operands());
+    #[track_caller]
+    fn convolve(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+        let _op = enter("conv1d");
         if !self.causal {
-            return conv1d(x, &weight, bias.as_ref(), self.options.clone());
+            return conv1d(x, weight, bias, self.options.clone());
         }
         let reach = (weight.size(2) - 1) * self.options.dilations(1)[0];
-        conv1d(&pad(x, (reach, 0), PadMode::Constant(0.0)), &weight, bias.as_ref(), self.options.clone().padding(0))
+        conv1d(&pad(x, (reach, 0), PadMode::Constant(0.0)), weight, bias, self.options.clone().padding(0))
     }
 }
 
-macro_rules! plain {
+macro_rules! convolve {
     ($($name:ident $function:ident),+) => {$(
         impl $name {
+            #[track_caller]
+            fn convolve(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+                $function(x, weight, bias, self.options.clone())
+            }
+        }
+    )+};
+}
+
+convolve!(Conv2d conv2d, Conv3d conv3d);
+convolve!(ConvTranspose1d conv_transpose1d, ConvTranspose2d conv_transpose2d, ConvTranspose3d conv_transpose3d);
+
+macro_rules! paddings {
+    ($($plain:ident $transposed:ident),+) => {$(
+        impl $plain {
             /// The padding that keeps the input's size. The stride must be one.
             #[must_use]
-            pub fn padding_same(self) -> $name {
-                $name { options: self.options.padding_same(), ..self }
+            pub fn padding_same(self) -> $plain {
+                $plain { options: self.options.padding_same(), ..self }
             }
         }
 
-        impl Forward for $name {
-            fn forward(&self, x: &Tensor) -> Tensor {
-                let (weight, bias) = self.operands();
-                $function(x, &weight, bias.as_ref(), self.options.clone())
-            }
-        }
-    )+};
-}
-
-plain!(Conv2d conv2d, Conv3d conv3d);
-
-macro_rules! transposed {
-    ($($name:ident $function:ident),+) => {$(
-        impl $name {
+        impl $transposed {
             /// See [`ConvTransposeOptions::output_padding`].
             #[must_use]
-            pub fn output_padding(self, padding: impl Dims) -> $name {
-                $name { options: self.options.output_padding(padding), ..self }
-            }
-        }
-
-        impl Forward for $name {
-            fn forward(&self, x: &Tensor) -> Tensor {
-                let (weight, bias) = self.operands();
-                $function(x, &weight, bias.as_ref(), self.options.clone())
+            pub fn output_padding(self, padding: impl Dims) -> $transposed {
+                $transposed { options: self.options.output_padding(padding), ..self }
             }
         }
     )+};
 }
 
-transposed!(ConvTranspose1d conv_transpose1d, ConvTranspose2d conv_transpose2d, ConvTranspose3d conv_transpose3d);
+paddings!(Conv1d ConvTranspose1d, Conv2d ConvTranspose2d, Conv3d ConvTranspose3d);

@@ -155,6 +155,21 @@ pub fn trunc_normal(parameter: &Param, mean: f64, std: f64, least: f64, most: f6
     });
 }
 
+/// Orthonormal rows or columns, whichever are fewer, times `gain`. All dimensions but the first count as one.
+///
+/// They are drawn on the CPU, so this needs the feature `linalg`.
+#[track_caller]
+pub fn orthogonal(parameter: &Param, gain: f64) {
+    let (_op, _) = (enter("init::orthogonal"), fans(parameter));
+    fill(parameter, |old| {
+        let [rows, columns] = [old.size(0), old.shape()[1..].iter().product()];
+        let (q, r) = Tensor::randn([rows.max(columns), rows.min(columns)]).to_dtype(old.dtype()).qr();
+        // Without the signs, the matrices would not be equally likely.
+        let q = q * r.diagonal(0, 0, 1).sign() * gain;
+        if rows < columns { q.t() } else { q }.reshape(old.shape()).to(old.device())
+    });
+}
+
 /// In and out, each at least one.
 #[track_caller]
 fn fans(parameter: &Param) -> [f64; 2] {

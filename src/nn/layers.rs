@@ -1,6 +1,6 @@
 //! The basic layers, with PyTorch's parameter names and initial values.
 
-use super::{adapter::AdapterSlot, module::Leaf};
+use super::{adapter::AdapterSlot, module::Leaf, reparameterized::Weighted};
 use crate::{
     Forward, Mode, Module, Param, Tensor, Visitor, dropout, layer_norm, linear,
     origin::{enter, require},
@@ -51,7 +51,17 @@ impl Module for Linear {
 
 impl Forward for Linear {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.lora.adapt(x, linear(x, &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref()))
+        self.lora.adapt(x, self.forward_with_weight(x, &self.weight.tensor()))
+    }
+}
+
+impl Weighted for Linear {
+    fn weight_and_bias(&self) -> (&Param, &Option<Param>) {
+        (&self.weight, &self.bias)
+    }
+
+    fn forward_with_weight(&self, x: &Tensor, weight: &Tensor) -> Tensor {
+        linear(x, weight, self.bias.as_ref().map(Param::tensor).as_ref())
     }
 }
 

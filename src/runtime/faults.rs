@@ -1,5 +1,5 @@
 //! Turns the kernels' reports of bad indices into errors in the values that were made from them. An integer
-//! divisor of zero is reported as a bad index too.
+//! divisor of zero, or a matrix that cannot be factored, is reported as a bad index too.
 //!
 //! Each op that indexes has an entry in the device's table for as long as its run is open, that is, not yet seen to
 //! finish. A run that reads an open run's output is open too. Runs close in order, each with a verdict on its outputs,
@@ -14,7 +14,7 @@ use crate::{
     backend::{FAULT_ENTRIES, Fault},
     error::Error,
     graph::Verdict,
-    origin::Origin,
+    origin::{Check, Origin},
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -98,10 +98,12 @@ impl Faults {
     /// By place in the trace: the bad indices that have been reported so far.
     pub fn reported(&self, checks: &Checks) -> FxHashMap<usize, Error> {
         let errors = checks.0.iter().filter_map(|&(Indexing { place, origin, size, .. }, entry)| {
-            let (fault, Origin { op, location, checks_divisor, .. }) = (&self.table[entry as usize], origin);
-            let error = || match checks_divisor {
-                true => Error::DivisionByZero { op, location },
-                false => {
+            let (fault, Origin { op, location, check, .. }) = (&self.table[entry as usize], origin);
+            let error = || match check {
+                Check::Divisor => Error::DivisionByZero { op, location },
+                Check::Invertible => Error::Singular { op, location },
+                Check::PositiveDefinite => Error::NotPositiveDefinite { op, location },
+                Check::Index => {
                     Error::IndexOutOfRange { op, location, index: fault.index.load(Ordering::Relaxed) as i64, size }
                 }
             };

@@ -36,4 +36,4 @@ pub(crate) use pending::{forget_since, track};
 #[cfg(all(test, any(feature = "cuda", feature = "wgpu")))]
 pub(crate) use specialize::{Specializer, Variant};
 pub(crate) use start::{exclusively, read, realize, send, upload};
-pub(crate) use step::{abandon_step, start, step, step_with};
+pub(crate) use step::{abandon_step, start, step, step_with, undo_changes_if};

@@ -78,7 +78,7 @@ pub(super) fn try_replay<'a>(
             // Large steps hide their launches, and one of many sizes must come often to repay the timing of its algorithms.
             let may_pay =
                 !(compiled.plan.is_dynamic && compiled.plan.is_chain()) || replays.history.len() == REMEMBERED_RUNS;
-            let pattern = pattern.filter(|_| may_pay);
+            let pattern = pattern.filter(|_| may_pay && compiled.plan.may_be_captured());
             let Some((pattern, _alone)) = pattern.zip(machine.compiling.try_write()) else { return Ok(None) };
             let capture = Capture::new(machine, compiled, trace, pattern, arena.upgrade())?;
             *arena = Arc::downgrade(&capture.arena);

@@ -60,6 +60,16 @@ pub(crate) fn abandon_step(error: &Error) {
     }
 }
 
+/// Undoes what this thread has changed since its last step, if any new value is such. Says whether it did.
+pub(crate) fn undo_changes_if(is_such: impl FnMut(&Value) -> bool) -> bool {
+    let (changed, values) = journal::changes();
+    let undoes = values.iter().any(is_such);
+    if undoes {
+        end_step(&changed, false);
+    }
+    undoes
+}
+
 fn end_step(changed: &[Arc<dyn Journaled>], holds: bool) {
     journal::end_step(changed, holds);
     pending::after_step(holds);

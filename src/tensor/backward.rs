@@ -200,7 +200,9 @@ fn propagate(
         if let Some(Edge { rule: Rule::Several { saved, rule }, .. }) = edges.first() {
             let any = sum.of_results.iter().flatten().next().expect("a node waits only once a gradient has reached it");
             let terms = edges.iter().zip(rule(&node, &sum.of_results, &redone.restore(saved, None, any)));
-            terms.filter(|(edge, _)| reach.follows(edge)).for_each(|(edge, term)| waiting.add(&edge.parent, term));
+            for (edge, term) in terms.filter(|(edge, _)| reach.follows(edge)) {
+                term.into_iter().for_each(|term| waiting.add(&edge.parent, term));
+            }
             continue;
         }
         let gradient = sum.total(&node);

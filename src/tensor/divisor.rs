@@ -6,7 +6,7 @@ use crate::{
     graph::{Op, Value},
     ir::op::MapOp,
     layout::resized,
-    origin::{Origin, require},
+    origin::{Check, Origin, require},
 };
 
 impl Tensor {
@@ -24,12 +24,17 @@ impl Tensor {
         if has_zero(&self.value.peel(keeps_elements)) == Some(false) {
             return self;
         }
-        // A one for each divisor, from an index that is out of range where that is zero.
-        let _origin = Origin { checks_divisor: true, ..Origin::current() }.resume();
-        let divisor = self.at_least_1d().value.clone();
-        let index = divisor.binary(MapOp::Eq, &divisor.literal(0)).cast(DType::I32);
-        let ones = Value::constant(1, &resized(&index.shape, 0, 1), dtype, self.device()).gather(0, &index);
-        Tensor::new((divisor * ones).reshape(self.shape()))
+        self.failing_where(&Tensor::untracked(self.value.binary(MapOp::Eq, &self.value.literal(0))), Check::Divisor)
+    }
+
+    /// The same value, but an error if any element of the mask, which broadcasts to it, is true. It has no derivative.
+    #[track_caller]
+    pub(super) fn failing_where(&self, mask: &Tensor, check: Check) -> Tensor {
+        // A one for each element, from an index that is out of range where that is true.
+        let _origin = Origin { check, ..Origin::current() }.resume();
+        let index = mask.at_least_1d().value.cast(DType::I32);
+        let ones = Value::constant(1, &resized(&index.shape, 0, 1), self.dtype(), self.device()).gather(0, &index);
+        Tensor::new(&self.value * ones.reshape(mask.shape()))
     }
 }
 

@@ -4,6 +4,7 @@ use super::{Dim, Tensor, arguments::lit, matmul::require_alike, modes::no_grad};
 use crate::{
     dtype::DType,
     graph::Value,
+    ir::op::Merge,
     layout::resized,
     origin::{enter, require},
 };
@@ -106,7 +107,15 @@ impl Tensor {
             is_reached.if_else(if include_self { combine(&base, &reduced) } else { reduced }, &base)
         };
         let count = (&counts + i32::from(include_self)).maximum(1);
-        let extreme = |combine: Combine| {
+        let extreme = |combine: Combine, sign: f64| {
+            let combined = |combine| match base.dtype() {
+                DType::F32 => {
+                    let own = (&base * lit(sign))
+                        .masked_fill(&is_reached.logical_and(i32::from(!include_self)), lit(f64::NEG_INFINITY));
+                    own.raised_by(dim, index, &(&terms * lit(sign))) * lit(sign)
+                }
+                _ => combined(combine),
+            };
             // The result, with the derivative of a mean over those that equal it.
             let (result, terms) = (no_grad(|| combined(combine)), terms.at_least_1d().corner(index));
             let is_own = base.eq(&result).both(&is_reached.logical_not().logical_or(i32::from(include_self)));
@@ -120,10 +129,21 @@ impl Tensor {
             ScatterReduction::Mean if base.dtype().is_float() => sums() / count,
             ScatterReduction::Mean => sums().div_floor(count.to_dtype(base.dtype())),
             ScatterReduction::Prod => combined(|a, b| a * b),
-            ScatterReduction::Amax => extreme(|a, b| a.maximum(b)),
-            ScatterReduction::Amin => extreme(|a, b| a.minimum(b)),
+            ScatterReduction::Amax => extreme(|a, b| a.maximum(b), 1.0),
+            ScatterReduction::Amin => extreme(|a, b| a.minimum(b), -1.0),
         };
         result.to_dtype(self.dtype())
+    }
+
+    /// The greatest of each element and the terms that go to it, in one pass. It has no derivative.
+    #[track_caller]
+    fn raised_by(&self, dim: usize, index: &Tensor, terms: &Tensor) -> Tensor {
+        let scatter = |base: &Tensor, dim, index: &Tensor, terms: &Tensor| {
+            Tensor::new(base.value.scatter(dim, &index.value, &terms.value, Merge::Max))
+        };
+        // An atomic maximum knows only one NaN, and that must not be there before.
+        let is_nan = self.isnan();
+        is_nan.if_else(self, self.zero_where(&is_nan).scatter_by(scatter, dim, index, terms))
     }
 
     /// The part that an index covers.

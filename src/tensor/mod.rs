@@ -2,8 +2,10 @@
 
 mod activation;
 mod anomaly;
-mod arguments;
+pub(crate) mod arguments;
 mod arithmetic;
+#[cfg(feature = "ndarray")]
+mod array;
 mod attention;
 mod backward;
 mod bag;
@@ -16,10 +18,13 @@ mod custom;
 mod divisor;
 mod doubling;
 mod einsum;
+mod fourier;
 mod gradient_sum;
 mod grid;
 mod grouped;
 mod index;
+mod jacobian;
+mod linalg;
 mod logic;
 mod loss;
 mod matmul;
@@ -44,12 +49,14 @@ mod sort;
 mod sparse;
 mod sparse_rows;
 mod special;
+mod spectrogram;
 mod statistics;
 mod tape;
 mod time_loop;
 mod transfer;
 mod unary;
 mod view;
+mod vmap;
 mod volume;
 mod window;
 
@@ -62,9 +69,11 @@ pub use checkpoint::checkpoint;
 pub use convolution::{ConvOptions, ConvTransposeOptions, conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use custom::CustomKernel;
 pub use doubling::ScatterReduction;
+pub use fourier::{FftNorm, FftOptions};
 pub use grid::{GridPadding, GridSampleOptions, grid_sample};
 pub use grouped::grouped_matmul;
 pub use index::{EmbeddingOptions, embedding, embedding_with, one_hot};
+pub use jacobian::{hessian, jacobian, jvp};
 pub use loss::*;
 pub use matmul::linear;
 pub use modes::{ThreadModes, allow_tf32, autocast, no_grad};
@@ -80,9 +89,11 @@ pub use resample::{
     adaptive_max_pool2d, interpolate,
 };
 pub use shapes::{pad_sequence, pixel_shuffle, pixel_unshuffle};
+pub use spectrogram::{MelScale, StftOptions};
 pub use statistics::VarOptions;
 pub use time_loop::{ScanOptions, scan};
 pub use transfer::{explain, realize};
+pub use vmap::vmap;
 pub use volume::{conv_transpose3d, conv3d, unfold};
 
 pub(crate) use loss::count::{Count, counting};

@@ -1,6 +1,6 @@
 //! Brings an op's operands to one dtype, device and shape, by PyTorch's rules.
 
-use super::{Tensor, arguments::Argument};
+use super::{Operand, Tensor, arguments::Argument};
 use crate::{
     dtype::{Category, DType, Number},
     graph::Value,
@@ -49,6 +49,20 @@ pub(super) fn common_shape(tensors: &[&Tensor]) -> Sizes {
 }
 
 impl Tensor {
+    /// Both as floats of one dtype and shape. A number goes to the other's device.
+    #[track_caller]
+    pub(crate) fn alike(a: impl Operand, b: impl Operand) -> [Tensor; 2] {
+        let arguments = [a.argument(), b.argument()];
+        let dtype = floating(result_type(&arguments));
+        let host = match &arguments {
+            [Argument::Tensor(tensor), _] | [_, Argument::Tensor(tensor)] => tensor.clone(),
+            _ => Tensor::scalar(0),
+        };
+        let tensors = arguments.map(|argument| host.adopt(argument, dtype));
+        let shape = common_shape(&tensors.each_ref());
+        tensors.map(|tensor| tensor.broadcast(&shape))
+    }
+
     /// The argument as a tensor of `dtype` on this tensor's device.
     #[track_caller]
     pub(super) fn adopt(&self, argument: Argument, dtype: DType) -> Tensor {

@@ -12,7 +12,7 @@ use crate::{
 use parking_lot::Mutex;
 use smallvec::smallvec;
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     hash::{BuildHasher, RandomState},
     sync::atomic::{AtomicU64, Ordering},
 };
@@ -125,13 +125,49 @@ pub(crate) fn mix(state: u64) -> u64 {
     state ^ state >> 31
 }
 
-/// The key of one draw.
-fn key(device: Device) -> Value {
-    let key = with_generator(|generator| {
+thread_local! {
+    /// For each `vmap` that is being recorded, a stand-in for a zero.
+    static SAMPLE_ZEROS: RefCell<Vec<Value>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs `body` with this added to the key of each draw.
+pub(super) fn with_keys_from<R>(zero: &Value, body: impl FnOnce() -> R) -> R {
+    struct Inner;
+    impl Drop for Inner {
+        fn drop(&mut self) {
+            SAMPLE_ZEROS.with_borrow_mut(Vec::pop);
+        }
+    }
+    SAMPLE_ZEROS.with_borrow_mut(|zeros| zeros.push(zero.clone()));
+    let _inner = (Inner, shield(&SAMPLE_ZEROS));
+    body()
+}
+
+fn key_bits(device: Device) -> u64 {
+    with_generator(|generator| {
         let is_own = generator.is_training || device != Device::Cpu;
         generator.next_key() ^ if is_own { mix(generator.rank) } else { 0 }
-    });
-    Value::leaf(Op::Scalar(key), &[], DType::U64, device)
+    })
+}
+
+/// The key of a draw that the host makes for this device.
+#[track_caller]
+pub(crate) fn host_key(device: Device) -> u64 {
+    require!(
+        SAMPLE_ZEROS.with_borrow(Vec::is_empty),
+        "this draws on the host, which `vmap` cannot. Draw for the batch beforehand"
+    );
+    key_bits(device)
+}
+
+/// The key of one draw.
+fn key(device: Device) -> Value {
+    let key = Value::leaf(Op::Scalar(key_bits(device)), &[], DType::U64, device);
+    let add = |key: Value, zero: &Value| {
+        require!(zero.device == device, "inside `vmap`, draw on the inputs' device, as `Tensor::randn_like` does");
+        key + zero
+    };
+    SAMPLE_ZEROS.with_borrow(|zeros| zeros.iter().fold(key, add))
 }
 
 /// 32 fresh bits for each element.
@@ -213,6 +249,12 @@ impl Tensor {
         let _op = enter("randn_like");
         other.require_float();
         Tensor::new(normal(other.shape(), other.dtype(), other.device()))
+    }
+
+    /// Exponential with a rate of one, like this tensor, which is in `f32` or `f64`.
+    #[track_caller]
+    pub(crate) fn exponential_like(&self) -> Tensor {
+        Tensor::new(exponential(self.shape(), self.dtype(), self.device()))
     }
 
     /// Uniform over the integers from `low` up to but without `high`, in `i64`.

@@ -30,7 +30,7 @@ impl Tensor {
     pub fn kthvalue(&self, k: usize, dim: impl Dim) -> (Tensor, Tensor) {
         let (_op, dim, x) = (enter("kthvalue"), self.axis(dim), self.at_least_1d());
         require!((1..=x.shape()[dim]).contains(&k), "dimension {dim} of {:?} has no element number {k}", self.shape());
-        let positions = x.argsort(dim).narrow(dim, k - 1, 1);
+        let positions = Tensor::new(x.value.position_at_rank(dim, k - 1));
         (x.gathered(dim, &positions).squeeze(dim), positions.squeeze(dim))
     }
 
@@ -46,7 +46,7 @@ impl Tensor {
     pub fn median_dim(&self, dim: impl Dim) -> (Tensor, Tensor) {
         let (_op, dim, x) = (enter("median_dim"), self.axis(dim), self.at_least_1d());
         require!(x.shape()[dim] > 0, "{:?} has no elements to choose from", self.shape());
-        let mut positions = x.argsort(dim).narrow(dim, (x.shape()[dim] - 1) / 2, 1);
+        let mut positions = Tensor::new(x.value.position_at_rank(dim, (x.shape()[dim] - 1) / 2));
         if x.dtype().is_float() {
             positions = x.isnan().any_keepdim(dim).if_else(x.argmax_keepdim(dim), positions);
         }

@@ -5,6 +5,7 @@ use crate::{
     dtype::DType,
     graph::Value,
     ir::op::Combiner,
+    ir::op::Merge,
     origin::{enter, require},
 };
 
@@ -122,6 +123,6 @@ impl Tensor {
         let places = chosen.if_else(ranks - 1, count);
         let positions = Value::positions(self.numel(), 0, 1, self.device());
         let table = Value::constant(0, &[count + 1], DType::I64, self.device());
-        Tensor::new(table.scatter(0, &places.value, &positions, false)).narrow(0, 0, count)
+        Tensor::new(table.scatter(0, &places.value, &positions, Merge::Replace)).narrow(0, 0, count)
     }
 }

@@ -3,6 +3,7 @@
 use super::{Dim, Operand, Tensor, arguments::Argument, matmul::require_alike, view::Region};
 use crate::{
     dtype::Scalar,
+    ir::op::Merge,
     layout::resized,
     origin::{enter, require},
 };
@@ -28,7 +29,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn scatter_by(
+    pub(super) fn scatter_by(
         &self,
         write: fn(&Tensor, usize, &Tensor, &Tensor) -> Tensor,
         dim: usize,
@@ -86,7 +87,7 @@ impl Tensor {
     #[track_caller]
     fn scattered(&self, dim: usize, index: &Tensor, source: &Tensor) -> Tensor {
         let zeros = |g: &Tensor, index: &Tensor| Tensor::constant(0, index.shape(), g.dtype(), g.device());
-        Tensor::record(self.value.scatter(dim, &index.value, &source.value, false))
+        Tensor::record(self.value.scatter(dim, &index.value, &source.value, Merge::Replace))
             .wrt(self, [index], move |g, [index]| g.scattered(dim, index, &zeros(g, index)))
             .wrt(source, [index], move |g, [index]| g.gathered(dim, index))
             .done()
@@ -95,7 +96,7 @@ impl Tensor {
     /// The index has the shape of `source`, which has this tensor's sizes except along `dim`.
     #[track_caller]
     pub(super) fn scattered_add(&self, dim: usize, index: &Tensor, source: &Tensor) -> Tensor {
-        let recorder = Tensor::record(self.value.scatter(dim, &index.value, &source.value, true)).through(self);
+        let recorder = Tensor::record(self.value.scatter(dim, &index.value, &source.value, Merge::Add)).through(self);
         recorder.wrt(source, [index], move |g, [index]| g.gathered(dim, index)).done()
     }
 }

@@ -5,6 +5,7 @@ use crate::{
     dtype::DType,
     graph::{Op, Value},
     ir::op::MapOp,
+    ir::op::Merge,
     layout::resized,
     runtime,
 };
@@ -81,7 +82,7 @@ impl SparseRows {
 }
 
 fn is_followed(op: Op) -> bool {
-    matches!(op, Op::Scatter { dim: 0, add: true } | Op::Map(MapOp::Add | MapOp::Mul | MapOp::Cast))
+    matches!(op, Op::Scatter { dim: 0, merge: Merge::Add } | Op::Map(MapOp::Add | MapOp::Mul | MapOp::Cast))
 }
 
 /// Adds the value's indices and terms to `parts`, if it is made of nothing else.

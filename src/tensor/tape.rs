@@ -68,7 +68,7 @@ pub(super) enum Rule {
     },
     /// The parent has several results, and this is the one at that place.
     Result(usize),
-    /// The first edge of a node with several results. From their gradients, it gives a term for each edge.
+    /// The first edge of a node with several results. From their gradients, it gives a term for each edge that one reaches.
     Several {
         saved: Saved,
         rule: Box<SeveralDerivative>,
@@ -78,7 +78,7 @@ pub(super) enum Rule {
 }
 
 /// Takes the node, its results' gradients, and what was saved.
-type SeveralDerivative = dyn Fn(&Arc<TapeNode>, &[Option<Tensor>], &[Tensor]) -> Vec<Term> + Send + Sync;
+type SeveralDerivative = dyn Fn(&Arc<TapeNode>, &[Option<Tensor>], &[Tensor]) -> Vec<Option<Term>> + Send + Sync;
 
 /// A share of a node's gradient.
 pub(super) enum Term {
@@ -197,6 +197,11 @@ impl Tensor {
         let is_tracked =
             Modes::current().records_grad && self.dtype().is_float() && (may_be_tracked || self.requires_grad());
         Tensor { tape: is_tracked.then(|| TapeNode::new(&value, history, None)), value }
+    }
+
+    /// The same value with no history. If it `is_tracked`, gradients reach it and go no further.
+    pub(super) fn source(self, is_tracked: bool) -> Tensor {
+        Tensor { tape: is_tracked.then(|| TapeNode::new(&self.value, Edges::new(), None)), ..self }
     }
 
     /// This value as one of a node's several results.
@@ -327,7 +332,7 @@ impl TapeNode {
     pub fn of_several(
         parents: Vec<Arc<TapeNode>>,
         saved: &[Tensor],
-        rule: impl Fn(&Arc<TapeNode>, &[Option<Tensor>], &[Tensor]) -> Vec<Term> + Send + Sync + 'static,
+        rule: impl Fn(&Arc<TapeNode>, &[Option<Tensor>], &[Tensor]) -> Vec<Option<Term>> + Send + Sync + 'static,
     ) -> Option<Arc<TapeNode>> {
         let first = Rule::Several { saved: Saved::Held(saved.into()), rule: Box::new(rule) };
         let rules = [first].into_iter().chain(std::iter::repeat_with(|| Rule::Further));
@@ -351,6 +356,21 @@ impl TapeNode {
             }
         }
         false
+    }
+
+    /// The leaves, and the nodes before this sequence, that gradients reach from these by way of the others.
+    pub fn reached_outside(roots: impl Iterator<Item = Arc<TapeNode>>, sequence: u64) -> Vec<Arc<TapeNode>> {
+        let (mut open, mut seen, mut outside) = (Vec::from_iter(roots), FxHashSet::default(), Vec::new());
+        while let Some(node) = open.pop() {
+            match node.sequence < sequence || node.is_leaf() {
+                _ if !seen.insert(node.sequence) => {}
+                true => outside.push(node),
+                false => {
+                    open.extend(node.edges.lock().iter().flat_map(|edges| edges.iter().map(|edge| edge.parent.clone())))
+                }
+            }
+        }
+        outside
     }
 
     /// Frees a one-element node through which every path meets a freed one, so that a running loss which nobody

@@ -4,6 +4,7 @@ use super::*;
 use crate::{
     backend::cuda::{nvrtc, print::print},
     compiler::localities,
+    ir::op::Merge,
 };
 use rayon::prelude::*;
 use std::collections::BTreeSet;
@@ -133,7 +134,7 @@ fn nvrtc_compiles_each_kind_of_kernel_in_every_dtype() {
             x.index_select(0, &index),
         ]);
         results.extend([Bool, U8, I64, U64, F16, BF16, F64].map(|other| x.to_dtype(other)));
-        results.push(Tensor::new(x.value.scatter(0, &labels(&[515, 516]).value, &y.value, true)));
+        results.push(Tensor::new(x.value.scatter(0, &labels(&[515, 516]).value, &y.value, Merge::Add)));
         if dtype != Bool {
             results.extend([
                 &x - &y,

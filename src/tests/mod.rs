@@ -3,6 +3,7 @@
 mod attention;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod dynamic;
+mod indices;
 mod interpreted;
 #[cfg(feature = "cuda")]
 mod kernels;

@@ -4,6 +4,7 @@ use super::*;
 use crate::{
     backend::wgpu::{Hardware, dispatches, module_of, rules::target},
     graph::{Op, Value},
+    ir::op::Merge,
     ir::{
         gpu::Matrices,
         op::{Axes, Combiner, MapOp},
@@ -68,7 +69,8 @@ fn primitives(dtype: DType, dtypes: &[DType]) -> Vec<Tensor> {
         wide.argsort(1, true),
         x.scan(Combiner::Prod, 1),
     ]));
-    results.extend([x.gather(0, &index), x.scatter(0, &index, &y, true), x.scatter(0, &index, &y, false)]);
+    let merges = [Merge::Add, Merge::Replace].into_iter().chain((x.dtype == DType::F32).then_some(Merge::Max));
+    results.extend(merges.map(|merge| x.scatter(0, &index, &y, merge)).chain([x.gather(0, &index)]));
     let source = "fn compute(i: u32) -> T { return input0(i % shapes[0][1]); }";
     let source = source.replace('T', &crate::backend::wgpu::expression::type_name(dtype)).leak();
     results.push(Value::record(Op::Custom(source), [x.clone()].into_iter().collect(), x.shape.clone(), dtype));

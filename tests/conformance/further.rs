@@ -117,9 +117,30 @@ pub fn call(op: &str, args: &Args) -> Option<Vec<Tensor>> {
             let loss = MarginRankingLoss::new().margin(args.float("margin")).reduction(reduction(args));
             loss.forward(args.tensor("input1"), args.tensor("input2"), args.tensor("target"))
         }
+        "solve" => x().solve(other()),
+        "inv" => x().inv(),
+        "pinv" => x().pinv(),
+        "det" => x().det(),
+        "slogdet" => return both(x().slogdet()),
+        "svdvals" => x().svdvals(),
+        "cholesky" if args.bool("upper") => x().t().cholesky().t(),
+        "cholesky" => x().cholesky(),
+        "matrix_exp" => x().matrix_exp(),
+        "fft" => Tensor::complex(x(), &Tensor::zeros_like(x())).fft(fft_options(args)),
+        "rfft" => x().rfft(fft_options(args)),
         _ => return None,
     };
     Some(vec![output])
+}
+
+fn fft_options(args: &Args) -> FftOptions {
+    let norm = match args.optional("norm", Args::str) {
+        None | Some("backward") => FftNorm::Backward,
+        Some("forward") => FftNorm::Forward,
+        Some("ortho") => FftNorm::Ortho,
+        Some(other) => unknown(other),
+    };
+    with(FftOptions::new().dim(args.int("dim")).norm(norm), args.optional("n", Args::int), FftOptions::n)
 }
 
 fn quantile(args: &Args, kept: impl Fn(Tensor) -> Tensor) -> Tensor {

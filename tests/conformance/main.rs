@@ -66,7 +66,7 @@ fn every_case_gives_what_pytorch_gave() {
             });
             match outcome {
                 Ok(()) => passed += 1,
-                Err(reason) if may_skip(case, device) => {
+                Err(reason) if may_skip(case, device, &reason) => {
                     skipped += 1;
                     say(format!("skipped {}: {reason}", case["id"].as_str().unwrap_or(&op)));
                 }
@@ -84,8 +84,10 @@ fn every_case_gives_what_pytorch_gave() {
 }
 
 /// Shaders may flush subnormal numbers and lose the sign of zero. Such a case still runs, and counts if it passes.
-fn may_skip(case: &Value, device: Device) -> bool {
-    matches!(device, Device::Wgpu(_)) && args::items(&case["tags"]).iter().any(|tag| tag == "extreme")
+/// wgpu also refuses to decompose a matrix.
+fn may_skip(case: &Value, device: Device, reason: &str) -> bool {
+    let is_extreme = args::items(&case["tags"]).iter().any(|tag| tag == "extreme");
+    matches!(device, Device::Wgpu(_)) && (is_extreme || reason.contains("wgpu has no matrix decompositions"))
 }
 
 /// The ops that the folder has cases for, or those of them that `CONFORMANCE_OPS` names.

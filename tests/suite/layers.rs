@@ -112,3 +112,22 @@ fn a_users_check_names_the_first_element_that_differs() {
     let message = message.unwrap_err().downcast::<String>().unwrap();
     assert_eq!(*message, "2 of 4 elements differ. The first is at [1, 0]: 3, and not 3.5");
 }
+
+#[test]
+fn weight_norm_and_spectral_norm_load_and_train_as_pytorchs() {
+    let (given, layer) = (op_reference(), || ConvTranspose1d::new(3, 4, 2).to(Device::best()));
+    let layers: [(&str, Box<dyn Forward>); 2] =
+        [("weight_norm", Box::new(WeightNorm::new(layer()))), ("spectral_norm", Box::new(SpectralNorm::new(layer())))];
+    for (name, layer) in layers {
+        let state = given
+            .iter()
+            .filter_map(|(key, value)| Some((key.strip_prefix(&format!("{name}.state."))?.to_owned(), value.clone())));
+        layer.load_state_dict(&state.collect()).unwrap();
+        let [_, output] = [(); 2].map(|()| layer.forward(&given["layer_input"]));
+        assert_same(&output, &given[&format!("{name}.output")], 1e-5);
+        output.square().sum().backward();
+        for (key, weight) in layer.named_parameters() {
+            assert_same(&weight.grad().unwrap(), &given[&format!("{name}.grad.{key}")], 1e-4);
+        }
+    }
+}

@@ -114,3 +114,18 @@ fn an_optimizer_of_ones_own_needs_only_an_update() {
         tolerance(),
     );
 }
+
+#[test]
+fn lbfgs_takes_pytorchs_steps_and_its_line_search_crosses_a_valley() {
+    let x = Param::new(vector(&[-0.5f32, 0.3, 0.8]));
+    let mut optimizer = Lbfgs::new(x.parameters(), 0.5).max_iter(4).history_size(3);
+    for _ in 0..2 {
+        optimizer.step(|| (x.tensor().cosh() * vector(&[1f32, 2.0, 3.0])).sum() + (x.tensor().sum() - 2.0).square());
+    }
+    assert_same(&x.tensor(), &op_reference()["lbfgs"], 1e-4);
+
+    let [a, b] = [-1.2f32, 1.0].map(|start| Param::new(vector(&[start])));
+    let mut optimizer = Lbfgs::new(vec![a.clone(), b.clone()], 1.0).strong_wolfe(true).max_iter(60);
+    let first = optimizer.step(|| (1.0 - a.tensor()).square() + (b.tensor() - a.tensor().square()).square() * 100.0);
+    assert_close(&Tensor::cat(&[a.tensor(), b.tensor(), vector(&[first as f32])], 0), &[1.0, 1.0, 24.2], 1e-3);
+}

@@ -126,3 +126,37 @@ fn max_pooling_gives_the_gradient_to_the_first_greatest() {
     pooled.sum().backward();
     assert!(pooled.to_vec() == greatest && x.grad().unwrap().to_vec() == wins);
 }
+
+#[test]
+fn a_selection_takes_the_position_that_a_sort_would() {
+    for [rows, len] in [[1, 70_001], [37, 300], [3, 4099], [5, 2]] {
+        let x = tensor(&whole(rows * len, 3), [rows, len]);
+        let spread = noise(&[rows, len], 4).to_dtype(DType::F32).to(Device::best());
+        for x in [x.masked_fill(&x.eq(8), f64::NAN), x.to_dtype(DType::I16), spread] {
+            for k in [1, len / 2, len] {
+                assert_eq!(
+                    x.kthvalue(k, 1).1.to_data::<i64>(),
+                    x.argsort(1).select(1, k - 1).to_data::<i64>(),
+                    "{k} of {len}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn scattered_extremes_keep_signs_infinities_and_nans() {
+    let (count, places) = (20_003, 101);
+    let mut terms = Vec::from_iter(whole(count, 5).iter().enumerate().map(|(at, x)| x + (at % places) as f32 - 50.0));
+    (terms[3], terms[4], terms[5], terms[6]) = (f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
+    let index = vector(&Vec::from_iter((0..count).map(|at| (at % places) as i64)));
+    for (reduction, sign) in [(ScatterReduction::Amax, 1.0), (ScatterReduction::Amin, -1.0)] {
+        let extreme = |best: f64, &term: &f32| {
+            if term.is_nan() || sign * f64::from(term) > sign * best { term.into() } else { best }
+        };
+        let expected =
+            Vec::from_iter((0..places).map(|place| terms[place..].iter().step_by(places).fold(-3.0, extreme)));
+        let base = Tensor::full([places], -3.0).to(Device::best());
+        assert_close(&base.scatter_reduce(0, &index, &vector(&terms), reduction, true), &expected, 0.0);
+    }
+}

@@ -31,6 +31,15 @@ pub fn noise(shape: &[usize], seed: u64) -> Tensor {
     Tensor::from_data((0..shape.iter().product()).map(|_| 2.0 * rng.f64() - 1.0).collect(), shape)
 }
 
+/// What `scripts/ops_reference.py` wrote, on the device under test.
+pub fn op_reference() -> StateDict {
+    load_tensors("tests/fixtures/ops.safetensors")
+        .unwrap()
+        .into_iter()
+        .map(|(name, x)| (name, x.to(Device::best())))
+        .collect()
+}
+
 /// Each element is within `tolerance` times the greater of one and its expected magnitude.
 #[track_caller]
 pub fn assert_close(actual: &Tensor, expected: &[f64], tolerance: f64) {

@@ -1,7 +1,10 @@
 //! Moves elements between memory, where they have their dtype, and tiles, where they have one of five lane types.
 
 use super::simd::{next_vector, widest};
-use crate::dtype::{DType, with_element};
+use crate::{
+    dtype::{DType, with_element},
+    ir::op::Merge,
+};
 use half::{bf16, f16};
 use std::ptr;
 
@@ -108,8 +111,22 @@ pub(super) fn loader(dtype: DType) -> Transfer {
     with_element!(dtype, T => load::<T>)
 }
 
-pub(super) fn storer(dtype: DType, add: bool) -> Transfer {
-    with_element!(dtype, T => if add { store::<T, true> } else { store::<T, false> })
+pub(super) fn storer(dtype: DType, merge: Merge) -> Transfer {
+    match merge {
+        Merge::Replace => with_element!(dtype, T => |lanes, memory, runs| {
+            // SAFETY: as a transfer's caller vouches.
+            unsafe { store(lanes, memory, runs, |_, lane| T::narrow(lane)) }
+        }),
+        Merge::Add => with_element!(dtype, T => |lanes, memory, runs| {
+            // SAFETY: likewise.
+            unsafe { store(lanes, memory, runs, |element: *mut T, lane| element.read().plus(lane)) }
+        }),
+        Merge::Max => |lanes, memory, runs| {
+            let greater = |old: f32, new: f32| if old >= new || old.is_nan() { old } else { new };
+            // SAFETY: likewise.
+            unsafe { store(lanes, memory, runs, |element: *mut f32, lane| greater(element.read(), lane)) }
+        },
+    }
 }
 
 unsafe fn load<T: Stored>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
@@ -133,13 +150,18 @@ unsafe fn load<T: Stored>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
     );
 }
 
-unsafe fn store<T: Stored, const ADD: bool>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
+#[inline(always)]
+unsafe fn store<T: Stored>(
+    lanes: *mut u8,
+    memory: *mut u8,
+    &runs: &Runs,
+    stored: impl Fn(*mut T, T::Lane) -> T + Copy,
+) {
     let (Runs { count, len, step, mask, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
     // SAFETY: the caller vouches for both ranges.
     widest(
         #[inline(always)]
         move || unsafe {
-            let stored = |element: *mut T, lane| if ADD { element.read().plus(lane) } else { T::narrow(lane) };
             for run in (0..count).filter(|&run| mask.is_null() || mask.add(run).read() != 0) {
                 let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * len));
                 if step == 1 {

@@ -5,7 +5,12 @@ use super::{
     pointer,
     transpose::transpose,
 };
-use crate::{backend::Bindings, dtype::DType, ir::plan::Operand, layout};
+use crate::{
+    backend::Bindings,
+    dtype::DType,
+    ir::{op::Merge, plan::Operand},
+    layout,
+};
 use std::ops::Range;
 
 /// It borrows nothing: whoever reads or writes it vouches for its memory.
@@ -126,7 +131,7 @@ impl Matrix {
                     (self.at(0, 0), self.per_column),
                     [self.rows, self.columns],
                 ),
-                false => element::storer(self.dtype, false)(lanes, self.start, &self.runs()),
+                false => element::storer(self.dtype, Merge::Replace)(lanes, self.start, &self.runs()),
             }
         }
     }

@@ -11,6 +11,8 @@ pub(crate) mod hooks;
 mod math;
 mod matmul;
 mod matrix;
+#[cfg(feature = "linalg")]
+mod numerics;
 mod panels;
 mod parallel;
 mod product;
@@ -194,6 +196,13 @@ impl Executable for Compiled {
                 (Routine::Convolution(convolution, part), _) => convolution::run(convolution, part, call, bindings),
                 (Routine::Scan(combiner), _) => rows::scan(combiner, call, bindings),
                 (Routine::Argsort { descending }, _) => rows::argsort(descending, call, bindings),
+                (Routine::Select { rank }, _) => rows::select(rank, call, bindings),
+                #[cfg(feature = "linalg")]
+                (Routine::Solver(solver), _) => numerics::solve(solver, call, bindings),
+                #[cfg(feature = "linalg")]
+                (Routine::Fourier(fourier), _) => numerics::transform(fourier, call, bindings),
+                #[cfg(not(feature = "linalg"))]
+                (Routine::Solver(_) | Routine::Fourier(_), _) => unreachable!("none is planned without the feature"),
                 (Routine::Generated(_) | Routine::KeptBits, _) => unreachable!("the CPU runs no loop IR"),
                 (Routine::Custom(_), _) => unreachable!("the CPU runs a custom kernel's closure instead"),
             },

@@ -1,4 +1,4 @@
-//! Scan and sort, a row at a time.
+//! Scan, sort and selection, a row at a time.
 
 use super::{parallel, pointer};
 use crate::{
@@ -55,6 +55,29 @@ pub(super) fn argsort(descending: bool, call: &Call, bindings: &Bindings) {
     }
 }
 
+pub(super) fn select(rank: usize, call: &Call, bindings: &Bindings) {
+    match call.inputs[0].dtype {
+        DType::F32 => at_rank(rank, call, bindings, |x: f32| {
+            let bits = (x + 0.0).to_bits();
+            if x.is_nan() { u32::MAX } else { bits ^ ((bits as i32 >> 31) as u32 | 1 << 31) }
+        }),
+        DType::F64 => at_rank(rank, call, bindings, float_key),
+        DType::I64 => at_rank(rank, call, bindings, |x: i64| x),
+        DType::U64 => at_rank(rank, call, bindings, |x: u64| x),
+        narrow => unreachable!("{narrow} is widened before a selection"),
+    }
+}
+
+fn at_rank<T: Copy, K: Copy + Ord>(rank: usize, call: &Call, bindings: &Bindings, key: impl Fn(T) -> K + Sync) {
+    for_each_row(call, bindings, |row: &[T], position: &mut [i64]| {
+        let mut keys: Vec<K> = row.iter().map(|&element| key(element)).collect();
+        let (before, &mut found, _) = keys.select_nth_unstable(rank);
+        let ties = before.iter().filter(|&&key| key == found).count();
+        let mut equals = (0..).zip(row).filter(|(_, element)| key(**element) == found);
+        position[0] = equals.nth(ties).expect("the key is one of the row's").0;
+    });
+}
+
 /// Keys are in the order of their numbers. Both zeros have one key, and every NaN has the greatest.
 fn float_key(x: f64) -> u64 {
     match (x + 0.0).to_bits() {
@@ -81,8 +104,8 @@ fn for_each_row<T, R>(call: &Call, bindings: &Bindings, work: impl Fn(&[T], &mut
             // SAFETY: the matrices are row-major and apart, their elements have these sizes, and the row is this task's.
             unsafe {
                 let source = pointer::<T>(bindings.address(input.slice)).add(row * len);
-                let target = pointer::<R>(bindings.address(output.slice)).add(row * len);
-                work(slice::from_raw_parts(source, len), slice::from_raw_parts_mut(target, len));
+                let target = pointer::<R>(bindings.address(output.slice)).add(row * output.shape[1]);
+                work(slice::from_raw_parts(source, len), slice::from_raw_parts_mut(target, output.shape[1]));
             }
         }
     });

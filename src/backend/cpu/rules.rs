@@ -46,6 +46,14 @@ impl Libraries for Rules {
         true
     }
 
+    fn selects(&self, _: usize, _: usize) -> bool {
+        true
+    }
+
+    fn has_fourier(&self) -> bool {
+        cfg!(feature = "linalg")
+    }
+
     fn scan_piece(&self, _: usize, _: usize) -> Option<usize> {
         None
     }

@@ -4,7 +4,7 @@ use super::{
     element::{self, Runs},
     fused::{loops, philox},
 };
-use crate::{dtype::DType, ir::op::MapOp, memory::Address};
+use crate::{dtype::DType, ir::op::MapOp, ir::op::Merge, memory::Address};
 use std::ptr;
 
 pub(crate) fn map(op: MapOp, operands: [u64; 3], source: DType, target: DType) -> u64 {
@@ -29,10 +29,10 @@ pub(crate) unsafe fn load(dtype: DType, address: Address) -> u64 {
 
 /// # Safety
 /// An element of this dtype is at the address, and nothing else is using it.
-pub(crate) unsafe fn store(dtype: DType, address: Address, mut bits: u64, add: bool) {
+pub(crate) unsafe fn store(dtype: DType, address: Address, mut bits: u64, merge: Merge) {
     let memory = ptr::with_exposed_provenance_mut(address as usize);
     // SAFETY: as the caller vouches.
-    unsafe { element::storer(dtype, add)((&raw mut bits).cast(), memory, &Runs::one(0, 1, 1)) };
+    unsafe { element::storer(dtype, merge)((&raw mut bits).cast(), memory, &Runs::one(0, 1, 1)) };
 }
 
 pub(crate) fn random_word(key: u64, position: i64) -> u64 {

@@ -8,16 +8,19 @@ use libloading::Library;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 macro_rules! functions {
-    ($name:ident { $($function:ident($($argument:ty),*) -> $result:ty;)+ }) => {
+    ($name:ident { $($($function:ident)|+ ($($argument:ty),*) -> $result:ty;)+ }) => {
+        functions!(@each $name { $([$($function)+] unsafe extern "C" fn($($argument),*) -> $result;)+ });
+    };
+    (@each $name:ident { $([$($function:ident)+] $signature:ty;)+ }) => {
         pub(super) struct $name {
-            $(pub $function: unsafe extern "C" fn($($argument),*) -> $result,)+
+            $($(pub $function: $signature,)+)+
         }
 
         impl $name {
             /// `None` if the library lacks one of them. Otherwise it stays open for good.
             pub fn bind(library: Library) -> Option<$name> {
                 // SAFETY: these are the signatures in NVIDIA's headers.
-                let functions = unsafe { $name { $($function: *library.get(stringify!($function)).ok()?,)+ } };
+                let functions = unsafe { $name { $($($function: *library.get(stringify!($function)).ok()?,)+)+ } };
                 std::mem::forget(library);
                 Some(functions)
             }
@@ -93,6 +96,92 @@ functions! {
         cudnnBackendFinalize(Descriptor) -> dnn::cudnnStatus_t;
         cudnnBackendExecute(dnn::cudnnHandle_t, Descriptor, Descriptor) -> dnn::cudnnStatus_t;
         cudnnBackendDestroyDescriptor(Descriptor) -> dnn::cudnnStatus_t;
+    }
+}
+
+/// A handle of cuSOLVER or cuBLAS. Their enums and statuses, and cuFFT's handles, are `c_int`s.
+pub(super) type Opaque = *mut c_void;
+
+functions! {
+    Cusolver {
+        cusolverDnCreate | cusolverDnCreateSyevjInfo | cusolverDnCreateGesvdjInfo(*mut Opaque) -> c_int;
+        cusolverDnSetStream(Opaque, CUstream) -> c_int;
+        cusolverDnSpotrf_bufferSize | cusolverDnDpotrf_bufferSize(
+            Opaque, c_int, c_int, Address, c_int, *mut c_int
+        ) -> c_int;
+        cusolverDnSpotrf | cusolverDnDpotrf(Opaque, c_int, c_int, Address, c_int, Address, c_int, Address) -> c_int;
+        cusolverDnSpotrfBatched | cusolverDnDpotrfBatched(
+            Opaque, c_int, c_int, Address, c_int, Address, c_int
+        ) -> c_int;
+        cusolverDnSgetrf_bufferSize | cusolverDnDgetrf_bufferSize(
+            Opaque, c_int, c_int, Address, c_int, *mut c_int
+        ) -> c_int;
+        cusolverDnSgetrf | cusolverDnDgetrf(Opaque, c_int, c_int, Address, c_int, Address, Address, Address) -> c_int;
+        cusolverDnSgeqrf_bufferSize | cusolverDnDgeqrf_bufferSize(
+            Opaque, c_int, c_int, Address, c_int, *mut c_int
+        ) -> c_int;
+        cusolverDnSgeqrf | cusolverDnDgeqrf(
+            Opaque, c_int, c_int, Address, c_int, Address, Address, c_int, Address
+        ) -> c_int;
+        cusolverDnSorgqr_bufferSize | cusolverDnDorgqr_bufferSize(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, *mut c_int
+        ) -> c_int;
+        cusolverDnSorgqr | cusolverDnDorgqr(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address
+        ) -> c_int;
+        cusolverDnSsyevd_bufferSize | cusolverDnDsyevd_bufferSize(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, *mut c_int
+        ) -> c_int;
+        cusolverDnSsyevd | cusolverDnDsyevd(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address
+        ) -> c_int;
+        cusolverDnSsyevjBatched_bufferSize | cusolverDnDsyevjBatched_bufferSize(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, *mut c_int, Opaque, c_int
+        ) -> c_int;
+        cusolverDnSsyevjBatched | cusolverDnDsyevjBatched(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address, Opaque, c_int
+        ) -> c_int;
+        cusolverDnSgesvdj_bufferSize | cusolverDnDgesvdj_bufferSize(
+            Opaque, c_int, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address, c_int, *mut c_int, Opaque
+        ) -> c_int;
+        cusolverDnSgesvdj | cusolverDnDgesvdj(
+            Opaque, c_int, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address, c_int, Address, c_int, Address, Opaque
+        ) -> c_int;
+        cusolverDnSgesvdjBatched_bufferSize | cusolverDnDgesvdjBatched_bufferSize(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address, c_int, *mut c_int, Opaque, c_int
+        ) -> c_int;
+        cusolverDnSgesvdjBatched | cusolverDnDgesvdjBatched(
+            Opaque, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address, c_int, Address, c_int, Address, Opaque, c_int
+        ) -> c_int;
+    }
+}
+
+functions! {
+    Cublas {
+        cublasCreate_v2(*mut Opaque) -> c_int;
+        cublasSetStream_v2(Opaque, CUstream) -> c_int;
+        cublasSgetrfBatched | cublasDgetrfBatched(Opaque, c_int, Address, c_int, Address, Address, c_int) -> c_int;
+        cublasStrsm_v2 | cublasDtrsm_v2(
+            Opaque, c_int, c_int, c_int, c_int, c_int, c_int, *const c_void, Address, c_int, Address, c_int
+        ) -> c_int;
+        cublasStrsmBatched | cublasDtrsmBatched(
+            Opaque, c_int, c_int, c_int, c_int, c_int, c_int, *const c_void, Address, c_int, Address, c_int, c_int
+        ) -> c_int;
+    }
+}
+
+functions! {
+    Cufft {
+        cufftCreate(*mut c_int) -> c_int;
+        cufftDestroy(c_int) -> c_int;
+        cufftSetAutoAllocation(c_int, c_int) -> c_int;
+        cufftMakePlanMany64(
+            c_int, c_int, *mut i64, *mut i64, i64, i64, *mut i64, i64, i64, c_int, i64, *mut usize
+        ) -> c_int;
+        cufftSetStream(c_int, CUstream) -> c_int;
+        cufftSetWorkArea(c_int, Address) -> c_int;
+        cufftExecC2C | cufftExecZ2Z(c_int, Address, Address, c_int) -> c_int;
+        cufftExecR2C | cufftExecD2Z(c_int, Address, Address) -> c_int;
     }
 }
 

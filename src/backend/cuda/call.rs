@@ -26,6 +26,11 @@ impl CallArguments<'_> {
         self.call.inputs.iter().map(|operand| self.bindings.address(operand.slice))
     }
 
+    /// Of the only input and the only output.
+    pub fn ends(&self) -> [Address; 2] {
+        [&self.call.inputs[0], &self.call.outputs[0]].map(|operand| self.bindings.address(operand.slice))
+    }
+
     pub fn outputs(&self) -> impl Iterator<Item = Address> {
         self.call.outputs.iter().map(|operand| self.bindings.address(operand.slice))
     }

@@ -63,6 +63,9 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
         }
         Routine::Scan(combiner) => super::rows::scan(cuda, call, combiner),
         Routine::Argsort { descending } => super::rows::argsort(cuda, call, descending),
+        Routine::Select { rank } => super::rows::select(cuda, call, rank),
+        Routine::Solver(solver) => cuda.solvers.prepare(cuda.context, &cuda.kernels, call, solver),
+        Routine::Fourier(fourier) => cuda.fourier.prepare(cuda.context, call, fourier),
         Routine::Custom(source) => super::custom::prepare(cuda, call, source),
     }
 }
@@ -123,10 +126,13 @@ fn deal_workspaces(plan: &Plan, launchers: &[Launcher]) -> (Vec<Option<usize>>, 
     (each.collect(), sizes)
 }
 
-/// Unless it is one of the crate's own kernels that failed.
+/// If the compiler has another way for the call.
 fn refusal(call: &Call, Failure(reason): &Failure) -> Option<Refusal> {
-    let is_own = matches!(call.routine, Routine::Scan(_) | Routine::Argsort { .. } | Routine::Custom(_));
-    (!is_own).then(|| Refusal { call: call.signature(), reason: reason.clone() })
+    let is_only_way = matches!(
+        call.routine,
+        Routine::Scan(_) | Routine::Argsort { .. } | Routine::Select { .. } | Routine::Solver(_) | Routine::Custom(_)
+    );
+    (!is_only_way).then(|| Refusal { call: call.signature(), reason: reason.clone() })
 }
 
 impl Compiled {

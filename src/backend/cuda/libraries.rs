@@ -1,7 +1,7 @@
 //! Opens NVIDIA's libraries, each in a version that the driver can run.
 
 use super::{
-    api::{CublasLt, Cudnn, Nccl, Nvrtc},
+    api::{Cublas, CublasLt, Cudnn, Cufft, Cusolver, Nccl, Nvrtc},
     driver::{Failure, check},
     search::Search,
 };
@@ -26,6 +26,28 @@ pub(super) static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| Nvrtc::bind(
 pub(super) static CUBLAS_LT: LazyLock<Option<CublasLt>> =
     LazyLock::new(|| CublasLt::bind(open("cublasLt", &MAJORS)?.0));
 pub(super) static NCCL: LazyLock<Option<Nccl>> = LazyLock::new(|| Nccl::bind(open("nccl", &[2])?.0));
+
+/// Its version is one behind CUDA's, as is cuSOLVER's.
+pub(super) static CUFFT: LazyLock<Option<Cufft>> =
+    LazyLock::new(|| MAJORS.iter().find_map(|major| Cufft::bind(open("cufft", &[major - 1])?.0)));
+
+/// Or how to get them.
+pub(super) static SOLVERS: LazyLock<Result<(Cusolver, Cublas), String>> = LazyLock::new(|| {
+    let found = MAJORS.iter().find_map(|&major| {
+        // cuSOLVER asks for these by name, and pip puts each in a folder of its own for CUDA 12.
+        std::mem::forget((open("cublasLt", &[major]), open("nvJitLink", &[major])));
+        let blas = Cublas::bind(open("cublas", &[major])?.0)?;
+        std::mem::forget(open("cusparse", &[12]));
+        Some((Cusolver::bind(open("cusolver", &[major - 1])?.0)?, blas))
+    });
+    let end = if MAJORS[0] == 12 { "-cu12" } else { "" };
+    found.ok_or_else(|| {
+        format!(
+            "matrix decompositions need cuSOLVER, which was not found. Install the CUDA toolkit, or run `pip install \
+             nvidia-cusolver{end}` and set OXYFUSE_CUDA_LIBS to pip's `nvidia` folder, or move the matrices with `.to(Device::Cpu)`"
+        )
+    })
+});
 
 /// With its file.
 pub(super) static CUDNN: LazyLock<Option<(Cudnn, PathBuf)>> = LazyLock::new(|| {

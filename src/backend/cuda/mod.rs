@@ -10,6 +10,7 @@ mod custom;
 mod driver;
 mod executable;
 mod expression;
+mod fourier;
 mod libraries;
 mod loopback;
 mod mailbox;
@@ -21,6 +22,7 @@ mod rendezvous;
 mod rows;
 pub(crate) mod rules;
 mod search;
+mod solver;
 mod transfer;
 mod watchdog;
 
@@ -59,6 +61,8 @@ pub(super) struct Cuda {
     rules: &'static rules::Rules,
     attention: attention::Plans,
     convolution: convolution::Plans,
+    fourier: fourier::Plans,
+    solvers: solver::Solvers,
     staging: Mutex<transfer::Staging>,
     faults: &'static [Fault],
     mailbox: mailbox::Mailbox,
@@ -96,6 +100,8 @@ impl Cuda {
                 rules: Box::leak(Box::new(rules::Rules { cudnn: version })),
                 attention: attention::Plans::default(),
                 convolution: convolution::Plans::default(),
+                fourier: fourier::Plans::new(),
+                solvers: solver::Solvers::default(),
                 staging: Mutex::new(transfer::Staging::new(context)),
                 // SAFETY: the memory is zeroed, aligned to a page, never freed, and otherwise written only by kernels.
                 faults: unsafe { std::slice::from_raw_parts(table.cast(), FAULT_ENTRIES) },

@@ -73,6 +73,7 @@ impl Printer<'_> {
             Statement::Store { memory, address, value, write } => {
                 let (target, lanes) = (self.place(*memory, address), self.loops.type_of(value).lanes);
                 match *write {
+                    Write::Max => format!("raise_atomically(&{target}, {});", self.expr(value)),
                     Write::Add => format!("add_atomically(&{target}, {});", self.expr(value)),
                     Write::Own(caching) if lanes > 1 => {
                         format!("store_vector<{}>(&{target}, {});", hint(caching), self.expr(value))

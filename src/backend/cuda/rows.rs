@@ -1,10 +1,10 @@
-//! Scan and sort, on the hand-written kernels.
+//! Scan, sort and selection, on the hand-written kernels.
 
 use super::{
     Cuda,
     call::{CallArguments, Prepared},
     driver::{Failure, Function, Outcome, Stream},
-    nvrtc::{MERGE, SCAN, SORT},
+    nvrtc::{KEYS, MERGE, SCAN, SELECT, SORT},
 };
 use crate::{
     dtype::DType,
@@ -21,12 +21,6 @@ const TILE: u64 = 2048;
 pub(super) fn grid(work: u64, per_block: u64) -> Outcome<[u32; 2]> {
     let blocks = i32::try_from(work.div_ceil(per_block));
     blocks.map(|blocks| [blocks as u32, 1]).map_err(|_| Failure(format!("{work} items are too many for one launch")))
-}
-
-/// The addresses of the only input and output.
-fn addresses(arguments: CallArguments<'_>) -> [u64; 2] {
-    let mut all = arguments.inputs().chain(arguments.outputs());
-    [(); 2].map(|()| all.next().expect("a call on rows has an input and an output"))
 }
 
 struct Scan {
@@ -58,7 +52,7 @@ impl Prepared for Scan {
     }
 
     fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
-        let ([source, result], blocks) = (addresses(arguments), grid(self.rows, u64::from(THREADS / 32))?);
+        let ([source, result], blocks) = (arguments.ends(), grid(self.rows, u64::from(THREADS / 32))?);
         self.function.launch(stream, blocks, THREADS, &mut [source, result, self.rows, self.length])
     }
 }
@@ -79,7 +73,7 @@ pub(super) fn argsort(cuda: &Cuda, call: &Call, descending: bool) -> Outcome<Arc
 
 fn sort_source(dtype: DType, descending: bool) -> String {
     let flip = if descending { u64::MAX } else { 0 };
-    format!("typedef {dtype} Element;\n#define FLIP {flip}ull\n#define TILE {TILE}u\n{}", SORT.text)
+    format!("typedef {dtype} Element;\n#define FLIP {flip}ull\n#define TILE {TILE}u\n{}{}", KEYS.text, SORT.text)
 }
 
 impl Prepared for Sort {
@@ -89,7 +83,7 @@ impl Prepared for Sort {
     }
 
     fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
-        let (rows, length, [source, result]) = (self.rows, self.length, addresses(arguments));
+        let (rows, length, [source, result]) = (self.rows, self.length, arguments.ends());
         let (elements, run) = (rows * length, length.next_power_of_two().min(TILE));
         let merges = (length.next_power_of_two() / run).ilog2();
         let spare = |array: u64| arguments.workspace + array * 8 * elements;
@@ -107,6 +101,36 @@ impl Prepared for Sort {
     }
 }
 
+struct Select {
+    function: Arc<Function>,
+    rank: u64,
+}
+
+pub(super) fn select(cuda: &Cuda, call: &Call, rank: usize) -> Outcome<Arc<dyn Prepared>> {
+    let function = cuda.kernels.load(&[&select_source(call.inputs[0].dtype)], || ())?.0.remove(0);
+    Ok(Arc::new(Select { function, rank: rank as u64 }))
+}
+
+fn select_source(dtype: DType) -> String {
+    format!("typedef {dtype} Element;\n{}{}", KEYS.text, SELECT.text)
+}
+
+impl Prepared for Select {
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+        let ([source, result], shape) = (arguments.ends(), &arguments.call.inputs[0].shape);
+        self.function.launch(
+            stream,
+            grid(shape[0] as u64, 1)?,
+            THREADS,
+            &mut [source, result, shape[1] as u64, self.rank],
+        )
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -114,16 +138,17 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC"]
-    fn nvrtc_compiles_every_scan_and_sort() {
+    fn nvrtc_compiles_every_hand_written_kernel() {
         libraries::nvrtc_version().expect("NVRTC is found");
         let sources = [DType::F32, DType::F64, DType::I64, DType::U64].into_iter().flat_map(|dtype| {
             [
                 scan_source(dtype, Combiner::Sum),
                 scan_source(dtype, Combiner::Prod),
                 sort_source(dtype, dtype.is_float()),
+                select_source(dtype),
             ]
         });
-        for source in sources.chain([MERGE.text.to_owned()]) {
+        for source in sources.chain([MERGE, nvrtc::PIVOTS, nvrtc::POINTERS].map(|file| file.text.to_owned())) {
             nvrtc::compile(&source, 75).unwrap_or_else(|failure| panic!("{}", failure.0));
         }
     }

@@ -86,6 +86,16 @@ impl Libraries for Rules {
         }
     }
 
+    /// A block takes a row, so short ones would leave its threads idle, and a few long ones the GPU.
+    fn selects(&self, rows: usize, length: usize) -> bool {
+        length >= 256 && (length <= 1 << 16 || rows >= 16) && rows.max(length) <= i32::MAX as usize
+    }
+
+    /// If cuFFT is missing, its calls are refused.
+    fn has_fourier(&self) -> bool {
+        true
+    }
+
     fn scan_piece(&self, rows: usize, length: usize) -> Option<usize> {
         target::piece_of_long_scan(rows, length)
     }

@@ -2,7 +2,7 @@
 //! for one, what it writes is undefined.
 
 use super::memory::{Location, Value};
-use crate::{backend::cpu::scalar, dtype::DType, ir::loops::VariableId};
+use crate::{backend::cpu::scalar, dtype::DType, ir::loops::VariableId, ir::op::Merge};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
@@ -37,7 +37,7 @@ pub(super) fn pack(rounded: [u64; 2], dtype: DType) -> u64 {
     let mut halves = [0u16; 2];
     for (half, bits) in halves.iter_mut().zip(rounded) {
         // SAFETY: it is one half, and this thread's own.
-        unsafe { scalar::store(dtype, std::ptr::from_mut(half).expose_provenance() as u64, bits, false) };
+        unsafe { scalar::store(dtype, std::ptr::from_mut(half).expose_provenance() as u64, bits, Merge::Replace) };
     }
     u64::from(halves[0]) | u64::from(halves[1]) << 16
 }

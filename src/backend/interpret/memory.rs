@@ -4,6 +4,7 @@ use crate::{
     backend::cpu::scalar,
     dtype::DType,
     ir::loops::{Loops, Write},
+    ir::op::Merge,
     memory::Address,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -113,9 +114,14 @@ impl Memories {
         {
             writes.push((stamp, write));
         }
+        let merge = match write {
+            Write::Own(_) | Write::Any => Merge::Replace,
+            Write::Add => Merge::Add,
+            Write::Max => Merge::Max,
+        };
         // A thread that only keeps the others company may pass on what is undefined, but not beyond its workgroup.
         let is_defined =
-            value.is_defined && (write != Write::Add || location.0.is_none() || self.defined.contains(&location));
+            value.is_defined && (merge == Merge::Replace || location.0.is_none() || self.defined.contains(&location));
         match location {
             (Some(_), _) if is_defined => _ = self.defined.insert(location),
             (Some(_), _) => _ = self.defined.remove(&location),
@@ -124,7 +130,7 @@ impl Memories {
             (None, address) => self.replaced.push((dtype, address, unsafe { scalar::load(dtype, address) })),
         }
         // SAFETY: likewise, and this launch is the only one that uses it.
-        unsafe { scalar::store(dtype, location.1, value.bits, write == Write::Add) };
+        unsafe { scalar::store(dtype, location.1, value.bits, merge) };
         Ok(())
     }
 
@@ -135,7 +141,7 @@ impl Memories {
             self.defined.clear();
             for (dtype, address, bits) in self.replaced.drain(..).rev() {
                 // SAFETY: it was stored to before.
-                unsafe { scalar::store(dtype, address, bits, false) };
+                unsafe { scalar::store(dtype, address, bits, Merge::Replace) };
             }
         }
         restarts

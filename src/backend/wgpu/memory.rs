@@ -22,6 +22,8 @@ pub(super) enum Access {
     Scatter,
     /// `store{n}(index, bits)`, which adds.
     Add { float_atomics: bool },
+    /// `store{n}(index, bits)`, which keeps the greater `f32`.
+    Max,
 }
 
 /// Declares argument `n`, whose first element is at `start`.
@@ -67,6 +69,13 @@ pub(super) fn declare(n: usize, binding: usize, start: &str, dtype: DType, acces
         }
         (Access::Scatter, _) => {
             ("atomic<u32>", exchange(&format!("(old & ~({mask}u << {shift})) | (bits << {shift})")))
+        }
+        (Access::Max, _) => {
+            // In the order of the numbers, with every NaN last.
+            let key = |x: &str| {
+                format!("select(select({x} | 0x80000000u, ~{x}, {x} >= 0x80000000u), ~0u, ({x} << 1u) > 0xff000000u)")
+            };
+            ("atomic<u32>", exchange(&format!("select(old, bits, {} > {})", key("bits"), key("old"))))
         }
         (Access::Add { float_atomics: true }, F32) => {
             ("atomic<f32>", store(&format!("atomicAdd(&{word}, bitcast<f32>(bits));")))

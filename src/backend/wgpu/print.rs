@@ -232,6 +232,7 @@ impl Printer<'_> {
             Write::Own(_) if is_vector => Access::StoreFours,
             Write::Own(_) => Access::Store,
             Write::Any => Access::Scatter,
+            Write::Max => Access::Max,
             Write::Add => Access::Add { float_atomics: self.float_atomics },
         };
         match is_vector {

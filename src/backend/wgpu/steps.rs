@@ -73,6 +73,9 @@ fn of_step(
             Routine::Custom(source) => vec![custom::dispatch(call, source)],
             Routine::Attention(_)
             | Routine::AttentionGrad(_)
+            | Routine::Select { .. }
+            | Routine::Solver(_)
+            | Routine::Fourier(_)
             | Routine::Matmul { .. }
             | Routine::GroupedMatmul(_)
             | Routine::Convolution(..) => {

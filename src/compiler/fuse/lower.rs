@@ -161,10 +161,10 @@ impl<'a> Lowering<'a> {
             }
             Op::SplitReduce(combiner) => (self.value(node.inputs[0], &at), column, Effect::SplitReduce(combiner)),
             Op::Assign => (self.value(node.inputs[1], &at), self.assigned_address(node, at), effect),
-            Op::Scatter { dim, add } => {
+            Op::Scatter { dim, merge } => {
                 let value = self.value(node.inputs[2], &at);
                 let (mask, target) = self.redirect(node, dim as usize, node.shape[dim as usize], at);
-                (value, Index::linear(&target, &node.strides), Effect::Scatter { mask, add })
+                (value, Index::linear(&target, &node.strides), Effect::Scatter { mask, merge })
             }
             _ => (self.compute(id, &at), Index::linear(&at, &node.strides), effect),
         };

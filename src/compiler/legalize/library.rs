@@ -91,6 +91,14 @@ impl Legalizer<'_> {
         self.call_on_rows(Routine::Argsort { descending }, source, DType::I64)
     }
 
+    pub(super) fn select(&mut self, rank: usize, source: NodeId, shape: &[usize]) -> NodeId {
+        if !self.target.libraries.selects(shape[0], self.graph[source].shape[1]) {
+            return self.expand(&[source], |x| x[0].argsort(1, false).slice(1, rank as i64, 1, 1));
+        }
+        let rows = self.readable(source, is_aligned_row_major);
+        self.call(Routine::Select { rank }, &[rows], &[(shape.into(), DType::I64, layout::row_major(shape))])[0]
+    }
+
     pub(super) fn custom(&mut self, source: &'static str, inputs: &[NodeId], shape: &[usize], dtype: DType) -> NodeId {
         let operands: Vec<NodeId> = inputs.iter().map(|&input| self.readable(input, is_aligned_row_major)).collect();
         self.call(Routine::Custom(source), &operands, &[(shape.into(), dtype, layout::row_major(shape))])[0]

@@ -10,6 +10,7 @@ mod reduce;
 mod repeats;
 mod samples;
 mod scatter;
+mod solver;
 mod time_loop;
 
 use super::choices::Choices;
@@ -110,7 +111,7 @@ impl Legalizer<'_> {
             Recorded::Contiguous => graph.copy(inputs[0], layout::row_major(shape)),
             Recorded::Reduce { combiner, axes } => self.reduce(combiner, axes, inputs[0]),
             Recorded::Gather { dim } => graph.compute(Op::Gather { dim }, inputs, shape, dtype),
-            Recorded::Scatter { dim, add } => scatter::scatter(graph, Op::Scatter { dim, add }, inputs),
+            Recorded::Scatter { dim, merge } => scatter::scatter(graph, Op::Scatter { dim, merge }, inputs),
             Recorded::Assign => graph.update(Op::Assign, inputs),
             Recorded::Concat { dim } => self.concat(dim, inputs, shape),
             Recorded::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
@@ -119,6 +120,9 @@ impl Legalizer<'_> {
             Recorded::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
             Recorded::Scan(combiner) => self.scan(combiner, inputs[0]),
             Recorded::Argsort { descending } => self.argsort(descending, inputs[0]),
+            Recorded::Select { rank } => self.select(rank, inputs[0], shape),
+            Recorded::Solver(solver) => self.solver(solver, inputs, dtype),
+            Recorded::Fourier(fourier) => self.fourier(fourier, inputs[0], shape),
             Recorded::Loop { body, result } => self.time_loop(body, result as usize, inputs, shape),
             Recorded::Custom(source) => self.custom(source, inputs, shape, dtype),
             Recorded::Composite(composite) => self.expand(inputs, |inputs| (composite.expand)(inputs).cast(dtype)),

@@ -13,7 +13,7 @@ use crate::{
         index::{Atom, Index, Reg, Var},
         kernel::{Effect, Instr, Kernel, Phase, Store, Uniformity},
         loops::{Caching, Expr, IndexOp, Memory, Statement, Type, VariableId, Write},
-        op::{Combiner, MapOp},
+        op::{Combiner, MapOp, Merge},
     },
 };
 use rustc_hash::FxHashMap;
@@ -356,9 +356,9 @@ impl<'a> Body<'a> {
                     return body.accumulate(&total, combiner, body.read(value, at, &lane));
                 }
                 Effect::Element => (TRUE, Write::Own(Caching::Kept)),
-                Effect::Scatter { mask, add } => {
-                    (body.read(mask, at, &lane), if add { Write::Add } else { Write::Any })
-                }
+                Effect::Scatter { mask, merge: Merge::Replace } => (body.read(mask, at, &lane), Write::Any),
+                Effect::Scatter { mask, merge: Merge::Add } => (body.read(mask, at, &lane), Write::Add),
+                Effect::Scatter { mask, merge: Merge::Max } => (body.read(mask, at, &lane), Write::Max),
             };
             let (address, value) = (body.index(address, at, &lane), body.read(value, at, &lane));
             body.when(condition, |body| body.push(Statement::Store { memory, address, value, write }));

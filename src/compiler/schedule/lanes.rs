@@ -47,7 +47,7 @@ pub(super) fn preferred(kernel: &Kernel, gpu: &Gpu) -> usize {
 fn adds_runs(kernel: &Kernel) -> bool {
     let lanes = Lanes::along_rows(kernel, 4);
     kernel.stores.iter().zip(&lanes.addresses).all(|(store, address)| {
-        matches!(store.effect, Effect::Scatter { mask, add: true } if !lanes.differs[mask])
+        matches!(store.effect, Effect::Scatter { mask, merge: crate::ir::op::Merge::Add } if !lanes.differs[mask])
             && kernel.arguments[store.argument] == DType::F32
             && lanes.run(address, 4).is_some()
     })

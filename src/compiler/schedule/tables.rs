@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     dtype::DType,
+    ir::op::Merge,
     ir::{
         gpu::Gpu,
         index::{Atom, Index, Reg, Var},
@@ -46,8 +47,8 @@ struct Table {
 pub(super) fn schedule(task: &Task<'_>, gpu: &Gpu) -> Option<Scheduled> {
     match task.kernel.stores[..] {
         _ if task.kernel.is_dynamic() || gpu.scratchpad_bytes == 0 => None,
-        [ref store @ Store { effect: Effect::Scatter { mask, add }, .. }] => {
-            let is_sum = add && task.kernel.arguments[store.argument] == DType::F32;
+        [ref store @ Store { effect: Effect::Scatter { mask, merge }, .. }] => {
+            let is_sum = merge == Merge::Add && task.kernel.arguments[store.argument] == DType::F32;
             let table = table_at(&store.address).filter(|_| is_sum)?;
             add_by_tiles(task, gpu, table, store, mask).or_else(|| add_to_large_table(task, gpu, table))
         }

@@ -49,9 +49,7 @@ impl Display for Store {
         match self.effect {
             Effect::Element => write!(f, "store {operands}"),
             Effect::Row => write!(f, "store_row {operands}"),
-            Effect::Scatter { mask, add } => {
-                write!(f, "scatter{} {operands} if %{mask}", if add { "_add" } else { "" })
-            }
+            Effect::Scatter { mask, merge } => write!(f, "{merge} {operands} if %{mask}"),
             Effect::SplitReduce(combiner) => write!(f, "split_reduce {combiner} {operands} over r"),
         }
     }

@@ -59,6 +59,7 @@ impl Loops {
                     Write::Own(Caching::Streamed) => "store.streamed",
                     Write::Any => "store.any",
                     Write::Add => "atomic_add",
+                    Write::Max => "atomic_max",
                 };
                 format!("{name} {memory}[{address}], {value}")
             }

@@ -61,6 +61,12 @@ impl Display for Combiner {
     }
 }
 
+impl Display for super::op::Merge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::Replace { f.write_str("scatter") } else { write!(f, "scatter_{}", snake_case(self)) }
+    }
+}
+
 impl Display for Routine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let flag = |is_set: bool, name: &'static str| if is_set { name } else { "" };
@@ -84,6 +90,9 @@ impl Display for Routine {
             }
             Routine::Scan(combiner) => write!(f, "scan {combiner}"),
             Routine::Argsort { descending } => write!(f, "argsort{}", flag(descending, " descending")),
+            Routine::Select { rank } => write!(f, "select {rank}"),
+            Routine::Solver(solver) => f.write_str(&format!("{solver:?}").to_lowercase()),
+            Routine::Fourier(fourier) => write!(f, "fourier {}", snake_case(fourier)),
             Routine::KeptBits => f.write_str("kept_bits"),
             Routine::Custom(_) => f.write_str("custom"),
         }

@@ -46,7 +46,7 @@ fn name(node: &Node) -> String {
         Op::View(View::Slice { dim, start, step }) => format!("slice dim {dim} start {start} step {step}"),
         Op::View(View::Unfold { dim, step, dilation }) => format!("unfold dim {dim} step {step} dilation {dilation}"),
         Op::Gather { dim } => format!("gather dim {dim}"),
-        Op::Scatter { dim, add } => format!("scatter{} dim {dim}", if add { "_add" } else { "" }),
+        Op::Scatter { dim, merge } => format!("{merge} dim {dim}"),
         Op::Assign => "assign".into(),
         Op::Concat { dim } => format!("concat dim {dim}"),
         Op::RowReduce(combiner) => format!("row_reduce {combiner}"),

@@ -68,8 +68,10 @@ impl ScoreMod {
     #[track_caller]
     pub fn probe(&self, q: &Tensor, keys: usize, past: Option<usize>) -> Probe {
         let _modes = Modes { expands: true, ..Modes::current() }.apply();
-        let (shape, error) =
-            (layout::resized(q.shape(), 3, keys), Error::StandIn { location: Origin::current().location });
+        let (shape, error) = (
+            layout::resized(q.shape(), 3, keys),
+            Error::StandIn { op: "`score_mod`", location: Origin::current().location },
+        );
         let stand_in = Value::settled(Err(error), shape, q.dtype().computed_in(), q.device());
         let variable = Tensor::untracked(stand_in).leaf(Arc::default());
         Probe { result: self.call(&variable, past), variable }

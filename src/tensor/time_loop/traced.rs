@@ -153,7 +153,7 @@ impl Traced {
                         .into_iter()
                         .zip(&is_tracked)
                         .filter(|(_, is_tracked)| **is_tracked)
-                        .map(|(term, _)| term)
+                        .map(|(term, _)| Some(term))
                         .collect()
                 });
         }

@@ -18,6 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["backend"],
     &["runtime"],
     &["tensor"],
+    &["distributions"],
     &["nn"],
     &["optim"],
     &["io"],

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     dtype::DType,
+    ir::op::Merge,
     ir::{
         index::{Index, Reg},
         kernel::{Effect, Instr, Kernel, Store},
@@ -217,16 +218,16 @@ impl Compiler<'_> {
         self.effect(Action::Accumulate(folds::of(combiner, dtype)), Level::Element, dtype, &operands);
 
         let walk = Walk::Linear(Linear { constant: 0, per_row: self.geometry.columns as i64, per_column: 1 });
-        let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, false));
+        let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, Merge::Replace));
         let finish = Action::StorePartial(folds::of(combiner, dtype), memory);
         let finish = self.effect(finish, Level::Element, dtype, &[accumulator]);
         self.instructions[finish].section = Section::Closing;
     }
 
     fn store(&mut self, store: &Store, level: Level) {
-        let (mask, add) = match store.effect {
-            Effect::Scatter { mask, add } => (Some(self.value(mask)), add),
-            _ => (None, false),
+        let (mask, merge) = match store.effect {
+            Effect::Scatter { mask, merge } => (Some(self.value(mask)), merge),
+            _ => (None, Merge::Replace),
         };
         let address = self.geometry.index(&store.address);
         let (walk, starts) = self.walk(&address, mask.map(|mask| self.level(mask)));
@@ -234,7 +235,7 @@ impl Compiler<'_> {
         let value = self.spread(self.value(store.value), level);
         let mask = mask.zip(starts).map(|(mask, starts)| self.spread(mask, self.level(starts)));
         let operands: Vec<Array> = starts.into_iter().chain([value]).chain(mask).collect();
-        let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, add));
+        let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, merge));
         self.effect(Action::Store(memory), level, self.kernel.values[store.value].dtype, &operands);
     }
 }
