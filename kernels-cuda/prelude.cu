@@ -147,7 +147,9 @@ INLINE void add_atomically(f32* to, Vector<f32, 4> x) {
 #endif
 
 // As integers, positive floats are in their order and negative ones in the reverse. A NaN is stored as the greatest.
+// Most terms raise nothing, which a load tells more cheaply. A stale one is only too low.
 INLINE void raise_atomically(f32* to, f32 x) {
+    if (x < *to) return;
     const i32 bits = x != x ? 0x7fffffff : __float_as_int(x);
     if (bits >= 0) atomicMax((i32*)to, bits);
     else atomicMin((u32*)to, (u32)bits);

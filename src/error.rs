@@ -191,7 +191,8 @@ impl Error {
         )
     }
 
-    pub(crate) fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Error {
+    /// An [`Error::File`], for a dataset of your own.
+    pub fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Error {
         Error::File { path: path.into(), reason: reason.to_string() }
     }
 

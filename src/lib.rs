@@ -93,8 +93,9 @@
 //! |---|---|
 //! | Layers | [`Linear`], [`Conv2d`], [`BatchNorm2d`], [`Lstm`], [`MultiheadAttention`], [`Transformer`], [`init`] |
 //! | Optimizing | [`Optimizer`], [`AdamW`], [`Sgd`], [`Muon`], [`Schedule`], [`GradScaler`], [`Ema`] |
-//! | Data | [`Dataset`], [`Mnist`], [`random_split`], [`map_chunks`] |
+//! | Data | [`Dataset`], [`Padded`], [`StreamLoader`], [`Table`], [`Mnist`], [`random_split`], [`map_chunks`] |
 //! | Published models | [`models`], [`generate()`], [`Lora`] |
+//! | Inside a model | [`Module::capture`], [`Module::submodule`], [`vmap`] |
 //! | Ops of your own | [`Tensor::with_derivative`], [`CustomKernel`] |
 //!
 //! # Saving and resuming
@@ -125,7 +126,7 @@
 //! | `OXYFUSE_DEVICE` | What [`Device::best`] returns |
 //! | `OXYFUSE_EAGER=1` | Each op runs at once, unfused and without replay |
 //! | `OXYFUSE_CACHE` | The folder of compiled kernels; `oxyfuse` in the platform's cache folder by default |
-//! | `OXYFUSE_CUDA_LIBS` | Folders to search for NVRTC, cuBLASLt, cuDNN and NCCL, such as pip's `nvidia` folder |
+//! | `OXYFUSE_CUDA_LIBS` | Folders to search for NVIDIA's libraries, such as pip's `nvidia` folder |
 //! | `OXYFUSE_GROUP_TIMEOUT` | The seconds that a rank of a [`distributed`] group waits for the others; 300 by default |
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
@@ -167,11 +168,16 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod train;
+#[cfg(feature = "vision")]
+pub mod vision;
 
 /// All that a program usually needs.
 pub mod prelude {
     pub use crate::{
-        data::{DataLoader, Dataset, Mnist, Subset, TensorDataset, map_chunks, map_reduce_chunks, random_split},
+        data::{
+            DataLoader, Dataset, Mnist, Padded, Pass, Samples, StreamLoader, Subset, Table, TableOptions,
+            TensorDataset, TokenFiles, map_chunks, map_reduce_chunks, random_split,
+        },
         device::{Device, Stats},
         dtype::DType,
         error::{Error, Result},
@@ -200,13 +206,15 @@ pub mod prelude {
             poisson_nll_loss, power_error_loss, realize, rms_norm, scaled_dot_product_attention, scan,
             sigmoid_focal_loss, smooth_l1_loss, triplet_margin_loss, unfold, vmap,
         },
-        train::{Epoch, History, Metric, Scores, Trainer, accuracy, top_k_accuracy},
+        train::{
+            Average, ConfusionMatrix, Epoch, History, Meter, Metric, Scores, Step, Trainer, accuracy, top_k_accuracy,
+        },
     };
     pub use half::{bf16, f16};
     pub use oxyfuse_derive::Module;
 }
 
-pub use data::{Batches, Tensors};
+pub use data::{Batches, Loader, StreamBatches, Tensors};
 pub use dtype::{Element, Scalar};
 pub use generate::{Token, TokenStream};
 #[doc(inline)]
@@ -214,14 +222,20 @@ pub use prelude::*;
 pub use runtime::{Explanation, Profile};
 pub use tensor::{Dim, Dims, Operand, Ranges, ScorePositions, Shape, Stepped};
 pub use train::Plot;
+#[cfg(feature = "tensorboard")]
+pub use train::SummaryWriter;
 
 /// Runs the examples in the docs as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/attention.md")]
 #[doc = include_str!("../docs/autograd.md")]
+#[doc = include_str!("../docs/data.md")]
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/laziness.md")]
 #[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../docs/modules.md")]
+#[doc = include_str!("../docs/porting.md")]
 #[doc = include_str!("../docs/pytorch.md")]
+#[doc = include_str!("../docs/speed.md")]
 #[doc = include_str!("../docs/training.md")]
 struct Docs;

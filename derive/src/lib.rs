@@ -6,11 +6,12 @@ use syn::{Data, DeriveInput, Error, Field, Fields, Result, ext::IdentExt, parse_
 
 /// A type spelled with these names alone holds no state.
 const PLAIN: &str = "bool char str String f32 f64 i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize Device DType \
-                     PathBuf Option Vec Box Arc std core alloc string vec option boxed sync path oxyfuse";
+                     PathBuf Option Vec Box Arc BTreeMap HashMap collections std core alloc string vec option boxed sync path oxyfuse";
 
 /// Implements `Module` by visiting the fields of a struct, or of an enum's variant, in order.
 ///
 /// Numbers, strings, collections of them, and fields marked `#[module(skip)]` are passed over.
+/// `#[module(rename = "name")]` gives a field's state another name, which may have dots or be empty.
 #[proc_macro_derive(Module, attributes(module))]
 pub fn derive_module(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     syn::parse(input).and_then(expand).unwrap_or_else(Error::into_compile_error).into()
@@ -47,7 +48,8 @@ fn arm(path: TokenStream, fields: &Fields, mentioned: &mut Vec<String>) -> Resul
     let (mut bindings, mut visits) = (Vec::new(), Vec::new());
     for (index, (field, member)) in fields.iter().zip(fields.members()).enumerate() {
         let names = names_in(field.ty.to_token_stream());
-        if is_skipped(field)? || names.iter().all(|name| is_plain(name)) {
+        let (is_skipped, renamed) = options(field)?;
+        if is_skipped || names.iter().all(|name| is_plain(name)) {
             continue;
         }
         if names.iter().all(|name| name == "Tensor" || is_plain(name)) {
@@ -57,7 +59,8 @@ fn arm(path: TokenStream, fields: &Fields, mentioned: &mut Vec<String>) -> Resul
         }
         mentioned.extend(names);
         let binding = format_ident!("field_{index}", span = field.ty.span());
-        let name = field.ident.as_ref().map_or(index.to_string(), |ident| ident.unraw().to_string());
+        let name = renamed
+            .unwrap_or_else(|| field.ident.as_ref().map_or(index.to_string(), |ident| ident.unraw().to_string()));
         let child = quote_spanned!(field.ty.span()=> #binding);
         bindings.push(quote!(#member: ref #binding));
         visits.push(quote!(visitor.child(#name, #child);));
@@ -69,14 +72,22 @@ fn is_plain(name: &str) -> bool {
     PLAIN.split_whitespace().any(|plain| plain == name)
 }
 
-fn is_skipped(field: &Field) -> Result<bool> {
-    let Some(attribute) = field.attrs.iter().find(|attribute| attribute.path().is_ident("module")) else {
-        return Ok(false);
-    };
-    match attribute.parse_args::<syn::Ident>() {
-        Ok(option) if option == "skip" => Ok(true),
-        _ => Err(Error::new_spanned(attribute, "the only option is `#[module(skip)]`")),
+/// Whether it is skipped, and any name that it is given.
+fn options(field: &Field) -> Result<(bool, Option<String>)> {
+    let (mut is_skipped, mut name) = (false, None);
+    for attribute in field.attrs.iter().filter(|attribute| attribute.path().is_ident("module")) {
+        attribute.parse_nested_meta(|option| {
+            if option.path.is_ident("rename") {
+                name = Some(option.value()?.parse::<syn::LitStr>()?.value());
+            } else if option.path.is_ident("skip") {
+                is_skipped = true;
+            } else {
+                return Err(option.error("the options are `skip` and `rename = \"name\"`"));
+            }
+            Ok(())
+        })?;
     }
+    Ok((is_skipped, name))
 }
 
 /// The identifiers in a type, apart from lifetimes and the lengths of arrays.

@@ -1,17 +1,23 @@
 //! Samples by index.
 
-use super::{
-    Tensors,
-    rows::Rows,
-    tensors::{common_rows, sealed::Tensors as _},
-};
+use super::{Tensors, rows::Rows, tensors::common_rows};
 use crate::{
-    Scalar, Tensor,
+    Result, Scalar, Tensor,
     dtype::Number,
     origin::{enter, fail, require},
     tensor::random,
 };
 use std::{fmt, marker::PhantomData, sync::Arc};
+
+/// What a batch is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pass {
+    /// A loop over a loader, or a trainer's steps.
+    Training,
+    /// A trainer's validation, `evaluate` or `predict`.
+    Evaluation,
+}
 
 /// Samples that can be had in any order, from any thread.
 ///
@@ -50,6 +56,17 @@ pub trait Dataset: Send + Sync {
         Self::Item::from_parts(stacks.into_iter().map(Rows::into_tensor))
     }
 
+    /// What [`Padded`](super::Padded) calls in place of `get`.
+    fn try_get(&self, index: usize, _pass: Pass) -> Result<Self::Item> {
+        Ok(self.get(index))
+    }
+
+    /// What a loader calls in place of `batch`. Implement it if a sample may fail to load, or is augmented only for training.
+    #[track_caller]
+    fn try_batch(&self, indices: &[usize], _pass: Pass) -> Result<Self::Item> {
+        Ok(self.batch(indices))
+    }
+
     /// Whether `batch` draws nothing, which saves a loader the trip to a thread where draws are seeded.
     #[doc(hidden)]
     fn never_draws(&self) -> bool {
@@ -74,6 +91,14 @@ macro_rules! pointers {
                 D::batch(self, indices)
             }
 
+            fn try_get(&self, index: usize, pass: Pass) -> Result<D::Item> {
+                D::try_get(self, index, pass)
+            }
+
+            fn try_batch(&self, indices: &[usize], pass: Pass) -> Result<D::Item> {
+                D::try_batch(self, indices, pass)
+            }
+
             fn never_draws(&self) -> bool {
                 D::never_draws(self)
             }
@@ -82,6 +107,23 @@ macro_rules! pointers {
 }
 
 pointers!(Box<D>, Arc<D>);
+
+/// Samples that are at hand, and may differ in shape.
+#[derive(Clone, Debug)]
+pub struct Samples<T>(pub Vec<T>);
+
+impl<T: Tensors> Dataset for Samples<T> {
+    type Item = T;
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[track_caller]
+    fn get(&self, index: usize) -> T {
+        super::tensors::map(&self.0[index], Tensor::clone)
+    }
+}
 
 /// The rows of some tensors, which are copied to host memory. A clone shares that copy.
 pub struct TensorDataset<T = (Tensor, Tensor)> {
@@ -182,6 +224,14 @@ impl<D: Dataset> Dataset for Subset<D> {
 
     fn batch(&self, indices: &[usize]) -> D::Item {
         self.dataset.batch(&indices.iter().map(|&index| self.indices[index]).collect::<Vec<_>>())
+    }
+
+    fn try_get(&self, index: usize, pass: Pass) -> Result<D::Item> {
+        self.dataset.try_get(self.indices[index], pass)
+    }
+
+    fn try_batch(&self, indices: &[usize], pass: Pass) -> Result<D::Item> {
+        self.dataset.try_batch(&indices.iter().map(|&index| self.indices[index]).collect::<Vec<_>>(), pass)
     }
 
     fn never_draws(&self) -> bool {

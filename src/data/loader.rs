@@ -1,13 +1,17 @@
 //! Batches that are built and uploaded on other threads while the training thread records a step.
 
-use super::{Dataset, Tensors, dataset::shuffled, random_split, seeded, tensors};
+use super::{
+    Dataset, Pass, Tensors, random_split,
+    sampler::Sampler,
+    seeded,
+    transforms::{Transforms, transforms},
+};
 use crate::{
     Device, Error, Result, StateDict, Tensor,
     distributed::ProcessGroup,
     error::OrPanic,
     nn::check_fit,
     origin::{enter, require},
-    realize,
     tensor::random,
 };
 use parking_lot::Mutex;
@@ -28,6 +32,8 @@ use std::{
 pub struct DataLoader<T = (Tensor, Tensor)> {
     dataset: Arc<dyn Dataset<Item = T>>,
     settings: Settings,
+    sampler: Sampler,
+    transforms: Transforms<T>,
     place: Arc<Mutex<Place>>,
 }
 
@@ -41,6 +47,7 @@ struct Settings {
     device: Option<Device>,
     rank: usize,
     world_size: usize,
+    pass: Pass,
 }
 
 impl Settings {
@@ -78,9 +85,11 @@ impl<T: Tensors> DataLoader<T> {
             device: None,
             rank: 0,
             world_size: 1,
+            pass: Pass::Training,
         };
         let place = Place { seed: random::next_key(), epoch: 0, offset: 0, is_taken: false };
-        DataLoader { dataset: Arc::new(dataset), settings, place: Arc::new(Mutex::new(place)) }
+        let (sampler, transforms) = (Sampler::default(), Transforms(Vec::new()));
+        DataLoader { dataset: Arc::new(dataset), settings, sampler, transforms, place: Arc::new(Mutex::new(place)) }
     }
 
     /// Whether each epoch takes the samples in a new random order.
@@ -89,6 +98,33 @@ impl<T: Tensors> DataLoader<T> {
         self.settings.shuffle = shuffle;
         self
     }
+
+    /// Has each epoch draw so many samples, with replacement and in proportion to a weight for each.
+    #[must_use]
+    #[track_caller]
+    pub fn weighted(mut self, weights: &[f64], draws: usize) -> DataLoader<T> {
+        let (_op, len, total) = (enter("weighted"), self.dataset.len(), weights.iter().sum::<f64>());
+        require!(weights.len() == len, "there are {} weights for {len} samples", weights.len());
+        require!(
+            weights.iter().all(|&weight| weight >= 0.0) && total > 0.0 && total.is_finite(),
+            "the weights must not be negative, and must have a positive, finite sum"
+        );
+        self.sampler.weights = Some((weights.into(), draws));
+        self
+    }
+
+    /// Puts samples of like lengths into one batch, which saves padding. In a random order, those of 64 steps are sorted and the
+    /// steps are then shuffled. Otherwise the shortest come first, though a trainer evaluates in the dataset's order.
+    #[must_use]
+    #[track_caller]
+    pub fn by_length(mut self, lengths: &[usize]) -> DataLoader<T> {
+        let (_op, len) = (enter("by_length"), self.dataset.len());
+        require!(lengths.len() == len, "there are {} lengths for {len} samples", lengths.len());
+        self.sampler.lengths = Some(lengths.into());
+        self
+    }
+
+    transforms!();
 
     /// Whether a last batch that is not full is left out.
     #[must_use]
@@ -162,7 +198,7 @@ impl<T: Tensors> DataLoader<T> {
 
     /// The samples in an epoch.
     fn samples(&self) -> usize {
-        let len = self.dataset.len();
+        let len = self.sampler.samples(self.dataset.len());
         if self.settings.drop_last { len - len % self.settings.stride() } else { len }
     }
 
@@ -172,7 +208,8 @@ impl<T: Tensors> DataLoader<T> {
             random::set_rank(self.settings.rank);
             random::begin_training();
         }
-        let (len, Settings { shuffle, drop_last, num_workers, .. }) = (self.dataset.len(), self.settings);
+        let (len, Settings { shuffle, drop_last, num_workers, .. }) =
+            (self.sampler.samples(self.dataset.len()), self.settings);
         let left = |offset: usize| len.saturating_sub(offset);
         let end = |offset: usize| if drop_last { len - left(offset) % self.settings.stride() } else { len };
         let mut place = self.place.lock();
@@ -187,7 +224,8 @@ impl<T: Tensors> DataLoader<T> {
             start: *place,
             end: end(place.offset),
             seed,
-            order: shuffle.then(|| shuffled(len, seed)),
+            order: self.sampler.order(len, shuffle, self.settings.stride(), seed),
+            transforms: self.transforms.clone(),
             jobs_draw: AtomicBool::new(false),
         });
         let workers = if may_wait() { num_workers.min(epoch.batches()) } else { 0 };
@@ -215,7 +253,7 @@ impl<T: Tensors> DataLoader<T> {
             let misshapen = vec![format!("the dataset had {samples} samples but has {len}")];
             return Err(Error::StateMismatch { missing: Vec::new(), unexpected: Vec::new(), misshapen });
         }
-        if epoch < 0 || !(0..=samples).contains(&offset) {
+        if epoch < 0 || !(0..=self.sampler.samples(len) as i64).contains(&offset) {
             return Err(Error::impossible_state("the loader's epoch or offset"));
         }
         *self.place.lock() = Place { seed: seed as u64, epoch: epoch as u64, offset: offset as usize, is_taken: false };
@@ -224,22 +262,31 @@ impl<T: Tensors> DataLoader<T> {
 
     /// The same loader, place included, whose batches go to `device`.
     pub(crate) fn onto(&self, device: Device) -> DataLoader<T> {
-        let settings = Settings { device: Some(device), ..self.settings };
-        DataLoader { dataset: self.dataset.clone(), settings, place: self.place.clone() }
+        let (dataset, sampler, transforms) = (self.dataset.clone(), self.sampler.clone(), self.transforms.clone());
+        DataLoader {
+            dataset,
+            settings: Settings { device: Some(device), ..self.settings },
+            sampler,
+            transforms,
+            place: self.place.clone(),
+        }
     }
 
     /// The same loader over its whole dataset in order, with a place of its own: each pass is the same.
     pub(crate) fn for_evaluation(&self, device: Device) -> DataLoader<T> {
-        let place = Place { seed: 0, epoch: 0, offset: 0, is_taken: false };
-        let settings = Settings { device: Some(device), shuffle: false, rank: 0, world_size: 1, ..self.settings };
-        DataLoader { dataset: self.dataset.clone(), settings, place: Arc::new(Mutex::new(place)) }
+        let (own, place) = (self.onto(device), Place { seed: 0, epoch: 0, offset: 0, is_taken: false });
+        let settings = Settings { shuffle: false, rank: 0, world_size: 1, pass: Pass::Evaluation, ..own.settings };
+        DataLoader { settings, sampler: Sampler::default(), place: Arc::new(Mutex::new(place)), ..own }
     }
 
     /// This loader without a share of its samples, which is the same in every run, and a loader of that share.
     pub(crate) fn hold_out(self, share: f64) -> [DataLoader<T>; 2] {
-        let [kept, held] = random_split(self.dataset.clone(), [1.0 - share, share], 0);
-        let held = DataLoader { dataset: Arc::new(held), settings: self.settings, place: self.place.clone() };
-        [DataLoader { dataset: Arc::new(kept), ..self }, held.drop_last(false)]
+        let [kept, held] = random_split(self.dataset.clone(), [1.0 - share, share], 0).map(|part| {
+            let (sampler, transforms, place) =
+                (self.sampler.within(part.indices()), self.transforms.clone(), self.place.clone());
+            DataLoader { dataset: Arc::new(part), settings: self.settings, sampler, transforms, place }
+        });
+        [kept, held.drop_last(false)]
     }
 }
 
@@ -266,8 +313,9 @@ struct Epoch<T> {
     /// The offset after its last sample.
     end: usize,
     seed: u64,
-    /// If it is shuffled.
+    /// Unless it is the dataset's.
     order: Option<Vec<usize>>,
+    transforms: Transforms<T>,
     jobs_draw: AtomicBool,
 }
 
@@ -280,20 +328,19 @@ impl<T: Tensors> Epoch<T> {
         batch.saturating_mul(self.settings.stride()).saturating_add(self.start.offset).min(self.end)
     }
 
-    fn batch(&self, batch: usize) -> T {
+    fn batch(&self, batch: usize) -> Result<T> {
         let (start, end) = (self.offset_of(batch), self.offset_of(batch + 1));
         let size = (end - start).div_ceil(self.settings.world_size);
         let first = start + self.settings.rank * size;
         let sample = |at: usize| self.order.as_ref().map_or(at, |order| order[at]);
         let samples: Vec<usize> = (first..first + size).map(|at| sample(at % self.end)).collect();
         let (seed, dataset) = (random::mix(self.seed).wrapping_add(first as u64), self.dataset.clone());
+        let Settings { device, pass, .. } = self.settings;
         let built = match dataset.never_draws() {
-            true => dataset.batch(&samples),
-            false => seeded::build(seed, &self.jobs_draw, move || dataset.batch(&samples)),
+            true => dataset.try_batch(&samples, pass),
+            false => seeded::build(seed, &self.jobs_draw, move || dataset.try_batch(&samples, pass)),
         };
-        // Whatever the dataset left pending is computed here, and not in the training step's plan.
-        realize(&built.parts());
-        self.settings.device.into_iter().fold(built, |built, device| tensors::map(&built, |part| part.to(device)))
+        Ok(self.transforms.finish(built?, device, pass, seed))
     }
 }
 
@@ -304,7 +351,7 @@ fn may_wait() -> bool {
 
 /// Builds every `num_workers`th batch.
 struct Worker<T> {
-    batches: Receiver<T>,
+    batches: Receiver<Result<T>>,
     thread: JoinHandle<()>,
 }
 
@@ -329,12 +376,11 @@ pub struct Batches<T> {
     place: Arc<Mutex<Place>>,
 }
 
-impl<T: Tensors> Iterator for Batches<T> {
-    type Item = T;
-
-    fn next(&mut self) -> Option<T> {
+impl<T: Tensors> Batches<T> {
+    /// The next batch, or the error of a sample that failed to load, which `next` panics with. The next call goes on after that batch.
+    pub fn try_next(&mut self) -> Result<Option<T>> {
         if self.len() == 0 {
-            return None;
+            return Ok(None);
         }
         if !may_wait() {
             self.workers.clear();
@@ -356,7 +402,16 @@ impl<T: Tensors> Iterator for Batches<T> {
                 _ => Place { offset: self.epoch.offset_of(self.given), ..start },
             };
         }
-        Some(batch)
+        batch.map(Some)
+    }
+}
+
+impl<T: Tensors> Iterator for Batches<T> {
+    type Item = T;
+
+    #[track_caller]
+    fn next(&mut self) -> Option<T> {
+        self.try_next().or_panic()
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -1,6 +1,6 @@
 //! Samples as plain host memory. Batching them is a copy: it needs no plan, and takes no device's lock.
 
-use crate::{DType, Result, Tensor, error::OrPanic, io::reserve, layout, origin::require, runtime};
+use crate::{DType, Result, Tensor, dtype::Number, error::OrPanic, io::reserve, layout, origin::require, runtime};
 
 /// Rows of one shape and dtype, side by side.
 pub(super) struct Rows {
@@ -30,12 +30,30 @@ impl Rows {
         Rows { bytes: Vec::new(), count: 0, shape: row.shape().to_vec(), dtype: row.dtype() }
     }
 
+    /// For rows of this first size, unless they have none.
+    pub fn lengthened(mut self, len: Option<usize>) -> Rows {
+        self.shape.iter_mut().zip(len).for_each(|(first, len)| *first = len);
+        self
+    }
+
+    /// As [`push`](Rows::push), for a row that may be shorter.
+    #[track_caller]
+    pub fn push_padded(&mut self, row: &Tensor, value: f64, index: usize) {
+        if row.dtype() != self.dtype || row.shape().get(1..) != self.shape.get(1..) || row.ndim() == 0 {
+            return self.push(row, index);
+        }
+        let (start, fill) = (self.bytes.len(), Number::Float(value).to_bits(self.dtype).to_le_bytes());
+        self.bytes.extend(fill[..self.dtype.size()].repeat(layout::numel(&self.shape)));
+        runtime::read(&row.value, &mut self.bytes[start..][..row.value.bytes()]).or_panic();
+        self.count += 1;
+    }
+
     /// `index` is the sample's place in its dataset.
     #[track_caller]
     pub fn push(&mut self, row: &Tensor, index: usize) {
         require!(
             (row.shape(), row.dtype()) == (&self.shape[..], self.dtype),
-            "sample {index} has a tensor of {}{:?} where another in its batch has {}{:?}. Pad them to one shape, or \
+            "sample {index} has a tensor of {}{:?} where another in its batch has {}{:?}. Use `Padded`, or \
              implement `Dataset::batch`",
             row.dtype(),
             row.shape(),

@@ -5,26 +5,39 @@ use crate::{
     origin::{fail, require},
 };
 
-pub(super) mod sealed {
-    use super::Tensor;
+/// A sample or a batch: a `Tensor`, a tuple of two to six, a `Vec` of them, or a struct of your own.
+///
+/// ```
+/// use oxyfuse::{Tensors, prelude::*};
+///
+/// struct Batch {
+///     ids: Tensor,
+///     labels: Tensor,
+/// }
+///
+/// impl Tensors for Batch {
+///     fn parts(&self) -> Vec<&Tensor> {
+///         vec![&self.ids, &self.labels]
+///     }
+///
+///     fn from_parts(mut parts: impl Iterator<Item = Tensor>) -> Batch {
+///         Batch { ids: parts.next().unwrap(), labels: parts.next().unwrap() }
+///     }
+/// }
+/// ```
+pub trait Tensors: Sized + Send + Sync + 'static {
+    /// Its tensors, in a fixed order.
+    fn parts(&self) -> Vec<&Tensor>;
 
-    pub trait Tensors: Sized {
-        fn parts(&self) -> Vec<&Tensor>;
-        /// From as many parts as `parts` gives.
-        fn from_parts(parts: impl Iterator<Item = Tensor>) -> Self;
-    }
+    /// From as many parts as [`parts`](Tensors::parts) gives.
+    fn from_parts(parts: impl Iterator<Item = Tensor>) -> Self;
 }
-
-/// A sample or a batch: a `Tensor`, a tuple of two to six, or a `Vec` of them.
-pub trait Tensors: sealed::Tensors + Send + Sync + 'static {}
-
-impl<T: sealed::Tensors + Send + Sync + 'static> Tensors for T {}
 
 fn next(parts: &mut impl Iterator<Item = Tensor>) -> Tensor {
     parts.next().expect("there is a part for each field")
 }
 
-impl sealed::Tensors for Tensor {
+impl Tensors for Tensor {
     fn parts(&self) -> Vec<&Tensor> {
         vec![self]
     }
@@ -34,7 +47,7 @@ impl sealed::Tensors for Tensor {
     }
 }
 
-impl sealed::Tensors for Vec<Tensor> {
+impl Tensors for Vec<Tensor> {
     fn parts(&self) -> Vec<&Tensor> {
         self.iter().collect()
     }
@@ -47,7 +60,7 @@ impl sealed::Tensors for Vec<Tensor> {
 macro_rules! tuples {
     (@each $field:tt $same:ident) => { $same };
     ($(($($field:tt)+))+) => {$(
-        impl sealed::Tensors for ($(tuples!(@each $field Tensor)),+) {
+        impl Tensors for ($(tuples!(@each $field Tensor)),+) {
             fn parts(&self) -> Vec<&Tensor> {
                 vec![$(&self.$field),+]
             }

@@ -51,6 +51,10 @@ impl ProcessGroup {
         Ok(group)
     }
 
+    pub(crate) fn alone() -> ProcessGroup {
+        ProcessGroup(None)
+    }
+
     pub(super) fn of(membership: Membership) -> ProcessGroup {
         ProcessGroup(Some(Arc::new(membership)))
     }

@@ -188,6 +188,10 @@ impl<O: Optimizer> Optimizer for DataParallel<O> {
         self.inner.set_lr(lr);
     }
 
+    fn set_momentum(&mut self, momentum: f64) {
+        self.inner.set_momentum(momentum);
+    }
+
     fn initial_lr(&self) -> Option<f64> {
         self.inner.initial_lr()
     }

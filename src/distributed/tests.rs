@@ -427,3 +427,24 @@ fn a_trainer_writes_from_rank_zero_and_resumes_with_another_number_of_ranks() {
     assert!(stopped[0] == stopped[1] && resumed.iter().all(|rank| *rank == resumed[0]));
     assert!(folder.path().join("0.csv").exists() && !folder.path().join("1.csv").exists());
 }
+
+#[test]
+fn ranks_share_a_stream_and_score_it_as_one() {
+    let fit = |world_size: usize| {
+        on_ranks(world_size, |group, _| {
+            let (model, (x, y)) = (model(), data(48));
+            let rows = move |rows: &[i64]| {
+                let rows = Tensor::from_data(rows.to_vec(), [rows.len()]);
+                Ok((x.index_select(0, &rows), y.index_select(0, &rows)))
+            };
+            let stream = StreamLoader::new(|| Ok((0..48).map(Ok)), 6 / world_size, rows).seed(1).shuffle(20);
+            let mut optimizer = DataParallel::new(Sgd::new(model.parameters(), 0.05), &model, group).unwrap();
+            let trainer = Trainer::new(&model, &mut optimizer, mse_loss).epochs(2).accumulate(2).progress(false);
+            let history = trainer.metric(Metric::r2()).fit(&stream.shard(group).unwrap()).unwrap();
+            let scores = history.epochs.iter().map(|epoch| epoch.training.metrics["r2"] as f32);
+            [scores.collect(), weights(&model)].concat()
+        })
+    };
+    let (alone, shared) = (fit(1), fit(3));
+    shared.iter().for_each(|rank| assert_close(rank, &alone[0]));
+}

@@ -23,7 +23,7 @@ pub(crate) use atomic::{prepare_folder, write_atomically};
 pub(crate) use config::{Config, Json};
 pub(crate) use fallible::{blame, reserve};
 pub(crate) use finite::NonFinite;
-pub(crate) use safetensors::Safetensors;
+pub(crate) use safetensors::{Safetensors, map_file};
 
 use crate::{LoadOptions, LoadReport, Module, Result, StateDict};
 use std::{collections::BTreeSet, path::Path};

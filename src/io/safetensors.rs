@@ -205,3 +205,8 @@ fn map(file: &File, range: &MmapOptions, path: &Path) -> Result<Mmap> {
     // SAFETY: no process may write to the file while it is being loaded. `save` replaces a file, and never writes to it.
     unsafe { range.map(file) }.map_err(|error| Error::file(path, error))
 }
+
+/// A whole file.
+pub(crate) fn map_file(path: &Path) -> Result<Mmap> {
+    map(&File::open(path).map_err(|error| Error::file(path, error))?, &MmapOptions::new(), path)
+}

@@ -4,7 +4,7 @@ use super::{
     Init, PretrainedOptions,
     pretrained::{CONFIG_FILE, Role, Weights},
 };
-use crate::{io::Config, prelude::*};
+use crate::{io::Config, nn::Hooks, prelude::*};
 use std::path::Path;
 
 /// Each depth, whether its blocks are bottlenecks, and how many of them each stage has.
@@ -151,8 +151,10 @@ impl ResNet {
     pub fn features(&self, images: &Tensor) -> Tensor {
         let stem = self.bn1.forward(&self.conv1.forward(images)).relu();
         let pooled = max_pool2d(&stem, 3, MaxPoolOptions::new().stride(2).padding(1));
-        let blocks = [&self.layer1, &self.layer2, &self.layer3, &self.layer4].into_iter().flatten();
-        blocks.fold(pooled, |x, block| block.apply(&x)).mean_dim((2, 3))
+        let stage = |x, blocks: &Vec<Block>| {
+            Hooks::of(blocks.hook_key()).apply(blocks.iter().fold(x, |x, block| block.call(&x)))
+        };
+        [&self.layer1, &self.layer2, &self.layer3, &self.layer4].into_iter().fold(pooled, stage).mean_dim((2, 3))
     }
 }
 
@@ -172,8 +174,10 @@ impl Block {
         let downsample = (stride > 1 || inputs != outputs).then(|| step(inputs, outputs, 1, stride));
         Block { steps, downsample: downsample.map(|(convolution, norm)| Sequential::new().add(convolution).add(norm)) }
     }
+}
 
-    fn apply(&self, input: &Tensor) -> Tensor {
+impl Forward for Block {
+    fn forward(&self, input: &Tensor) -> Tensor {
         let mut x = input.clone();
         for (number, (convolution, norm)) in self.steps.iter().enumerate() {
             x = norm.forward(&convolution.forward(&if number > 0 { x.relu() } else { x }));

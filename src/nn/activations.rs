@@ -1,6 +1,6 @@
 //! Functions without parameters, as layers for a [`Sequential`](super::Sequential).
 
-use crate::{Dim, Forward, Module, Tensor, Visitor};
+use crate::{Dim, Forward, Module, Tensor, Visitor, nn::hooks::Hooks};
 use std::fmt;
 
 macro_rules! activations {
@@ -18,7 +18,7 @@ macro_rules! activations {
 
         impl Forward for $layer {
             fn forward(&self, x: &Tensor) -> Tensor {
-                x.$op()
+                Hooks::of(self.hook_key()).apply(x.$op())
             }
         }
     )+};
@@ -46,7 +46,7 @@ macro_rules! activations_with_arguments {
 
         impl Forward for $layer {
             fn forward(&self, x: &Tensor) -> Tensor {
-                x.$op($(self.$argument),+)
+                Hooks::of(self.hook_key()).apply(x.$op($(self.$argument),+))
             }
         }
     )+};
@@ -98,7 +98,7 @@ impl Default for Flatten {
 
 impl Forward for Flatten {
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.flatten(self.start, self.end)
+        Hooks::of(self.hook_key()).apply(x.flatten(self.start, self.end))
     }
 }
 
@@ -118,7 +118,7 @@ impl Module for Lambda {
 
 impl Forward for Lambda {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.0(x)
+        Hooks::of(self.hook_key()).apply(self.0(x))
     }
 }
 

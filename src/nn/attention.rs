@@ -3,6 +3,7 @@
 use super::{init, rebuild::settings};
 use crate::{
     AttentionOptions, DType, Forward, Linear, Mode, Module, Param, Tensor, linear,
+    nn::hooks::Hooks,
     origin::{enter, fail, require},
     scaled_dot_product_attention,
 };
@@ -195,8 +196,10 @@ impl MultiheadAttention {
         let options = masks.options([q.size(0), heads, q.size(2), k.size(2)]).enable_gqa(true);
         let options = options.dropout(if self.mode.is_training() { self.config.dropout } else { 0.0 });
         let mixed = scaled_dot_product_attention(&q, &k, &v, options);
-        self.out_proj
-            .forward(&mixed.permute(if batch_first { [0, 2, 1, 3] } else { [2, 0, 1, 3] }).reshape(query.shape()))
+        Hooks::of(self.hook_key()).apply(
+            self.out_proj
+                .forward(&mixed.permute(if batch_first { [0, 2, 1, 3] } else { [2, 0, 1, 3] }).reshape(query.shape())),
+        )
     }
 
     #[track_caller]

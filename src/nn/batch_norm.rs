@@ -2,6 +2,7 @@
 
 use crate::{
     Buffer, Forward, Mode, Module, Param, Tensor,
+    nn::hooks::Hooks,
     origin::{enter, fail, require},
 };
 
@@ -136,7 +137,7 @@ macro_rules! layer {
                 if options.training {
                     self.num_batches_tracked.set(self.num_batches_tracked.tensor() + 1);
                 }
-                y
+                Hooks::of(self.hook_key()).apply(y)
             }
         }
     };

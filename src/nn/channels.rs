@@ -2,6 +2,7 @@
 
 use crate::{
     Forward, Mode, Module, Param, Tensor, dropout, instance_norm,
+    nn::hooks::Hooks,
     origin::{enter, require},
     pixel_shuffle,
 };
@@ -24,7 +25,7 @@ impl PRelu {
 
 impl Forward for PRelu {
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.prelu(&self.weight.tensor())
+        Hooks::of(self.hook_key()).apply(x.prelu(&self.weight.tensor()))
     }
 }
 
@@ -66,7 +67,7 @@ impl Forward for InstanceNorm {
         let (_op, channels) = (enter("instance_norm"), self.channels);
         require!(x.shape().get(1) == Some(&channels), "the input is {:?}, not [batch, {channels}, ..]", x.shape());
         let [weight, bias] = [&self.weight, &self.bias].map(|own| own.as_ref().map(Param::tensor));
-        instance_norm(x, weight.as_ref(), bias.as_ref(), self.eps)
+        Hooks::of(self.hook_key()).apply(instance_norm(x, weight.as_ref(), bias.as_ref(), self.eps))
     }
 }
 
@@ -85,7 +86,7 @@ impl PixelShuffle {
 
 impl Forward for PixelShuffle {
     fn forward(&self, x: &Tensor) -> Tensor {
-        pixel_shuffle(x, self.factor)
+        Hooks::of(self.hook_key()).apply(pixel_shuffle(x, self.factor))
     }
 }
 
@@ -112,12 +113,13 @@ macro_rules! whole_dropouts {
             fn forward(&self, x: &Tensor) -> Tensor {
                 let _op = enter($op);
                 require!(x.ndim() >= $dims, "the input {:?} has fewer than {} dimensions", x.shape(), $dims);
+                let hooks = Hooks::of(self.hook_key());
                 if !self.mode.is_training() {
-                    return x.clone();
+                    return hooks.apply(x.clone());
                 }
                 let shape: Vec<usize> = (0..x.ndim()).map(|dim| if dim < $dims { x.size(dim) } else { 1 }).collect();
                 let ones = Tensor::ones(shape).to(x.device()).to_dtype(x.dtype().computed_in());
-                (x * dropout(&ones, self.p, true)).to_dtype(x.dtype())
+                hooks.apply((x * dropout(&ones, self.p, true)).to_dtype(x.dtype()))
             }
         }
     )+};

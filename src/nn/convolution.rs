@@ -4,6 +4,7 @@ use super::reparameterized::Weighted;
 use crate::{
     ConvOptions, ConvTransposeOptions, Dims, Forward, Module, PadMode, Param, Tensor, conv_transpose1d,
     conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d,
+    nn::hooks::Hooks,
     origin::{enter, require},
     pad,
     tensor::PerAxis,
@@ -105,7 +106,7 @@ macro_rules! convolution {
 
         impl Forward for $name {
             fn forward(&self, x: &Tensor) -> Tensor {
-                self.forward_with_weight(x, &self.weight.tensor())
+                Hooks::of(self.hook_key()).apply(self.forward_with_weight(x, &self.weight.tensor()))
             }
         }
     };

@@ -3,6 +3,7 @@
 use crate::{
     Dim, EmbeddingBagMode, EmbeddingBagOptions, EmbeddingOptions, Forward, Module, Param, Tensor, embedding_bag,
     embedding_with,
+    nn::hooks::Hooks,
     origin::{enter, require},
     tensor::sparse_linear,
 };
@@ -55,7 +56,7 @@ fn clear_row(weight: &Param, index: impl Dim) {
 
 impl Forward for Embedding {
     fn forward(&self, x: &Tensor) -> Tensor {
-        embedding_with(x, &self.weight.tensor(), self.options)
+        Hooks::of(self.hook_key()).apply(embedding_with(x, &self.weight.tensor(), self.options))
     }
 }
 
@@ -106,7 +107,7 @@ impl EmbeddingBag {
     ) -> Tensor {
         let options = offsets.into_iter().fold(self.options.clone(), EmbeddingBagOptions::offsets);
         let options = per_sample_weights.into_iter().fold(options, EmbeddingBagOptions::per_sample_weights);
-        embedding_bag(input, &self.weight.tensor(), options)
+        Hooks::of(self.hook_key()).apply(embedding_bag(input, &self.weight.tensor(), options))
     }
 }
 
@@ -149,12 +150,22 @@ impl SparseLinear {
     /// With a value for each slot, in place of one.
     #[track_caller]
     pub fn forward_with(&self, indices: &Tensor, values: &Tensor) -> Tensor {
-        sparse_linear(indices, Some(values), &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref())
+        Hooks::of(self.hook_key()).apply(sparse_linear(
+            indices,
+            Some(values),
+            &self.weight.tensor(),
+            self.bias.as_ref().map(Param::tensor).as_ref(),
+        ))
     }
 }
 
 impl Forward for SparseLinear {
     fn forward(&self, x: &Tensor) -> Tensor {
-        sparse_linear(x, None, &self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref())
+        Hooks::of(self.hook_key()).apply(sparse_linear(
+            x,
+            None,
+            &self.weight.tensor(),
+            self.bias.as_ref().map(Param::tensor).as_ref(),
+        ))
     }
 }

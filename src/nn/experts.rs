@@ -3,6 +3,7 @@
 use super::{init, rebuild::settings};
 use crate::{
     DType, Forward, Linear, Module, Param, Tensor, grouped_matmul,
+    nn::hooks::Hooks,
     origin::{enter, require},
 };
 
@@ -114,6 +115,6 @@ settings! {
 
 impl Forward for MixtureOfExperts {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.forward_with(x).0
+        Hooks::of(self.hook_key()).apply(self.forward_with(x).0)
     }
 }

@@ -3,6 +3,7 @@
 use super::{adapter::AdapterSlot, module::Leaf, reparameterized::Weighted};
 use crate::{
     Forward, Mode, Module, Param, Tensor, Visitor, dropout, layer_norm, linear,
+    nn::hooks::Hooks,
     origin::{enter, require},
 };
 
@@ -51,7 +52,7 @@ impl Module for Linear {
 
 impl Forward for Linear {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.lora.adapt(x, self.forward_with_weight(x, &self.weight.tensor()))
+        Hooks::of(self.hook_key()).apply(self.lora.adapt(x, self.forward_with_weight(x, &self.weight.tensor())))
     }
 }
 
@@ -100,7 +101,13 @@ impl LayerNorm {
 impl Forward for LayerNorm {
     fn forward(&self, x: &Tensor) -> Tensor {
         let weight = self.weight.tensor();
-        layer_norm(x, weight.shape(), Some(&weight), self.bias.as_ref().map(Param::tensor).as_ref(), self.eps)
+        Hooks::of(self.hook_key()).apply(layer_norm(
+            x,
+            weight.shape(),
+            Some(&weight),
+            self.bias.as_ref().map(Param::tensor).as_ref(),
+            self.eps,
+        ))
     }
 }
 
@@ -123,6 +130,6 @@ impl Dropout {
 
 impl Forward for Dropout {
     fn forward(&self, x: &Tensor) -> Tensor {
-        dropout(x, self.p, self.mode.is_training())
+        Hooks::of(self.hook_key()).apply(dropout(x, self.p, self.mode.is_training()))
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::{
     DType, Forward, Module, Param, Tensor, group_norm,
+    nn::hooks::Hooks,
     origin::{enter, require},
     rms_norm,
 };
@@ -33,7 +34,7 @@ impl Forward for RmsNorm {
     fn forward(&self, x: &Tensor) -> Tensor {
         let (weight, least) =
             (self.weight.tensor(), if x.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() });
-        rms_norm(x, weight.shape(), Some(&weight), self.eps.unwrap_or(least))
+        Hooks::of(self.hook_key()).apply(rms_norm(x, weight.shape(), Some(&weight), self.eps.unwrap_or(least)))
     }
 }
 
@@ -68,6 +69,12 @@ impl GroupNorm {
 
 impl Forward for GroupNorm {
     fn forward(&self, x: &Tensor) -> Tensor {
-        group_norm(x, self.groups, Some(&self.weight.tensor()), Some(&self.bias.tensor()), self.eps)
+        Hooks::of(self.hook_key()).apply(group_norm(
+            x,
+            self.groups,
+            Some(&self.weight.tensor()),
+            Some(&self.bias.tensor()),
+            self.eps,
+        ))
     }
 }

@@ -11,6 +11,17 @@ use std::{fmt, sync::Arc};
 pub struct LoadOptions {
     lenient: bool,
     renames: Vec<(String, String)>,
+    rename_with: Option<Rename>,
+    ignored: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Rename(Arc<dyn Fn(&str) -> String + Send + Sync>);
+
+impl fmt::Debug for Rename {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a closure")
+    }
 }
 
 impl LoadOptions {
@@ -31,12 +42,32 @@ impl LoadOptions {
         self
     }
 
+    /// Gives each key the name that the closure makes of it, after any [`rename`](LoadOptions::rename).
+    pub fn rename_with(self, rename: impl Fn(&str) -> String + Send + Sync + 'static) -> LoadOptions {
+        LoadOptions { rename_with: Some(Rename(Arc::new(rename))), ..self }
+    }
+
+    /// Passes over a key, after renaming, or all the keys of a module. It may be missing, unexpected or misshapen, and the model
+    /// keeps its own value. The rest are as strict as ever.
+    pub fn ignore(mut self, key: &str) -> LoadOptions {
+        self.ignored.push(key.to_owned());
+        self
+    }
+
+    fn ignores(&self, key: &str) -> bool {
+        self.ignored
+            .iter()
+            .filter_map(|ignored| key.strip_prefix(ignored))
+            .any(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
+
     pub(super) fn renamed(&self, state: &StateDict) -> Result<StateDict> {
         let (mut renamed, mut unexpected) = (StateDict::new(), Vec::new());
         for (key, value) in state {
             let new = self.renames.iter().find_map(|(from, to)| Some(format!("{to}{}", key.strip_prefix(from)?)));
             let new = new.unwrap_or_else(|| key.clone());
-            if renamed.insert(new.clone(), value.clone()).is_some() {
+            let new = self.rename_with.iter().fold(new, |key, Rename(rename)| rename(&key));
+            if !self.ignores(&new) && renamed.insert(new.clone(), value.clone()).is_some() {
                 unexpected.push(format!("a second key that is renamed to {new}"));
             }
         }
@@ -66,16 +97,15 @@ impl LoadOptions {
             });
         }
         report.loaded = state.keys().cloned().collect();
-        if self.lenient {
-            // A tied parameter is loaded if any of its names is.
-            let given = variables.iter().filter(|(name, _)| state.contains_key(name));
-            let given: Vec<_> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
-            for (name, variable) in variables.iter().filter(|(_, variable)| !given.contains(&Arc::as_ptr(variable))) {
-                if !report.misshapen.contains(name) {
-                    report.missing.push(name.clone());
-                }
-                state.insert(name.clone(), variable.tensor());
+        // A tied parameter is loaded if any of its names is.
+        let given = variables.iter().filter(|(name, _)| state.contains_key(name));
+        let given: Vec<_> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
+        let kept = variables.iter().filter(|(name, _)| self.lenient || self.ignores(name));
+        for (name, variable) in kept.filter(|(_, variable)| !given.contains(&Arc::as_ptr(variable))) {
+            if !report.misshapen.contains(name) && !self.ignores(name) {
+                report.missing.push(name.clone());
             }
+            state.insert(name.clone(), variable.tensor());
         }
         report
     }

@@ -3,7 +3,7 @@
 use crate::{
     AvgPoolOptions, Dims, Forward, InterpolateMode, InterpolateOptions, MaxPoolOptions, Module, Scalar, Tensor,
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d, avg_pool1d, avg_pool2d,
-    avg_pool3d, interpolate, max_pool1d, max_pool2d, max_pool3d,
+    avg_pool3d, interpolate, max_pool1d, max_pool2d, max_pool3d, nn::hooks::Hooks,
 };
 
 /// Builder methods that pass their argument on to the layer's options.
@@ -41,7 +41,7 @@ macro_rules! pooling {
 
         impl Forward for $layer {
             fn forward(&self, x: &Tensor) -> Tensor {
-                $function(x, &self.kernel, self.options.clone())
+                Hooks::of(self.hook_key()).apply($function(x, &self.kernel, self.options.clone()))
             }
         }
     )+};
@@ -73,7 +73,7 @@ macro_rules! adaptive_pooling {
 
         impl Forward for $layer {
             fn forward(&self, x: &Tensor) -> Tensor {
-                $function(x, &self.size)
+                Hooks::of(self.hook_key()).apply($function(x, &self.size))
             }
         }
     )+};
@@ -103,6 +103,6 @@ options!(
 
 impl Forward for Upsample {
     fn forward(&self, x: &Tensor) -> Tensor {
-        interpolate(x, self.options.clone())
+        Hooks::of(self.hook_key()).apply(interpolate(x, self.options.clone()))
     }
 }

@@ -3,6 +3,7 @@
 use crate::{
     Forward, Module, Tensor,
     graph::Value,
+    nn::hooks::Hooks,
     origin::{enter, require},
 };
 
@@ -52,7 +53,7 @@ impl SinusoidalPositions {
 
 impl Forward for SinusoidalPositions {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.forward_at(x, 0)
+        Hooks::of(self.hook_key()).apply(self.forward_at(x, 0))
     }
 }
 
@@ -102,6 +103,6 @@ impl RotaryPositions {
 
 impl Forward for RotaryPositions {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.forward_at(x, 0)
+        Hooks::of(self.hook_key()).apply(self.forward_at(x, 0))
     }
 }

@@ -1,7 +1,7 @@
 //! Layers whose weight is computed from other parameters.
 
 use super::{Buffer, Forward, Mode, Module, Param, Visitor};
-use crate::{DType, Tensor, autocast, no_grad, normalize, origin::enter};
+use crate::{DType, Tensor, autocast, nn::hooks::Hooks, no_grad, normalize, origin::enter};
 
 /// A layer that can run with another weight in place of its own. [`Linear`](super::Linear) and the convolutions are.
 pub trait Weighted: Module {
@@ -65,7 +65,7 @@ impl<L: Weighted> Module for WeightNorm<L> {
 
 impl<L: Weighted> Forward for WeightNorm<L> {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.layer.forward_with_weight(x, &self.weight())
+        Hooks::of(self.hook_key()).apply(self.layer.forward_with_weight(x, &self.weight()))
     }
 }
 
@@ -132,6 +132,6 @@ impl<L: Weighted> Forward for SpectralNorm<L> {
             let next = no_grad(|| power_step(&Self::matrix(&self.layer), &self.vectors[0].tensor()));
             self.vectors.iter().zip(next).for_each(|(vector, next)| vector.set(next));
         }
-        self.layer.forward_with_weight(x, &self.weight())
+        Hooks::of(self.hook_key()).apply(self.layer.forward_with_weight(x, &self.weight()))
     }
 }

@@ -2,7 +2,8 @@
 
 use super::{Forward, Module, Visitor};
 use crate::Tensor;
-use std::fmt;
+use crate::nn::hooks::Hooks;
+use std::{fmt, ops::Index};
 
 /// Applies its layers in order. Their state is named by position: `0.weight`, `2.bias`.
 #[derive(Default)]
@@ -23,6 +24,36 @@ impl Sequential {
         self.layers.push(Box::new(layer));
         self
     }
+
+    /// The number of layers.
+    pub fn len(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.layers.is_empty()
+    }
+
+    /// The layers in order.
+    pub fn iter(&self) -> std::slice::Iter<'_, Box<dyn Forward>> {
+        self.layers.iter()
+    }
+
+    /// Puts a layer in another's place, and gives that one.
+    #[track_caller]
+    pub fn replace(&mut self, index: usize, layer: impl Forward + 'static) -> Box<dyn Forward> {
+        std::mem::replace(&mut self.layers[index], Box::new(layer))
+    }
+}
+
+impl Index<usize> for Sequential {
+    type Output = Box<dyn Forward>;
+
+    #[track_caller]
+    fn index(&self, index: usize) -> &Box<dyn Forward> {
+        &self.layers[index]
+    }
 }
 
 impl Module for Sequential {
@@ -38,7 +69,7 @@ impl Forward for Sequential {
         for layer in &self.layers {
             x = layer.forward(&x);
         }
-        x
+        Hooks::of(self.hook_key()).apply(x)
     }
 }
 

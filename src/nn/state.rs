@@ -1,6 +1,6 @@
 //! The only things that are shared and mutable: parameters and buffers, beside the training mode.
 
-use super::hook::GradientHook;
+use super::gradient_hook::GradientHook;
 use crate::{
     Tensor,
     graph::{Node, Value},

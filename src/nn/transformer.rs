@@ -4,7 +4,10 @@ use super::{
     attention, init,
     rebuild::{settings, succeeding},
 };
-use crate::{AttentionMasks, Dropout, Forward, LayerNorm, Linear, Module, MultiheadAttention, Tensor, origin::enter};
+use crate::{
+    AttentionMasks, Dropout, Forward, LayerNorm, Linear, Module, MultiheadAttention, Tensor, nn::hooks::Hooks,
+    origin::enter,
+};
 
 #[derive(Clone, Debug)]
 struct Config {
@@ -134,7 +137,7 @@ impl TransformerEncoderLayer {
         let seen = config.before(src, &self.norm1);
         let x =
             config.after(src, dropout.forward(&self.self_attn.forward_with(&seen, &seen, &seen, masks)), &self.norm1);
-        config.feed_forward(&x, [&self.linear1, &self.linear2], &self.norm2, dropout)
+        Hooks::of(self.hook_key()).apply(config.feed_forward(&x, [&self.linear1, &self.linear2], &self.norm2, dropout))
     }
 }
 
@@ -183,7 +186,7 @@ impl TransformerDecoderLayer {
         let x = config.after(tgt, dropout.forward(&attended), &self.norm1);
         let recalled = self.multihead_attn.forward_with(&config.before(&x, &self.norm2), memory, memory, memory_masks);
         let x = config.after(&x, dropout.forward(&recalled), &self.norm2);
-        config.feed_forward(&x, [&self.linear1, &self.linear2], &self.norm3, dropout)
+        Hooks::of(self.hook_key()).apply(config.feed_forward(&x, [&self.linear1, &self.linear2], &self.norm3, dropout))
     }
 
     /// With no masks, so not even a causal one.
@@ -235,7 +238,7 @@ impl TransformerEncoder {
         for layer in &self.layers {
             x = layer.forward_with(&x, masks.clone());
         }
-        self.finish(x)
+        Hooks::of(self.hook_key()).apply(self.finish(x))
     }
 }
 
@@ -259,7 +262,7 @@ impl TransformerDecoder {
         for layer in &self.layers {
             x = layer.forward_with(&x, memory, tgt_masks.clone(), memory_masks.clone());
         }
-        self.finish(x)
+        Hooks::of(self.hook_key()).apply(self.finish(x))
     }
 
     /// With no masks, so not even a causal one.
@@ -311,7 +314,12 @@ impl Transformer {
         tgt_masks: AttentionMasks,
         memory_masks: AttentionMasks,
     ) -> Tensor {
-        self.decoder.forward_with(tgt, &self.encoder.forward_with(src, src_masks), tgt_masks, memory_masks)
+        Hooks::of(self.hook_key()).apply(self.decoder.forward_with(
+            tgt,
+            &self.encoder.forward_with(src, src_masks),
+            tgt_masks,
+            memory_masks,
+        ))
     }
 
     /// With no masks, so not even a causal one.

@@ -53,7 +53,7 @@ macro_rules! betas_and_eps {
             eps(f64) non_negative;
         }
 
-        optimizer!($name);
+        optimizer!($name, |own| &mut own.betas.0);
     };
 }
 

@@ -83,7 +83,7 @@ settings! {
     eps(f64) non_negative;
 }
 
-optimizer!(RmsProp);
+optimizer!(RmsProp, |own| &mut own.momentum);
 
 /// Divides by the root of the sum of all squared gradients (Duchi, Hazan and Singer, 2011).
 pub struct Adagrad {

@@ -17,7 +17,7 @@ macro_rules! settings {
 
 /// Implements the builders that all optimizers have, and all of `Optimizer` but for the rule in `self.record_update`.
 macro_rules! optimizer {
-    ($name:ident) => {
+    ($name:ident $(, $momentum:expr)?) => {
         impl $name {
             /// The weight decay of the parameters whose group has none of its own.
             #[must_use]
@@ -70,6 +70,14 @@ macro_rules! optimizer {
             fn set_lr(&mut self, lr: f64) {
                 self.members.lr = $crate::optim::checks::non_negative("set_lr", lr);
             }
+
+            $(fn set_momentum(&mut self, momentum: f64) {
+                let (_op, field): (_, fn(&mut $name) -> &mut f64) = ($crate::origin::enter("set_momentum"), $momentum);
+                $crate::origin::require!(momentum > 0.0 && momentum < 1.0, "{momentum} must be above 0 and below 1");
+                // Without one it keeps no velocity, and its checkpoints have other keys.
+                $crate::origin::require!(*field(self) != 0.0, "make the optimizer with a momentum that is not zero");
+                *field(self) = momentum;
+            })?
 
             fn initial_lr(&self) -> Option<f64> {
                 Some(self.members.initial_lr)

@@ -6,10 +6,12 @@ mod amount;
 mod builders;
 mod checks;
 mod clip;
+mod combined;
 mod hooks;
 mod lbfgs;
 mod members;
 mod normalized;
+mod plateau;
 mod rows;
 mod scaler;
 mod schedule;
@@ -19,9 +21,11 @@ mod wrappers;
 pub use adam::{Adam, AdamW, RAdam, SparseAdam};
 pub use adaptive::{Adadelta, Adagrad, RmsProp};
 pub use clip::{clip_grad_norm, clip_grad_value};
+pub use combined::Combined;
 pub use lbfgs::Lbfgs;
 pub use members::ParamGroup;
 pub use normalized::{Lion, Muon};
+pub use plateau::ReduceLrOnPlateau;
 pub use scaler::GradScaler;
 pub use schedule::*;
 pub use sgd::Sgd;
@@ -44,6 +48,15 @@ pub trait Optimizer: Send {
 
     /// Sets the base learning rate. This is run-time data, so a schedule builds no new plans.
     fn set_lr(&mut self, lr: f64);
+
+    /// Sets the momentum, or the first of the betas, as run-time data too.
+    ///
+    /// # Panics
+    /// If it has none.
+    #[track_caller]
+    fn set_momentum(&mut self, momentum: f64) {
+        panic!("set_momentum: this optimizer has no momentum to set to {momentum}");
+    }
 
     /// The learning rate that it was made with. By it a [`Checkpoint`](crate::Checkpoint) tells that the program which
     /// resumes gives another. With `None`, the saved rate always holds.
@@ -103,6 +116,10 @@ macro_rules! pointers {
             #[track_caller]
             fn set_lr(&mut self, lr: f64) {
                 O::set_lr(self, lr);
+            }
+
+            fn set_momentum(&mut self, momentum: f64) {
+                O::set_momentum(self, momentum);
             }
 
             fn initial_lr(&self) -> Option<f64> {

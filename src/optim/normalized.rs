@@ -44,7 +44,7 @@ impl Lion {
     }
 }
 
-optimizer!(Lion);
+optimizer!(Lion, |own| &mut own.betas.0);
 
 /// Steps each matrix along its momentum made nearly orthogonal (Jordan and others, 2024), in `bf16` as PyTorch does.
 ///
@@ -132,4 +132,4 @@ settings! {
     match_rms_adamw(bool);
 }
 
-optimizer!(Muon);
+optimizer!(Muon, |own| &mut own.momentum);

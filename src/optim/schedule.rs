@@ -13,6 +13,11 @@ pub trait Schedule {
     /// The rate after `step` steps, so the first update uses `lr(0)`.
     fn lr(&self, step: usize) -> f64;
 
+    /// The momentum for that step, if it sets one: see [`Optimizer::set_momentum`](crate::Optimizer::set_momentum).
+    fn momentum(&self, _step: usize) -> Option<f64> {
+        None
+    }
+
     /// Rises in `steps` equal parts to this schedule's first rate, and then follows it from its start.
     fn warmup(self, steps: usize) -> Warmup<Self>
     where
@@ -37,6 +42,10 @@ impl<F: Fn(usize) -> f64> Schedule for F {
 impl Schedule for Box<dyn Schedule + '_> {
     fn lr(&self, step: usize) -> f64 {
         (**self).lr(step)
+    }
+
+    fn momentum(&self, step: usize) -> Option<f64> {
+        (**self).momentum(step)
     }
 }
 
@@ -65,6 +74,10 @@ impl<S: Schedule> Schedule for Warmup<S> {
             Some(step) => self.then.lr(step),
             None => self.then.lr(0) * (step + 1) as f64 / self.steps as f64,
         }
+    }
+
+    fn momentum(&self, step: usize) -> Option<f64> {
+        self.then.momentum(step.saturating_sub(self.steps))
     }
 }
 
@@ -208,7 +221,7 @@ impl Schedule for CosineAnnealingLr {
 
 /// A cosine up to `max_lr` and another down, whose last rate then holds (Smith and Topin, 2017).
 ///
-/// It leaves momentum alone, as PyTorch's does with `cycle_momentum=False`.
+/// Unlike PyTorch's, it leaves momentum alone unless it is asked to [cycle it](OneCycleLr::cycle_momentum).
 #[derive(Clone, Copy, Debug)]
 pub struct OneCycleLr {
     max_lr: f64,
@@ -216,6 +229,9 @@ pub struct OneCycleLr {
     pct_start: f64,
     div_factor: f64,
     final_div_factor: f64,
+    three_phase: bool,
+    /// At the greatest rate, and at the first.
+    momenta: Option<[f64; 2]>,
 }
 
 impl OneCycleLr {
@@ -223,7 +239,38 @@ impl OneCycleLr {
     #[track_caller]
     pub fn new(max_lr: f64, total_steps: usize) -> OneCycleLr {
         let (max_lr, total_steps) = (non_negative("max_lr", max_lr), positive("OneCycleLr::new", total_steps));
-        OneCycleLr { max_lr, total_steps, pct_start: 0.3, div_factor: 25.0, final_div_factor: 1e4 }
+        OneCycleLr {
+            max_lr,
+            total_steps,
+            pct_start: 0.3,
+            div_factor: 25.0,
+            final_div_factor: 1e4,
+            three_phase: false,
+            momenta: None,
+        }
+    }
+
+    /// Has the momentum fall from `max` to `base` as the rate rises, and rise as it falls. PyTorch's are 0.85 and 0.95.
+    #[must_use]
+    #[track_caller]
+    pub fn cycle_momentum(self, base: f64, max: f64) -> OneCycleLr {
+        OneCycleLr {
+            momenta: Some([base, max].map(|momentum| super::checks::fraction("cycle_momentum", momentum))),
+            ..self
+        }
+    }
+
+    /// What is `first` at the start, `peak` at the greatest rate and `last` at the end.
+    fn between(&self, step: usize, [first, peak, last]: [f64; 3]) -> f64 {
+        let (end, top) = (self.total_steps as f64 - 1.0, self.pct_start * self.total_steps as f64 - 1.0);
+        let (step, foot) = ((step as f64).min(end), 2.0 * top.max(0.0));
+        match step - top {
+            ..0.0 => cosine(first, peak, step / top),
+            0.0 => peak,
+            past if !self.three_phase => cosine(peak, last, past / (end - top)),
+            past if step <= foot => cosine(peak, first, past / (foot - top)),
+            _ => cosine(first, last, (step - foot) / (end - foot)),
+        }
     }
 }
 
@@ -235,17 +282,18 @@ settings! {
     div_factor(f64) divisor;
     /// The first rate over the last.
     final_div_factor(f64) divisor;
+    /// Whether it first falls as it rose, and only then to the last rate.
+    three_phase(bool);
 }
 
 impl Schedule for OneCycleLr {
     fn lr(&self, step: usize) -> f64 {
-        let (first, last_step) = (self.max_lr / self.div_factor, self.total_steps as f64 - 1.0);
-        let (step, peak) = ((step as f64).min(last_step), self.pct_start * self.total_steps as f64 - 1.0);
-        match step - peak {
-            ..0.0 => cosine(first, self.max_lr, step / peak),
-            0.0 => self.max_lr,
-            past => cosine(self.max_lr, first / self.final_div_factor, past / (last_step - peak)),
-        }
+        let first = self.max_lr / self.div_factor;
+        self.between(step, [first, self.max_lr, first / self.final_div_factor])
+    }
+
+    fn momentum(&self, step: usize) -> Option<f64> {
+        self.momenta.map(|[base, max]| self.between(step, [max, base, max]))
     }
 }
 
@@ -276,6 +324,10 @@ impl Schedule for SequentialLr {
     fn lr(&self, step: usize) -> f64 {
         let (start, stage) = &self.stages[self.stages.partition_point(|(start, _)| *start <= step) - 1];
         stage.lr(step - start)
+    }
+
+    fn momentum(&self, step: usize) -> Option<f64> {
+        self.stages.iter().rfind(|(start, _)| *start <= step).and_then(|(start, stage)| stage.momentum(step - start))
     }
 }
 

@@ -60,4 +60,4 @@ settings! {
     nesterov(bool);
 }
 
-optimizer!(Sgd);
+optimizer!(Sgd, |own| &mut own.momentum);

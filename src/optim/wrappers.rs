@@ -58,6 +58,10 @@ macro_rules! delegate {
             self.$inner.set_lr(lr);
         }
 
+        fn set_momentum(&mut self, momentum: f64) {
+            self.$inner.set_momentum(momentum);
+        }
+
         fn initial_lr(&self) -> Option<f64> {
             self.$inner.initial_lr()
         }

@@ -30,7 +30,7 @@ pub(crate) fn effects() -> u64 {
     EFFECTS.get()
 }
 
-pub(super) fn note_effect() {
+pub(crate) fn note_effect() {
     EFFECTS.set(EFFECTS.get() + 1);
 }
 

@@ -29,7 +29,7 @@ pub use explain::Explanation;
 pub use profile::{Profile, profile};
 
 pub(crate) use exchange::{Peers, join};
-pub(crate) use journal::{Journaled, begin_step, effects, note_change, step_has_begun};
+pub(crate) use journal::{Journaled, begin_step, effects, note_change, note_effect, step_has_begun};
 #[cfg(test)]
 pub(crate) use mode::{Mode, with_mode};
 pub(crate) use pending::{forget_since, track};

@@ -99,7 +99,7 @@ impl Tensor {
         if index.numel() == 0 {
             return self.clone();
         }
-        let is_reached = counts.gt(0);
+        let is_reached = zeros.scatter(dim, index, &ones).gt(0);
         let sums =
             || if include_self { base.clone() } else { base.zero_where(&is_reached) }.scatter_add(dim, index, &terms);
         let combined = |combine: Combine| {
@@ -110,15 +110,15 @@ impl Tensor {
         let extreme = |combine: Combine, sign: f64| {
             let combined = |combine| match base.dtype() {
                 DType::F32 => {
-                    let own = (&base * lit(sign))
-                        .masked_fill(&is_reached.logical_and(i32::from(!include_self)), lit(f64::NEG_INFINITY));
+                    let own = &base * lit(sign);
+                    let own = if include_self { own } else { own.masked_fill(&is_reached, lit(f64::NEG_INFINITY)) };
                     own.raised_by(dim, index, &(&terms * lit(sign))) * lit(sign)
                 }
                 _ => combined(combine),
             };
             // The result, with the derivative of a mean over those that equal it.
             let (result, terms) = (no_grad(|| combined(combine)), terms.at_least_1d().corner(index));
-            let is_own = base.eq(&result).both(&is_reached.logical_not().logical_or(i32::from(include_self)));
+            let is_own = if include_self { base.eq(&result) } else { base.eq(&result).both(&is_reached.logical_not()) };
             let is_chosen = terms.eq(result.at_least_1d().gather(dim, &index.at_least_1d()));
             let [own, chosen] = [&is_own, &is_chosen].map(|mask| mask.to_dtype(base.dtype()));
             let total = base.only_where(&is_own).scatter_add(dim, index, &terms.only_where(&is_chosen));

@@ -96,7 +96,7 @@ pub use transfer::{explain, realize};
 pub use vmap::vmap;
 pub use volume::{conv_transpose3d, conv3d, unfold};
 
-pub(crate) use loss::count::{Count, counting};
+pub(crate) use loss::count::{Count, counting, uncounted};
 pub(crate) use sparse::sparse_linear;
 pub(crate) use sparse_rows::SparseRows;
 pub(crate) use tape::GradCell;

@@ -190,6 +190,11 @@ impl Tensor {
         Tensor { value: self.value.clone(), tape: Some(TapeNode::new(&self.value, history, Some(Arc::default()))) }
     }
 
+    /// The same value, by which [`grad`](crate::grad) can differentiate what is made from it, unless gradients are off.
+    pub(crate) fn tracked(&self) -> Tensor {
+        if self.requires_grad() { self.clone() } else { self.clone().source(Modes::current().records_grad) }
+    }
+
     /// The same, as a step's variable. If it `may_be_tracked`, it is so even if this tensor is not.
     pub(super) fn variable(&self, may_be_tracked: bool) -> Tensor {
         let value = self.value.variable();

@@ -4,7 +4,7 @@ use super::Plot;
 use crate::{Error, Result, io::write_atomically};
 use std::{collections::BTreeMap, fmt, path::Path};
 
-/// Means over the samples of one pass or, for a loss or an accuracy over classes, over the labels that are not ignored.
+/// Those of one pass. A mean is over its samples or, for a loss or an accuracy over classes, over the labels that are not ignored.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Scores {
@@ -32,7 +32,7 @@ impl fmt::Display for Scores {
     }
 }
 
-/// One finished epoch. `Display` prints it on a line.
+/// One epoch, at its end or at an [evaluation within it](crate::Trainer::evaluate_every). `Display` prints it on a line.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Epoch {
@@ -48,6 +48,8 @@ pub struct Epoch {
     pub training: Scores,
     /// Measured at its end, if there is a validation set.
     pub validation: Option<Scores>,
+    /// Whether this is its end.
+    pub is_finished: bool,
 }
 
 /// The columns before the scores.
@@ -60,16 +62,29 @@ impl Epoch {
         [self.epoch as f64, self.step as f64, self.lr, self.seconds].into_iter().chain(scores).collect()
     }
 
-    pub(super) fn from_row(names: &[String], row: &[f64]) -> Epoch {
+    pub(super) fn from_row(names: &[String], row: &[f64], is_finished: bool) -> Epoch {
         let (training, validation) = row[COUNTERS.len()..].split_at(names.len() + 1);
         let validation = (!validation.is_empty()).then(|| Scores::from_numbers(names, validation));
         let (epoch, step, training) = (row[0] as usize, row[1] as usize, Scores::from_numbers(names, training));
-        Epoch { epoch, step, lr: row[2], seconds: row[3], training, validation }
+        Epoch { epoch, step, lr: row[2], seconds: row[3], training, validation, is_finished }
     }
+}
 
-    /// The validation loss, or without that the training loss.
-    pub(super) fn judged_loss(&self) -> f64 {
-        self.validation.as_ref().unwrap_or(&self.training).loss
+/// The score that says which epoch is best.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Criterion {
+    /// Unless it is the loss.
+    pub metric: Option<String>,
+    pub more_is_better: bool,
+}
+
+impl Criterion {
+    /// From the validation scores, or without those the training scores. Less is better.
+    pub fn cost(&self, epoch: &Epoch) -> f64 {
+        let scores = epoch.validation.as_ref().unwrap_or(&epoch.training);
+        let score =
+            self.metric.as_ref().map_or(scores.loss, |name| scores.metrics.get(name).copied().unwrap_or(f64::NAN));
+        if self.more_is_better { -score } else { score }
     }
 }
 
@@ -83,7 +98,8 @@ pub(super) fn columns(names: &[String], validates: bool) -> Vec<String> {
 
 impl fmt::Display for Epoch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "epoch {}: {}", self.epoch, self.training)?;
+        let step = if self.is_finished { String::new() } else { format!(", step {}", self.step) };
+        write!(f, "epoch {}{step}: {}", self.epoch, self.training)?;
         self.validation.iter().try_for_each(|scores| write!(f, "; validation {scores}"))?;
         write!(f, "; {:.1} s", self.seconds)
     }
@@ -95,31 +111,44 @@ impl fmt::Display for Epoch {
 pub struct History {
     /// Every finished epoch, those before a resume included.
     pub epochs: Vec<Epoch>,
+    /// The same, with the evaluations within them.
+    pub reports: Vec<Epoch>,
     /// The step of the checkpoint that the run went on from.
     pub resumed_at: Option<usize>,
     /// Whether a callback, a lack of progress or the stop flag ended the run before its last epoch.
     pub stopped_early: bool,
+    pub(super) criterion: Criterion,
 }
 
 impl History {
-    /// The first epoch with the least validation loss or, without a validation set, the least training loss.
+    /// The first report with the best validation score or, without a validation set, the best training score. That is the least
+    /// loss, unless the trainer was told to [`maximize`](crate::Trainer::maximize) or minimize a metric.
     pub fn best(&self) -> Option<&Epoch> {
-        let measured = self.epochs.iter().filter(|epoch| !epoch.judged_loss().is_nan());
-        measured.min_by(|a, b| a.judged_loss().total_cmp(&b.judged_loss()))
+        let measured = self.reports.iter().filter(|report| !self.criterion.cost(report).is_nan());
+        measured.min_by(|a, b| self.criterion.cost(a).total_cmp(&self.criterion.cost(b)))
+    }
+
+    pub(super) fn push(&mut self, report: Epoch) {
+        self.epochs.extend(report.is_finished.then(|| report.clone()));
+        self.reports.push(report);
     }
 
     pub(super) fn write_csv(&self, columns: &[String], path: &Path) -> Result<()> {
         let mut table = csv::Writer::from_writer(Vec::new());
-        let rows = self.epochs.iter().map(|epoch| epoch.row().iter().map(f64::to_string).collect());
+        let rows = self.reports.iter().map(|epoch| epoch.row().iter().map(f64::to_string).collect());
         let written = [columns.to_vec()].into_iter().chain(rows).try_for_each(|row| table.write_record(row));
         written.map_err(|error| Error::file(path, error))?;
         write_atomically(path, &table.into_inner().map_err(|error| Error::file(path, error))?)
     }
 
     pub(super) fn plot(&self) -> Plot {
-        let training = self.epochs.iter().map(|epoch| (epoch.epoch as f64, epoch.training.loss));
+        let by_steps = self.reports.len() > self.epochs.len();
+        let time = |report: &Epoch| if by_steps { report.step } else { report.epoch } as f64;
+        let training = self.reports.iter().map(|report| (time(report), report.training.loss));
         let validation =
-            self.epochs.iter().filter_map(|epoch| Some((epoch.epoch as f64, epoch.validation.as_ref()?.loss)));
-        Plot::new("epoch", "loss").line("training", training).line("validation", validation)
+            self.reports.iter().filter_map(|report| Some((time(report), report.validation.as_ref()?.loss)));
+        Plot::new(if by_steps { "step" } else { "epoch" }, "loss")
+            .line("training", training)
+            .line("validation", validation)
     }
 }

@@ -1,5 +1,9 @@
-//! Scores of a batch. They are tensors, so taking one does not wait for the device.
+//! Metrics. A batch's score is a tensor, so taking one does not wait for the device.
 
+use super::{
+    classes::{is_binary, labels},
+    tally::{Average, Statistic},
+};
 use crate::{
     DType, Tensor,
     graph::Value,
@@ -15,11 +19,7 @@ use std::fmt;
 #[track_caller]
 pub fn accuracy(logits: &Tensor, targets: &Tensor) -> Tensor {
     let _op = enter("accuracy");
-    let is_binary = match logits.shape() {
-        [batch, 1, rest @ ..] => logits.shape() == targets.shape() || targets.shape() == [&[*batch], rest].concat(),
-        shape => shape.len() == 1 && shape == targets.shape(),
-    };
-    if is_binary {
+    if is_binary(logits, targets) {
         return logits.gt(0.0).eq(targets.reshape(logits.shape()).gt(0.5)).to_dtype(DType::F32).mean();
     }
     top_k_accuracy(logits, targets, 1)
@@ -33,17 +33,7 @@ pub fn accuracy(logits: &Tensor, targets: &Tensor) -> Tensor {
 pub fn top_k_accuracy(logits: &Tensor, targets: &Tensor, k: usize) -> Tensor {
     let (_op, logits) = (enter("top_k_accuracy"), logits.detach());
     require!(k > 0, "k must be at least one");
-    require!(logits.ndim() > 1, "the logits are {:?}, not [batch, classes, ..]", logits.shape());
-    let is_soft = targets.shape() == logits.shape() && targets.dtype().is_float();
-    let targets = if is_soft { targets.argmax_dim(1) } else { targets.clone() };
-    let expected = [&logits.shape()[..1], &logits.shape()[2..]].concat();
-    require!(
-        targets.shape() == expected && targets.dtype().is_integer(),
-        "logits of {:?} need integer targets of {expected:?}, not {}{:?}",
-        logits.shape(),
-        targets.dtype(),
-        targets.shape()
-    );
+    let (targets, is_soft) = labels(&logits, targets);
     let is_whole = is_soft || targets.is_known_below(logits.size(1));
     let targets = targets.to_dtype(DType::I64).unsqueeze(1);
     let classes = Tensor::new(Value::positions(logits.size(1), 1, logits.ndim(), logits.device()));
@@ -60,16 +50,75 @@ pub fn top_k_accuracy(logits: &Tensor, targets: &Tensor, k: usize) -> Tensor {
 
 type Score = dyn Fn(&Tensor, &Tensor) -> Tensor + Send + Sync;
 
-/// A named score for a [`Trainer`](crate::Trainer) to average over each epoch.
+/// A named score of a whole set, for a [`Trainer`](crate::Trainer) or a [`Meter`](crate::Meter).
+///
+/// Those of classes take outputs and targets as [`accuracy`] does, and leave out each label that is no class.
 pub struct Metric {
     pub(super) name: String,
-    pub(super) score: Box<Score>,
+    pub(super) kind: Kind,
+}
+
+pub(super) enum Kind {
+    /// A function of the mean of the batches' scores.
+    Mean(Box<Score>, fn(f64) -> f64),
+    Tallied(Statistic),
 }
 
 impl Metric {
     /// `score` takes a batch's outputs and targets. The mean of what it gives is the batch's score.
     pub fn new(name: &str, score: impl Fn(&Tensor, &Tensor) -> Tensor + Send + Sync + 'static) -> Metric {
-        Metric { name: name.to_owned(), score: Box::new(score) }
+        Metric { name: name.to_owned(), kind: Kind::Mean(Box::new(score), |mean| mean) }
+    }
+
+    /// The same under another name.
+    #[must_use]
+    pub fn named(self, name: &str) -> Metric {
+        Metric { name: name.to_owned(), ..self }
+    }
+
+    fn tallied(name: &str, statistic: Statistic) -> Metric {
+        Metric { name: name.to_owned(), kind: Kind::Tallied(statistic) }
+    }
+
+    /// `precision`: the share of a class's predictions that are right, or zero if there are none.
+    pub fn precision(average: Average) -> Metric {
+        Metric::tallied("precision", Statistic::Precision(average))
+    }
+
+    /// `recall`: the share of a class's labels that are found.
+    pub fn recall(average: Average) -> Metric {
+        Metric::tallied("recall", Statistic::Recall(average))
+    }
+
+    /// `f1`: the harmonic mean of those two.
+    pub fn f1(average: Average) -> Metric {
+        Metric::tallied("f1", Statistic::F1(average))
+    }
+
+    /// `auroc`: the exact area under the ROC curve. Of over two classes it is the mean, over those that occur, of each one's
+    /// probability against the rest. It keeps every score on the host.
+    pub fn auroc() -> Metric {
+        Metric::tallied("auroc", Statistic::Auroc)
+    }
+
+    /// `r2`: the share of the targets' variance that the outputs explain. Of several outputs it is the mean.
+    pub fn r2() -> Metric {
+        Metric::tallied("r2", Statistic::R2)
+    }
+
+    /// `perplexity`: the exponential of the mean [`cross_entropy`](crate::cross_entropy) of all labels but -100.
+    pub fn perplexity() -> Metric {
+        let score = |logits: &Tensor, targets: &Tensor| crate::cross_entropy(&logits.widened(), targets);
+        Metric { name: "perplexity".to_owned(), kind: Kind::Mean(Box::new(score), f64::exp) }
+    }
+
+    /// Among others, in the order of their names.
+    #[track_caller]
+    pub(super) fn insert_into(self, metrics: &mut Vec<Metric>) {
+        let _op = enter("metric");
+        let is_taken = self.name == "loss" || metrics.iter().any(|known| known.name == self.name);
+        require!(!is_taken, "the name {:?} is taken", self.name);
+        metrics.insert(metrics.partition_point(|known| known.name < self.name), self);
     }
 
     /// [`accuracy`], named `accuracy`.

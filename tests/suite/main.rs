@@ -24,6 +24,7 @@ mod mistakes;
 mod models;
 mod modules;
 mod optimizers;
+mod parts;
 mod printing;
 mod products;
 mod promises;

@@ -190,7 +190,8 @@ impl Block {
     fn apply(&self, x: &Tensor, tokens: [usize; 2], layer: usize, attend: &mut Attend) -> Tensor {
         let x = x + self.drop.forward(&self.attn.apply(&self.ln_1.forward(x), tokens, layer, attend));
         let hidden = (self.mlp.activation)(&self.mlp.c_fc.forward(&self.ln_2.forward(&x)));
-        x + self.drop.forward(&self.mlp.c_proj.forward(&hidden))
+        Hooks::of(self.hook_key())
+            .apply(x + self.drop.forward(&Hooks::of(self.mlp.hook_key()).apply(self.mlp.c_proj.forward(&hidden))))
     }
 }
 
@@ -200,6 +201,6 @@ impl SelfAttention {
         let packed = packed.transpose(1, 2);
         let [q, k, v] = [0, 1, 2].map(|part| packed.narrow(1, part * self.heads, self.heads));
         let mixed = attend(layer, [&q, &k, &v], self.drop.options().scale(self.scale));
-        self.c_proj.forward(&mixed.transpose(1, 2).reshape(x.shape()))
+        Hooks::of(self.hook_key()).apply(self.c_proj.forward(&mixed.transpose(1, 2).reshape(x.shape())))
     }
 }

@@ -195,7 +195,8 @@ impl Block {
         let x = x + self.self_attn.apply(&self.input_layernorm.forward(x), tokens, rotation, layer, attend);
         let (normed, mlp) = (self.post_attention_layernorm.forward(&x), &self.mlp);
         let gate = (mlp.activation)(&mlp.gate_proj.forward(&normed));
-        x + mlp.down_proj.forward(&(gate * mlp.up_proj.forward(&normed)))
+        let change = Hooks::of(mlp.hook_key()).apply(mlp.down_proj.forward(&(gate * mlp.up_proj.forward(&normed))));
+        Hooks::of(self.hook_key()).apply(x + change)
     }
 }
 
@@ -209,6 +210,6 @@ impl SelfAttention {
         });
         let v = self.v_proj.forward(x).reshape((batch, time, k.size(1), features)).transpose(1, 2);
         let mixed = attend(layer, [&q, &k, &v], self.drop.options()).transpose(1, 2);
-        self.o_proj.forward(&mixed.reshape((batch * time, q.size(1) * features)))
+        Hooks::of(self.hook_key()).apply(self.o_proj.forward(&mixed.reshape((batch * time, q.size(1) * features))))
     }
 }

@@ -3,6 +3,7 @@
 use super::steps::{Kind, Weights};
 use crate::{
     Forward, Module, Tensor, Visitor,
+    nn::hooks::Hooks,
     nn::rebuild::{settings, succeeding},
     origin::{enter, require},
 };
@@ -97,7 +98,7 @@ impl LstmCell {
 
 impl Forward for LstmCell {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.forward_with(x, None).0
+        Hooks::of(self.hook_key()).apply(self.forward_with(x, None).0)
     }
 }
 
@@ -119,7 +120,7 @@ macro_rules! with_one_state {
             pub fn forward_with(&self, input: &Tensor, state: Option<&Tensor>) -> Tensor {
                 let _op = enter($op);
                 let [next] = step(&self.config, &self.weights, input, state.map(|state| [state]));
-                next
+                Hooks::of(self.hook_key()).apply(next)
             }
         }
 

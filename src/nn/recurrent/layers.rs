@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     Forward, Module, Tensor, Visitor,
+    nn::hooks::Hooks,
     nn::rebuild::{settings, succeeding},
     origin::enter,
 };
@@ -59,7 +60,7 @@ macro_rules! recurrent {
 
         impl Forward for $name {
             fn forward(&self, x: &Tensor) -> Tensor {
-                self.forward_with(x, None).0
+                Hooks::of(self.hook_key()).apply(self.forward_with(x, None).0)
             }
         }
     };

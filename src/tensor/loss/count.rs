@@ -4,6 +4,7 @@ use crate::{device::Device, dtype::DType, graph::Value, shield::shield, tensor::
 use std::cell::RefCell;
 
 /// The labels that are not ignored, or the sum of their classes' weights. A tensor here is 0-d, in `f32`.
+#[derive(Clone)]
 pub(crate) enum Count {
     Known(usize),
     Positive(Tensor),
@@ -15,18 +16,26 @@ thread_local! {
     static NOTED: RefCell<Option<Vec<Count>>> = const { RefCell::new(None) };
 }
 
+struct Outer(Option<Vec<Count>>);
+
+impl Drop for Outer {
+    fn drop(&mut self) {
+        NOTED.set(self.0.take());
+    }
+}
+
 /// Runs `body`, and gives the sum of the counts that it noted. In it, a loss over no labels is zero and not NaN.
 pub(crate) fn counting(body: impl FnOnce() -> Tensor) -> (Tensor, Option<Count>) {
-    struct Outer(Option<Vec<Count>>);
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            NOTED.set(self.0.take());
-        }
-    }
     let (_outer, _shield) = (Outer(NOTED.replace(Some(Vec::new()))), shield(&NOTED));
     let score = body();
     let count = NOTED.take().into_iter().flatten().reduce(|a, b| a.plus(b, score.device()));
     (score, count)
+}
+
+/// Runs `body` as if nothing were counting.
+pub(crate) fn uncounted<R>(body: impl FnOnce() -> R) -> R {
+    let _outer = Outer(NOTED.take());
+    body()
 }
 
 impl Count {
@@ -76,7 +85,7 @@ impl Count {
         }
     }
 
-    fn plus(self, other: Count, device: Device) -> Count {
+    pub fn plus(self, other: Count, device: Device) -> Count {
         match (self, other) {
             (Count::Known(a), Count::Known(b)) => Count::Known(a + b),
             (a, b) if a.is_positive() || b.is_positive() => Count::Positive(a.tensor(device) + b.tensor(device)),

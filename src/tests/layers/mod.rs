@@ -25,6 +25,7 @@ const LAYERS: &[&[&str]] = &[
     &["lora"],
     &["distributed"],
     &["data"],
+    &["vision"],
     &["train"],
     &["generate"],
     &["models"],

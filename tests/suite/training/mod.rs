@@ -2,19 +2,26 @@
 
 mod data;
 mod divergence;
+mod fine_tuning;
 mod formulas;
 mod layers;
+mod metrics;
 mod optimizers;
 mod readers;
 mod resuming;
 mod scores;
 mod sparse;
+mod tables;
 mod trainer;
+#[cfg(feature = "vision")]
+mod vision;
 
 use oxyfuse::prelude::*;
 use std::sync::LazyLock;
 
 static REFERENCE: LazyLock<StateDict> = LazyLock::new(|| load_tensors("tests/fixtures/training.safetensors").unwrap());
+
+static DATA: LazyLock<StateDict> = LazyLock::new(|| load_tensors("tests/fixtures/data.safetensors").unwrap());
 
 /// All the elements, as one vector on the CPU.
 fn flat(tensors: impl IntoIterator<Item = Tensor>) -> Tensor {

@@ -1,8 +1,13 @@
 //! The trait that finds a model's state, and all that follows from that.
 
+mod parts;
+
+pub use parts::Submodule;
+
 use super::{
     Buffer, LoadOptions, LoadReport, Mode, Param, StateDict, Summary,
     adapter::{Adapter, AdapterSlot},
+    hooks::{HookKey, Hooks},
     mode::TRAINING,
     state_dict::{self, Variables},
 };
@@ -12,7 +17,11 @@ use crate::{
     origin::{enter, require},
 };
 use rustc_hash::FxHashSet;
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt::Display,
+    sync::Arc,
+};
 
 /// Anything that holds parameters, buffers or a mode. Write `#[derive(Module)]`, or implement [`visit`](Module::visit).
 ///
@@ -46,6 +55,71 @@ pub trait Module: Send + Sync {
             _ => {}
         });
         named
+    }
+
+    /// This module under an empty path, and then each module in it, a parent before its children.
+    fn named_modules(&self) -> Vec<(String, Submodule)> {
+        parts::named_modules(self)
+    }
+
+    /// The module at a dotted path, such as `layer4.1.conv2`.
+    ///
+    /// # Panics
+    /// If there is none. The message lists those beside it.
+    #[track_caller]
+    fn submodule(&self, path: &str) -> Submodule {
+        parts::submodule(self, path)
+    }
+
+    /// Runs `body`, and also gives the last output of the module at each path. Those are tracked, so [`grad`](crate::grad) can
+    /// differentiate by them.
+    ///
+    /// ```
+    /// use oxyfuse::prelude::*;
+    ///
+    /// let model = Sequential::new().add(Linear::new(4, 8)).add(Relu).add(Linear::new(8, 2));
+    /// let (logits, hidden) = model.capture(&["1"], || model.forward(&Tensor::ones([3, 4])));
+    /// assert_eq!(grad(&logits, &[&hidden[0]])[0].shape(), [3, 8]);
+    /// ```
+    ///
+    /// # Panics
+    /// If one of them does not run its hooks: see [`Forward::call`].
+    #[track_caller]
+    fn capture<R>(&self, paths: &[&str], body: impl FnOnce() -> R) -> (R, Vec<Tensor>)
+    where
+        Self: Sized,
+    {
+        parts::capture(self, paths, body)
+    }
+
+    /// Runs `body`, in which each output of the module at `path` is replaced by what `hook` makes of it. It panics as
+    /// [`capture`](Module::capture) does.
+    #[track_caller]
+    fn with_forward_hook<R>(
+        &self,
+        path: &str,
+        hook: impl Fn(&Tensor) -> Tensor + 'static,
+        body: impl FnOnce() -> R,
+    ) -> R
+    where
+        Self: Sized,
+    {
+        parts::hooked("with_forward_hook", self, vec![(path, Box::new(hook))], body)
+    }
+
+    /// Makes `fresh`, which is built as this module was, a copy that shares nothing with it: the same values, device, dtype,
+    /// modes, frozen parts and adapters. No memory is taken until one of the two changes.
+    fn deep_copy<M: Module>(&self, fresh: M) -> Result<M>
+    where
+        Self: Sized,
+    {
+        parts::copy(self, &fresh).map(|()| fresh)
+    }
+
+    /// What a hook knows it by. A pointer or an option gives that of what it holds.
+    #[doc(hidden)]
+    fn hook_key(&self) -> Option<HookKey> {
+        Some(HookKey::of(self))
     }
 
     /// A snapshot of the parameters and persistent buffers. A tied parameter is there under each of its names.
@@ -128,6 +202,13 @@ pub trait Forward: Module {
     /// Applies the module.
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor;
+
+    /// `forward`, and then the module's [hooks](Module::capture). The built-in layers, and any module in a `Box` or a
+    /// `Sequential`, run theirs in `forward` too.
+    #[track_caller]
+    fn call(&self, x: &Tensor) -> Tensor {
+        Hooks::of(self.hook_key()).apply(self.forward(x))
+    }
 }
 
 /// What [`Module::visit`] shows its children to.
@@ -140,6 +221,8 @@ pub(crate) enum Leaf<'a> {
     Param(&'a Param),
     Buffer(&'a Buffer),
     Mode(&'a Mode),
+    /// Any child, shown before what it holds.
+    Part(&'a dyn Module),
     /// Shown before its parameters, so that an adapter can find it.
     Linear {
         weight: &'a Param,
@@ -155,6 +238,7 @@ impl Visitor<'_> {
             self.path.push('.');
         }
         self.path.push_str(name);
+        self.show(Leaf::Part(module));
         module.visit(self);
         self.path.truncate(parent);
     }
@@ -175,7 +259,7 @@ fn convert(module: &impl Module, change: impl Fn(Tensor) -> Tensor) {
             parameter.set_grad(parameter.grad().map(&change));
         }
         Leaf::Buffer(buffer) => buffer.variable.replace(&change(buffer.tensor())),
-        Leaf::Mode(_) | Leaf::Linear { .. } => {}
+        Leaf::Mode(_) | Leaf::Linear { .. } | Leaf::Part(_) => {}
     });
 }
 
@@ -183,7 +267,7 @@ fn convert(module: &impl Module, change: impl Fn(Tensor) -> Tensor) {
 pub(super) fn modes(module: &(impl Module + ?Sized)) -> (Vec<Mode>, usize) {
     let (mut modes, mut leaves) = (Vec::new(), 0);
     walk(module, |_, leaf| {
-        leaves += 1;
+        leaves += usize::from(!matches!(leaf, Leaf::Part(_)));
         if let Leaf::Mode(mode) = leaf {
             modes.push(mode.clone());
         }
@@ -257,11 +341,15 @@ macro_rules! pointers {
             fn visit(&self, visitor: &mut Visitor<'_>) {
                 M::visit(self, visitor);
             }
+
+            fn hook_key(&self) -> Option<HookKey> {
+                M::hook_key(self).map(|inner| inner.behind(self))
+            }
         }
 
         impl<M: Forward + ?Sized> Forward for $pointer {
             fn forward(&self, x: &Tensor) -> Tensor {
-                M::forward(self, x)
+                Hooks::of(Module::hook_key(self)).apply(M::forward(self, x))
             }
         }
     )+};
@@ -272,6 +360,10 @@ pointers!(Box<M>, Arc<M>, &M);
 impl<M: Module> Module for Option<M> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         self.iter().for_each(|module| module.visit(visitor));
+    }
+
+    fn hook_key(&self) -> Option<HookKey> {
+        self.as_ref()?.hook_key()
     }
 }
 
@@ -292,3 +384,29 @@ impl<M: Module, const N: usize> Module for [M; N] {
         self[..].visit(visitor);
     }
 }
+
+impl<K: Display + Send + Sync, M: Module> Module for BTreeMap<K, M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.iter().for_each(|(key, module)| visitor.child(&key.to_string(), module));
+    }
+}
+
+/// In the order of its keys' text, as its own differs from run to run.
+impl<K: Display + Send + Sync, M: Module, S: Send + Sync> Module for HashMap<K, M, S> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        let sorted: BTreeMap<String, &M> = self.iter().map(|(key, module)| (key.to_string(), module)).collect();
+        sorted.into_iter().for_each(|(key, module)| visitor.child(&key, module));
+    }
+}
+
+macro_rules! tuples {
+    ($(($($field:tt $part:ident)+))+) => {$(
+        impl<$($part: Module),+> Module for ($($part,)+) {
+            fn visit(&self, visitor: &mut Visitor<'_>) {
+                $(visitor.child(stringify!($field), &self.$field);)+
+            }
+        }
+    )+};
+}
+
+tuples!((0 A 1 B) (0 A 1 B 2 C) (0 A 1 B 2 C 3 D) (0 A 1 B 2 C 3 D 4 E) (0 A 1 B 2 C 3 D 4 E 5 F));
