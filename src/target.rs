@@ -63,6 +63,7 @@ pub(crate) enum Support {
     /// It is much faster if the innermost size is a multiple of this.
     Aligned(usize),
     /// Likewise, by a kernel from the template of products.
+    #[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "the CPU has its own"))]
     Generated(usize),
 }
 

@@ -42,7 +42,6 @@ pub(crate) struct Matrices {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Team {
     /// With `mma.sync`.
-    #[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "only CUDA has such tensor cores"))]
     Subgroup,
     /// Four subgroups, with `wgmma`, in the background.
     Warpgroup,

@@ -121,18 +121,25 @@ pub fn grid_sample(input: &Tensor, grid: &Tensor, options: GridSampleOptions) ->
     );
     input.require_float();
     require_alike(&input.autocast_up(), &grid.autocast_up());
-    let (pixels, places) = (input.widened().flatten(2, 3), grid.widened().view(&[batch, 1, rows * columns, 2]));
+    // With a row for each pixel, one index serves all its channels. A last row of zeros stands for all that is outside.
+    let outside = batch * height * width;
+    let pixels = input.widened().permute((0, 2, 3, 1)).view(&[outside, channels]).stored();
+    let pixels = pixels.shifted(0, 0, outside + 1).stored();
+
+    let places = grid.widened().view(&[batch * rows * columns, 1, 2]);
+    let image = Tensor::positions(batch, input.device()).view(&[batch, 1]).broadcast(&[batch, rows * columns]);
+    let first_row = image.view(&[batch * rows * columns, 1]) * height;
     let [across, down] = [(0, width), (1, height)].map(|(axis, size)| {
-        let taps = options.taps(&places.select(3, axis), size).into_iter().map(|(pixel, weight)| {
+        let taps = options.taps(&places.select(2, axis), size).into_iter().map(|(pixel, weight)| {
             let is_inside = pixel.ge(lit(0.0)).both(&pixel.lt(size));
             (pixel.only_where(&is_inside).to_dtype(DType::I64), is_inside, weight)
         });
         taps.collect::<Vec<_>>()
     });
     let terms = down.iter().flat_map(|row| across.iter().map(move |column| (row, column))).map(|(row, column)| {
-        let index = (&row.0 * width + &column.0).broadcast(&[batch, channels, rows * columns]);
-        pixels.gathered(2, &index).only_where(&row.1.both(&column.1)) * (&row.2 * &column.2)
+        let index = row.1.both(&column.1).if_else((&first_row + &row.0) * width + &column.0, outside).stored();
+        pixels.gathered(0, &index.broadcast(&[batch * rows * columns, channels])) * (&row.2 * &column.2).stored()
     });
     let sum = terms.reduce(|sum, term| sum + term).expect("each mode has a tap");
-    sum.view(&[batch, channels, rows, columns]).to_dtype(input.autocast_up_dtype())
+    sum.view(&[batch, rows, columns, channels]).permute((0, 3, 1, 2)).to_dtype(input.autocast_up_dtype())
 }

@@ -13,6 +13,12 @@ use std::{borrow::Borrow, ops::Range};
 pub(super) type Region = SmallVec<[Range<usize>; 4]>;
 
 impl Tensor {
+    /// The same values, which a plan stores row-major and does not inline.
+    #[track_caller]
+    pub(super) fn stored(&self) -> Tensor {
+        Tensor::record(self.value.contiguous()).through(self).done()
+    }
+
     /// The elements in row-major order, in another shape. One size may be -1, and is then inferred.
     #[track_caller]
     pub fn reshape(&self, shape: impl Dims) -> Tensor {

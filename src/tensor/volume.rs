@@ -55,8 +55,13 @@ pub fn conv3d(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: C
         weight.shape(),
         input.shape()
     );
-    let slabs = x.windows(2, window, depth).transpose(1, 2).flatten(2, 3).flatten(0, 1);
-    let y = conv2d(&slabs, &weight.flatten(1, 2), bias, planes).unflatten(0, (x.size(0), depth)).transpose(1, 2);
+    // A window's planes are a group's channels, with those of one plane side by side.
+    let channels_last = x.permute((0, 2, 3, 4, 1)).stored().permute((0, 4, 1, 2, 3));
+    let windows = channels_last.windows(2, window, depth).unflatten(1, (options.groups, weight.size(1)));
+    let slabs = windows.permute([0, 3, 1, 4, 2, 5, 6]).flatten(2, 4).flatten(0, 1);
+    let y = conv2d(&slabs, &weight.transpose(1, 2).flatten(1, 2), bias, planes)
+        .unflatten(0, (x.size(0), depth))
+        .transpose(1, 2);
     y.view(&y.shape()[5 - input.ndim()..])
 }
 

@@ -1,12 +1,19 @@
 //! Moves elements between memory, where they have their dtype, and tiles, where they have one of five lane types.
 
-use super::simd::{next_vector, widest};
+use super::{
+    simd::{next_vector, prefetch, widest},
+    transpose::transpose,
+};
 use crate::{
     dtype::{DType, with_element},
     ir::op::Merge,
 };
 use half::{bf16, f16};
-use std::ptr;
+use std::{hint::select_unpredictable, ptr};
+
+/// How many runs ahead of a gather or a scatter their memory is asked for, and the most bytes of each.
+const RUNS_AHEAD: usize = 6;
+const PREFETCHED_BYTES: usize = 256;
 
 /// Evaluates the body with `$lane` as the type that tiles of a dtype hold.
 macro_rules! with_lane {
@@ -102,13 +109,43 @@ impl Runs {
         };
         (self.first + own) as isize
     }
+
+    /// Runs that an array places lie where the processor cannot guess.
+    #[inline(always)]
+    unsafe fn prefetch_after<T>(&self, run: usize, memory: *const T) {
+        if !self.starts.is_null() && run + RUNS_AHEAD < self.count {
+            // SAFETY: there is such a run.
+            let start = memory.wrapping_offset(unsafe { self.start(run + RUNS_AHEAD) });
+            let lines = (0..PREFETCHED_BYTES.min(self.len * size_of::<T>())).step_by(64);
+            lines.for_each(|byte| prefetch(start.wrapping_byte_add(byte).cast()));
+        }
+    }
 }
 
 /// `(lanes, memory, runs)`: moves lanes to or from memory.
 pub(super) type Transfer = unsafe fn(*mut u8, *mut u8, &Runs);
 
 pub(super) fn loader(dtype: DType) -> Transfer {
-    with_element!(dtype, T => load::<T>)
+    if dtype == DType::F32 { load_transposing } else { with_element!(dtype, T => load::<T>) }
+}
+
+/// Strided runs that start side by side are the columns of a matrix.
+unsafe fn load_transposing(lanes: *mut u8, memory: *mut u8, runs: &Runs) {
+    // SAFETY: as a transfer's caller vouches.
+    unsafe {
+        if runs.step <= 1 || runs.len.min(runs.count) < 8 {
+            return load::<f32>(lanes, memory, runs);
+        }
+        let mut run = 0;
+        while run < runs.count {
+            let start = runs.start(run);
+            let columns =
+                (run..runs.count).take_while(|&next| runs.start(next) == start + (next - run) as isize).count();
+            let (from, to) = (memory.cast::<f32>().offset(start), lanes.cast::<f32>().add(run * runs.len));
+            transpose((from, runs.step as isize), (to, runs.len as isize), [runs.len, columns]);
+            run += columns;
+        }
+    }
 }
 
 pub(super) fn storer(dtype: DType, merge: Merge) -> Transfer {
@@ -122,7 +159,7 @@ pub(super) fn storer(dtype: DType, merge: Merge) -> Transfer {
             unsafe { store(lanes, memory, runs, |element: *mut T, lane| element.read().plus(lane)) }
         }),
         Merge::Max => |lanes, memory, runs| {
-            let greater = |old: f32, new: f32| if old >= new || old.is_nan() { old } else { new };
+            let greater = |old: f32, new: f32| select_unpredictable((old >= new) | old.is_nan(), old, new);
             // SAFETY: likewise.
             unsafe { store(lanes, memory, runs, |element: *mut f32, lane| greater(element.read(), lane)) }
         },
@@ -142,7 +179,10 @@ unsafe fn load<T: Stored>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
             for run in 0..count {
                 let (start, lanes) = (runs.start(run), lanes.add(run * len));
                 match step {
-                    1 => update(lanes, memory.offset(start), len, |_, element| element.widen()),
+                    1 => {
+                        runs.prefetch_after(run, memory);
+                        update(lanes, memory.offset(start), len, |_, element| element.widen());
+                    }
                     _ => (0..len).for_each(|at| lanes.add(at).write(read(start + at as isize * step as isize))),
                 }
             }
@@ -162,9 +202,17 @@ unsafe fn store<T: Stored>(
     widest(
         #[inline(always)]
         move || unsafe {
-            for run in (0..count).filter(|&run| mask.is_null() || mask.add(run).read() != 0) {
+            let stored_runs = (0..count).filter(|&run| mask.is_null() || mask.add(run).read() != 0);
+            if len == 1 {
+                return stored_runs.for_each(|run| {
+                    let element = memory.offset(runs.start(run));
+                    element.write(stored(element, lanes.add(run).read()));
+                });
+            }
+            for run in stored_runs {
                 let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * len));
                 if step == 1 {
+                    runs.prefetch_after(run, memory);
                     update(first, lanes, len, stored);
                 } else {
                     for at in 0..len {

@@ -50,6 +50,14 @@ pub(super) fn log(x: f32) -> f32 {
     if x > 0.0 { positive } else { special }
 }
 
+/// The quotient makes up for what the sum rounds off (Goldberg, 1991, theorem 4).
+#[inline(always)]
+pub(super) fn log1p(x: f32) -> f32 {
+    let sum = 1.0 + x;
+    let inexact = log(sum) * (x / (sum - 1.0));
+    if sum == 1.0 || x == f32::INFINITY { x } else { inexact }
+}
+
 #[inline(always)]
 pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
@@ -80,8 +88,13 @@ mod tests {
     #[test]
     fn each_function_is_within_a_few_ulp_over_all_magnitudes() {
         type Pair = (&'static str, fn(f32) -> f32, fn(f64) -> f64);
-        let pairs: [Pair; 4] =
-            [("exp", exp, f64::exp), ("log", log, f64::ln), ("tanh", tanh, f64::tanh), ("erf", erf, libm::erf)];
+        let pairs: [Pair; 5] = [
+            ("exp", exp, f64::exp),
+            ("log", log, f64::ln),
+            ("log1p", log1p, f64::ln_1p),
+            ("tanh", tanh, f64::tanh),
+            ("erf", erf, libm::erf),
+        ];
         let specials = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.7, 88.8, -103.0];
         for (name, ours, exact) in pairs {
             for x in (0..=u32::MAX).step_by(10_007).map(f32::from_bits).chain(specials) {

@@ -8,6 +8,7 @@ use crate::ir::{
 
 /// A concatenation of this many parts or fewer can be a choice, which fuses into whatever reads it.
 const INLINE_PARTS: usize = 4;
+const LARGE_PART: usize = 1 << 15;
 /// How many maps back a part is searched.
 const DEPTH: usize = 5;
 
@@ -21,7 +22,13 @@ impl Legalizer<'_> {
         }
         let is_short =
             count <= INLINE_PARTS && baseline.as_ref().is_none_or(|first| first.unrolled.parts >> count & 1 == 1);
-        if !is_short || parts.iter().all(|&part| is_costly(graph, part, DEPTH)) {
+        // A CPU would index each part for each element, at many times the cost of copying the one that is nearly all.
+        let has_margins = self.target.gpu.is_none()
+            && dim as usize + 1 == shape.len()
+            && parts.iter().any(|&part| {
+                graph[part].numel() >= LARGE_PART && 8 * graph[part].shape[dim as usize] >= 7 * shape[dim as usize]
+            });
+        if !is_short || has_margins || parts.iter().all(|&part| is_costly(graph, part, DEPTH)) {
             return graph.concat_in_place(dim as usize, parts, shape);
         }
         self.unrolled.parts |= 1 << count;

@@ -3,7 +3,7 @@
 use crate::{
     ir::{
         index::{Atom, Index, Var},
-        kernel::{Domain, Kernel},
+        kernel::{Domain, Instr, Kernel},
         plan::Item,
     },
     layout::gcd,
@@ -15,7 +15,10 @@ const TILE: usize = 2048;
 /// A shorter run is no faster than an index for each element.
 const SHORTEST_RUN: usize = 4;
 /// A scatter's columns are shared among threads in blocks of at least this many.
-const SCATTER_COLUMNS: usize = 64;
+const SCATTER_COLUMNS: usize = 32;
+
+/// A tile that reads across memory's lines is this narrow, so that it has the rows to use each line whole.
+const TRANSPOSING_WIDTH: usize = 128;
 
 /// The most rows in a tile of a patch.
 const PATCH_HEIGHT: usize = 16;
@@ -92,11 +95,25 @@ impl Geometry {
         let unit = if period < columns { period } else { 16 };
         let width = columns.div_ceil(across).next_multiple_of(unit).min(columns).max(1);
         let geometry = Geometry { shape, columns, period, width, height: 1, reduces_rows, resident, scatters };
+        let is_map = !reduces_rows && !scatters && matches!(shape, Shape::Folded | Shape::Grid { chunks: None });
+        let width = if is_map && period == columns && geometry.transposes(kernel) {
+            width.min(TRANSPOSING_WIDTH)
+        } else {
+            width
+        };
+        let geometry = Geometry { width, ..geometry };
         // Long rows that do not follow one another in memory can be read where they are only one at a time.
         if width >= TILE / 4 && (width < columns || shape == Shape::Folded) {
             return geometry;
         }
         Geometry { height: (TILE / width).min(geometry.domain(extent).rows.end).max(1), ..geometry }
+    }
+
+    fn transposes(&self, kernel: &Kernel) -> bool {
+        let strides = |term: &(Atom, i64)| matches!(term.0, Atom::Var(Var::Column, _)) && term.1 >= 16;
+        kernel.values.iter().any(
+            |value| matches!(&value.instr, Instr::Load { address, .. } if self.index(address).terms.iter().any(strides)),
+        )
     }
 
     /// For maps that run on patches of about this size, each from a multiple of `unit` columns to another, or to the end.

@@ -54,7 +54,7 @@ macro_rules! ordered {
 }
 
 macro_rules! floats {
-    ($op:expr, $T:ty, $exp:expr, $log:expr, $tanh:expr, $sigmoid:expr, $erf:expr) => {
+    ($op:expr, $T:ty, $exp:expr, $log:expr, $log1p:expr, $tanh:expr, $sigmoid:expr, $erf:expr) => {
         ordered!($op, $T,
             MapOp::Neg => map!(|x: $T| -> $T { -x }),
             MapOp::Abs => map!(|x: $T| -> $T { x.abs() }),
@@ -70,7 +70,7 @@ macro_rules! floats {
             MapOp::Log => map!(|x: $T| -> $T { $log(x) }),
             MapOp::Log2 => map!(|x: $T| -> $T { x.log2() }),
             MapOp::Log10 => map!(|x: $T| -> $T { x.log10() }),
-            MapOp::Log1p => map!(|x: $T| -> $T { x.ln_1p() }),
+            MapOp::Log1p => map!(|x: $T| -> $T { $log1p(x) }),
             MapOp::Sin => map!(|x: $T| -> $T { x.sin() }),
             MapOp::Cos => map!(|x: $T| -> $T { x.cos() }),
             MapOp::Tan => map!(|x: $T| -> $T { x.tan() }),
@@ -124,9 +124,9 @@ pub(in super::super) fn map(op: MapOp, source: DType, target: DType) -> Map {
     match source {
         _ if op == MapOp::Cast => cast(source, target),
         DType::F16 | DType::BF16 | DType::F32 => {
-            floats!(op, f32, math::exp, math::log, math::tanh, math::sigmoid, math::erf)
+            floats!(op, f32, math::exp, math::log, math::log1p, math::tanh, math::sigmoid, math::erf)
         }
-        DType::F64 => floats!(op, f64, f64::exp, f64::ln, f64::tanh, wide_sigmoid, libm::erf),
+        DType::F64 => floats!(op, f64, f64::exp, f64::ln, f64::ln_1p, f64::tanh, wide_sigmoid, libm::erf),
         DType::U64 => integers!(op, u64),
         DType::Bool => ordered!(op, u8,
             MapOp::Not => map!(|x: u8| -> u8 { x ^ 1 }),
