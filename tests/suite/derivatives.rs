@@ -232,3 +232,14 @@ fn attention() {
         attend(x, AttentionOptions::new().score_mod(move |score, _| score * &gains))
     });
 }
+
+#[test]
+fn sums_over_alignments_taps_and_planes() {
+    check(&[&[4, 2, 3]], |x| {
+        let integers = |data: &[i64], shape: &[usize]| indices(data, shape, &x[0]);
+        let (times, lengths) = (integers(&[4, 3], &[2]), integers(&[2, 1], &[2]));
+        ctc_loss(&x[0].log_softmax(-1), &integers(&[1, 1, 2, 0], &[2, 2]), &times, &lengths)
+    });
+    check(&[&[2, 2, 2, 3], &[2, 1, 2, 2]], |x| grid_sample(&x[0], &x[1], GridSampleOptions::new()));
+    check(&[&[1, 4, 3, 1, 2], &[2, 2, 2, 1, 1]], |x| conv3d(&x[0], &x[1], None, ConvOptions::new().groups(2)));
+}

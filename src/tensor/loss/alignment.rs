@@ -75,8 +75,9 @@ impl CtcLoss {
 fn log_of_sum([a, b, c]: [Tensor; 3]) -> Tensor {
     let floor = |x: &Tensor| x.maximum(lit(f32::MIN.into()));
     let share = move |g: &Tensor, [own, one, other]: &[Tensor; 3]| {
-        let [one, other] = [one, other].map(|term| (floor(term) - own).exp());
-        g / (one + other + lit(1.0))
+        // No infinity may reach a second derivative.
+        let [one, other] = [one, other].map(|term| (floor(term) - own).clamp_max(lit(80.0)).exp());
+        g.zero_where(&own.isinf()) / (one + other + lit(1.0))
     };
     let sum = no_grad(|| {
         let top = a.maximum(&b).maximum(&c);
