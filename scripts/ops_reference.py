@@ -75,7 +75,8 @@ def distributions() -> dict[str, Tensor]:
 
 
 def layers() -> dict[str, Tensor]:
-    x, results = torch.randn(2, 3, 5), {}
+    x = torch.randn(2, 3, 5)
+    results: dict[str, Tensor] = {}
     for name, wrap in (("weight_norm", nn.utils.weight_norm), ("spectral_norm", nn.utils.spectral_norm)):
         layer = wrap(nn.ConvTranspose1d(3, 4, 2))
         nn.init.normal_(next(weight for key, weight in layer.named_parameters() if key != "bias"))
@@ -110,6 +111,7 @@ def random_index(rng: random.Random) -> tuple[list[Any], list[Any]]:
     while dim < len(INDEXED) and (has_ellipsis or not items or rng.random() < 0.85):
         size, kind = INDEXED[dim], rng.choice(["at", "range", "range", "new", "ellipsis", "tensor", "tensor", "mask"])
         item: Any
+        text: Any
         if kind == "at":
             item = text = rng.randrange(-size, size)
         elif kind == "range":
