@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::{
     collections::BTreeSet,
     fs::{self, File, Metadata},
-    io::{self, Write},
+    io::{self, BufWriter, Write},
     path::{Path, PathBuf},
 };
 use tempfile::NamedTempFile;
@@ -91,13 +91,25 @@ pub(crate) fn prepare_folder(path: &Path) -> Result<()> {
 }
 
 pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    stream_atomically(path, |file| file.write_all(bytes))
+}
+
+/// `fill` may be called twice. One of this crate's errors in its own is given as it is.
+pub(super) fn stream_atomically(path: &Path, fill: impl Fn(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let buffered = |file: &File| {
+        let mut writer = BufWriter::new(file);
+        fill(&mut writer).and_then(|()| writer.flush())
+    };
+    let blame = |error: io::Error, prefix: &str| {
+        error.downcast().unwrap_or_else(|error| Error::file(path, format_args!("{prefix}{error}")))
+    };
     if is_special(path) {
-        return fs::write(path, bytes).map_err(|error| Error::file(path, error));
+        return File::create(path).and_then(|file| buffered(&file)).map_err(|error| blame(error, ""));
     }
     let write = || {
         check_writable(path)?;
         let draft = draft(path)?;
-        draft.as_file().write_all(bytes)?;
+        buffered(draft.as_file())?;
         if let Ok(old) = fs::metadata(path) {
             inherit(draft.as_file(), &old);
         }
@@ -106,7 +118,7 @@ pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     };
     // A sweep takes a live draft if it comes just before the lock, or from a machine that does not see the lock.
     let written = write().or_else(|error| if error.kind() == io::ErrorKind::NotFound { write() } else { Err(error) });
-    written.map_err(|error| Error::file(path, format_args!("cannot be written, and is left as it was: {error}")))?;
+    written.map_err(|error| blame(error, "cannot be written, and is left as it was: "))?;
     // This has the new name outlast a power cut. Not every system can do it.
     let _ = File::open(folder_of(path)).and_then(|folder| folder.sync_all());
     Ok(())

@@ -39,12 +39,12 @@ pub fn save(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<()
     }
     let transposed = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_saved_transposed);
     let transposed = transposed.map(|(name, _)| name).collect();
-    write_atomically(path, &safetensors::encode(&state, &transposed, path)?)
+    safetensors::write(&state, &transposed, path)
 }
 
 /// Writes any tensors as safetensors. The file is replaced whole or not at all.
 pub fn save_tensors(tensors: &StateDict, path: impl AsRef<Path>) -> Result<()> {
-    write_atomically(path.as_ref(), &safetensors::encode(tensors, &BTreeSet::new(), path.as_ref())?)
+    safetensors::write(tensors, &BTreeSet::new(), path.as_ref())
 }
 
 /// Loads a file into the model, all or nothing: see [`Module::load_state_dict`].

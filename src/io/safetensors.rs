@@ -1,6 +1,7 @@
 //! State dicts as safetensors.
 
 use super::{
+    atomic::stream_atomically,
     blame, fallible,
     found::{Found, Unreadable},
     stream::{Parsed, Stream, check_shape, refuse},
@@ -9,14 +10,14 @@ use crate::{DType, Device, Error, Result, StateDict, Tensor, dtype::with_element
 use memmap2::{Mmap, MmapOptions};
 use safetensors::{
     Dtype,
-    tensor::{Metadata, TensorInfo, TensorView},
+    tensor::{Metadata, TensorInfo},
 };
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
     hint::black_box,
-    iter,
+    io, iter,
     path::{Path, PathBuf},
 };
 
@@ -50,23 +51,36 @@ fn dtype_of(stored: Dtype) -> Result<DType, String> {
     known.map(|pair| pair.0).ok_or_else(|| format!("is {stored}, which oxyfuse has no dtype for"))
 }
 
-pub(super) fn encode(state: &StateDict, transposed: &BTreeSet<String>, path: &Path) -> Result<Vec<u8>> {
+/// Only one tensor at a time is copied to the host. The library's own writer could not report a read that fails.
+pub(super) fn write(state: &StateDict, transposed: &BTreeSet<String>, path: &Path) -> Result<()> {
     if state.contains_key("__metadata__") {
         return Err(Error::file(path, "no tensor can be named __metadata__, which safetensors keeps for itself"));
     }
-    let stored =
-        |(name, x): (&String, &Tensor)| (name.clone(), if transposed.contains(name) { x.t() } else { x.clone() });
-    let state: StateDict = state.iter().map(stored).collect();
-    let bytes = |x: &Tensor| with_element!(x.dtype(), T => Ok(bytemuck::cast_slice(&x.try_to_data::<T>()?).to_vec()));
-    let contents: Vec<Vec<u8>> = state.values().map(bytes).collect::<Result<_>>()?;
-    let views = state.iter().zip(&contents).map(|((name, tensor), bytes)| {
-        let dtype = DTYPES.iter().find(|pair| pair.0 == tensor.dtype()).expect("the table has every dtype").1;
-        TensorView::new(dtype, tensor.shape().to_vec(), bytes).map(|view| (name, view))
+    let stored = |name: &String| if transposed.contains(name) { state[name].t() } else { state[name].clone() };
+    let dtype = |x: &Tensor| DTYPES.iter().find(|pair| pair.0 == x.dtype()).expect("the table has every dtype").1;
+    // The widest come first, so that all are aligned.
+    let mut names = Vec::from_iter(state.keys());
+    names.sort_by_key(|&name| (Reverse(dtype(&state[name])), name));
+    let entries = names.iter().scan(0, |end: &mut usize, &name| {
+        let (x, start) = (stored(name), *end);
+        *end = start.saturating_add(x.value.bytes());
+        Some((name.clone(), TensorInfo { dtype: dtype(&x), shape: x.shape().to_vec(), data_offsets: (start, *end) }))
     });
-    let views = views.collect::<Result<Vec<_>, _>>();
-    views
-        .and_then(|views| safetensors::serialize(views, metadata(transposed)))
-        .map_err(|error| Error::file(path, error))
+    let header = Metadata::new(metadata(transposed), entries.collect()).map_err(|error| Error::file(path, error))?;
+    let mut header = serde_json::to_vec(&header).map_err(|error| Error::file(path, error))?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    if header.len() as u64 > LONGEST_HEADER {
+        return Err(Error::file(path, "its names and shapes would take more than safetensors' 100 MB"));
+    }
+    stream_atomically(path, |file| {
+        file.write_all(&(header.len() as u64).to_le_bytes())?;
+        file.write_all(&header)?;
+        names.iter().map(|name| stored(name)).try_for_each(|x| {
+            with_element!(x.dtype(), T => {
+                file.write_all(bytemuck::cast_slice(&x.try_to_data::<T>().map_err(io::Error::other)?))
+            })
+        })
+    })
 }
 
 fn metadata(transposed: &BTreeSet<String>) -> Option<HashMap<String, String>> {

@@ -173,3 +173,11 @@ fn a_vast_config_or_index_is_an_error() {
         }
     });
 }
+
+#[test]
+fn a_file_that_is_larger_than_memory_is_saved() {
+    capped(|_| {
+        let part = Tensor::ones([4 * MIB]);
+        save_tensors(&(0..40).map(|at| (at.to_string(), part.clone())).collect(), "/dev/null").unwrap();
+    });
+}
