@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/speed.svg from the first table of timings in docs/benchmarks.md. Needs matplotlib."""
+"""Draws docs/speed.svg from the tables of CUDA's timings in docs/benchmarks.md. Needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ def main() -> None:
     names = sorted(ratios, key=ratios.__getitem__)
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "oxyfuse", "font.family": "sans-serif"})
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 0.6 + 0.25 * len(names)), layout="constrained")
     bars = axes.barh(names, [ratios[name] for name in names], color="#c8552b")
     axes.bar_label(bars, fmt="%.2f×", padding=4)
     axes.axvline(1, color="#333333", linewidth=1)
