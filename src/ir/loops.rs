@@ -28,7 +28,10 @@ pub(crate) struct Launch {
 
 /// One 8-byte word that a launch is given.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(any(test, feature = "wgpu")), expect(dead_code, reason = "only wgpu takes every kind"))]
+#[cfg_attr(
+    not(any(test, feature = "cuda", feature = "wgpu")),
+    expect(dead_code, reason = "only a GPU takes every kind")
+)]
 pub(crate) enum Parameter {
     Number(u64),
     Buffer(Slice),
