@@ -4,7 +4,7 @@ use super::Reduction;
 use crate::{
     dtype::DType,
     origin::{fail, require},
-    tensor::{ScanOptions, Tensor, arguments::lit, no_grad, real_times, scan},
+    tensor::{ScanOptions, Tensor, arguments::lit, real_times, scan},
 };
 
 loss! {
@@ -55,7 +55,7 @@ impl CtcLoss {
             scan([start], [&emitted], ScanOptions::new().lengths(input_lengths), |[paths], [emitted]| {
                 let [stepped, skipped] = [(-1, &may_step), (-2, &may_skip)]
                     .map(|(by, may)| may.if_else(paths.shifted(1, by, states), never()));
-                ([log_of_sum([paths, stepped, skipped]) + emitted], [])
+                ([paths.logaddexp(stepped).logaddexp(skipped) + emitted], [])
             });
         let counts = target_lengths.to_dtype(DType::I64).unsqueeze(1);
         let [blank, label] = [&counts * 2, (&counts * 2 - 1).maximum(0)].map(|state| last.gather(1, &state));
@@ -68,21 +68,4 @@ impl CtcLoss {
         }
         self.reduction.apply(losses.squeeze(1), log_probs.autocast_up_dtype())
     }
-}
-
-/// `logaddexp` of three, with one logarithm. Where all are minus infinity, none gets a gradient.
-#[track_caller]
-fn log_of_sum([a, b, c]: [Tensor; 3]) -> Tensor {
-    let floor = |x: &Tensor| x.maximum(lit(f32::MIN.into()));
-    let share = move |g: &Tensor, [own, one, other]: &[Tensor; 3]| {
-        // No infinity may reach a second derivative.
-        let [one, other] = [one, other].map(|term| (floor(term) - own).clamp_max(lit(80.0)).exp());
-        g.zero_where(&own.isinf()) / (one + other + lit(1.0))
-    };
-    let sum = no_grad(|| {
-        let top = a.maximum(&b).maximum(&c);
-        let [a, b, c] = [&a, &b, &c].map(|term| (term - floor(&top)).exp());
-        (a + b + c).log() + top
-    });
-    sum.recorder().wrt(&a, [&a, &b, &c], share).wrt(&b, [&b, &a, &c], share).wrt(&c, [&c, &a, &b], share).done()
 }
