@@ -1,4 +1,4 @@
-//! Fine-tunes a published GPT-2 or Llama on a text file with LoRA, and saves the adapters.
+//! Fine-tunes a published language model on a text file with LoRA, and saves the adapters.
 
 #[path = "pretrained/source.rs"]
 mod source;
@@ -8,9 +8,11 @@ mod text;
 use anyhow::{Error, Result, ensure};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
-use oxyfuse::{models::PretrainedOptions, prelude::*};
+use oxyfuse::{
+    models::{AutoLanguageModel, PretrainedOptions},
+    prelude::*,
+};
 use std::{num::NonZero, path::PathBuf};
-use text::TextModel;
 
 const HELD_OUT_BATCHES: usize = 8;
 const SAMPLE_PROMPT: usize = 8;
@@ -35,7 +37,7 @@ struct Args {
     /// The first step's learning rate, which falls to zero
     #[arg(long, default_value_t = 2e-3)]
     lr: f64,
-    /// Where the adapters go
+    /// Where the adapters go: a file, or a folder for peft if the name has no extension
     #[arg(long, default_value = "out/lora.safetensors")]
     out: PathBuf,
     /// cpu, cuda, cuda:1 or wgpu [default: the best there is]
@@ -48,8 +50,10 @@ fn main() -> Result<()> {
     let [steps, rank, batch, context] = [args.steps, args.rank, args.batch, args.context].map(NonZero::get);
     ensure!(args.lr > 0.0 && args.lr.is_finite(), "--lr must be positive");
     let (text, device) = (source::read_text(&args.file)?, args.device.unwrap_or_else(Device::best));
-    let model = TextModel::open(&args.model, PretrainedOptions::new().device(device))?;
-    let (network, tokens) = (&*model.network, model.encode(&text)?);
+    let folder = source::locate(&args.model)?;
+    let tokenizer = text::open_tokenizer(&folder, None)?;
+    let network = &AutoLanguageModel::from_pretrained_with(&folder, PretrainedOptions::new().device(device))?;
+    let tokens = text::encode(&tokenizer, &[&text])?.remove(0);
     ensure!(context <= network.context(), "--context must be at most the model's {}", network.context());
     let (training, held_out) = tokens.split_at(tokens.len() - tokens.len() / 10);
     ensure!(
@@ -104,13 +108,16 @@ fn main() -> Result<()> {
     bar.finish_and_clear();
     network.eval();
     ensure!(held_out_loss().is_finite(), "the held-out loss is no longer finite. Try a lower --lr");
-    save(&lora, &args.out)?;
+    match args.out.extension() {
+        Some(_) if !args.out.is_dir() => save(&lora, &args.out)?,
+        _ => lora.save_pretrained(&args.out)?,
+    }
     lora.merge();
 
     let prompt = &held_out[..SAMPLE_PROMPT.min(context - 1).max(1)];
     let options = GenerateOptions::new(SAMPLE_TOKENS).temperature(0.8).top_p(0.95);
     let sample = [prompt, &generate(network, &[prompt], options)?[0]].concat();
-    println!("\n{}\n", model.tokenizer.decode(&sample, true).map_err(Error::from_boxed)?);
+    println!("\n{}\n", tokenizer.decode(&sample, true).map_err(Error::from_boxed)?);
     println!("wrote {}", args.out.display());
     println!("held-out loss {before:.4} -> {:.4}", held_out_loss());
     Ok(())

@@ -1,4 +1,4 @@
-//! Continues a prompt with a published GPT-2 or Llama, and prints the text as it comes.
+//! Continues a prompt with a published language model, and prints the text as it comes.
 
 #[path = "pretrained/source.rs"]
 mod source;
@@ -7,9 +7,11 @@ mod text;
 
 use anyhow::{Error, Result};
 use clap::{Parser, ValueEnum};
-use oxyfuse::{models::PretrainedOptions, prelude::*};
+use oxyfuse::{
+    models::{AutoLanguageModel, PretrainedOptions},
+    prelude::*,
+};
 use std::{io::Write, num::NonZero, path::PathBuf, time::Instant};
-use text::TextModel;
 
 /// Continues a prompt. Each token is the likeliest, unless a temperature, --top-k or --top-p is given.
 #[derive(Parser)]
@@ -67,15 +69,17 @@ fn main() -> Result<()> {
         Precision::F16 => DType::F16,
         Precision::Bf16 => DType::BF16,
     };
-    let model = TextModel::open(&args.model, PretrainedOptions::new().dtype(dtype).device(device))?;
+    let folder = source::locate(&args.model)?;
+    let tokenizer = text::open_tokenizer(&folder, None)?;
+    let model = AutoLanguageModel::from_pretrained_with(&folder, PretrainedOptions::new().dtype(dtype).device(device))?;
     if let Some(path) = &args.lora {
-        Lora::load(&model.network, path)?.merge();
+        Lora::load(&model, path)?.merge();
     }
-    let prompt = model.encode(&args.prompt)?;
+    let prompt = text::encode(&tokenizer, &[&args.prompt])?.remove(0);
     args.seed.into_iter().for_each(manual_seed);
 
     // A character may span tokens, and a token's leading space depends on the one before.
-    let (mut decoder, mut out) = (model.tokenizer.decode_stream(true), std::io::stdout());
+    let (mut decoder, mut out) = (tokenizer.decode_stream(true), std::io::stdout());
     let mut show = |id: u32| -> Result<()> {
         write!(out, "{}", decoder.step(id).map_err(Error::from_boxed)?.unwrap_or_default())?;
         Ok(out.flush()?)
@@ -84,11 +88,11 @@ fn main() -> Result<()> {
 
     let (start, mut count, mut first) = (Instant::now(), 0, None);
     if let Some(beams) = args.beams {
-        let best = generate(&*model.network, &[prompt], options.beams(beams.get()))?.remove(0);
+        let best = generate(&model, &[prompt], options.beams(beams.get()))?.remove(0);
         count = best.len();
         best.into_iter().try_for_each(show)?;
     } else {
-        for token in generate_stream(&*model.network, &[prompt], options) {
+        for token in generate_stream(&model, &[prompt], options) {
             show(token?.id)?;
             first.get_or_insert_with(Instant::now);
             count += 1;

@@ -77,7 +77,7 @@ fn main() -> Result<()> {
     let held = args.validation.map(|path| ImageFolder::open(path)?.with_classes(folder.classes())).transpose()?;
     let validation = held.clone().map(|held| batches(held.center_crop(size, 1.0)).map(|(x, y)| (prepared(&x), y)));
 
-    let mut model = ResNet::from_pretrained(source::locate(&args.model, &[])?)?;
+    let mut model = ResNet::from_pretrained(source::locate(&args.model)?)?;
     model.fc = Linear::new(model.fc.weight.tensor().size(1), folder.classes().len());
     let (model, weights) = (model.to(device), args.out.join("transfer.safetensors"));
     let mut optimizer = AdamW::new(model.parameters(), 0.0).weight_decay(0.05);

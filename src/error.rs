@@ -123,8 +123,8 @@ pub enum Error {
         /// The cause.
         reason: String,
     },
-    /// [`generate()`](crate::generate()) was given a prompt or an option that cannot be served.
-    #[error("generate: {reason}")]
+    /// [`generate()`](crate::generate()), or a model that embeds or transcribes, was given an input or an option that cannot be served.
+    #[error("invalid request: {reason}")]
     #[non_exhaustive]
     InvalidRequest {
         /// What is wrong with it.

@@ -10,22 +10,20 @@ use serde::Deserialize;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 
-/// The folder with the model's configuration, its weights and these other files.
-pub fn locate(model: &str, files: &[&str]) -> Result<PathBuf> {
-    if Path::new(model).is_dir() { Ok(model.into()) } else { download(model, files) }
+/// The folder with the model's configuration, its weights and any tokenizer.
+pub fn locate(model: &str) -> Result<PathBuf> {
+    if Path::new(model).is_dir() { Ok(model.into()) } else { download(model) }
 }
 
 #[cfg(feature = "hub")]
-fn download(name: &str, files: &[&str]) -> Result<PathBuf> {
+fn download(name: &str) -> Result<PathBuf> {
     eprintln!("fetching {name}");
     let repo = oxyfuse::hub::Repo::new(name);
-    let folder = repo.download().with_context(|| format!("{name} is no folder, and cannot be downloaded"))?;
-    files.iter().try_for_each(|file| repo.download_file(file).map(drop))?;
-    Ok(folder)
+    repo.download_with_tokenizer().with_context(|| format!("{name} is no folder, and cannot be downloaded"))
 }
 
 #[cfg(not(feature = "hub"))]
-fn download(name: &str, _files: &[&str]) -> Result<PathBuf> {
+fn download(name: &str) -> Result<PathBuf> {
     anyhow::bail!("{name} is no folder. To download a model by name, run with `--features hub`")
 }
 

@@ -16,6 +16,8 @@ const LEAST_CAPACITY: usize = 256;
 pub struct KvCache {
     /// Keys and values, each `[batch, heads, capacity, features]`.
     layers: Vec<[Tensor; 2]>,
+    /// What a model works out once for each sequence, such as the keys and values of an encoder's output.
+    remembered: Vec<Vec<Tensor>>,
     /// `0..capacity`, on the device.
     slots: Option<Tensor>,
     /// `[batch, 1]`: how many slots come before each sequence's first token, if any has some.
@@ -92,12 +94,24 @@ impl KvCache {
     /// Unless [`advance`](KvCache::advance) was given this many tokens, and the layers come in order from zero.
     #[track_caller]
     pub fn attend(&mut self, layer: usize, q: &Tensor, k: &Tensor, v: &Tensor) -> Tensor {
-        self.attend_with(layer, [q, k, v], AttentionOptions::new())
+        self.attend_with(layer, [q, k, v], AttentionOptions::new(), None)
     }
 
-    /// With a scale or a dropout.
+    /// With a scale, a dropout, a cap or one mask; and a sliding window.
     #[track_caller]
-    pub(crate) fn attend_with(&mut self, layer: usize, [q, k, v]: [&Tensor; 3], options: AttentionOptions) -> Tensor {
+    pub(crate) fn attend_with(
+        &mut self,
+        layer: usize,
+        [q, k, v]: [&Tensor; 3],
+        mut options: AttentionOptions,
+        window: Option<usize>,
+    ) -> Tensor {
+        options = match window {
+            // Only causality can say where the queries are among the keys.
+            Some(size) if !self.is_causal && self.start > 0 => options.and_mask(&self.distances().abs().lt(size)),
+            Some(size) => options.sliding_window(size),
+            None => options,
+        };
         let (time, capacity, known) = (self.end - self.start, self.capacity(), self.layers.len());
         for x in [q, k, v] {
             assert!(
@@ -121,7 +135,7 @@ impl KvCache {
             *store = store.slice_assign((.., .., self.start..self.end), new);
         }
         let [k, v] = if self.start == 0 { [k, v] } else { stores.each_ref() };
-        let options = self.mask.iter().fold(options.enable_gqa(true), AttentionOptions::mask);
+        let options = self.mask.iter().fold(options.enable_gqa(true), AttentionOptions::and_mask);
         let options = match &self.past {
             Some(past) => options.causal_offset_in(self.start, past),
             None => options.causal(self.is_causal),
@@ -129,9 +143,34 @@ impl KvCache {
         scaled_dot_product_attention(q, k, v, options)
     }
 
+    /// `[1, 1, time, keys]`: how far each key that is attended to lies after each token in hand.
+    pub(crate) fn distances(&self) -> Tensor {
+        let (slots, time) = (self.slots.as_ref().expect("tokens are in hand"), self.end - self.start);
+        let own = slots.narrow(3, 0, time);
+        if self.start == 0 { &own - own.t() } else { slots - (own.t() + self.start) }
+    }
+
+    /// Tensors with the batch first, which are made at the first call for each `key`. Keys come in order from zero.
+    pub(crate) fn remembered(&mut self, key: usize, make: impl FnOnce() -> Vec<Tensor>) -> &mut Vec<Tensor> {
+        if key == self.remembered.len() {
+            self.remembered.push(make());
+        }
+        &mut self.remembered[key]
+    }
+
+    /// The tokens so far, padding included.
+    pub(crate) fn len(&self) -> usize {
+        self.end
+    }
+
+    /// Forgets the tokens, so that they can be given again.
+    pub(crate) fn rewind(&mut self) {
+        self.end = 0;
+    }
+
     /// Makes these sequences the batch.
     pub(super) fn select(&mut self, rows: &Tensor) {
-        for x in self.layers.iter_mut().flatten().chain(&mut self.padding) {
+        for x in self.layers.iter_mut().flatten().chain(self.remembered.iter_mut().flatten()).chain(&mut self.padding) {
             *x = x.index_select(0, rows);
         }
     }

@@ -11,9 +11,10 @@ pub use cache::KvCache;
 pub use options::GenerateOptions;
 pub use stream::{Token, TokenStream};
 
+pub(crate) use options::refusal;
+
 use crate::{Module, Result, Tensor};
 use decoder::Decoder;
-use options::refusal;
 
 /// A model that predicts the next token. Implement it to [`generate()`] with a model of your own.
 pub trait LanguageModel: Module {

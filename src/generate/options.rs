@@ -5,7 +5,7 @@ use crate::{Error, Result};
 /// A search keeps a cache for each beam, and ranks about this many tokens for each.
 const MOST_BEAMS: usize = 1024;
 
-pub(super) fn refusal(reason: impl ToString) -> Error {
+pub(crate) fn refusal(reason: impl ToString) -> Error {
     Error::InvalidRequest { reason: reason.to_string() }
 }
 

@@ -19,7 +19,10 @@ use crate::{
     Error, Result,
     io::Config,
     lora::{ADAPTER_CONFIG_FILE, ADAPTER_FILES},
-    models::{CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILES, is_index, named_weights, shard_names},
+    models::{
+        CONFIG_FILE, GENERATION_FILE, MODULES_FILE, PREPROCESSOR_FILE, TOKENIZER_FILES, WEIGHTS_FILES, is_index,
+        named_weights, sentence_files, shard_names,
+    },
 };
 use cache::Cache;
 use server::{Failure, Server, retrying};
@@ -63,6 +66,12 @@ impl Repo {
         let names = named_weights(&config)?.map_or(WEIGHTS_FILES.to_vec(), |name| vec![name]);
         let is_cached = names.iter().any(|name| client.cache.has(&commit, name));
         client.fetch_optional(&commit, GENERATION_FILE, is_cached)?;
+        client.fetch_optional(&commit, PREPROCESSOR_FILE, is_cached)?;
+        if client.fetch_optional(&commit, MODULES_FILE, is_cached)? {
+            sentence_files(&folder)
+                .iter()
+                .try_for_each(|file| client.fetch_optional(&commit, file, is_cached).map(drop))?;
+        }
         if client.fetch_optional(&commit, ADAPTER_CONFIG_FILE, is_cached)? {
             client.fetch_weights(&commit, &ADAPTER_FILES)?;
         }
@@ -74,6 +83,15 @@ impl Repo {
         }
         // Until now, the branch's last whole snapshot was the one to fall back on.
         client.cache.set_commit(&self.revision, &commit);
+        Ok(folder)
+    }
+
+    /// Also gets those of the usual files of a tokenizer that the model has.
+    pub fn download_with_tokenizer(&self) -> Result<PathBuf> {
+        let (folder, client) = (self.download()?, Client::new(self)?);
+        let commit = folder.file_name().unwrap_or_default().to_string_lossy();
+        let is_cached = TOKENIZER_FILES.iter().any(|file| client.cache.has(&commit, file));
+        TOKENIZER_FILES.iter().try_for_each(|file| client.fetch_optional(&commit, file, is_cached).map(drop))?;
         Ok(folder)
     }
 

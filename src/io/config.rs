@@ -22,14 +22,49 @@ pub(crate) struct Config {
     /// What goes before a key in a message: the keys that lead to this object.
     prefix: String,
     entries: JsonObject<'static>,
+    /// It is a program's own, and no file. So it may ask for any size.
+    is_trusted: bool,
 }
 
 impl Config {
     /// Beyond any real model, and small enough that any weight is a shape that a tensor can have.
     pub const LARGEST_SIZE: usize = 1 << 22;
 
-    /// Takes `NaN` and `Infinity` too, which Python writes though JSON has neither.
     pub fn read(path: &Path) -> Result<Config> {
+        Config::object(path, Config::parse(path)?)
+    }
+
+    /// A file that is a list of objects.
+    pub fn read_list(path: &Path) -> Result<Vec<Config>> {
+        match Config::parse(path)? {
+            Json::Array(items) => items.iter().map(|item| Config::object(path, item.clone())).collect(),
+            other => Err(blame(path, format_args!("not a JSON list: it is {}", shown(&other)))),
+        }
+    }
+
+    /// Another file of the folder, if it is there.
+    pub fn beside(&self, name: &str) -> Result<Option<Config>> {
+        let path = self.folder().join(name);
+        path.exists().then(|| Config::read(&path)).transpose()
+    }
+
+    /// From the text of an object that this crate wrote.
+    pub fn own(text: &str) -> Config {
+        let json = JsonValue::parse_owned(text.as_bytes(), true, PartialMode::Off).expect("it is JSON");
+        Config { is_trusted: true, ..Config::object(Path::new("./config.json"), json).expect("it is an object") }
+    }
+
+    fn object(path: &Path, json: Json) -> Result<Config> {
+        match json {
+            Json::Object(entries) => {
+                Ok(Config { path: path.to_owned(), prefix: String::new(), entries, is_trusted: false })
+            }
+            other => Err(blame(path, format_args!("not a JSON object: it is {}", shown(&other)))),
+        }
+    }
+
+    /// Takes `NaN` and `Infinity` too, which Python writes though JSON has neither.
+    fn parse(path: &Path) -> Result<Json> {
         let (mut text, most) = (Vec::new(), MOST_MEBIBYTES << 20);
         let read = File::open(path).and_then(|file| file.take(most as u64 + 1).read_to_end(&mut text));
         if read.map_err(|error| Error::file(path, error))? > most {
@@ -39,11 +74,38 @@ impl Config {
             ));
         }
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
-        match JsonValue::parse_owned(text, true, PartialMode::Off) {
-            Ok(Json::Object(entries)) => Ok(Config { path: path.to_owned(), prefix: String::new(), entries }),
-            Ok(other) => Err(blame(path, format_args!("not a JSON object: it is {}", shown(&other)))),
-            Err(error) => Err(blame(path, format_args!("not a JSON object: {}", error.description(text)))),
-        }
+        let parsed = JsonValue::parse_owned(text, true, PartialMode::Off);
+        parsed.map_err(|error| blame(path, format_args!("not a JSON object: {}", error.description(text))))
+    }
+
+    /// With the entries of `base` for the keys that it lacks. As in Python, a null of its own hides them.
+    pub fn over(&self, base: &Config) -> Config {
+        Config { entries: Vec::from_iter(base.entries.iter().chain(&*self.entries).cloned()).into(), ..self.clone() }
+    }
+
+    pub fn with_defaults(&self, defaults: &str) -> Config {
+        self.over(&Config::own(defaults))
+    }
+
+    /// An object of the same file, with no entries.
+    pub fn emptied(&self) -> Config {
+        Config { entries: JsonObject::default(), ..self.clone() }
+    }
+
+    pub fn with_entries(&self, entries: &str) -> Config {
+        Config { entries: Config::own(entries).over(self).entries, ..self.clone() }
+    }
+
+    /// The class of `transformers` that wrote it, or nothing.
+    pub fn architecture(&self) -> Result<String> {
+        let names = self.list("architectures", "a list of names", |name| {
+            if let Json::Str(name) = name { Some(name.to_string()) } else { None }
+        })?;
+        Ok(names.into_iter().flatten().next().unwrap_or_default())
+    }
+
+    pub fn to_value(&self) -> serde_json::Value {
+        to_value(&Json::Object(self.entries.clone()))
     }
 
     /// Where the file is.
@@ -96,7 +158,27 @@ impl Config {
     }
 
     pub fn size(&self, key: &str) -> Result<Option<usize>> {
-        self.get(key, format_args!("a whole number from 1 to {}", Config::LARGEST_SIZE), size)
+        let any = |value: &Json| integer(value).map_or(Some(usize::MAX), |size| size.try_into().ok());
+        let expected = format_args!("a whole number from 1 to {}", Config::LARGEST_SIZE);
+        self.get(key, expected, |value| if self.is_trusted { any(value) } else { size(value) })
+    }
+
+    /// A value that must be there. A null gives way to the default.
+    pub fn need<T>(&self, key: &str, read: impl Fn(&Config, &str) -> Result<Option<T>>) -> Result<T> {
+        let given = self.entries.iter().filter(|entry| entry.0 == key && entry.1 != Json::Null).cloned();
+        read(&Config { entries: Vec::from_iter(given).into(), ..self.clone() }, key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A size that must be there, under the first of its names that is. The last is the family's own.
+    pub fn count(&self, names: &[&str]) -> Result<usize> {
+        self.need(names.iter().find(|name| self.value(name).is_some()).unwrap_or(&names[names.len() - 1]), Config::size)
+    }
+
+    /// Fails unless the sizes multiply to a size.
+    pub fn product(&self, what: &str, sizes: &[usize]) -> Result<usize> {
+        let product = sizes.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
+        let product = product.filter(|&product| self.is_trusted || product <= Config::LARGEST_SIZE);
+        product.ok_or_else(|| self.error(format_args!("{what} is more than a layer can be")))
     }
 
     pub fn sizes(&self, key: &str) -> Result<Option<Vec<usize>>> {
@@ -113,6 +195,10 @@ impl Config {
 
     pub fn number(&self, key: &str) -> Result<Option<f64>> {
         self.get(key, "a finite number", number)
+    }
+
+    pub fn numbers(&self, key: &str) -> Result<Option<Vec<f64>>> {
+        self.list(key, "a list of finite numbers", number)
     }
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
@@ -149,7 +235,7 @@ impl Config {
     pub fn section(&self, key: &str) -> Result<Option<Config>> {
         let entries =
             self.get(key, "an object", |value| if let Json::Object(x) = value { Some(x.clone()) } else { None })?;
-        let section = |entries| Config { path: self.path.clone(), prefix: format!("{}{key}.", self.prefix), entries };
+        let section = |entries| Config { prefix: format!("{}{key}.", self.prefix), entries, ..self.clone() };
         Ok(entries.filter(|entries| !entries.is_empty()).map(section))
     }
 
@@ -167,6 +253,18 @@ impl Config {
             other => *other == Json::Bool(false),
         };
         self.get(key, "left out, as it is not supported", |value| asks_nothing(value).then_some(())).map(drop)
+    }
+}
+
+/// What JSON has no number for is spelled as `transformers` spells it.
+fn to_value(json: &Json) -> serde_json::Value {
+    match json {
+        Json::Object(entries) => entries.iter().map(|(key, value)| (key.to_string(), to_value(value))).collect(),
+        Json::Array(items) => items.iter().map(to_value).collect(),
+        Json::Str(text) => text.as_ref().into(),
+        Json::Float(number) if number.is_finite() => (*number).into(),
+        Json::Float(number) => serde_json::json!({"__float__": number.to_string().replace("inf", "Infinity")}),
+        other => serde_json::from_slice(&other.to_json()).unwrap_or_default(),
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 /// The keys of a model's buffers, after `prefix`. These may take on -∞, as a mask does.
-pub(super) fn buffer_names(model: &(impl Module + ?Sized), prefix: &str) -> BTreeSet<String> {
+pub(crate) fn buffer_names(model: &(impl Module + ?Sized), prefix: &str) -> BTreeSet<String> {
     let parameters: BTreeSet<String> = model.named_parameters().into_iter().map(|(name, _)| name).collect();
     let buffers = model.state_dict().into_keys().filter(|name| !parameters.contains(name));
     buffers.map(|name| format!("{prefix}{name}")).collect()
@@ -20,7 +20,7 @@ pub(crate) struct NonFinite(BTreeMap<String, usize>);
 
 impl NonFinite {
     /// It counts on the host, as a state must be saved even when the device is full.
-    pub(super) fn of<'a>(
+    pub(crate) fn of<'a>(
         tensors: impl IntoIterator<Item = (&'a String, &'a Tensor)>,
         buffers: &BTreeSet<String>,
     ) -> Result<NonFinite> {
@@ -50,7 +50,7 @@ impl NonFinite {
     }
 
     /// Fails if the file that a state with these would replace has fewer.
-    pub(super) fn spare(
+    pub(crate) fn spare(
         &self,
         path: &Path,
         read: impl FnOnce() -> Result<StateDict>,

@@ -11,6 +11,7 @@ mod idx;
 mod numpy;
 mod pickle;
 mod safetensors;
+mod staging;
 mod stream;
 mod torch;
 
@@ -22,8 +23,9 @@ pub(crate) use atomic::draft;
 pub(crate) use atomic::{prepare_folder, write_atomically};
 pub(crate) use config::{Config, Json};
 pub(crate) use fallible::{blame, reserve};
-pub(crate) use finite::NonFinite;
+pub(crate) use finite::{NonFinite, buffer_names};
 pub(crate) use safetensors::{Safetensors, map_file};
+pub(crate) use staging::Staging;
 
 use crate::{LoadOptions, LoadReport, Module, Result, StateDict};
 use std::{collections::BTreeSet, path::Path};

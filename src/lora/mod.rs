@@ -1,16 +1,22 @@
 //! Low-rank adaptation (Hu et al., 2021): a frozen [`Linear`] learns through two thin matrices beside it.
 
+mod heads;
 mod peft;
+mod peft_writer;
+mod sites;
 
 pub(crate) use peft::ADAPTER_CONFIG_FILE;
 #[cfg(feature = "hub")]
 pub(crate) use peft::ADAPTER_FILES;
 
 use crate::{
-    nn::{Adapter, AdapterSlot, Leaf, eval_until_trained, walk},
+    io::Staging,
+    nn::{Adapter, AdapterSlot, eval_until_trained},
     origin::{enter, require},
     prelude::*,
 };
+use heads::Trained;
+use sites::{Site, sites_of};
 use std::{path::Path, sync::Arc};
 
 /// The keyword arguments of [`Lora::attach`].
@@ -21,6 +27,7 @@ pub struct LoraOptions {
     alpha: f64,
     dropout: f64,
     targets: Option<Vec<String>>,
+    heads: Vec<String>,
 }
 
 impl LoraOptions {
@@ -29,7 +36,7 @@ impl LoraOptions {
     pub fn new(rank: usize) -> LoraOptions {
         let _op = enter("LoraOptions::new");
         require!(rank > 0, "the rank must be at least one");
-        LoraOptions { rank, alpha: rank as f64, dropout: 0.0, targets: None }
+        LoraOptions { rank, alpha: rank as f64, dropout: 0.0, targets: None, heads: Vec::new() }
     }
 
     /// An adapter's output is scaled by `alpha / rank`.
@@ -43,8 +50,16 @@ impl LoraOptions {
     }
 
     /// Only the layers whose dotted paths end in one of these, such as `"q_proj"` or `"attn.c_proj"`.
+    ///
+    /// In a [`MultiheadAttention`], `q_proj`, `k_proj` and `v_proj` are adapted only when they are named here.
     pub fn targets(self, targets: &[impl AsRef<str>]) -> LoraOptions {
         LoraOptions { targets: Some(targets.iter().map(|target| target.as_ref().to_owned()).collect()), ..self }
+    }
+
+    /// The modules whose paths end in one of these, such as a new `"classifier"`, are trained whole and saved with the
+    /// adapters. As in `peft`, that also takes a `pre_classifier`.
+    pub fn modules_to_save(self, modules: &[impl AsRef<str>]) -> LoraOptions {
+        LoraOptions { heads: modules.iter().map(|module| module.as_ref().to_owned()).collect(), ..self }
     }
 }
 
@@ -66,16 +81,7 @@ impl LoraOptions {
 #[derive(Debug)]
 pub struct Lora {
     sites: Vec<Site>,
-}
-
-/// One of a model's layers.
-#[derive(Debug)]
-struct Site {
-    path: String,
-    weight: Param,
-    slot: AdapterSlot,
-    /// Something else in the model has the same weight.
-    is_tied: bool,
+    heads: Vec<Trained>,
 }
 
 impl Lora {
@@ -95,13 +101,16 @@ impl Lora {
             }
             sites.retain(|site| targets.iter().any(|target| site.matches(target)));
         }
+        let heads = heads::ending_in(model, &options.heads);
+        let is_wanted = |site: &Site| site.slot.rows.is_none() || options.targets.is_some();
+        sites.retain(|site| is_wanted(site) && !heads.iter().any(|head| head.is(&site.weight)));
         require!(!sites.is_empty(), "there is no `Linear` to adapt");
         let mut adapters = Vec::new();
         for site in &sites {
             require!(site.slot.get().is_none(), "{:?} has an adapter already. Merge or remove it first", site.path);
-            adapters.push(Adapter::new(&site.weight.tensor(), &options));
+            adapters.push(Adapter::new(&site.matrix(), &options));
         }
-        Lora::install(model, sites, adapters)
+        Lora::install(model, sites, adapters, heads)
     }
 
     /// Freezes the model, and gives it the adapters that [`save`] or `peft` wrote. An error changes nothing.
@@ -112,7 +121,7 @@ impl Lora {
         let path = &peft::weights_file(path.as_ref());
         let (mut state, mut dropout) = (load_tensors(path)?, 0.0);
         if peft::wrote(&state, path) {
-            (state, dropout) = peft::convert(&state, path, &model.state_dict())?;
+            (state, dropout) = peft::convert(&state, path, &model.state_dict(), &sites_of(model))?;
         }
         // On slots of their own until they are whole.
         let (mut sites, mut draft) = (Vec::new(), Vec::new());
@@ -121,7 +130,7 @@ impl Lora {
             if site.slot.get().is_some() {
                 return Err(Error::file(path, format_args!("the model's {:?} has an adapter already", site.path)));
             }
-            let (weight, slot) = (site.weight.tensor(), AdapterSlot::default());
+            let (weight, slot) = (site.matrix(), AdapterSlot::default());
             let &[rank @ (1..), _] = down.shape() else {
                 return Err(Error::file(
                     path,
@@ -134,28 +143,53 @@ impl Lora {
                 return Err(Error::file(path, reason));
             }
             slot.set(Some(Adapter::new(&weight, &LoraOptions::new(rank).dropout(dropout))));
-            draft.push(Site { path: site.path.clone(), weight: site.weight.clone(), slot, is_tied: site.is_tied });
+            draft.push(Site { slot, ..site.clone() });
             sites.push(site);
         }
         if sites.is_empty() {
             return Err(Error::file(path, "it has no adapter for any of the model's layers"));
         }
-        let draft = Lora { sites: draft };
+        let heads = heads::stored_in(model, &state).map_err(|reason| Error::file(path, reason))?;
+        let draft = Lora { sites: draft, heads: heads.iter().map(Trained::copy).collect() };
         draft.load_state_dict(&state).map_err(|error| match error {
             Error::StateMismatch { .. } => Error::file(path, error),
             _ => error,
         })?;
         eval_until_trained(&draft);
-        Ok(Lora::install(model, sites, draft.sites.iter().filter_map(|site| site.slot.get()).collect()))
+        heads.iter().zip(&draft.heads).for_each(|(head, loaded)| head.take_value(loaded));
+        Ok(Lora::install(model, sites, draft.sites.iter().filter_map(|site| site.slot.get()).collect(), heads))
     }
 
-    fn install(model: &(impl Module + ?Sized), sites: Vec<Site>, adapters: Vec<Arc<Adapter>>) -> Lora {
+    /// Writes a folder that `peft` opens, as does [`load`](Lora::load). Its earlier files stay until the new ones are whole.
+    pub fn save_pretrained(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let mut staging = Staging::new(folder.as_ref())?;
+        self.stage(&mut staging).and_then(|()| staging.commit(&[]))
+    }
+
+    pub(crate) fn stage(&self, staging: &mut Staging) -> Result<()> {
+        peft_writer::write(&self.sites, &self.heads, staging)
+    }
+
+    /// The adapters that a model has, if it has any.
+    pub(crate) fn on(model: &dyn Module) -> Option<Lora> {
+        let sites = Vec::from_iter(sites_of(model).into_iter().filter(|site| site.slot.get().is_some()));
+        (!sites.is_empty()).then_some(Lora { sites, heads: Vec::new() })
+    }
+
+    fn install(
+        model: &(impl Module + ?Sized),
+        sites: Vec<Site>,
+        adapters: Vec<Arc<Adapter>>,
+        heads: Vec<Trained>,
+    ) -> Lora {
         model.parameters().iter().for_each(|parameter| parameter.set_requires_grad(false));
         sites.iter().zip(adapters).for_each(|(site, adapter)| site.slot.set(Some(adapter)));
-        Lora { sites }
+        heads.set_requires_grad(true);
+        Lora { sites, heads }
     }
 
-    /// Adds each adapter to its layer's weight and takes it off, so the model costs what it did. It stays frozen.
+    /// Adds each adapter to its layer's weight and takes it off, so the model costs what it did. It stays frozen,
+    /// but for any heads that were trained.
     ///
     /// # Panics
     /// If an adapted weight is tied to another part of the model, which the sum would change too.
@@ -167,15 +201,22 @@ impl Lora {
         }
         for site in &self.sites {
             let Some(adapter) = site.slot.get() else { continue };
-            let merged = no_grad(|| autocast(DType::F32, || adapter.added_to(&site.weight.tensor())));
+            let merged = no_grad(|| autocast(DType::F32, || adapter.added_to(&site.matrix())));
+            let merged = site
+                .slot
+                .rows
+                .clone()
+                .into_iter()
+                .fold(merged, |own, rows| site.weight.tensor().detach().slice_assign(rows, own));
             realize(&[&merged]);
             site.weight.set(merged);
             site.slot.set(None);
         }
     }
 
-    /// Takes the adapters off, so the model computes what it did before them. It stays frozen.
+    /// Takes the adapters off, so the model computes what it did before them, with its earlier heads. It stays frozen.
     pub fn remove(self) {
+        self.heads.iter().for_each(Trained::restore);
         self.sites.iter().for_each(|site| site.slot.set(None));
     }
 }
@@ -183,43 +224,7 @@ impl Lora {
 impl Module for Lora {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         self.sites.iter().for_each(|site| visitor.child(&site.path, &site.slot));
-    }
-}
-
-/// Each layer once, under its first path.
-fn sites_of(model: &(impl Module + ?Sized)) -> Vec<Site> {
-    let (mut sites, mut uses) = (Vec::<Site>::new(), Vec::new());
-    walk(model, |path, leaf| match leaf {
-        Leaf::Linear { weight, slot } => {
-            sites.push(Site { path: path.to_owned(), weight: weight.clone(), slot: slot.clone(), is_tied: false });
-        }
-        Leaf::Param(parameter) => uses.push(parameter.identity()),
-        _ => {}
-    });
-    let mut distinct = Vec::new();
-    for (at, site) in sites.iter().enumerate() {
-        let is_same = |other: &&Site| other.slot.is_shared_with(&site.slot);
-        if sites[..at].iter().filter(is_same).count() == 0 {
-            let weight_uses = uses.iter().filter(|&&used| used == site.weight.identity()).count();
-            let is_tied = weight_uses > sites.iter().filter(is_same).count();
-            distinct.push(Site {
-                path: site.path.clone(),
-                weight: site.weight.clone(),
-                slot: site.slot.clone(),
-                is_tied,
-            });
-        }
-    }
-    distinct
-}
-
-impl Site {
-    fn matches(&self, target: &str) -> bool {
-        self.path.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-    }
-
-    fn name(&self, state: &str) -> String {
-        if self.path.is_empty() { state.to_owned() } else { format!("{}.{state}", self.path) }
+        self.heads.iter().for_each(|head| visitor.child(&format!("{}{}", heads::PREFIX, head.name), head));
     }
 }
 

@@ -1,27 +1,30 @@
 //! Adapters as `peft` saves them: matrices under its names, and `adapter_config.json` for the rest.
 
+use super::{heads, sites::Site};
 use crate::{
     Device, Result, StateDict, Tensor,
     io::{Config, Json, blame},
     nn::Adapter,
 };
 use regex_lite::RegexBuilder;
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 pub(crate) const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
-const PREFIX: &str = "base_model.model.";
+pub(super) const PREFIX: &str = "base_model.model.";
 /// Bytes of a compiled pattern. One that names a layer takes a few thousand.
 const LARGEST_PATTERN: usize = 1 << 18;
 
 /// Each makes an adapter something other than `scale · B · A · x`, or trains more than the adapters.
-const UNSUPPORTED: [&str; 13] = [
+const UNSUPPORTED: [&str; 12] = [
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
     "layer_replication",
     "lora_bias",
-    "modules_to_save",
     "monteclora_config",
     "target_parameters",
     "trainable_token_indices",
@@ -48,16 +51,26 @@ pub(super) fn wrote(state: &StateDict, path: &Path) -> bool {
 }
 
 /// The state as `save` would have written it for a model with these weights, and the dropout.
-pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict) -> Result<(StateDict, f64)> {
+pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict, sites: &[Site]) -> Result<(StateDict, f64)> {
+    let renamed = BTreeMap::from_iter(sites.iter().filter_map(|site| Some((site.peft_name()?, site.name("weight")))));
     let config = Config::read(&path.with_file_name(ADAPTER_CONFIG_FILE))?;
     check(&config)?;
     let (mut converted, mut layers) = (StateDict::new(), Vec::new());
+    let text = |name: &Json| if let Json::Str(name) = name { Some(name.to_string()) } else { None };
+    let trained = config.list("modules_to_save", "a list of names", text)?.unwrap_or_default();
     for (stored_as, value) in state {
         let name = stored_as.strip_prefix(PREFIX).unwrap_or(stored_as);
         let matrix = [Adapter::DOWN, Adapter::UP]
             .into_iter()
             .find_map(|part| Some((name.strip_suffix(part)?.strip_suffix('.')?, part)));
         let Some((layer, part)) = matrix else {
+            if let Some(module) = heads::holders(name).find(|path| trained.iter().any(|end| path.ends_with(end))) {
+                let reason =
+                    format_args!("modules_to_save has {module}, which the model lacks. Give it that head first");
+                let own = find(name, model).ok_or_else(|| config.error(reason))?;
+                converted.insert(format!("{}{own}", heads::PREFIX), value.clone());
+                continue;
+            }
             // With an adapter on the head, the head's own weight is saved too.
             let own = find(&name.replace(".base_layer.", "."), model).map(|name| &model[&name]);
             if own.map(|own| is_copy(value, own)).transpose()? == Some(true) {
@@ -66,7 +79,7 @@ pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict) -> Resu
             let reason = "is neither a `Linear`'s adapter nor the model's own weight, and nothing else is supported";
             return Err(blame(path, format_args!("{stored_as} {reason}")));
         };
-        let weight = find(&format!("{layer}.weight"), model);
+        let weight = renamed.get(layer).cloned().or_else(|| find(&format!("{layer}.weight"), model));
         let weight = weight.ok_or_else(|| blame(path, format_args!("the model has no `Linear` for {stored_as}")))?;
         let place = weight.trim_end_matches("weight");
         converted.insert(format!("{place}{part}"), value.clone());

@@ -27,6 +27,9 @@ const NAMED: &[(&[&str], Activation)] = &[
 
 pub(super) fn read(file: &Config, key: &str) -> Result<Option<Activation>> {
     let names: Vec<&str> = NAMED.iter().flat_map(|known| known.0).copied().collect();
-    let find = |name| NAMED.iter().find(|known| known.0.contains(&name)).map(|known| known.1);
     file.text(key, format_args!("one of the supported {names:?}"), find)
+}
+
+pub(super) fn find(name: &str) -> Option<Activation> {
+    NAMED.iter().find(|known| known.0.contains(&name)).map(|known| known.1)
 }

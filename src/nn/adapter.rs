@@ -4,13 +4,22 @@ use super::{Buffer, Mode, Param};
 use crate::{Tensor, dropout, linear};
 use parking_lot::RwLock;
 use std::{
+    ops::Range,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::Arc,
 };
 
 /// Where a `Linear` keeps its adapter. A clone shares it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct AdapterSlot(Arc<RwLock<Option<Arc<Adapter>>>>);
+pub(crate) struct AdapterSlot {
+    adapter: Arc<RwLock<Option<Arc<Adapter>>>>,
+    /// The rows of the weight, for a projection that is no `Linear` of its own.
+    pub rows: Option<Range<usize>>,
+    pub peft_name: Option<PeftName>,
+}
+
+/// From a layer's path to the one that it has in `transformers`, where they differ. Nothing, if it has none there.
+pub(crate) type PeftName = fn(&str) -> Option<String>;
 
 // An adapter is put in or taken out whole.
 impl UnwindSafe for AdapterSlot {}
@@ -37,16 +46,20 @@ impl Adapter {
 }
 
 impl AdapterSlot {
+    pub fn for_rows(rows: Option<Range<usize>>) -> AdapterSlot {
+        AdapterSlot { rows, ..AdapterSlot::default() }
+    }
+
     pub fn is_shared_with(&self, other: &AdapterSlot) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.adapter, &other.adapter)
     }
 
     pub fn get(&self) -> Option<Arc<Adapter>> {
-        self.0.read().clone()
+        self.adapter.read().clone()
     }
 
     pub fn set(&self, adapter: Option<Arc<Adapter>>) {
-        *self.0.write() = adapter;
+        *self.adapter.write() = adapter;
     }
 
     /// What the layer gives for `input`, if its own weights give `output`.

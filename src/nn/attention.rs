@@ -1,8 +1,8 @@
 //! Multi-head attention with its projections.
 
-use super::{init, rebuild::settings};
+use super::{adapter::AdapterSlot, hooks::HookKey, init, module::Leaf, rebuild::settings};
 use crate::{
-    AttentionOptions, DType, Forward, Linear, Mode, Module, Param, Tensor, linear,
+    AttentionOptions, DType, Forward, Linear, Mode, Module, Param, Tensor, Visitor, linear,
     nn::hooks::Hooks,
     origin::{enter, fail, require},
     scaled_dot_product_attention,
@@ -101,6 +101,7 @@ impl Config {
 ///
 /// Inputs are `[time, batch, features]` or `[time, features]`. The parameters are PyTorch's: `in_proj_weight`,
 /// `in_proj_bias` and `out_proj`, or with another `kdim` or `vdim`, `q_proj_weight` and its like in place of the first.
+/// [`Lora`](crate::Lora) knows the three inputs' projections as `q_proj`, `k_proj` and `v_proj`.
 #[derive(Debug, Module)]
 pub struct MultiheadAttention {
     in_proj_weight: Option<Param>,
@@ -109,9 +110,27 @@ pub struct MultiheadAttention {
     v_proj_weight: Option<Param>,
     in_proj_bias: Option<Param>,
     out_proj: Linear,
+    q_proj: Projection,
+    k_proj: Projection,
+    v_proj: Projection,
     mode: Mode,
     #[module(skip)]
     config: Config,
+}
+
+/// Some rows of an input's weight, as a place for an adapter.
+#[derive(Debug)]
+struct Projection(Param, AdapterSlot);
+
+impl Module for Projection {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.show(Leaf::Linear { weight: &self.0, slot: &self.1 });
+        self.1.visit(visitor);
+    }
+
+    fn hook_key(&self) -> Option<HookKey> {
+        None
+    }
 }
 
 settings! {
@@ -152,11 +171,22 @@ impl MultiheadAttention {
         let (widths, is_packed) = (config.widths(), [kdim, vdim] == [embed_dim; 2]);
         let (rows, out_proj) = (widths.iter().sum(), Linear::new(embed_dim, embed_dim).bias(bias));
         out_proj.bias.iter().for_each(|bias| init::constant(bias, 0.0));
+        let in_proj_weight = is_packed.then(|| weight(rows, embed_dim));
+        let [q_proj, k_proj, v_proj] = [(0, embed_dim), (1, kdim), (2, vdim)].map(|(part, inputs)| {
+            let start = if is_packed { widths[..part].iter().sum() } else { 0 };
+            let slot = AdapterSlot::for_rows(Some(start..start + widths[part]));
+            Projection(in_proj_weight.clone().unwrap_or_else(|| weight(widths[part], inputs)), slot)
+        });
+        let [q_proj_weight, k_proj_weight, v_proj_weight] =
+            [&q_proj, &k_proj, &v_proj].map(|own| (!is_packed).then(|| own.0.clone()));
         MultiheadAttention {
-            in_proj_weight: is_packed.then(|| weight(rows, embed_dim)),
-            q_proj_weight: (!is_packed).then(|| weight(widths[0], embed_dim)),
-            k_proj_weight: (!is_packed).then(|| weight(widths[1], kdim)),
-            v_proj_weight: (!is_packed).then(|| weight(widths[2], vdim)),
+            in_proj_weight,
+            q_proj_weight,
+            k_proj_weight,
+            v_proj_weight,
+            q_proj,
+            k_proj,
+            v_proj,
             in_proj_bias: bias.then(|| Param::new(Tensor::zeros([rows]))),
             out_proj,
             mode: Mode::new(),
@@ -191,7 +221,12 @@ impl MultiheadAttention {
             let x = if is_batched { x.clone() } else { x.unsqueeze(batch_dim) };
             x.reshape([x.size(0), x.size(1), own_heads, embed_dim / heads]).permute([batch_dim, 2, 1 - batch_dim, 3])
         };
-        let projected = self.project([query, key, value]);
+        let mut projected = self.project([query, key, value]);
+        for ((own, input), output) in
+            [&self.q_proj, &self.k_proj, &self.v_proj].iter().zip([query, key, value]).zip(&mut projected)
+        {
+            *output = own.1.adapt(input, output.clone());
+        }
         let (q, k, v) = (split(&projected[0], heads), split(&projected[1], kv_heads), split(&projected[2], kv_heads));
         let options = masks.options([q.size(0), heads, q.size(2), k.size(2)]).enable_gqa(true);
         let options = options.dropout(if self.mode.is_training() { self.config.dropout } else { 0.0 });

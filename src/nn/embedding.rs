@@ -39,6 +39,10 @@ impl Embedding {
         Embedding { weight, options: EmbeddingOptions::new() }
     }
 
+    pub(crate) fn with_options(self, options: EmbeddingOptions) -> Embedding {
+        Embedding { options, ..self }
+    }
+
     /// A row that is set to zero now, and gets no gradient. A negative one counts from the end.
     #[must_use]
     #[track_caller]

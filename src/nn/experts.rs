@@ -71,17 +71,25 @@ impl MixtureOfExperts {
     /// That loss is `top_k` when they are spread evenly. Add about a hundredth of it to your own.
     #[track_caller]
     pub fn forward_with(&self, x: &Tensor) -> (Tensor, Tensor) {
+        let (_op, (y, [probabilities, _], loads)) = (enter("mixture_of_experts"), self.route(x));
+        let imbalance = (loads.to_dtype(DType::F32) * probabilities.mean_dim(0)).sum() * self.config.experts;
+        (y, imbalance / probabilities.size(0))
+    }
+
+    /// The output; each token's probabilities and its choices; and how many tokens each expert took.
+    #[track_caller]
+    pub(crate) fn route(&self, x: &Tensor) -> (Tensor, [Tensor; 2], Tensor) {
         let (_op, Config { width, hidden, experts, top_k, .. }) = (enter("mixture_of_experts"), &self.config);
         require!(x.shape().last() == Some(width), "the input is {:?}, not [.., {width}]", x.shape());
         let (count, device) = (x.numel() / width, x.device());
         let tokens = x.reshape([count, *width]);
         let probabilities = self.gate.forward(&tokens).widened().softmax(1);
-        let (mut weights, chosen) = probabilities.topk(*top_k, 1);
+        let (mut weights, choices) = probabilities.topk(*top_k, 1);
         if self.config.norm_topk_prob {
             weights = &weights / weights.sum_keepdim(1);
         }
 
-        let chosen = chosen.flatten(0, 1);
+        let chosen = choices.flatten(0, 1);
         let loads = Tensor::positions(*experts, device).unsqueeze(1).eq(&chosen).sum_dim(1);
         let (order, ends) = (chosen.argsort(0), loads.cumsum(0));
         let places = Tensor::zeros_like(&order).scatter(0, &order, Tensor::positions(count * top_k, device));
@@ -91,9 +99,7 @@ impl MixtureOfExperts {
         let gated = (self.config.activation)(&both.narrow(1, 0, *hidden)) * both.narrow(1, *hidden, *hidden);
         let outputs = shuffled(&through(&gated, &self.experts.down_proj), &places, &order);
         let mixed = (outputs.reshape([count, *top_k, *width]) * weights.unsqueeze(2)).sum_dim(1);
-
-        let imbalance = (loads.to_dtype(DType::F32) * probabilities.mean_dim(0)).sum() * *experts / count;
-        (mixed.to_dtype(outputs.dtype()).reshape(x.shape()), imbalance)
+        (mixed.to_dtype(outputs.dtype()).reshape(x.shape()), [probabilities, choices], loads)
     }
 }
 
@@ -115,6 +121,6 @@ settings! {
 
 impl Forward for MixtureOfExperts {
     fn forward(&self, x: &Tensor) -> Tensor {
-        Hooks::of(self.hook_key()).apply(self.forward_with(x).0)
+        Hooks::of(self.hook_key()).apply(self.route(x).0)
     }
 }

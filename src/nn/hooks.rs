@@ -16,7 +16,7 @@ pub struct HookKey {
 }
 
 impl HookKey {
-    pub(super) fn of<T: ?Sized>(module: &T) -> HookKey {
+    pub(crate) fn of<T: ?Sized>(module: &T) -> HookKey {
         let address = std::ptr::from_ref(module).addr();
         HookKey { address, type_name: std::any::type_name::<T>(), is_empty: size_of_val(module) == 0 }
     }

@@ -15,7 +15,7 @@ pub struct Linear {
     pub weight: Param,
     /// `[outputs]`
     pub bias: Option<Param>,
-    pub(super) lora: AdapterSlot,
+    pub(crate) lora: AdapterSlot,
 }
 
 impl Linear {

@@ -50,9 +50,9 @@ pub use state_dict::StateDict;
 pub use summary::Summary;
 pub use transformer::*;
 
-pub(crate) use adapter::{Adapter, AdapterSlot};
+pub(crate) use adapter::{Adapter, AdapterSlot, PeftName};
 pub(crate) use gradient_hook::GradientHook;
-pub(crate) use hooks::Hooks;
+pub(crate) use hooks::{HookKey, Hooks};
 pub(crate) use module::{Leaf, buffers, replace_state, variables, walk};
 pub(crate) use partial::{nested, section};
 pub(crate) use state::{condition, hooks_of, with_condition};

@@ -182,6 +182,8 @@ pub struct Param {
     hooks: Arc<Mutex<Vec<Weak<dyn GradientHook>>>>,
     /// Whether `save` writes this matrix transposed, as the published model has it.
     pub(crate) is_saved_transposed: bool,
+    /// Whether this embedding also gives the logits, in a model that lists it only once.
+    pub(crate) is_also_head: bool,
 }
 
 impl Param {
@@ -195,6 +197,7 @@ impl Param {
             grad,
             hooks: Arc::default(),
             is_saved_transposed: false,
+            is_also_head: false,
         }
     }
 

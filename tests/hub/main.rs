@@ -5,6 +5,7 @@ mod client;
 #[path = "../suite/models/support.rs"]
 mod models;
 mod published;
+mod results;
 mod server;
 #[expect(dead_code, reason = "the suite uses the rest")]
 #[path = "../suite/support.rs"]

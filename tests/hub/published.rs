@@ -15,7 +15,7 @@ fn reference() -> StateDict {
 }
 
 /// Where Linux tells how much memory the process has ever had, checks that against the model's size.
-fn load_within_bounds<M: Module>(name: &str, load: impl FnOnce(&std::path::Path) -> Result<M>) -> M {
+pub fn load_within_bounds<M: Module>(name: &str, load: impl FnOnce(&std::path::Path) -> Result<M>) -> M {
     let peak = || -> Option<f64> {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;
         let kibibytes: f64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
@@ -26,7 +26,7 @@ fn load_within_bounds<M: Module>(name: &str, load: impl FnOnce(&std::path::Path)
     let bytes: usize = model.parameters().iter().map(|parameter| 4 * parameter.tensor().numel()).sum();
     if let Some(ratio) = before.zip(peak()).map(|(before, after)| (after - before) / bytes as f64) {
         println!("{name}: loading took {ratio:.3} times its {bytes} bytes");
-        assert!(ratio < 1.3);
+        assert!(ratio < 1.2);
     }
     model.to(Device::best())
 }

@@ -1,53 +1,96 @@
-//! Reading a folder in the Hugging Face layout.
+//! Reading and writing a folder in the Hugging Face layout.
 
-pub(super) mod language;
+mod config;
+mod options;
+mod save;
 mod shards;
 mod weights;
 
-#[cfg(feature = "hub")]
-pub(crate) use shards::{is_index, named_weights, shard_names};
-pub(super) use weights::{Role, Weights};
+pub use config::ModelConfig;
+pub use options::PretrainedOptions;
 
-use crate::{DType, Device};
+pub(super) use config::{Family, family_of, label_count, padding_token, read_config, stop_tokens};
+pub(super) use save::{SHARD_BYTES, save};
+pub(super) use shards::is_inside;
+pub(super) use weights::{Role, Weights};
+#[cfg(feature = "hub")]
+pub(crate) use {
+    save::TOKENIZER_FILES,
+    shards::{is_index, named_weights, shard_names},
+};
+
+use crate::{Lora, Module, Result, lora::ADAPTER_CONFIG_FILE};
+use std::path::Path;
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+pub(crate) const PREPROCESSOR_FILE: &str = "preprocessor_config.json";
 /// The first of these that a folder has is used.
 pub(crate) const WEIGHTS_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
-/// The keyword arguments of `from_pretrained_with`.
-///
-/// Each tensor is cast and moved as it is read, so a model that goes from safetensors to a GPU is never whole in the
-/// host's memory.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct PretrainedOptions {
-    dtype: DType,
-    device: Device,
+/// An adapter that lies beside the weights is part of the model.
+pub(super) fn with_adapter<M: Module>(model: M, folder: &Path) -> Result<M> {
+    if folder.join(ADAPTER_CONFIG_FILE).exists() {
+        Lora::load(&model, folder)?;
+    }
+    Ok(model)
 }
 
-impl PretrainedOptions {
-    /// In `f32` on the CPU.
-    pub fn new() -> PretrainedOptions {
-        PretrainedOptions { dtype: DType::F32, device: Device::Cpu }
-    }
+/// `from_pretrained`, for a type with `fn open(&Path, PretrainedOptions)`.
+macro_rules! loadable {
+    ($model:ident) => {
+        impl $model {
+            /// From a folder in the Hugging Face layout, in eval mode, in `f32` on the CPU.
+            pub fn from_pretrained(folder: impl AsRef<std::path::Path>) -> $crate::Result<$model> {
+                $model::from_pretrained_with(folder, $crate::models::PretrainedOptions::new())
+            }
 
-    /// The dtype of the weights, whatever the files hold.
-    #[track_caller]
-    pub fn dtype(self, dtype: DType) -> PretrainedOptions {
-        assert!(dtype.is_float(), "dtype: a model's must be a float, not {dtype}");
-        PretrainedOptions { dtype, ..self }
-    }
-
-    /// Where the weights go.
-    pub fn device(self, device: Device) -> PretrainedOptions {
-        PretrainedOptions { device, ..self }
-    }
+            /// [`from_pretrained`](Self::from_pretrained), in any float dtype and on any device.
+            pub fn from_pretrained_with(
+                folder: impl AsRef<std::path::Path>,
+                options: $crate::models::PretrainedOptions,
+            ) -> $crate::Result<$model> {
+                $crate::models::pretrained::with_adapter($model::open(folder.as_ref(), options)?, folder.as_ref())
+            }
+        }
+    };
 }
 
-impl Default for PretrainedOptions {
-    fn default() -> PretrainedOptions {
-        PretrainedOptions::new()
-    }
+/// `config` and `save_pretrained`, for a type with a field `config`. `$stored` turns its state into what the family stores.
+macro_rules! savable {
+    ($model:ident, $stored:expr) => {
+        impl $model {
+            /// Its settings, as [`save_pretrained`](Self::save_pretrained) writes them.
+            pub fn config(&self) -> &$crate::models::ModelConfig {
+                &self.config
+            }
+
+            /// Writes a folder that opens here and in `transformers` 4 and 5, in shards of up to 5 GB.
+            ///
+            /// Beside the weights go any adapters, and the settings and the tokenizer that the model came with. The
+            /// folder's earlier files stay until all the new ones are whole.
+            pub fn save_pretrained(&self, folder: impl AsRef<std::path::Path>) -> $crate::Result<()> {
+                self.save_pretrained_in_shards(folder, $crate::models::pretrained::SHARD_BYTES)
+            }
+
+            /// Likewise, with at most so many bytes in a shard, unless one tensor has more.
+            pub fn save_pretrained_in_shards(
+                &self,
+                folder: impl AsRef<std::path::Path>,
+                bytes: usize,
+            ) -> $crate::Result<()> {
+                let stored: fn(&$model, $crate::StateDict) -> $crate::StateDict = $stored;
+                $crate::models::pretrained::save(
+                    self,
+                    &self.config,
+                    |state| stored(self, state),
+                    folder.as_ref(),
+                    bytes,
+                )
+            }
+        }
+    };
 }
+
+pub(super) use {loadable, savable};

@@ -19,9 +19,13 @@ pub(super) enum Shard {
     Loaded(PathBuf, StateDict),
 }
 
+/// Whether the path stays within the folder that it is joined to.
+pub(in crate::models) fn is_inside(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
 /// The file that `config.json` says the weights are in, if it does.
 pub(crate) fn named_weights(config: &Config) -> Result<Option<&str>> {
-    let is_inside = |name: &str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
     config.text("transformers_weights", "a file in the folder", |name| is_inside(name).then_some(name))
 }
 
@@ -36,6 +40,12 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let map = index.section("weight_map")?.ok_or_else(|| index.missing("weight_map"))?;
     let bare = |name: &str| Path::new(name).file_name().is_some_and(|bare| bare == name).then(|| name.to_owned());
     map.entries().filter_map(|(key, entry)| entry.text(key, "the name of a file", bare).transpose()).collect()
+}
+
+/// The files of weights that a folder has under the usual names, with the shards of an index.
+pub(super) fn files_in(folder: &Path) -> Vec<String> {
+    let shards = shard_names(&folder.join(WEIGHTS_FILES[1])).unwrap_or_default();
+    WEIGHTS_FILES.map(str::to_owned).into_iter().chain(shards).filter(|name| folder.join(name).is_file()).collect()
 }
 
 /// The one file or the index, and the shards.

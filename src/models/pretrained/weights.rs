@@ -1,7 +1,8 @@
 //! Filling a model from its files, a tensor at a time.
 
 use super::{
-    CONFIG_FILE, PretrainedOptions,
+    CONFIG_FILE,
+    options::PretrainedOptions,
     shards::{self, Shard},
 };
 use crate::{
@@ -12,8 +13,8 @@ use crate::{
 };
 use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
 
-/// A Llama's block has this many, and the others have more.
-const FEWEST_TENSORS_IN_A_LAYER: usize = 9;
+/// Phi-3's block has this many, and the others have more.
+const FEWEST_TENSORS_IN_A_LAYER: usize = 6;
 
 /// What a stored tensor is to the model.
 pub(in crate::models) enum Role {
@@ -21,7 +22,11 @@ pub(in crate::models) enum Role {
     Plain(String),
     /// The transpose of the state of this name.
     Transposed(String),
-    /// Something that the outputs do not depend on, such as a stored causal mask or the head for another task.
+    /// One of the equal matrices that are stacked in the state of this name, such as an expert's.
+    Part(String, usize),
+    /// The state of this name, if the model has any. It may be the head for another task.
+    Optional(String),
+    /// Something that the outputs do not depend on, such as a stored causal mask.
     Unused,
 }
 
@@ -30,8 +35,8 @@ pub(in crate::models) struct Weights {
     /// The one file, or the index of the shards.
     path: PathBuf,
     shards: Vec<Shard>,
-    /// By the model's names.
-    sources: BTreeMap<String, Source>,
+    /// By the model's names, and then by part.
+    sources: BTreeMap<String, BTreeMap<Option<usize>, Source>>,
 }
 
 struct Source {
@@ -39,21 +44,28 @@ struct Source {
     stored_as: String,
     shape: Vec<usize>,
     transposed: bool,
+    is_optional: bool,
 }
 
 impl Weights {
     /// Fails if the files cannot hold this many layers, before anything is built for each.
     pub fn open(config: &Config, layers: usize, role: impl Fn(&str) -> Role) -> Result<Weights> {
-        let ((path, shards), mut sources, mut tensors) = (shards::open(config)?, BTreeMap::new(), 0);
+        let ((path, shards), mut tensors) = (shards::open(config)?, 0);
+        let mut sources = BTreeMap::<String, BTreeMap<_, _>>::new();
         for (shard, file) in shards.iter().enumerate() {
             for (stored_as, shape) in file.shapes() {
                 tensors += 1;
-                let (name, transposed) = match role(&stored_as) {
-                    Role::Plain(name) => (name, false),
-                    Role::Transposed(name) => (name, true),
+                let role = role(&stored_as);
+                let (transposed, is_optional) =
+                    (matches!(role, Role::Transposed(_)), matches!(role, Role::Optional(_)));
+                let (name, part) = match role {
+                    Role::Plain(name) | Role::Transposed(name) | Role::Optional(name) => (name, None),
+                    Role::Part(name, part) => (name, Some(part)),
                     Role::Unused => continue,
                 };
-                if sources.insert(name.clone(), Source { shard, stored_as, shape, transposed }).is_some() {
+                let parts = sources.entry(name.clone()).or_default();
+                let earlier = parts.insert(part, Source { shard, stored_as, shape, transposed, is_optional });
+                if earlier.is_some() || (parts.len() > 1 && parts.contains_key(&None)) {
                     return Err(blame(&path, format_args!("{name} is stored twice")));
                 }
             }
@@ -65,18 +77,21 @@ impl Weights {
         Ok(weights)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.sources.contains_key(name)
+    }
+
+    /// Where both are stored, the one called `from` wins.
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let moved = self.sources.remove(from);
+        self.sources.extend(moved.map(|source| (to.to_owned(), source)));
+    }
+
     /// Leaves one tensor, under the embedding's name, unless the two are stored with different values. Says if it did.
     pub fn tie(&mut self, head: &str, embedding: &str) -> Result<bool> {
-        if let (Some(head), Some(embedding)) = (self.sources.get(head), self.sources.get(embedding)) {
-            let read = |source: &Source| self.shards[source.shard].read(&source.stored_as, Device::Cpu);
-            if head.shape != embedding.shape {
-                return Ok(false);
-            }
-            let (head, embedding) = (read(head)?, read(embedding)?);
-            if head.dtype() != embedding.dtype() && !(head.dtype().is_float() && embedding.dtype().is_float()) {
-                return Ok(false);
-            }
-            if head.ne(&embedding).any().try_to_data::<bool>()?[0] {
+        let whole = |name: &str| self.sources.get(name)?.get(&None);
+        if let (Some(head), Some(embedding)) = (whole(head), whole(embedding)) {
+            if head.shape != embedding.shape || self.differ(head, embedding)? {
                 return Ok(false);
             }
         }
@@ -84,6 +99,13 @@ impl Weights {
             self.sources.entry(embedding.to_owned()).or_insert(head);
         }
         Ok(true)
+    }
+
+    fn differ(&self, first: &Source, second: &Source) -> Result<bool> {
+        let [a, b] = [first, second].map(|source| self.shards[source.shard].read(&source.stored_as, Device::Cpu));
+        let (a, b) = (a?, b?);
+        let is_comparable = a.dtype() == b.dtype() || (a.dtype().is_float() && b.dtype().is_float());
+        Ok(!is_comparable || a.ne(&b).any().try_to_data::<bool>()?[0])
     }
 
     /// Gives the model in eval mode. Every name and shape is checked before the first tensor is placed.
@@ -96,7 +118,10 @@ impl Weights {
         names.sort_by_key(|name| Reverse(state[name].numel()));
         for name in names {
             let value = match self.sources.get(&name) {
-                Some(source) => source.take(&mut self.shards[source.shard], &state[&name], options)?,
+                Some(parts) => {
+                    let take = |source: &Source| source.take(&mut self.shards[source.shard], &state[&name], options);
+                    stacked(parts.values().map(take).collect::<Result<_>>()?, state[&name].shape())?
+                }
                 None => state[&name].to(options.device),
             };
             state.insert(name, value);
@@ -107,14 +132,25 @@ impl Weights {
     }
 
     fn check(&self, blank: &StateDict) -> Result<()> {
-        for (name, Source { stored_as, shape, transposed, .. }) in &self.sources {
-            let place = blank.get(name).ok_or_else(|| self.misfit(format!("there is no place for {stored_as}")))?;
-            let mut needed = place.shape().to_vec();
-            if *transposed {
-                needed.reverse();
-            }
-            if *shape != needed {
-                return Err(self.misfit(format!("{stored_as} is {shape:?} but must be {needed:?}")));
+        for (name, parts) in &self.sources {
+            for (part, Source { stored_as, shape, transposed, is_optional, .. }) in parts {
+                let mut needed = match blank.get(name) {
+                    Some(place) => place.shape().to_vec(),
+                    None if *is_optional => continue,
+                    None => return Err(self.misfit(format!("there is no place for {stored_as}"))),
+                };
+                if *transposed {
+                    needed.reverse();
+                }
+                if let (Some(part), &[matrices, rows, columns]) = (part, &needed[..]) {
+                    if *part >= parts.len() || parts.len() % matrices != 0 || (matrices * rows) % parts.len() != 0 {
+                        return Err(self.misfit(format!("the {} parts of {name} do not fill {needed:?}", parts.len())));
+                    }
+                    needed = vec![matrices * rows / parts.len(), columns];
+                }
+                if *shape != needed {
+                    return Err(self.misfit(format!("{stored_as} is {shape:?} but must be {needed:?}")));
+                }
             }
         }
         // Files from before PyTorch counted a batch norm's batches have no count.
@@ -124,9 +160,17 @@ impl Weights {
         }
     }
 
-    fn misfit(&self, reason: String) -> Error {
+    pub fn misfit(&self, reason: impl std::fmt::Display) -> Error {
         blame(&self.path, format_args!("the weights do not fit {CONFIG_FILE}: {reason}"))
     }
+}
+
+fn stacked(mut parts: Vec<Tensor>, shape: &[usize]) -> Result<Tensor> {
+    if parts[0].shape() == shape {
+        return Ok(parts.remove(0));
+    }
+    let whole = Tensor::cat(&parts, 0).reshape(shape);
+    runtime::start(std::slice::from_ref(&whole.value), 0).map(|()| whole)
 }
 
 impl Source {

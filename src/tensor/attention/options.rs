@@ -65,6 +65,15 @@ impl AttentionOptions {
         self.masks([Some(mask.clone()), None])
     }
 
+    /// Beside any mask that it has.
+    pub(crate) fn and_mask(self, mask: &Tensor) -> AttentionOptions {
+        let masks = match self.masks.clone() {
+            [None, _] => [Some(mask.clone()), None],
+            [first, _] => [first, Some(mask.clone())],
+        };
+        self.masks(masks)
+    }
+
     /// Two stay apart, as their combination may be far larger than either.
     pub(crate) fn masks(self, masks: [Option<Tensor>; 2]) -> AttentionOptions {
         AttentionOptions { masks, ..self }

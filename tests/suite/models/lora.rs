@@ -158,7 +158,7 @@ fn what_peft_would_compute_otherwise_is_refused_by_name() {
         ("peft_type", json!("ADALORA")),
         ("use_dora", json!(true)),
         ("bias", json!("all")),
-        ("modules_to_save", json!(["lm_head"])),
+        ("modules_to_save", json!([1])),
         ("init_lora_weights", json!("pissa_niter_4")),
         ("alora_invocation_tokens", json!([3])),
         ("alpha_pattern", json!({"(": 1})),
@@ -189,4 +189,48 @@ fn a_file_with_its_own_scales_keeps_them_beside_a_config_of_peft() {
     layer.weight.set(tensor(&[1.0], [1, 1]));
     Lora::load(&layer, folder.path().join("own.safetensors")).unwrap();
     assert_close(&layer.forward(&tensor(&[1.0], [1])), &[43.0], 0.0);
+}
+
+#[test]
+fn the_projections_of_multihead_attention_are_adapted_by_name() {
+    for kdim in [8, 6] {
+        let build = || MultiheadAttention::new(8, 2).kv_heads(1).kdim(kdim).vdim(kdim).to(Device::best());
+        let [query, key] = [[3, 8], [5, kdim]].map(|shape| wave(&shape, 1).to(Device::best()));
+        let (layer, run) =
+            (build(), |layer: &MultiheadAttention| layer.forward_with(&query, &key, &key, AttentionMasks::new()));
+        let (before, twin) = (run(&layer), layer.deep_copy(build()).unwrap());
+        let plain = Lora::attach(&layer, LoraOptions::new(2));
+        assert_eq!(plain.parameters().len(), 2);
+        plain.remove();
+
+        let lora = Lora::attach(&layer, LoraOptions::new(2).targets(&["q_proj", "v_proj"]));
+        assert_eq!(lora.state_dict()["v_proj.lora_B.weight"].shape(), [4, 2]);
+        lora.parameters().iter().for_each(|matrix| matrix.set(wave(matrix.tensor().shape(), 2).to(Device::best())));
+        let (after, folder) = (run(&layer), tempfile::tempdir().unwrap());
+        assert!((&after - before).abs().max().item() > 0.01);
+        assert!(lora.save_pretrained(&folder).unwrap_err().to_string().contains("no name for the layer \"q_proj\""));
+        save(&lora, folder.path().join("lora")).unwrap();
+        Lora::load(&twin, folder.path().join("lora")).unwrap().merge();
+        assert_same(&run(&twin), &after, 1e-5);
+    }
+}
+
+#[test]
+fn a_trained_head_is_saved_with_the_adapters_and_comes_off_with_them() {
+    let build = || Sequential::new().add(Linear::new(3, 3)).add(Linear::new(3, 2)).to(Device::best());
+    let (model, x, folder) = (build(), tensor(&[1.0, 2.0, 3.0], [3]), tempfile::tempdir().unwrap());
+    let (before, twin) = (model.forward(&x), model.deep_copy(build()).unwrap());
+    let lora = Lora::attach(&model, LoraOptions::new(1).modules_to_save(&["1"]));
+    assert_eq!(names(&lora)[3..], ["modules_to_save.1.bias", "modules_to_save.1.weight"]);
+    model.forward(&x).sum().backward();
+    Sgd::new(lora.parameters(), 0.5).step();
+    save(&lora, folder.path().join("lora")).unwrap();
+    let loaded = Lora::load(&twin, folder.path().join("lora")).unwrap();
+    assert_same(&twin.forward(&x), &model.forward(&x), 1e-6);
+    assert!(twin.parameters().last().unwrap().tensor().requires_grad());
+    loaded.remove();
+    assert_same(&twin.forward(&x), &before, 1e-6);
+
+    let (tied, options) = (small("llama"), LoraOptions::new(1).modules_to_save(&["embed_tokens"]));
+    assert!(panic_of(|| Lora::attach(&tied, options)).contains("model.embed_tokens.weight is tied"));
 }

@@ -1,9 +1,12 @@
 //! Whole architectures, generation and adapters, against what `scripts/pretrained_reference.py` writes.
 
 mod architectures;
+mod families;
 mod folders;
 mod generation;
 mod lora;
+mod preparing;
+mod saving;
 mod support;
 mod variants;
 

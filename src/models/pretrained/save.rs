@@ -1,0 +1,113 @@
+//! Writing a model's folder.
+
+use super::{CONFIG_FILE, WEIGHTS_FILES, config::ModelConfig, shards};
+use crate::{
+    io::{NonFinite, Staging, buffer_names},
+    lora::ADAPTER_CONFIG_FILE,
+    prelude::*,
+};
+use serde_json::{Map, json};
+use std::{collections::BTreeSet, path::Path};
+
+pub(in crate::models) const SHARD_BYTES: usize = 5_000_000_000;
+
+pub(crate) const TOKENIZER_FILES: [&str; 12] = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    "normalizer.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+];
+
+/// `stored` turns the state, without any adapters, into what the family stores. A name with a slash goes in the
+/// weights' file of that subfolder.
+pub(in crate::models) fn save(
+    model: &dyn Module,
+    config: &ModelConfig,
+    stored: impl FnOnce(StateDict) -> StateDict,
+    folder: &Path,
+    shard_bytes: usize,
+) -> Result<()> {
+    let (lora, mut state) = (Lora::on(model), model.state_dict());
+    if lora.is_none() && folder.join(ADAPTER_CONFIG_FILE).exists() {
+        return Err(Error::file(
+            folder,
+            "it holds an adapter, which would load on top of this model. Use another folder",
+        ));
+    }
+    let mut earlier = shards::files_in(folder);
+    if !earlier.is_empty() {
+        // The folder's tensors may have other names, so it counts as having no such value.
+        let (buffers, path) = (buffer_names(model, ""), folder.join(&earlier[0]));
+        NonFinite::of(&state, &buffers)?.spare(&path, || Ok(StateDict::new()), &buffers)?;
+    }
+    for name in lora.iter().flat_map(|lora| lora.state_dict().into_keys()) {
+        state.remove(&name);
+    }
+    for (name, _) in model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_saved_transposed) {
+        state.entry(name).and_modify(|matrix| *matrix = matrix.t());
+    }
+    let (apart, state): (StateDict, StateDict) = stored(state).into_iter().partition(|(name, _)| name.contains('/'));
+
+    let (mut staging, mut settings) = (Staging::new(folder)?, config.json.clone());
+    let dtype = match state.values().map(Tensor::dtype).find(|dtype| dtype.is_float()) {
+        Some(DType::F16) => "float16",
+        Some(DType::BF16) => "bfloat16",
+        Some(DType::F64) => "float64",
+        _ => "float32",
+    };
+    (settings["dtype"], settings["torch_dtype"]) = (dtype.into(), dtype.into());
+    write_shards(&mut staging, state, shard_bytes)?;
+    for subfolder in BTreeSet::from_iter(apart.keys().filter_map(|name| Some(name.rsplit_once('/')?.0))) {
+        let own = apart
+            .iter()
+            .filter_map(|(name, x)| Some((name.strip_prefix(subfolder)?.strip_prefix('/')?.into(), x.clone())));
+        staging.tensors(&format!("{subfolder}/{}", WEIGHTS_FILES[0]), &own.collect())?;
+    }
+    staging.json(CONFIG_FILE, &settings)?;
+    config.companions.iter().try_for_each(|(name, json)| staging.json(name, json))?;
+    for name in TOKENIZER_FILES {
+        // One that is there already may have gained tokens.
+        let source = config.folder.as_ref().map(|source| source.join(name));
+        source
+            .filter(|source| source.is_file() && !folder.join(name).exists())
+            .map(|x| staging.copy(name, &x))
+            .transpose()?;
+    }
+    lora.map(|lora| lora.stage(&mut staging)).transpose()?;
+    // An earlier file under another name could be read in place of the new ones. PyTorch's come last, so they stay.
+    earlier.retain(|name| name.contains(".safetensors"));
+    staging.commit(&earlier)
+}
+
+fn write_shards(staging: &mut Staging, state: StateDict, most: usize) -> Result<()> {
+    let (mut shards, mut bytes, mut total) = (Vec::<StateDict>::new(), 0usize, 0usize);
+    for (name, x) in state {
+        let size = x.value.bytes();
+        (bytes, total) = (bytes.saturating_add(size), total.saturating_add(size));
+        match shards.last_mut().filter(|_| bytes <= most) {
+            Some(shard) => drop(shard.insert(name, x)),
+            None => {
+                shards.push([(name, x)].into());
+                bytes = size;
+            }
+        }
+    }
+    if let [whole] = &shards[..] {
+        return staging.tensors(WEIGHTS_FILES[0], whole);
+    }
+    let mut map = Map::new();
+    for (number, shard) in (1..).zip(&shards) {
+        let file = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
+        map.extend(shard.keys().map(|name| (name.clone(), file.as_str().into())));
+        staging.tensors(&file, shard)?;
+    }
+    staging.json(WEIGHTS_FILES[1], &json!({"metadata": {"total_size": total}, "weight_map": map}))
+}
