@@ -26,7 +26,7 @@ use crate::{
 };
 use cache::Cache;
 use server::{Failure, Server, retrying};
-use std::{fmt, path::PathBuf};
+use std::{cell::Cell, fmt, path::PathBuf};
 use version::Version;
 
 /// A model's repository on the Hub. A file is downloaded once; if the server fails or refuses, the cached one serves.
@@ -108,6 +108,8 @@ struct Client {
     name: String,
     server: Server,
     cache: Cache,
+    /// It has failed or refused once, and another question could take as long.
+    is_down: Cell<bool>,
 }
 
 impl Client {
@@ -118,7 +120,7 @@ impl Client {
             return Err(refuse("a model's name is `owner/name`, in letters, digits, `-`, `_` and `.`"));
         }
         let root = settings::cache().ok_or_else(|| refuse("there is no home folder for the cache. Set HF_HOME"))?;
-        Ok(Client { cache: Cache::new(&root, &name), name, server })
+        Ok(Client { cache: Cache::new(&root, &name), name, server, is_down: Cell::new(false) })
     }
 
     fn url(&self, revision: &str, file: &str) -> String {
@@ -143,8 +145,10 @@ impl Client {
     /// Whether the commit has the file. A model that `is_cached` does without it if the server fails or refuses.
     fn fetch_optional(&self, commit: &str, file: &str, is_cached: bool) -> Result<bool> {
         let is_known = self.cache.has(commit, file) || self.cache.is_absent(commit, file);
-        let asks = !is_known && (!is_cached || self.server.version(&self.url(commit, file)).is_ok());
-        if asks && self.fetch(commit, file)?.is_none() {
+        if !is_known && is_cached && !self.is_down.get() {
+            self.is_down.set(self.server.version(&self.url(commit, file)).is_err());
+        }
+        if !is_known && !self.is_down.get() && self.fetch(commit, file)?.is_none() {
             self.cache.set_absent(commit, file);
         }
         Ok(self.cache.has(commit, file))

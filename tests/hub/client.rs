@@ -66,13 +66,13 @@ fn the_cache_serves_at_once_when_the_server_fails_or_refuses() {
     with_server(&[], |home| {
         let repos = ["good/gpt2", "good/llama", "sharded/llama_bin"].map(Repo::new);
         let folders = repos.each_ref().map(|repo| repo.download().unwrap());
-        // As in a cache that never asked for the two optional files.
+        // As in a cache that never asked for the optional files.
         fs::remove_dir_all(home.join("hf/hub/models--good--gpt2/.no_exist")).unwrap();
         for status in [0, 401, 403, 429, 500, 503] {
             requests();
             fail(status, usize::MAX);
             assert_eq!(repos.each_ref().map(|repo| repo.download().unwrap()), folders);
-            assert_eq!(requests().len(), 5);
+            assert_eq!(requests().len(), 4);
         }
         fail(403, usize::MAX);
         assert!(matches!(repos[0].download_file("tokenizer.json"), Err(Error::Download { .. })));
