@@ -158,6 +158,8 @@ mod lora;
 mod memory;
 pub mod models;
 mod nn;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod optim;
 mod origin;
 mod runtime;

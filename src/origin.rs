@@ -23,6 +23,8 @@ pub(crate) enum Check {
 
 thread_local! {
     static CURRENT: Cell<Option<Origin>> = const { Cell::new(None) };
+    /// Whether a caller makes errors of mistakes, which then unwind without being printed.
+    pub(crate) static IS_CAUGHT: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Origin {
@@ -67,10 +69,20 @@ pub(crate) fn enter(op: &'static str) -> Scope {
     CURRENT.get().unwrap_or(Origin::new(op)).resume()
 }
 
+#[cold]
+#[track_caller]
+pub(crate) fn raise(message: fmt::Arguments<'_>) -> ! {
+    let message = format!("{}: {message}", Origin::current().name());
+    if IS_CAUGHT.get() {
+        std::panic::resume_unwind(Box::new(message));
+    }
+    panic!("{message}")
+}
+
 /// Panics at the user's line, with the op's name before the message.
 macro_rules! fail {
     ($($message:tt)+) => {
-        panic!("{}: {}", $crate::origin::Origin::current().name(), format_args!($($message)+))
+        $crate::origin::raise(format_args!($($message)+))
     };
 }
 

@@ -95,7 +95,7 @@ pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 /// `fill` may be called twice. One of this crate's errors in its own is given as it is.
-pub(super) fn stream_atomically(path: &Path, fill: impl Fn(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+pub(crate) fn stream_atomically(path: &Path, fill: impl Fn(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let buffered = |file: &File| {
         let mut writer = BufWriter::new(file);
         fill(&mut writer).and_then(|()| writer.flush())

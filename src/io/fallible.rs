@@ -28,7 +28,7 @@ pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
 }
 
 /// From row-major bytes that fill the shape, and need not be aligned.
-pub(super) fn tensor(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
+pub(crate) fn tensor(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
     // Any bits are a float. Bools must be checked, and integers carry their range.
     let tensor = match dtype.is_float() {
         true => Tensor::new(runtime::upload(bytes, shape, dtype, None, device)),

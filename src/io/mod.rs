@@ -26,6 +26,8 @@ pub(crate) use fallible::{blame, reserve};
 pub(crate) use finite::{NonFinite, buffer_names};
 pub(crate) use safetensors::{Safetensors, map_file};
 pub(crate) use staging::Staging;
+#[cfg(feature = "onnx")]
+pub(crate) use {atomic::stream_atomically, fallible::tensor as tensor_from_bytes};
 
 use crate::{LoadOptions, LoadReport, Module, Result, StateDict};
 use std::{collections::BTreeSet, path::Path};

@@ -281,7 +281,7 @@ pub(crate) fn lit(number: f64) -> Argument {
 
 /// A shape that a tensor can have.
 #[track_caller]
-pub(super) fn checked(sizes: &[usize]) -> Sizes {
+pub(crate) fn checked(sizes: &[usize]) -> Sizes {
     require!(sizes.len() <= MAX_RANK, "{sizes:?} has more than {MAX_RANK} dimensions");
     require!(layout::is_addressable(sizes), "{sizes:?} has more than 2^48 elements");
     Sizes::from_slice(sizes)

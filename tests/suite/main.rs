@@ -23,6 +23,8 @@ mod loops;
 mod mistakes;
 mod models;
 mod modules;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod optimizers;
 mod parts;
 mod printing;

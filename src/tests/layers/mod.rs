@@ -22,6 +22,7 @@ const LAYERS: &[&[&str]] = &[
     &["nn"],
     &["optim"],
     &["io"],
+    &["onnx"],
     &["lora"],
     &["distributed"],
     &["data"],

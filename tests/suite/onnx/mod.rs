@@ -1,0 +1,3 @@
+//! ONNX files, in and out.
+
+mod corpus;
