@@ -161,6 +161,17 @@ impl Number {
             F64 => float.to_bits(),
         }
     }
+
+    /// The inverse of [`Number::to_bits`].
+    #[cfg(feature = "onnx")]
+    pub(crate) fn from_bits(bits: u64, dtype: DType) -> Number {
+        match dtype {
+            F64 => Number::Float(f64::from_bits(bits)),
+            F16 | BF16 | F32 => Number::Float(f32::from_bits(bits as u32).into()),
+            U64 => Number::Int(bits.into()),
+            _ => Number::Int((bits as i64).into()),
+        }
+    }
 }
 
 impl fmt::Display for Number {

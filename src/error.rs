@@ -219,7 +219,7 @@ impl<T> OrPanic<T> for Result<T> {
     fn or_panic(self) -> T {
         match self {
             Ok(value) => value,
-            Err(error) => panic!("{error}"),
+            Err(error) => crate::origin::raise(error.to_string()),
         }
     }
 }

@@ -69,10 +69,10 @@ pub(crate) fn enter(op: &'static str) -> Scope {
     CURRENT.get().unwrap_or(Origin::new(op)).resume()
 }
 
+/// Panics at the caller's line.
 #[cold]
 #[track_caller]
-pub(crate) fn raise(message: fmt::Arguments<'_>) -> ! {
-    let message = format!("{}: {message}", Origin::current().name());
+pub(crate) fn raise(message: String) -> ! {
     if IS_CAUGHT.get() {
         std::panic::resume_unwind(Box::new(message));
     }
@@ -82,7 +82,7 @@ pub(crate) fn raise(message: fmt::Arguments<'_>) -> ! {
 /// Panics at the user's line, with the op's name before the message.
 macro_rules! fail {
     ($($message:tt)+) => {
-        $crate::origin::raise(format_args!($($message)+))
+        $crate::origin::raise(format!("{}: {}", $crate::origin::Origin::current().name(), format_args!($($message)+)))
     };
 }
 

@@ -97,6 +97,8 @@ pub use vmap::vmap;
 pub use volume::{conv_transpose3d, conv3d, unfold};
 
 pub(crate) use loss::count::{Count, counting, uncounted};
+#[cfg(feature = "onnx")]
+pub(crate) use modes::recording_only;
 pub(crate) use sparse::sparse_linear;
 pub(crate) use sparse_rows::SparseRows;
 pub(crate) use tape::GradCell;

@@ -134,3 +134,9 @@ impl Tensor {
         self.to_dtype(self.autocast_up_dtype())
     }
 }
+
+/// Runs `body` without gradients, and starts no work for what it records, which may be made from stand-ins.
+#[cfg(feature = "onnx")]
+pub(crate) fn recording_only<R>(body: impl FnOnce() -> R) -> R {
+    Modes { records_grad: false, expands: true, ..Modes::current() }.run(body)
+}

@@ -24,7 +24,7 @@ pub(super) enum Datum {
     Sequence(Rc<Vec<Tensor>>),
 }
 
-/// Several nodes that are faster as one op.
+/// Several nodes that are faster or more exact as one op.
 pub(super) enum Pattern {
     /// A product with a matrix, which a bias would make a linear layer.
     Product([Tensor; 2]),
@@ -33,6 +33,8 @@ pub(super) enum Pattern {
     Weights(Scores),
     /// Where the softmax with this sequence is NaN, as it is for a query that sees no key.
     Blind(u64),
+    /// The exponential of this, summed over the axes if there are any.
+    Exponential(Tensor, Vec<usize>),
 }
 
 /// `scale · q kᵀ + mask`
@@ -90,12 +92,7 @@ pub(super) struct Host {
 impl Host {
     /// The numbers are rounded or wrapped to the dtype.
     pub fn new(dtype: DType, shape: &[usize], numbers: impl IntoIterator<Item = Number>) -> Arc<Host> {
-        let fit = |number: Number| match (number.to_bits(dtype), dtype) {
-            (bits, DType::F64) => Number::Float(f64::from_bits(bits)),
-            (bits, _) if dtype.is_float() => Number::Float(f32::from_bits(bits as u32).into()),
-            (bits, DType::U64) => Number::Int(bits.into()),
-            (bits, _) => Number::Int((bits as i64).into()),
-        };
+        let fit = |number: Number| Number::from_bits(number.to_bits(dtype), dtype);
         let numbers = numbers.into_iter().map(fit).collect();
         Arc::new(Host { dtype, shape: shape.to_vec(), numbers, uploaded: Mutex::new(None) })
     }

@@ -250,9 +250,10 @@ impl AttentionOptions {
     pub(super) fn add_scalars(&self, extras: &mut Extras<Value>, q: &Tensor, [queries, keys]: [usize; 2]) {
         let (device, wide) = (q.device(), q.dtype().computed_in());
         let number = |number: f64| Value::scalar(number, &[], wide, device);
-        // Beyond these bounds a shift hides the same keys.
+        // Beyond these bounds a shift hides the same keys. An export must hold for longer sequences too.
+        let keys_held = if Modes::current().expands { keys.max(1 << 24) } else { keys };
         let shift = |by: i128| {
-            let clamped = by.clamp(-(queries.max(keys) as i128), keys as i128) as i64;
+            let clamped = by.clamp(-(queries.max(keys_held) as i128), keys_held as i128) as i64;
             Value::scalar(clamped, &[], Attention::position_dtype(queries, keys), device)
         };
         extras.dropout = dropout_scalars(self.dropout, wide, device);

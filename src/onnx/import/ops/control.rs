@@ -22,7 +22,7 @@ pub(super) const OPS: &[Operator] = &[
         "Scan",
         "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
         scan,
-    ),
+    ).refusing(|node| (node.opset < 9).then_some("opset 8")),
     data("SequenceEmpty", "dtype=dtype", |_| sequence(Vec::new())),
     data("SequenceConstruct", "", |c| sequence(c.all())),
     data("SequenceLength", "", |c| vec![Datum::Host(Host::integers(&[], [items(c).len() as i64]))]),
@@ -95,7 +95,6 @@ fn no_rows(c: &Call, body: &Graph, output: usize) -> Tensor {
 }
 
 fn scan(c: &Call) -> Vec<Datum> {
-    require!(c.node.opset >= 9, "opset {} is unsupported", c.node.opset);
     let (body, mut states) = (c.graph("body"), c.data());
     let first = states.len().checked_sub(c.positive("num_scan_inputs")).unwrap_or_else(|| fail!("inputs are missing"));
     let setting = |name: &str, at: usize| c.ints(name).and_then(|list| list.get(at)).copied().unwrap_or(0);

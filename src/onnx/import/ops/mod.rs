@@ -39,6 +39,8 @@ pub(super) struct Operator {
     attributes: &'static str,
     /// The places of the optional inputs and outputs that it does not support.
     lacks: [&'static [usize]; 2],
+    /// Any other thing that it does not support.
+    refuses: fn(&Node) -> Option<&'static str>,
     /// Whether the host may compute it from values that it has.
     pub folds: bool,
     body: Body,
@@ -52,19 +54,19 @@ enum Body {
 }
 
 const fn one(name: &'static str, attributes: &'static str, body: fn(&Call) -> Tensor) -> Operator {
-    Operator { name, attributes, lacks: [&[], &[]], folds: true, body: Body::One(body) }
+    Operator { name, attributes, lacks: [&[], &[]], refuses: |_| None, folds: true, body: Body::One(body) }
 }
 
 const fn many(name: &'static str, attributes: &'static str, body: fn(&Call) -> Vec<Tensor>) -> Operator {
-    Operator { name, attributes, lacks: [&[], &[]], folds: true, body: Body::Many(body) }
+    Operator { name, attributes, lacks: [&[], &[]], refuses: |_| None, folds: true, body: Body::Many(body) }
 }
 
 const fn datum(name: &'static str, attributes: &'static str, body: fn(&Call) -> Datum) -> Operator {
-    Operator { name, attributes, lacks: [&[], &[]], folds: true, body: Body::Datum(body) }
+    Operator { name, attributes, lacks: [&[], &[]], refuses: |_| None, folds: true, body: Body::Datum(body) }
 }
 
 const fn data(name: &'static str, attributes: &'static str, body: fn(&Call) -> Vec<Datum>) -> Operator {
-    Operator { name, attributes, lacks: [&[], &[]], folds: false, body: Body::Data(body) }
+    Operator { name, attributes, lacks: [&[], &[]], refuses: |_| None, folds: false, body: Body::Data(body) }
 }
 
 impl Operator {
@@ -75,6 +77,10 @@ impl Operator {
     const fn lacking(self, inputs: &'static [usize], outputs: &'static [usize]) -> Operator {
         Operator { lacks: [inputs, outputs], ..self }
     }
+
+    const fn refusing(self, refuses: fn(&Node) -> Option<&'static str>) -> Operator {
+ Operator { refuses, ..self }
+ }
 
     pub fn run(&self, call: &Call) -> Vec<Datum> {
         match self.body {
@@ -92,6 +98,7 @@ impl Operator {
             let used = lacks.iter().filter(|&&at| slots.get(at).is_some_and(Option::is_some));
             all.extend(used.map(|at| format!("{side} {at}")));
         }
+        all.extend((self.refuses)(node).map(str::to_owned));
         all.iter().map(|what| format!("{} with {what}", self.name)).collect()
     }
 

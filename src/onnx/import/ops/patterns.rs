@@ -1,4 +1,4 @@
-//! Recognises a linear layer or an attention that an exporter has spelled out, as its nodes come.
+//! Recognises a linear layer, an attention or a log-sum-exp that an exporter has spelled out, as its nodes come.
 //!
 //! Each node still gives its own result, which is never computed unless something else reads it. So this needs no
 //! search of the graph, and sees through whatever shape arithmetic lies between the nodes.
@@ -32,6 +32,11 @@ fn masked(scores: &Scores, mask: Tensor) -> Pattern {
     Pattern::Scores(Scores { mask: Some(mask), ..scores.clone() })
 }
 
+/// The fused op skips the roundings to halves that the file has between its nodes. For a few keys that buys nothing.
+fn gains(k: &Tensor) -> bool {
+    !k.dtype().is_half() || k.size(-2) >= 16
+}
+
 pub(super) fn matmul(c: &Call) -> Datum {
     let (a, b) = (c.x(0), c.x(1));
     let product = a.matmul(&b);
@@ -40,7 +45,7 @@ pub(super) fn matmul(c: &Call) -> Datum {
     }
     let is_batched = a.ndim() >= 3 && a.ndim() == b.ndim();
     match c.datum(0).pattern() {
-        Some(Pattern::Weights(Scores { q, k, scale, mask })) if is_batched && q.dtype() == b.dtype() => {
+        Some(Pattern::Weights(Scores { q, k, scale, mask })) if is_batched && q.dtype() == b.dtype() && gains(k) => {
             let options = mask.iter().fold(AttentionOptions::new().scale(*scale), AttentionOptions::mask);
             Datum::Tensor(scaled_dot_product_attention(q, k, &b, options))
         }
@@ -117,4 +122,34 @@ pub(super) fn cast(c: &Call, result: Tensor) -> Datum {
         _ => false,
     };
     if keeps { Datum::Begun(result, pattern.clone()) } else { Datum::Tensor(result) }
+}
+
+pub(super) fn exp(c: &Call) -> Datum {
+    begun(c.x(0).exp(), Some(Pattern::Exponential(c.x(0), Vec::new())))
+}
+
+pub(super) fn sum(c: &Call, result: Tensor, dims: &[usize]) -> Datum {
+    match c.datum(0).pattern() {
+        Some(Pattern::Exponential(x, summed)) if summed.is_empty() && !dims.is_empty() && x.numel() > 0 => {
+            begun(result, Some(Pattern::Exponential(x.clone(), dims.to_vec())))
+        }
+        _ => Datum::Tensor(result),
+    }
+}
+
+pub(super) fn log(c: &Call) -> Tensor {
+    match (c.x(0), c.datum(0).pattern()) {
+        (sum, Some(Pattern::Exponential(x, dims))) if !dims.is_empty() => {
+            log_sum_exp(&x.widened(), dims).reshape(sum.shape()).to_dtype(sum.dtype())
+        }
+        (x, _) => x.log(),
+    }
+}
+
+/// The greatest term's one is left out of the sum, which would otherwise round the others away.
+pub(super) fn log_sum_exp(x: &Tensor, dims: &[usize]) -> Tensor {
+    let greatest = x.detach().max_keepdim(dims);
+    let (is_greatest, shifted) = (x.eq(&greatest), x - &greatest);
+    let others = (shifted.exp() - is_greatest.to_dtype(x.dtype())).sum_keepdim(dims);
+    greatest.isinf().if_else(&greatest, &greatest + (others + (is_greatest.sum_keepdim(dims) - 1)).log1p())
 }

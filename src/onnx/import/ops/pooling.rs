@@ -7,9 +7,8 @@ use super::{
     windows::{Windows, padded, spatial},
 };
 use crate::{
-    AvgPoolOptions, DType, MaxPoolOptions, Tensor, avg_pool1d, avg_pool2d, layout, max_pool1d, max_pool2d,
-    onnx::import::{call::Call, datum::Place},
-    origin::require,
+    AvgPoolOptions, DType, MaxPoolOptions, Tensor, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d,
+    onnx::import::{call::Call, datum::Place, graph::{Attribute, Node}},
 };
 
 pub(super) const OPS: &[Operator] = &[
@@ -22,7 +21,7 @@ pub(super) const OPS: &[Operator] = &[
         "AveragePool",
         "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode dilations kernel_shape pads strides count_include_pad",
         |c| rounded(c, |x| average(c, &x)),
-    ),
+    ).refusing(disputed),
     one("LpPool", "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode dilations kernel_shape pads strides p", |c| {
         rounded(c, |x| Pool::new(c, &x).cut(&x, None).vector_norm_dim(c.int("p", 2) as f64, -1))
     }),
@@ -31,6 +30,16 @@ pub(super) const OPS: &[Operator] = &[
     one("GlobalLpPool", "p", |c| c.x(0).vector_norm_keepdim(c.int("p", 2) as f64, global(c))),
     one("MaxUnpool", "kernel_shape pads strides", unpool),
 ];
+
+/// The standard's reference divides by a whole window there, and onnxruntime does not.
+fn disputed(node: &Node) -> Option<&'static str> {
+    let is_above = |name: &str, least: i64| {
+        let is_above = |value: &Attribute| matches!(value, Attribute::Ints(all) if all.iter().any(|&own| own > least));
+        node.attributes.iter().any(|(own, value)| own == name && is_above(value))
+    };
+    (is_above("ceil_mode", 0) && is_above("count_include_pad", 0) && is_above("dilations", 1))
+        .then_some("ceil_mode, count_include_pad and dilations together")
+}
 
 fn global(c: &Call) -> Vec<usize> {
     (2..2 + spatial(&c.x(0)).len()).collect()
@@ -115,10 +124,7 @@ fn unpool(c: &Call) -> Tensor {
         let [before, after] = windows.pads[axis];
         ((windows.sizes[axis] - 1) * windows.strides[axis] + windows.kernel[axis] - before - after).max(0) as usize
     };
-    let shape: Vec<usize> = x.shape()[..2].iter().copied().chain((0..windows.sizes.len()).map(size)).collect();
-    require!(layout::is_addressable(&shape), "the result {shape:?} is too large");
-    let zeros = c.full(&[layout::numel(&shape)], 0, x.dtype());
-    let y = zeros.scatter(0, &c.x(1).flatten(0, -1), x.flatten(0, -1)).reshape(&shape);
-    let wanted = c.given(2).map_or(shape.clone(), |_| c.sizes(2));
-    padded(&y, &wanted.iter().zip(&shape).map(|(&new, &old)| [0, new as i64 - old as i64]).collect::<Vec<_>>(), None)
+    let least = x.shape()[..2].iter().copied().chain((0..windows.sizes.len()).map(size));
+    let shape = c.given(2).map_or(least.collect(), |_| c.sizes(2));
+    c.full(&shape, 0, x.dtype()).flatten(0, -1).scatter(0, &c.x(1).flatten(0, -1), x.flatten(0, -1)).reshape(shape)
 }

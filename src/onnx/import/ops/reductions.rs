@@ -15,7 +15,7 @@ const ARG: &str = "axis keepdims select_last_index";
 const LOSS: &str = "ignore_index reduction=none|sum|mean";
 
 pub(super) const OPS: &[Operator] = &[
-    one("ReduceSum", REDUCE, |c| reduce(c, |x, dims| x.sum_keepdim(dims))),
+    datum("ReduceSum", REDUCE, |c| patterns::sum(c, reduce(c, |x, dims| x.sum_keepdim(dims)), &reduced_axes(c))),
     one("ReduceProd", REDUCE, |c| reduce(c, |x, dims| x.prod_keepdim(dims))),
     one("ReduceMean", REDUCE, |c| reduce(c, mean)),
     one("ReduceMax", REDUCE, |c| reduce(c, |x, dims| extreme(x, dims, true))),
@@ -35,23 +35,25 @@ pub(super) const OPS: &[Operator] = &[
         let (weights, rank) = (by_rows(c, |x, dim| x.softmax(dim)), c.x(0).ndim());
         patterns::softmax(c, weights, row_axis(c, rank) + 1 == rank)
     }),
-    one("LogSoftmax", "axis", |c| by_rows(c, |x, dim| x.log_softmax(dim))),
+    one("LogSoftmax", "axis", |c| by_rows(c, log_softmax)),
     one("Hardmax", "axis", |c| {
         by_rows(c, |x, dim| x.argmax_keepdim(dim).eq(c.positions(x.size(dim), x.ndim() - 1 - dim)).to_dtype(x.dtype()))
     }),
     one("NegativeLogLikelihoodLoss", LOSS, |c| rounded(c, |x| likelihood_loss(c, &x))),
     many("SoftmaxCrossEntropyLoss", LOSS, |c| {
-        let (x, logs) = (c.x(0), c.x(0).widened().log_softmax(1));
+        let (x, logs) = (c.x(0), log_softmax(&c.x(0).widened(), 1));
         [likelihood_loss(c, &logs), logs].map(|y| y.to_dtype(x.dtype())).into()
     }),
 ];
 
+fn reduced_axes(c: &Call) -> Vec<usize> {
+    let rank = c.datum(0).shape().len();
+    let dims = axes(&c.setting("axes", 1).unwrap_or_default(), rank);
+    if dims.is_empty() && !c.flag("noop_with_empty_axes") { (0..rank).collect() } else { dims }
+}
+
 fn reduce(c: &Call, f: fn(&Tensor, &[usize]) -> Tensor) -> Tensor {
-    let x = c.x(0);
-    let mut dims = axes(&c.setting("axes", 1).unwrap_or_default(), x.ndim());
-    if dims.is_empty() && !c.flag("noop_with_empty_axes") {
-        dims = (0..x.ndim()).collect();
-    }
+    let (x, dims) = (c.x(0), reduced_axes(c));
     // Over no axes the op still squares, takes the log and so on.
     if dims.is_empty() {
         return f(&x.widened().unsqueeze(0), &[0]).squeeze(0).to_dtype(x.dtype());
@@ -110,6 +112,15 @@ fn by_rows(c: &Call, f: impl Fn(&Tensor, usize) -> Tensor) -> Tensor {
     let x = c.x(0);
     let dim = row_axis(c, x.ndim());
     if c.node.opset < 13 { f(&x.flatten(dim, -1), dim).reshape(x.shape()) } else { f(&x, dim) }
+}
+
+/// Unlike the tensor op, it keeps the log of a probability that is within rounding of one, as the standard asks.
+fn log_softmax(x: &Tensor, dim: usize) -> Tensor {
+    if x.numel() == 0 {
+        return x.clone();
+    }
+    let shifted = x.widened() - x.detach().max_keepdim(dim);
+    (&shifted - patterns::log_sum_exp(&shifted, &[dim])).to_dtype(x.dtype())
 }
 
 fn likelihood_loss(c: &Call, logs: &Tensor) -> Tensor {

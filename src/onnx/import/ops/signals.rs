@@ -1,6 +1,6 @@
 //! Fourier transforms, windows and mel filters.
 
-use super::{Operator, elementwise::rounded, one, windows::padded};
+use super::{Operator, one, windows::padded};
 use crate::{
     DType, FftOptions, Tensor,
     onnx::import::call::{Call, axis, bounded, dims},
@@ -9,8 +9,8 @@ use crate::{
 use std::f64::consts::TAU;
 
 pub(super) const OPS: &[Operator] = &[
-    one("DFT", "axis inverse onesided", |c| rounded(c, |x| transform(c, &x))),
-    one("STFT", "onesided", |c| rounded(c, |x| short_time(c, &x))),
+    one("DFT", "axis inverse onesided", |c| exactly(c, transform)),
+    one("STFT", "onesided", |c| exactly(c, short_time)),
     one("HannWindow", "output_datatype=dtype periodic", |c| window(c, [0.5, 0.5, 0.0])),
     one("BlackmanWindow", "output_datatype=dtype periodic", |c| window(c, [0.42, 0.5, 0.08])),
     one("HammingWindow", "output_datatype=dtype periodic alpha beta", |c| {
@@ -19,6 +19,12 @@ pub(super) const OPS: &[Operator] = &[
     }),
     one("MelWeightMatrix", "output_datatype=dtype", mel),
 ];
+
+/// In `f64` where the device has it: in `f32` a small bin would carry the rounding of the largest.
+fn exactly(c: &Call, transform: fn(&Call, &Tensor) -> Tensor) -> Tensor {
+    let x = c.x(0);
+    transform(c, &if x.device().has_f64() { x.to_dtype(DType::F64) } else { x.widened() }).to_dtype(x.dtype())
+}
 
 /// Along the dimension before the last, which has one real or the two parts of a complex number.
 fn fourier(x: &Tensor, len: Option<usize>, is_inverse: bool, is_one_sided: bool) -> Tensor {

@@ -5,7 +5,9 @@ use crate::{By, DType, PadMode, Tensor, onnx::import::call::Call, origin::requir
 /// `pads` are for the last dimensions, and a negative one cuts. No `value` means zeros.
 pub(super) fn padded(x: &Tensor, pads: &[[i64; 2]], value: Option<Tensor>) -> Tensor {
     let amounts: Vec<i64> = pads.iter().rev().flatten().copied().collect();
-    let zeroed = |x: &Tensor| pad(x, &amounts, PadMode::Constant(0.0));
+    // Widened first, as a cut may reach into what the other end gains.
+    let [gains, cuts] = [i64::max, i64::min].map(|side| amounts.iter().map(|&own| side(own, 0)).collect::<Vec<_>>());
+    let zeroed = |x: &Tensor| pad(&pad(x, &gains, PadMode::Constant(0.0)), &cuts, PadMode::Constant(0.0));
     match value.filter(|_| amounts.iter().any(|&amount| amount > 0)) {
         Some(value) => zeroed(&Tensor::ones_like(x).to_dtype(DType::Bool)).if_else(zeroed(x), value),
         None => zeroed(x),
