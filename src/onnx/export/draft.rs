@@ -118,7 +118,13 @@ impl Draft {
     }
 
     pub fn node<const N: usize>(&mut self, op: &'static str, inputs: &[Id], attributes: [proto::Attribute; N]) -> Id {
-        self.push(Item::Node(Node { op, inputs: inputs.to_vec(), attributes: attributes.into(), outputs: 1, body: None }))
+        self.push(Item::Node(Node {
+            op,
+            inputs: inputs.to_vec(),
+            attributes: attributes.into(),
+            outputs: 1,
+            body: None,
+        }))
     }
 
     pub fn ints(&mut self, values: impl IntoIterator<Item = i64>) -> Id {

@@ -38,7 +38,8 @@ pub(super) fn merge(drafts: &[&Draft]) -> Result<Draft, String> {
         let mut item = entry.item.clone();
         item.reads().into_iter().for_each(|read| *read = places[*read]);
         let place = merger.item(id, item);
-        places.push(place.ok_or_else(|| format!("{} has a number that is no simple formula of them", first.origin(id)))?);
+        places
+            .push(place.ok_or_else(|| format!("{} has a number that is no simple formula of them", first.origin(id)))?);
         if scopes[id].is_none() {
             merger.note_sizes(id, places[id]);
         }
@@ -79,7 +80,9 @@ impl Merger<'_> {
         let all = || drafts.iter().map(|draft| &draft.entries[id].item);
         match item {
             Item::Ints(own) => {
-                let lists = Vec::from_iter(all().filter_map(|item| if let Item::Ints(list) = item { Some(list) } else { None }));
+                let lists = Vec::from_iter(
+                    all().filter_map(|item| if let Item::Ints(list) = item { Some(list) } else { None }),
+                );
                 if !varies(&lists) {
                     return Some(self.merged.ints(own));
                 }
@@ -103,7 +106,11 @@ impl Merger<'_> {
         if let Some(&known) = self.known.get(&values) {
             return Some(known);
         }
-        let id = if varies(&values) { self.formula(&values, &|at, own| own == values[at])? } else { self.merged.ints([values[0]]) };
+        let id = if varies(&values) {
+            self.formula(&values, &|at, own| own == values[at])?
+        } else {
+            self.merged.ints([values[0]])
+        };
         self.known.insert(values, id);
         Some(id)
     }
@@ -119,7 +126,8 @@ impl Merger<'_> {
         ];
         FORMS[..if dtype.is_float() { 4 } else { 1 }].iter().find_map(|&(ops, apply, invert)| {
             let counts: Vec<i64> = numbers.iter().map(|number| invert(number.to_f64()).round() as i64).collect();
-            let fits = |at: usize, count: i64| Number::Float(apply(count as f64)).to_bits(dtype) == numbers[at].to_bits(dtype);
+            let fits =
+                |at: usize, count: i64| Number::Float(apply(count as f64)).to_bits(dtype) == numbers[at].to_bits(dtype);
             let vector = self.formula(&counts, &fits)?;
             let count = self.merged.node("Squeeze", &[vector], []);
             let wide = self.merged.cast(count, DType::I64, dtype.computed_in());
@@ -132,7 +140,9 @@ impl Merger<'_> {
         let each = |draft: usize| {
             let size = |at: usize| self.sizes[at].values[draft];
             match *term {
-                Term::Product(ref factors) => factors.iter().fold(1i64, |product, &at| product.saturating_mul(size(at))),
+                Term::Product(ref factors) => {
+                    factors.iter().fold(1i64, |product, &at| product.saturating_mul(size(at)))
+                }
                 Term::Sum([a, b], op) => size(a) + if op == "Add" { size(b) } else { -size(b) },
                 Term::Quotient(at, offset, divisor) => (size(at) + offset) / divisor,
             }
@@ -159,7 +169,8 @@ impl Merger<'_> {
         };
         let is_exact = |size: &Size| size.values.iter().enumerate().all(|(at, &own)| fits(at, own));
         let exact = self.sizes.iter().position(is_exact).map(|at| (Term::Product(vec![at]), [1, 0]));
-        let (term, [slope, offset]) = exact.or_else(|| terms.find_map(fitted)).or_else(|| (0..count).find_map(quotient))?;
+        let (term, [slope, offset]) =
+            exact.or_else(|| terms.find_map(fitted)).or_else(|| (0..count).find_map(quotient))?;
 
         let id = match term {
             Term::Product(factors) => {

@@ -23,7 +23,13 @@ pub(super) struct Large {
 }
 
 fn large(op: &'static str, operands: &[&Value], attributes: Vec<Attribute>) -> Option<Large> {
-    Some(Large { op, operands: operands.iter().copied().cloned().collect(), axes: None, attributes, needs_reshape: false })
+    Some(Large {
+        op,
+        operands: operands.iter().copied().cloned().collect(),
+        axes: None,
+        attributes,
+        needs_reshape: false,
+    })
 }
 
 /// Along the last dimension, with zeros for a row that is all hidden.
@@ -223,9 +229,10 @@ pub(super) fn attention(settings: Attention, inputs: &[Value]) -> Value {
         true => Value::composite_map(&GUARDED_SOFTMAX, &[&scores]),
         false => softmax(&scores),
     };
-    let weights = settings.dropped(inputs).into_iter().fold(weights, |weights, (dropped, gain)| {
-        dropped.select(&weights.literal(0), &(&weights * gain))
-    });
+    let weights = settings
+        .dropped(inputs)
+        .into_iter()
+        .fold(weights, |weights, (dropped, gain)| dropped.select(&weights.literal(0), &(&weights * gain)));
     product(&weights, &v)
 }
 
@@ -235,7 +242,11 @@ pub(super) fn grouped_matmul([x, matrices, ends]: [&Value; 3]) -> Value {
     let (row, ends) = (Value::positions(rows, 1, 3, x.device), ends.reshape(&[groups, 1, 1]));
     let is_own = ends.slice(0, -1, 1, groups).binary(MapOp::Le, &row).binary(MapOp::And, &row.binary(MapOp::Lt, &ends));
     let all = product(&x.regrouped(0, 0, &[1]).expand(&[groups, rows, x.shape[1]]), matrices);
-    is_own.select(&all, &Value::constant(0, &[], all.dtype, x.device)).reduce(Combiner::Sum, Axes::one(0)).regrouped(0, 1, &[])
+    is_own.select(&all, &Value::constant(0, &[], all.dtype, x.device)).reduce(Combiner::Sum, Axes::one(0)).regrouped(
+        0,
+        1,
+        &[],
+    )
 }
 
 /// A map that ONNX lacks, in those that it has. The operands are all of one dtype.

@@ -99,7 +99,8 @@ impl Lowering<'_> {
         }
         // Positions that were counted on the host, or moved to a device, follow the sizes as any others do.
         let is_count = value.sequence >= self.start && value.known_range() == Some((0, value.numel() as i64 - 1));
-        let counted = || Tensor::untracked(value.clone()).try_to_data::<i64>().is_ok_and(|all| all.is_sorted_by(i64::lt));
+        let counted =
+            || Tensor::untracked(value.clone()).try_to_data::<i64>().is_ok_and(|all| all.is_sorted_by(i64::lt));
         if is_count && counted() {
             return self.iota(value);
         }
@@ -137,7 +138,8 @@ impl Lowering<'_> {
                     Combiner::Max => "ReduceMax",
                     Combiner::Min => "ReduceMin",
                 };
-                let node = Large { op, operands: x.to_vec(), axes: Some(axes), attributes: vec![], needs_reshape: false };
+                let node =
+                    Large { op, operands: x.to_vec(), axes: Some(axes), attributes: vec![], needs_reshape: false };
                 self.large(node, value)
             }
             Op::Gather { dim } => self.gather(&x[0], dim.into(), &x[1]),
@@ -183,7 +185,9 @@ impl Lowering<'_> {
             Op::Random => self.unsupported("random numbers. Call `eval` first, or make them an input", value),
             Op::Scan(_) => self.unsupported("a running product, which opset 21 lacks", value),
             Op::Solver(_) => self.unsupported("a matrix decomposition, which ONNX lacks", value),
-            Op::Custom(_) | Op::GroupedMatmul(_) | Op::Placeholder(_) => self.unsupported("a kernel that ONNX lacks", value),
+            Op::Custom(_) | Op::GroupedMatmul(_) | Op::Placeholder(_) => {
+                self.unsupported("a kernel that ONNX lacks", value)
+            }
         }
     }
 
@@ -224,7 +228,9 @@ impl Lowering<'_> {
                     false => ["BitwiseNot", "BitwiseAnd", "BitwiseOr", "BitwiseXor"][at],
                 }
             }
-            Shl | Shr if !common.is_unsigned() => return self.unsupported("a signed shift, which opset 21 lacks", value),
+            Shl | Shr if !common.is_unsigned() => {
+                return self.unsupported("a signed shift, which opset 21 lacks", value);
+            }
             Shl | Shr => {
                 attributes.push(text("direction", if op == Shl { "LEFT" } else { "RIGHT" }));
                 "BitShift"
@@ -263,7 +269,9 @@ impl Lowering<'_> {
             Lt => "Less",
             Le => "LessOrEqual",
             Select => "Where",
-            Cast | Trunc | Rsqrt | Exp2 | Expm1 | Log2 | Log10 | Log1p | Atan2 | Ne => unreachable!("it is spelled out"),
+            Cast | Trunc | Rsqrt | Exp2 | Expm1 | Log2 | Log10 | Log1p | Atan2 | Ne => {
+                unreachable!("it is spelled out")
+            }
         };
         let dtype = |at: usize| if at < conditions { DType::Bool } else { wide };
         let inputs = x.iter().enumerate().map(|(at, operand)| self.id_as(operand, dtype(at))).collect();
@@ -299,7 +307,8 @@ impl Lowering<'_> {
         let [across, within] = [0, 1].map(|at| (shape[dim + at] as i64 - 1) * steps[at]);
         let (source, before) = self.covering(x, dim, across.min(0) + within.min(0), across.max(0) + within.max(0));
         let number = |number: i64| Value::scalar(number, &[], DType::I64, x.device);
-        let [windows, offsets] = [0, 1].map(|at| Value::positions(shape[dim + at], at, 2, x.device) * number(steps[at]));
+        let [windows, offsets] =
+            [0, 1].map(|at| Value::positions(shape[dim + at], at, 2, x.device) * number(steps[at]));
         let index = self.id(&(windows + offsets + number(before)));
         self.draft.node("Gather", &[source, index], [int("axis", dim as i64)])
     }
@@ -332,7 +341,9 @@ impl Lowering<'_> {
             self.ids.insert(values[at].sequence, variables[at]);
         }
         let first_capture = values.len() + body.steps.len();
-        let at = |values: &[Value], place: usize| values.get(place).unwrap_or_else(|| &captures[place - first_capture]).clone();
+        let at = |values: &[Value], place: usize| {
+            values.get(place).unwrap_or_else(|| &captures[place - first_capture]).clone()
+        };
         for step in &body.steps {
             let inputs = step.inputs.iter().map(|&place| at(&values, place)).collect();
             values.push(Value::record(step.op, inputs, step.shape.clone(), step.dtype));

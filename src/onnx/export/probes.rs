@@ -29,7 +29,8 @@ impl<'a> Varying<'a> {
     pub fn new(options: &'a ExportOptions, inputs: &'a StateDict) -> Result<Varying<'a>, String> {
         let (mut names, mut example) = (Vec::new(), Vec::new());
         for (input, dim, name) in &options.varying {
-            let x = inputs.get(input).ok_or_else(|| format!("there is no input {input:?}, only {:?}", inputs.keys()))?;
+            let x =
+                inputs.get(input).ok_or_else(|| format!("there is no input {input:?}, only {:?}", inputs.keys()))?;
             let size = *x.shape().get(*dim).ok_or_else(|| format!("{input} {:?} has no dimension {dim}", x.shape()))?;
             match names.iter().position(|own| own == name) {
                 _ if size == 0 => return Err(format!("the example's {name} is 0, which shows nothing")),
@@ -117,7 +118,10 @@ impl<'a> Varying<'a> {
             let sizes: std::collections::BTreeSet<usize> = probes.alike.iter().map(|(sizes, _)| sizes[axis]).collect();
             if sizes.len() < FEWEST {
                 let reason = probes.odd.pop().map(|(_, reason)| reason).or(failure);
-                return Err(format!("{name} cannot vary: {}", reason.unwrap_or("its bound leaves too few sizes".into())));
+                return Err(format!(
+                    "{name} cannot vary: {}",
+                    reason.unwrap_or("its bound leaves too few sizes".into())
+                ));
             }
             let Ok(far) = trace(with(&base, axis, self.bound(axis))) else { continue };
             match self.reason(&far, &probes.alike[0]) {

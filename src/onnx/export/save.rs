@@ -48,9 +48,12 @@ fn save(subject: &Subject, path: &Path, options: &ExportOptions) -> Result<()> {
     let varying = Varying::new(options, subject.inputs).map_err(refuse)?;
     let Probes { alike, odd } = varying.probe(subject).map_err(refuse)?;
     let drafts: Vec<&Draft> = alike.iter().map(|(_, draft)| draft).collect();
-    let merged = merge(&drafts).map_err(|cause| refuse(format!("{} cannot vary: {cause}", varying.names.join(" and "))))?;
+    let merged =
+        merge(&drafts).map_err(|cause| refuse(format!("{} cannot vary: {cause}", varying.names.join(" and "))))?;
     let labels = |end: &End, dim: usize| {
-        let size = |draft: &Draft| draft.inputs.iter().chain(&draft.outputs).find(|own| own.name == end.name)?.shape.get(dim).copied();
+        let size = |draft: &Draft| {
+            draft.inputs.iter().chain(&draft.outputs).find(|own| own.name == end.name)?.shape.get(dim).copied()
+        };
         let follows = |&axis: &usize| alike.iter().all(|(sizes, draft)| size(draft) == Some(sizes[axis]));
         let name = (0..varying.names.len()).find(follows).map(|axis| varying.names[axis].to_owned());
         name.or(drafts.iter().any(|draft| size(draft) != size(drafts[0])).then(|| format!("{}_{dim}", end.name)))

@@ -5,12 +5,7 @@ use super::{
     lower::Lowering,
 };
 use crate::{
-    Error, StateDict, Tensor,
-    graph::Value,
-    onnx::unwind::attempt,
-    origin::Origin,
-    runtime,
-    tensor::recording_only,
+    Error, StateDict, Tensor, graph::Value, onnx::unwind::attempt, origin::Origin, runtime, tensor::recording_only,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -50,7 +45,8 @@ impl Subject<'_> {
 
         let (draft, ids, loops) = Default::default();
         let mut lowering = Lowering { draft, ids, names: &self.names, start, loops };
-        let end = |name: &String, x: &Tensor, id| End { name: name.clone(), id, dtype: x.dtype(), shape: x.shape().into() };
+        let end =
+            |name: &String, x: &Tensor, id| End { name: name.clone(), id, dtype: x.dtype(), shape: x.shape().into() };
         for (name, x) in &inputs {
             let id = lowering.draft.push(Item::Input(name.clone()));
             lowering.draft.entries[id].source = Some((x.shape().into(), self.origin));

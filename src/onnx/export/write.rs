@@ -125,7 +125,8 @@ pub(super) fn write(draft: &Draft, labels: Labels, path: &Path, wants_external: 
         return Err(blame(path, format_args!("two of the inputs, outputs and weights are named {:?}", pair[0])));
     }
 
-    let has_external = wants_external || weights.iter().map(|(_, value)| value.bytes()).sum::<usize>() > MOST_INLINE_BYTES;
+    let has_external =
+        wants_external || weights.iter().map(|(_, value)| value.bytes()).sum::<usize>() > MOST_INLINE_BYTES;
     let location = format!("{}.data", path.file_name().unwrap_or_default().to_string_lossy());
     let (mut external, mut offset) = (Vec::new(), 0);
     for (name, value) in weights {
@@ -133,7 +134,8 @@ pub(super) fn write(draft: &Draft, labels: Labels, path: &Path, wants_external: 
             graph.initializer.push(tensor(&name, &value.shape, value.dtype, Some(bytes(value)?)));
             continue;
         }
-        let entries = [("location", location.clone()), ("offset", offset.to_string()), ("length", value.bytes().to_string())];
+        let entries =
+            [("location", location.clone()), ("offset", offset.to_string()), ("length", value.bytes().to_string())];
         let external_data = entries.map(|(key, value)| proto::Entry { key: key.into(), value }).into();
         let described = tensor(&name, &value.shape, value.dtype, None);
         graph.initializer.push(proto::Tensor { external_data, is_external: true, ..described });

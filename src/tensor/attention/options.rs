@@ -7,6 +7,7 @@ use crate::{
     graph::{Attention, Extras, Value},
     layout,
     origin::{fail, require},
+    tensor::modes::Modes,
     tensor::{Tensor, random::dropout_scalars},
 };
 use std::sync::{Arc, OnceLock};

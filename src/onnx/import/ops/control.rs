@@ -22,7 +22,8 @@ pub(super) const OPS: &[Operator] = &[
         "Scan",
         "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
         scan,
-    ).refusing(|node| (node.opset < 9).then_some("opset 8")),
+    )
+    .refusing(|node| (node.opset < 9).then_some("opset 8")),
     data("SequenceEmpty", "dtype=dtype", |_| sequence(Vec::new())),
     data("SequenceConstruct", "", |c| sequence(c.all())),
     data("SequenceLength", "", |c| vec![Datum::Host(Host::integers(&[], [items(c).len() as i64]))]),

@@ -79,8 +79,8 @@ impl Operator {
     }
 
     const fn refusing(self, refuses: fn(&Node) -> Option<&'static str>) -> Operator {
- Operator { refuses, ..self }
- }
+        Operator { refuses, ..self }
+    }
 
     pub fn run(&self, call: &Call) -> Vec<Datum> {
         match self.body {

@@ -8,7 +8,11 @@ use super::{
 };
 use crate::{
     AvgPoolOptions, DType, MaxPoolOptions, Tensor, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d,
-    onnx::import::{call::Call, datum::Place, graph::{Attribute, Node}},
+    onnx::import::{
+        call::Call,
+        datum::Place,
+        graph::{Attribute, Node},
+    },
 };
 
 pub(super) const OPS: &[Operator] = &[
@@ -21,7 +25,8 @@ pub(super) const OPS: &[Operator] = &[
         "AveragePool",
         "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode dilations kernel_shape pads strides count_include_pad",
         |c| rounded(c, |x| average(c, &x)),
-    ).refusing(disputed),
+    )
+    .refusing(disputed),
     one("LpPool", "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode dilations kernel_shape pads strides p", |c| {
         rounded(c, |x| Pool::new(c, &x).cut(&x, None).vector_norm_dim(c.int("p", 2) as f64, -1))
     }),
