@@ -34,9 +34,9 @@ const EXACT_TERMS: usize = 256;
 /// An input as `f32`. A vector is along the dimension that has `trailing` after it.
 fn float(c: &Call, input: usize, trailing: usize) -> Tensor {
     let x = c.x(input).to_dtype(DType::F32);
-    match x.shape() {
-        &[1] => x.squeeze(0),
-        &[len] => x.reshape([vec![len], vec![1; trailing]].concat()),
+    match *x.shape() {
+        [1] => x.squeeze(0),
+        [len] => x.reshape([vec![len], vec![1; trailing]].concat()),
         _ => x,
     }
 }
