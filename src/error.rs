@@ -155,6 +155,13 @@ pub enum Error {
         /// Keys whose shapes differ, each with both shapes.
         misshapen: Vec<String>,
     },
+    /// A weight cannot be [quantised](crate::quantize).
+    #[error("{name} cannot be quantised: it has NaN, or numbers beyond the range of f16")]
+    #[non_exhaustive]
+    Quantization {
+        /// Its path in the model.
+        name: String,
+    },
     /// A [process group](crate::distributed) could not be joined, or has lost a rank.
     #[error("{reason}")]
     #[non_exhaustive]

@@ -1,11 +1,13 @@
-//! A Llama of 1B after long prompts. The CPU gets a far smaller one.
+//! A language model after long prompts: a Llama of 1B unless another is asked for. The CPU gets a far smaller one.
 
 use crate::step::{Case, SETTLING_RUNS, Step, drawn_on, labels, settle};
+use clap::Args;
 use oxyfuse::{
-    models::{Llama, LlamaConfig},
+    models::{AutoLanguageModel, Llama, LlamaConfig, PretrainedOptions},
     prelude::*,
 };
 use serde_json::json;
+use std::path::PathBuf;
 
 /// In each window of timing. They are counted, since each lengthens the text.
 const DECODED_TOKENS: usize = 16;
@@ -13,38 +15,68 @@ const DECODED_TOKENS: usize = 16;
 const ALL_DECODED_TOKENS: usize = SETTLING_RUNS + 8 * DECODED_TOKENS;
 const VOCAB: usize = 128_256;
 
-fn llama(device: Device, dtype: DType, context: usize) -> Llama {
-    let config = LlamaConfig::new().vocab(VOCAB).context(context).rope_theta(500_000.0).tied(true);
-    let model = Llama::new(match device {
-        Device::Cpu => config.layers(2).width(256).heads(4).kv_heads(1).hidden(1024),
-        _ => config.layers(16).width(2048).heads(32).kv_heads(8).hidden(8192),
-    });
-    let model = drawn_on(model, device, dtype);
-    model.eval();
-    model
+#[derive(Args, Clone)]
+pub struct Served {
+    /// For `first-token` and `next-token`: a model's folder or GGUF file
+    #[arg(long)]
+    pretrained: Option<PathBuf>,
+    /// Or a Llama of 8B
+    #[arg(long, conflicts_with = "pretrained")]
+    large: bool,
+    /// Quantise the model
+    #[arg(long, value_parser = clap::value_parser!(u8).range(2..=8))]
+    bits: Option<u8>,
+}
+
+impl Served {
+    /// With the size of its vocabulary.
+    fn model(&self, device: Device, dtype: DType, context: usize) -> (Box<dyn LanguageModel>, usize) {
+        let config = LlamaConfig::new().vocab(VOCAB).context(context).rope_theta(500_000.0).tied(!self.large);
+        let config = match device {
+            _ if self.large => config.layers(32).width(4096).heads(32).kv_heads(8).hidden(14336),
+            Device::Cpu => config.layers(2).width(256).heads(4).kv_heads(1).hidden(1024),
+            _ => config.layers(16).width(2048).heads(32).kv_heads(8).hidden(8192),
+        };
+        let (model, vocab): (Box<dyn LanguageModel>, _) = match &self.pretrained {
+            Some(path) => {
+                let model =
+                    AutoLanguageModel::from_pretrained_with(path, PretrainedOptions::new().device(device).dtype(dtype));
+                let model = model.unwrap_or_else(|error| panic!("{error}"));
+                let vocab = model.config().json()["vocab_size"].as_u64().expect("the config has a vocab_size");
+                (Box::new(model), vocab as usize)
+            }
+            None => (Box::new(drawn_on(Llama::new(config), device, dtype)), VOCAB),
+        };
+        if let Some(bits) = self.bits {
+            quantize(&model, Quantization::bits(bits)).unwrap_or_else(|error| panic!("{error}"));
+        }
+        model.eval();
+        (model, vocab)
+    }
 }
 
 /// One batch, with a prompt of each length.
-pub fn first_token(device: Device, dtype: DType, lengths: &[usize]) -> Case {
-    let prompt = |&length: &usize| (0..length).map(|at| ((at * at + length) % VOCAB) as u32).collect();
-    let (prompts, longest): (Vec<Vec<u32>>, _) = (lengths.iter().map(prompt).collect(), lengths.iter().max().copied());
+pub fn first_token(served: Served, device: Device, dtype: DType, lengths: &[usize]) -> Case {
+    let own = lengths.to_vec();
     let build = move || -> Step {
-        let model = llama(device, dtype, longest.unwrap_or(0) + 1);
+        let (model, vocab) = served.model(device, dtype, own.iter().max().unwrap_or(&0) + 1);
+        let prompt = |&length: &usize| (0..length).map(|at| ((at * at + length) % vocab) as u32).collect();
+        let prompts: Vec<Vec<u32>> = own.iter().map(prompt).collect();
         Box::new(move || {
-            generate(&model, &prompts, GenerateOptions::new(1)).unwrap_or_else(|error| panic!("{error}"));
+            generate(&*model, &prompts, GenerateOptions::new(1)).unwrap_or_else(|error| panic!("{error}"));
             None
         })
     };
     Case { fields: json!({ "length": lengths }), ..Case::new(build) }
 }
 
-/// The last greedy tokens of a text that ends at about this length.
-pub fn next_token(device: Device, dtype: DType, length: usize) -> Case {
+/// The last greedy tokens of some texts that end at about this length.
+pub fn next_token(served: Served, device: Device, dtype: DType, [texts, length]: [usize; 2]) -> Case {
     let build = move || {
-        let (model, mut cache) = (llama(device, dtype, length + ALL_DECODED_TOKENS), KvCache::new());
-        let mut ids = labels([1, length.saturating_sub(ALL_DECODED_TOKENS).max(1)], VOCAB, device);
+        let ((model, vocab), mut cache) = (served.model(device, dtype, length + ALL_DECODED_TOKENS), KvCache::new());
+        let mut ids = labels([texts, length.saturating_sub(ALL_DECODED_TOKENS).max(1)], vocab, device);
         let mut step: Step = Box::new(move || {
-            ids = no_grad(|| model.next_logits(&ids, &mut cache)).argmax_dim(1).reshape((1, 1));
+            ids = no_grad(|| model.next_logits(&ids, &mut cache)).argmax_dim(1).reshape((texts, 1));
             realize(&[&ids]);
             None
         });

@@ -105,6 +105,8 @@ pub struct Settings {
     length: Vec<NonZero<usize>>,
     #[command(flatten)]
     attention: Attention,
+    #[command(flatten)]
+    served: prompts::Served,
 }
 
 fn float(name: &str) -> Result<DType, &'static str> {
@@ -122,10 +124,15 @@ impl Workload {
         let mut dtype = || dtype_or(precision(device));
         let step = match self {
             Workload::Attention => return Ok(settings.attention.cases(device, dtype(), &lengths)),
-            Workload::FirstToken => return Ok(vec![prompts::first_token(device, dtype(), &lengths)]),
+            Workload::FirstToken => {
+                return Ok(vec![prompts::first_token(settings.served.clone(), device, dtype(), &lengths)]);
+            }
             Workload::NextToken => {
                 let dtype = dtype();
-                return Ok(lengths.iter().map(|&length| prompts::next_token(device, dtype, length)).collect());
+                return Ok(lengths
+                    .iter()
+                    .map(|&length| prompts::next_token(settings.served.clone(), device, dtype, [batches, length]))
+                    .collect());
             }
             Workload::Model => {
                 let kinds = if settings.kind.is_empty() { Kind::value_variants() } else { &settings.kind };

@@ -5,10 +5,12 @@ use crate::{
     Error, Module, Optimizer, Param, Result, StateDict, Tensor,
     backend::collective::Collective,
     error::OrPanic,
+    nn::Variable,
     nn::{GradientHook, hooks_of, variables},
     optim::in_step,
     origin::enter,
     runtime,
+    tensor::Packed,
     tensor::random,
 };
 use parking_lot::Mutex;
@@ -141,19 +143,25 @@ impl<O: Optimizer> DataParallel<O> {
         let state = state.chain(parameters.iter().map(|parameter| parameter.variable.clone()));
         let state: Vec<_> = state.filter(|variable| seen.insert(Arc::as_ptr(variable))).collect();
 
-        let tensors: Vec<Tensor> = state.iter().map(|variable| variable.tensor()).collect();
+        let stored = |variable: &Arc<Variable>| match Packed::behind(&variable.tensor()) {
+            Some(packed) => packed.parts().cloned().collect(),
+            None => vec![variable.tensor()],
+        };
+        let tensors: Vec<Tensor> = state.iter().flat_map(stored).collect();
         let layout: Vec<_> = tensors.iter().map(|own| (own.shape(), own.dtype(), own.requires_grad())).collect();
         if !group.all_have(FxBuildHasher.hash_one((layout, parameters.len())) as u32)? {
             let reason = "the ranks' models differ in their shapes, their dtypes or what is trained".to_owned();
             return Err(Error::Distributed { reason });
         }
         let start = |values: &[_]| runtime::start(values, 0);
-        for (variable, view) in
-            state.iter().zip(buckets::exchange(group, Collective::Broadcast { root: 0 }, tensors, start)?)
-        {
-            variable.replace(&Tensor::untracked(view.value.contiguous()));
+        let mut views = buckets::exchange(group, Collective::Broadcast { root: 0 }, tensors, start)?.into_iter();
+        let mut next = || Tensor::untracked(views.next().expect("each tensor has one").value.contiguous());
+        for variable in &state {
+            let packed = Packed::behind(&variable.tensor()).map(|packed| packed.with_parts(|_| next()).tensor());
+            variable.replace(&packed.unwrap_or_else(&mut next));
         }
-        start(&state.iter().map(|variable| variable.tensor().value).collect::<Vec<_>>())?;
+        drop(views);
+        start(&state.iter().flat_map(stored).map(|tensor| tensor.value).collect::<Vec<_>>())?;
 
         let replicas = Arc::new(Replicas { group: group.clone(), parameters, state: Mutex::default() });
         replicas.parameters.iter().for_each(|parameter| parameter.add_hook(&replicas));

@@ -136,7 +136,8 @@ impl Batcher {
                 return self.stacked(&result);
             }
             Op::Composite(composite) => return self.stacked(&(composite.expand)(inputs).cast(dtype)),
-            Op::GroupedMatmul(_) | Op::Custom(_) => return self.one_by_one(op, inputs, value),
+            Op::PackedMatmul { .. } => return self.as_one_batch(op, (inputs, 1), value),
+            Op::GroupedMatmul(_) | Op::Unpack(_) | Op::Custom(_) => return self.one_by_one(op, inputs, value),
             Op::Constant(_) | Op::Scalar(_) | Op::Iota | Op::Placeholder(_) => unreachable!("a leaf has no inputs"),
         };
         record(shifted, inputs.iter().map(|input| self.stacked(input)).collect())

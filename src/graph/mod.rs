@@ -12,6 +12,7 @@ mod fourier;
 mod grouped;
 mod node;
 mod op;
+mod packed;
 mod program;
 mod recipe;
 mod rows;

@@ -4,6 +4,7 @@ use super::Composite;
 use crate::{
     dtype::DType,
     ir::op::{AttentionPart, Axes, Combiner, Convolution, ConvolutionPart, Grouping, MapOp, Merge, Permutation},
+    ir::packing::Packing,
     ir::solver::{Fourier, Solver},
     layout::Sizes,
 };
@@ -73,6 +74,13 @@ pub(crate) enum Op {
         tf32: bool,
     },
     GroupedMatmul(Grouping),
+    /// `(words, order?)`: a quantised matrix's elements. The order has the column that lies at each place.
+    Unpack(Packing),
+    /// `(a, words)`, as [the routine](crate::ir::op::Routine::PackedMatmul) takes them.
+    PackedMatmul {
+        packing: Packing,
+        is_backward: bool,
+    },
     Attention(Attention, AttentionPart),
     Convolution(Convolution, ConvolutionPart),
     /// The running sums or products along each row of a matrix.
@@ -231,6 +239,7 @@ impl Op {
             Op::Attention(_, part) => format!("attention {part:?}"),
             Op::Convolution(_, part) => format!("convolution {part:?}"),
             Op::GroupedMatmul(_) => "grouped matmul".to_owned(),
+            Op::PackedMatmul { .. } => "quantised matmul".to_owned(),
             Op::Composite(composite) => composite.name.to_owned(),
             Op::Loop { .. } => "loop".to_owned(),
             _ => format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect(),

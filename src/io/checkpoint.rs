@@ -88,8 +88,11 @@ impl Checkpoint {
     pub fn load(path: impl AsRef<Path>) -> Result<Checkpoint> {
         let path = path.as_ref();
         // Only in safetensors is no tensor larger than its file, which the code that resumes counts on.
-        if foreign::read(path).map_err(|cause| blame(path, cause))?.is_some() {
-            return Err(Error::file(path, "not a checkpoint: it is PyTorch's or NumPy's. For weights, use `load`"));
+        if !matches!(foreign::read(path).map_err(|cause| blame(path, cause))?, foreign::Contents::Safetensors) {
+            return Err(Error::file(
+                path,
+                "not a checkpoint: it is PyTorch's, NumPy's or GGUF. For weights, use `load`",
+            ));
         }
         let mut state = Safetensors::open(path)?.read_all()?;
         let mut number = |key: &str| match state.remove(key) {

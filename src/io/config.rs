@@ -24,6 +24,8 @@ pub(crate) struct Config {
     entries: JsonObject<'static>,
     /// It is a program's own, and no file. So it may ask for any size.
     is_trusted: bool,
+    /// Its file holds a whole model, so the files beside it are not its own.
+    is_embedded: bool,
 }
 
 impl Config {
@@ -45,7 +47,7 @@ impl Config {
     /// Another file of the folder, if it is there.
     pub fn beside(&self, name: &str) -> Result<Option<Config>> {
         let path = self.folder().join(name);
-        path.exists().then(|| Config::read(&path)).transpose()
+        (!self.is_embedded && path.exists()).then(|| Config::read(&path)).transpose()
     }
 
     /// From the text of an object that this crate wrote.
@@ -54,11 +56,26 @@ impl Config {
         Config { is_trusted: true, ..Config::object(Path::new("./config.json"), json).expect("it is an object") }
     }
 
+    /// The settings within a model's file. In messages the `prefix` goes before each key.
+    pub fn embedded(path: &Path, prefix: String, entries: &serde_json::Map<String, serde_json::Value>) -> Config {
+        let own = Config::own(&serde_json::json!(entries).to_string());
+        Config { path: path.to_owned(), prefix, is_trusted: false, is_embedded: true, ..own }
+    }
+
+    /// The model's file, if it is in one.
+    pub fn container(&self) -> Option<&Path> {
+        self.is_embedded.then_some(&self.path)
+    }
+
     fn object(path: &Path, json: Json) -> Result<Config> {
         match json {
-            Json::Object(entries) => {
-                Ok(Config { path: path.to_owned(), prefix: String::new(), entries, is_trusted: false })
-            }
+            Json::Object(entries) => Ok(Config {
+                path: path.to_owned(),
+                prefix: String::new(),
+                entries,
+                is_trusted: false,
+                is_embedded: false,
+            }),
             other => Err(blame(path, format_args!("not a JSON object: it is {}", shown(&other)))),
         }
     }

@@ -1,8 +1,8 @@
-//! Tells PyTorch's and NumPy's files from safetensors, by their first bytes.
+//! Tells PyTorch's and NumPy's files from safetensors and GGUF, by their first bytes.
 
 use super::{
     found::Found,
-    numpy,
+    gguf, numpy,
     stream::{Archive, Parsed, Stream, refuse},
     torch,
 };
@@ -13,9 +13,8 @@ use std::{
 };
 
 /// Files that are often given in place of one that can be read: where their mark is, the mark, and what they are.
-const OTHERS: [(usize, &[u8], &str); 7] = [
+const OTHERS: [(usize, &[u8], &str); 6] = [
     (0, b"version https://git-lfs", "a Git LFS pointer, and not the file itself. Run `git lfs pull`"),
-    (0, b"GGUF", "a GGUF file, which oxyfuse does not read. Get the model as safetensors"),
     (0, b"\x89HDF", "an HDF5 file, which oxyfuse does not read. Get the model as safetensors"),
     (0, b"\x1f\x8b\x08", "compressed with gzip. Unpack it"),
     (0, b"<!DOCTYPE html", "a web page, and not the file itself"),
@@ -23,8 +22,14 @@ const OTHERS: [(usize, &[u8], &str); 7] = [
     (257, b"ustar", "a tar archive. Unpack it or, if it is in PyTorch's first format, load it there and save it again"),
 ];
 
-/// The file's tensors, or `None` if it should be read as safetensors.
-pub(super) fn read(path: &Path) -> Parsed<Option<Found>> {
+pub(super) enum Contents {
+    Read(Found),
+    /// This and the next are mapped, a tensor at a time.
+    Safetensors,
+    Gguf,
+}
+
+pub(super) fn read(path: &Path) -> Parsed<Contents> {
     let mut file = BufReader::new(File::open(path)?);
     let (size, stem) = (file.get_ref().metadata()?.len(), path.file_stem().unwrap_or_default().to_string_lossy());
     let head = file.fill_buf()?;
@@ -41,7 +46,9 @@ pub(super) fn read(path: &Path) -> Parsed<Option<Found>> {
         }
     } else if head.get(4..9) == Some(b"\0\0\0\0{") {
         // The length of a safetensors header, and its start.
-        return Ok(None);
+        return Ok(Contents::Safetensors);
+    } else if head.starts_with(gguf::MAGIC) {
+        return Ok(Contents::Gguf);
     } else if let Some((.., what)) = other {
         refuse!("it is {what}");
     } else if matches!(head, [0x80, 2..=5, ..]) || head.starts_with(torch::TEXT_MAGIC) {
@@ -51,9 +58,9 @@ pub(super) fn read(path: &Path) -> Parsed<Option<Found>> {
             Some("pt" | "pth" | "bin" | "ckpt") => "PyTorch",
             Some("npy" | "npz") => "NumPy",
             Some("onnx") => refuse!("it is named as an ONNX model, which oxyfuse does not read"),
-            _ => return Ok(None),
+            _ => return Ok(Contents::Safetensors),
         };
         refuse!("not a {kind} file: its {size} bytes do not start as one");
     };
-    Ok(Some(found))
+    Ok(Contents::Read(found))
 }

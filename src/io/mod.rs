@@ -7,6 +7,7 @@ mod fallible;
 mod finite;
 mod foreign;
 mod found;
+mod gguf;
 mod idx;
 mod numpy;
 mod pickle;
@@ -24,12 +25,14 @@ pub(crate) use atomic::{prepare_folder, write_atomically};
 pub(crate) use config::{Config, Json};
 pub(crate) use fallible::{blame, reserve};
 pub(crate) use finite::{NonFinite, buffer_names};
+pub(crate) use gguf::Gguf;
 pub(crate) use safetensors::{Safetensors, map_file};
 pub(crate) use staging::Staging;
 #[cfg(feature = "onnx")]
 pub(crate) use {atomic::stream_atomically, fallible::tensor as tensor_from_bytes};
 
 use crate::{LoadOptions, LoadReport, Module, Result, StateDict};
+use foreign::Contents;
 use std::{collections::BTreeSet, path::Path};
 
 /// Writes the model's state dict as safetensors. The file is replaced whole or not at all.
@@ -42,7 +45,7 @@ pub fn save(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<()
         NonFinite::of(&state, &buffers)?.spare(path, || load_tensors(path).map(checkpoint::weights), &buffers)?;
     }
     let transposed = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_saved_transposed);
-    let transposed = transposed.map(|(name, _)| name).collect();
+    let transposed = transposed.map(|(name, _)| name).filter(|name| state[name].dtype().is_float()).collect();
     safetensors::write(&state, &transposed, path)
 }
 
@@ -63,7 +66,7 @@ pub fn load_with(model: &(impl Module + ?Sized), path: impl AsRef<Path>, options
     model.load_state_dict_with(&checkpoint::weights(load_tensors(path)?), options)
 }
 
-/// Reads safetensors, a PyTorch state dict (.pt, .pth, .bin), .npy or .npz onto the CPU. The contents tell which it is.
+/// Reads safetensors, a PyTorch state dict (.pt, .pth, .bin), .npy, .npz or GGUF onto the CPU. The contents tell which it is.
 ///
 /// No code in a PyTorch file is ever run. Its nested dicts, lists and modules give dotted names, and whatever is not a
 /// tensor is passed over. A lone tensor or array is named after the file, without the extension.
@@ -73,7 +76,8 @@ pub fn load_with(model: &(impl Module + ?Sized), path: impl AsRef<Path>, options
 pub fn load_tensors(path: impl AsRef<Path>) -> Result<StateDict> {
     let path = path.as_ref();
     match foreign::read(path).map_err(|cause| blame(path, cause))? {
-        Some(found) => found.into_state(path),
-        None => Safetensors::open(path)?.found()?.into_state(path),
+        Contents::Read(found) => found.into_state(path),
+        Contents::Safetensors => Safetensors::open(path)?.found()?.into_state(path),
+        Contents::Gguf => Gguf::open(path)?.found()?.into_state(path),
     }
 }

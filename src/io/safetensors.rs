@@ -145,8 +145,7 @@ impl Safetensors {
         let refuse = |reason: String| blame(&self.path, format_args!("{name} {reason}"));
         let dtype = dtype_of(*stored).map_err(refuse)?;
         check_shape(shape).map_err(|cause| refuse(format!("is corrupt: {cause}")))?;
-        let bytes =
-            map(&self.file, MmapOptions::new().offset(self.data_start + *start as u64).len(end - start), &self.path)?;
+        let bytes = map_range(&self.file, self.data_start + *start as u64, end - start, &self.path)?;
         fallible::tensor(&bytes, shape, dtype, device)
     }
 
@@ -218,6 +217,10 @@ fn header(file: &File) -> Parsed<(Metadata, u64)> {
 fn map(file: &File, range: &MmapOptions, path: &Path) -> Result<Mmap> {
     // SAFETY: no process may write to the file while it is being loaded. `save` replaces a file, and never writes to it.
     unsafe { range.map(file) }.map_err(|error| Error::file(path, error))
+}
+
+pub(super) fn map_range(file: &File, start: u64, len: usize, path: &Path) -> Result<Mmap> {
+    map(file, MmapOptions::new().offset(start).len(len), path)
 }
 
 /// A whole file.

@@ -308,6 +308,8 @@ pub(crate) enum Expr {
     Fma(Box<[Expr; 3]>),
     /// Two to the power of an `f32`, by one instruction. It may take a subnormal result for zero.
     QuickExp2(Box<Expr>),
+    /// The `f32` that has a `u32`'s bits.
+    FromBits(Box<Expr>),
     /// A `u32` of two `f32`s that are rounded to this half, the first in the low bits.
     Pair(Box<[Expr; 2]>, DType),
     /// Its operand, which the schedule knows to be the same throughout the workgroup.
@@ -443,7 +445,7 @@ impl Loops {
             Expr::Constant(_, dtype) | Expr::Parameter(_, dtype) | Expr::Map(_, _, dtype) => dtype.into(),
             Expr::Read(variable, _) | Expr::Shuffle(variable, _) => self.variables[variable].ty,
             Expr::Fma(ref operands) => register(self.type_of(&operands[2]).dtype).into(),
-            Expr::QuickExp2(_) => DType::F32.into(),
+            Expr::QuickExp2(_) | Expr::FromBits(_) => DType::F32.into(),
             Expr::Uniform(ref operand) => self.type_of(operand),
             Expr::Load { memory, lanes, .. } => Type { dtype: self.dtype_in(memory), lanes },
             Expr::Lane(vector, _) => self.variables[vector].ty.dtype.into(),
@@ -460,7 +462,7 @@ impl Expr {
             Expr::Int(_) | Expr::Thread | Expr::Workgroup | Expr::Workgroups | Expr::Constant(..) => &mut [],
             Expr::Read(_, None) | Expr::Shuffle(..) => &mut [],
             Expr::Parameter(only, _) | Expr::Read(_, Some(only)) | Expr::Lane(_, only) => std::slice::from_mut(only),
-            Expr::Load { address: only, .. } | Expr::QuickExp2(only) | Expr::Uniform(only) => {
+            Expr::Load { address: only, .. } | Expr::QuickExp2(only) | Expr::FromBits(only) | Expr::Uniform(only) => {
                 std::slice::from_mut(only)
             }
             Expr::Index(_, operands) | Expr::RandomBlock(operands) | Expr::Pair(operands, _) => &mut **operands,

@@ -13,6 +13,7 @@ pub(crate) mod index;
 pub(crate) mod kernel;
 pub(crate) mod loops;
 pub(crate) mod op;
+pub(crate) mod packing;
 pub(crate) mod plan;
 pub(crate) mod solver;
 pub(crate) mod tensor;

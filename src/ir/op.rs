@@ -2,6 +2,7 @@
 
 use super::{
     flash::Flash,
+    packing::Packing,
     solver::{Fourier, Solver},
 };
 use crate::{
@@ -262,6 +263,10 @@ pub(crate) enum Grouping {
 pub(crate) enum Contraction {
     Matmul,
     GroupedMatmul(Grouping),
+    PackedMatmul {
+        packing: Packing,
+        is_backward: bool,
+    },
     /// If it [is depthwise](Convolution::is_depthwise), its weight has the filters innermost.
     Convolution(Convolution, ConvolutionPart),
 }
@@ -272,6 +277,7 @@ impl Contraction {
         match self {
             Contraction::Matmul => Routine::Matmul { tf32: false },
             Contraction::GroupedMatmul(grouping) => Routine::GroupedMatmul(grouping),
+            Contraction::PackedMatmul { packing, is_backward } => Routine::PackedMatmul { packing, is_backward },
             Contraction::Convolution(convolution, part) => Routine::Convolution(convolution, part),
         }
     }
@@ -288,6 +294,12 @@ pub(crate) enum Routine {
     },
     /// Its matrices are as a matmul's, and its ends are adjacent `i64`s.
     GroupedMatmul(Grouping),
+    /// `(a, words) -> c`, all row-major: `a` times the transpose of a quantised matrix, or times the matrix itself if it
+    /// `is_backward`. Its padding counts, and `c` is `f32`.
+    PackedMatmul {
+        packing: Packing,
+        is_backward: bool,
+    },
     /// `(q, k, v) -> (output, stats)`. Features lie side by side, and all other strides are multiples of eight.
     Attention(Attention),
     /// `(q, k, v, stats, output, output's gradient) -> the gradients of (q, k, v)`

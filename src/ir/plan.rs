@@ -204,6 +204,7 @@ impl fmt::Display for Signature {
             Routine::Generated(of) => Signature { routine: of.routine(), operands: self.operands.clone() }.fmt(f),
             Routine::Matmul { .. } => write!(f, "matmul {dtype}{a:?} × {b:?}"),
             Routine::GroupedMatmul(_) => write!(f, "grouped matmul {dtype}{a:?} × {b:?}"),
+            Routine::PackedMatmul { packing, .. } => write!(f, "quantised matmul {dtype}{a:?} × {packing}"),
             Routine::Attention(_) => write!(f, "attention {dtype}{a:?}"),
             Routine::AttentionGrad(_) => write!(f, "attention gradient {dtype}{a:?}"),
             Routine::Flash(flash) if flash.is_gradient => write!(f, "flash attention gradient {dtype}{a:?}"),

@@ -1,7 +1,7 @@
 //! The parts of a model that are trained whole beside its adapters: `peft`'s `modules_to_save`.
 
 use crate::{
-    nn::{Leaf, walk},
+    nn::{Leaf, folded_state, walk},
     origin::{fail, require},
     prelude::*,
 };
@@ -42,7 +42,7 @@ pub(super) fn holders(name: &str) -> impl Iterator<Item = &str> {
 
 /// The saved tensors for which `module` gives a module's path. Training a tied one would change what it is tied to too.
 fn chosen(model: &(impl Module + ?Sized), module: impl Fn(&str) -> Option<&str>) -> Result<Vec<Trained>, String> {
-    let (saved, mut heads, mut others) = (model.state_dict(), Vec::new(), Vec::new());
+    let (saved, mut heads, mut others) = (folded_state(model), Vec::new(), Vec::new());
     walk(model, |name, leaf| {
         let state = match leaf {
             Leaf::Param(parameter) => State::Param(parameter.clone()),

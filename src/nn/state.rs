@@ -1,13 +1,13 @@
 //! The only things that are shared and mutable: parameters and buffers, beside the training mode.
 
-use super::gradient_hook::GradientHook;
+use super::{gradient_hook::GradientHook, packed_state::as_floats};
 use crate::{
     Tensor,
     graph::{Node, Value},
     origin::{enter, require},
     runtime::{self, Journaled},
     shield::shield,
-    tensor::GradCell,
+    tensor::{GradCell, Packed},
 };
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -44,6 +44,8 @@ pub(crate) struct Variable(Mutex<Current>);
 
 struct Current {
     tensor: Tensor,
+    /// Set if it is quantised. `tensor` is then only for its shape and place, and is never handed out.
+    packed: Option<Packed>,
     /// Where gradients go, unless it is frozen or a buffer.
     sink: Option<Arc<GradCell>>,
     fallback: Fallback,
@@ -90,6 +92,8 @@ fn is_computed(value: &Value) -> bool {
 
 impl Current {
     fn hold(&mut self, value: &Tensor) {
+        let value = &as_floats(value);
+        self.packed = None;
         self.tensor = match &self.sink {
             Some(sink) if value.dtype().is_float() => value.leaf(sink.clone()),
             _ => value.detach(),
@@ -99,13 +103,15 @@ impl Current {
 
 impl Variable {
     fn new(value: &Tensor, sink: Option<Arc<GradCell>>) -> Arc<Variable> {
-        let mut current = Current { tensor: value.detach(), sink, fallback: Fallback::default(), journal: None };
+        let mut current =
+            Current { tensor: value.detach(), packed: None, sink, fallback: Fallback::default(), journal: None };
         current.hold(value);
         Arc::new(Variable(Mutex::new(current)))
     }
 
     pub fn tensor(&self) -> Tensor {
-        self.0.lock().tensor.clone()
+        let current = self.0.lock();
+        current.packed.as_ref().map_or_else(|| current.tensor.clone(), Packed::tensor)
     }
 
     #[track_caller]
@@ -130,10 +136,13 @@ impl Variable {
         runtime::note_change(self, &mut current.journal);
     }
 
-    /// Takes a value of any dtype and device, for good.
+    /// Takes a value of any dtype and device, for good. A pending unpacking makes it quantised, and frozen.
     pub fn replace(&self, value: &Tensor) {
         let mut current = self.0.lock();
-        current.hold(value);
+        match Packed::behind(value) {
+            Some(packed) => (current.tensor, current.packed, current.sink) = (packed.tensor(), Some(packed), None),
+            None => current.hold(value),
+        }
         current.fallback = Fallback::default();
     }
 }
@@ -149,9 +158,9 @@ impl Journaled for Variable {
     fn to_compute(&self) -> Option<Value> {
         let mut current = self.0.lock();
         // Something else may hold it after all. If that is the update, a second handle would stop the overwrite.
-        let Current { tensor, fallback, .. } = &mut *current;
+        let Current { tensor, packed, fallback, .. } = &mut *current;
         fallback.keeper.take_if(|old| old.handles() > 1 && tensor.value.failure().is_none());
-        Some(tensor.value.clone())
+        packed.is_none().then(|| tensor.value.clone())
     }
 
     fn hold_fallback(&self, is_doomed: &dyn Fn(&Value) -> bool) {
@@ -234,7 +243,8 @@ impl Param {
         *self.grad.lock() = grad.as_ref().map(Tensor::detach);
     }
 
-    /// Freezes the parameter or thaws it. A frozen one gets no gradient, so optimizers pass over it.
+    /// Freezes the parameter or thaws it. A frozen one gets no gradient, so optimizers pass over it. A
+    /// [quantised](crate::quantize) one thaws to floats.
     pub fn set_requires_grad(&self, on: bool) {
         let mut current = self.variable.0.lock();
         if current.sink.is_some() != on {

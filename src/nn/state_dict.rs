@@ -1,7 +1,7 @@
 //! A module's state by name.
 
 use super::state::Variable;
-use crate::{Error, Result, Tensor, runtime};
+use crate::{Error, Result, Tensor, runtime, tensor::Packed};
 use rustc_hash::FxHashSet;
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,6 +11,7 @@ pub type StateDict = BTreeMap<String, Tensor>;
 /// Where a module keeps them, under every name that each has.
 pub(super) type Variables = Vec<(String, Arc<Variable>)>;
 
+/// `state` is [folded](super::packed_state::fold).
 pub(super) fn load(mut variables: Variables, state: &StateDict) -> Result<()> {
     let given = variables.iter().filter(|(name, _)| state.contains_key(name));
     let given: FxHashSet<*const Variable> = given.map(|(_, variable)| Arc::as_ptr(variable)).collect();
@@ -19,11 +20,15 @@ pub(super) fn load(mut variables: Variables, state: &StateDict) -> Result<()> {
 
     let converted = variables.iter().map(|(name, variable)| {
         let old = variable.tensor();
-        state[name].detach().to_dtype(old.dtype()).to(old.device())
+        match Packed::behind(&state[name]).filter(|_| old.dtype().is_float()) {
+            Some(packed) => Ok(Packed { dtype: old.dtype(), ..packed }.to(old.device())?.tensor()),
+            None => Ok(state[name].detach().to_dtype(old.dtype()).to(old.device())),
+        }
     });
-    let converted: Vec<Tensor> = converted.collect();
+    let converted: Vec<Tensor> = converted.collect::<Result<_>>()?;
     // A lack of memory must show before anything has changed.
-    runtime::start(&converted.iter().map(|tensor| tensor.value.clone()).collect::<Vec<_>>(), 0)?;
+    let floats = converted.iter().filter(|tensor| Packed::behind(tensor).is_none());
+    runtime::start(&floats.map(|tensor| tensor.value.clone()).collect::<Vec<_>>(), 0)?;
     variables.iter().zip(&converted).for_each(|((_, variable), value)| variable.replace(value));
     Ok(())
 }

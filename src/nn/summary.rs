@@ -1,7 +1,7 @@
 //! A table of a model's parameters.
 
 use super::Param;
-use crate::DType;
+use crate::tensor::Packed;
 use indicatif::{HumanBytes, HumanCount};
 use std::fmt;
 
@@ -15,8 +15,10 @@ pub struct Summary {
 struct Row {
     name: String,
     shape: Vec<usize>,
-    dtype: DType,
+    /// Its dtype, or its bits.
+    kind: String,
     count: usize,
+    bytes: usize,
     trainable: bool,
 }
 
@@ -24,8 +26,20 @@ impl Summary {
     pub(super) fn of(parameters: Vec<(String, Param)>) -> Summary {
         let rows = parameters.into_iter().map(|(name, parameter)| {
             let value = parameter.tensor();
-            let (shape, dtype, count) = (value.shape().to_vec(), value.dtype(), value.numel());
-            Row { name, shape, dtype, count, trainable: value.requires_grad() }
+            let (kind, bytes) = match Packed::behind(&value) {
+                Some(packed) => {
+                    (format!("q{}", packed.packing.bits), packed.parts().map(|part| part.value.bytes()).sum())
+                }
+                None => (value.dtype().to_string(), value.value.bytes()),
+            };
+            Row {
+                name,
+                shape: value.shape().to_vec(),
+                kind,
+                count: value.numel(),
+                bytes,
+                trainable: value.requires_grad(),
+            }
         });
         Summary { rows: rows.collect() }
     }
@@ -44,14 +58,14 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = |count: usize| HumanCount(count as u64).to_string();
-        let cells = |row: &Row| [row.name.clone(), format!("{}{:?}", row.dtype, row.shape), count(row.count)];
+        let cells = |row: &Row| [row.name.clone(), format!("{}{:?}", row.kind, row.shape), count(row.count)];
         let [names, types, counts] =
             [0, 1, 2].map(|at| self.rows.iter().map(|row| cells(row)[at].chars().count()).max().unwrap_or(0));
         for row in &self.rows {
             let ([name, kind, count], note) = (cells(row), if row.trainable { "" } else { "  frozen" });
             writeln!(f, "{name:names$}  {kind:types$}  {count:>counts$}{note}")?;
         }
-        let bytes = HumanBytes(self.rows.iter().map(|row| (row.count * row.dtype.size()) as u64).sum());
+        let bytes = HumanBytes(self.rows.iter().map(|row| row.bytes as u64).sum());
         write!(f, "{} parameters, {} trainable, {bytes}", count(self.total()), count(self.trainable()))
     }
 }

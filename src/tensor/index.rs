@@ -2,7 +2,7 @@
 //!
 //! An index that came from the host is checked here. Any other is checked by the kernel, and reported at the next read.
 
-use super::{Dim, Tensor, arguments::checked};
+use super::{Dim, Tensor, arguments::checked, packed::Packed};
 use crate::{
     dtype::DType,
     graph::Value,
@@ -113,7 +113,11 @@ impl Tensor {
 pub fn embedding(input: &Tensor, weight: &Tensor) -> Tensor {
     let _op = enter("embedding");
     require!(weight.ndim() == 2, "the weight is {:?}, not a matrix", weight.shape());
-    let rows = weight.index_select(0, &input.view(&[layout::numel(input.shape())]));
+    let indices = input.view(&[layout::numel(input.shape())]);
+    let rows = match Packed::standing_for(weight) {
+        Some(packed) => packed.rows(&indices),
+        None => weight.index_select(0, &indices),
+    };
     rows.view(&[input.shape(), &weight.shape()[1..]].concat())
 }
 

@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use super::{Tensor, modes::Modes, tape::ProductLayout};
+use super::{Tensor, modes::Modes, packed::Packed, tape::ProductLayout};
 use crate::{
     dtype::{DType, Scalar},
     graph::{Composite, Op, Value},
@@ -136,8 +136,11 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
         )
     };
     let rows = (leading.len() != 1).then(|| input.view(&[layout::numel(leading), inputs]));
-    let (x, w, b) =
-        (rows.as_ref().unwrap_or(input).autocast_down(), weight.autocast_down(), bias.map(Tensor::autocast_down));
+    // A number stands in for a quantised weight, which a cast would unpack.
+    let packed = Packed::standing_for(weight);
+    let like = packed.as_ref().map(|_| Tensor::constant(0, &[], weight.dtype(), weight.device()));
+    let [x, w] = [rows.as_ref().unwrap_or(input), like.as_ref().unwrap_or(weight)].map(Tensor::autocast_down);
+    let b = bias.map(Tensor::autocast_down);
     require_alike(&x, &w);
     if let Some(b) = &b {
         require_alike(&x, b);
@@ -147,6 +150,12 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
             b.shape(),
             weight.shape()
         );
+    }
+
+    let shaped =
+        |output: Tensor| if rows.is_some() { output.view(&layout::joined(&[leading, &[outputs]])) } else { output };
+    if let Some(packed) = packed {
+        return shaped(packed.linear(&x, b.as_deref()));
     }
 
     // Under autocast the weight's gradient comes out of the matmul in `f32`, with no cast after it.
@@ -165,6 +174,5 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
         ProductLayout::Transposed,
         gradient_dtype,
     );
-    let output = bias.into_iter().fold(recorder, |recorder, bias| recorder.through(bias)).done();
-    if rows.is_some() { output.view(&layout::joined(&[leading, &[outputs]])) } else { output }
+    shaped(bias.into_iter().fold(recorder, |recorder, bias| recorder.through(bias)).done())
 }

@@ -31,6 +31,8 @@ mod matmul;
 mod modes;
 mod norm;
 mod operators;
+mod pack;
+mod packed;
 mod pad;
 mod pairwise;
 mod pool;
@@ -99,6 +101,8 @@ pub use volume::{conv_transpose3d, conv3d, unfold};
 pub(crate) use loss::count::{Count, counting, uncounted};
 #[cfg(feature = "onnx")]
 pub(crate) use modes::recording_only;
+pub(crate) use pack::Block;
+pub(crate) use packed::Packed;
 pub(crate) use sparse::sparse_linear;
 pub(crate) use sparse_rows::SparseRows;
 pub(crate) use tape::GradCell;

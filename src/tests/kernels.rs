@@ -80,6 +80,7 @@ fn nvrtc_compiles_the_kernels_of_the_examples() {
         gpt_program(gpt(2, 384, 6).vocab(128), [64, 256], DType::BF16),
         gpt_program(gpt(2, 768, 12).vocab(50304), [16, 1024], DType::BF16),
         products_program(),
+        program_of(&Vec::from_iter(&packed::every_kernel())),
     ];
     // The templates' kernels depend on the card's tensor cores and shared memory.
     for (architecture, shared_kib) in [(75, 64), (90, 227), (120, 99)] {

@@ -9,6 +9,7 @@ mod interpreted;
 mod kernels;
 mod kinds;
 mod layers;
+mod packed;
 mod peaks;
 mod pieces;
 mod planning;

@@ -43,12 +43,12 @@ fn gpu<const MULTIPROCESSORS: usize, const KIB: usize, const SIZE: usize>(target
     target.libraries = &Templates;
 }
 
-type Alter = fn(&mut Target, &mut Choices);
+pub(super) type Alter = fn(&mut Target, &mut Choices);
 
-const BASELINE: Alter = gpu::<4, 16, 0>;
-const LARGE: Alter = gpu::<4, 48, 16>;
+pub(super) const BASELINE: Alter = gpu::<4, 16, 0>;
+pub(super) const LARGE: Alter = gpu::<4, 48, 16>;
 const SMALL_MATRICES: Alter = gpu::<4, 16, 8>;
-const DYNAMIC: Alter = |target, choices| (LARGE(target, choices), dynamic(choices)).0;
+pub(super) const DYNAMIC: Alter = |target, choices| (LARGE(target, choices), dynamic(choices)).0;
 
 fn with_tensor_cores<const WARPGROUPS: bool>(target: &mut Target, choices: &mut Choices) {
     cuda(target, choices);
@@ -56,11 +56,11 @@ fn with_tensor_cores<const WARPGROUPS: bool>(target: &mut Target, choices: &mut 
     target.libraries = &Templates;
 }
 
-const HOPPER: Alter = with_tensor_cores::<true>;
-const AMPERE: Alter = with_tensor_cores::<false>;
+pub(super) const HOPPER: Alter = with_tensor_cores::<true>;
+pub(super) const AMPERE: Alter = with_tensor_cores::<false>;
 
 /// Small whole numbers, whose sums are exact in any order.
-fn whole(shape: &[usize], dtype: DType) -> Tensor {
+pub(super) fn whole(shape: &[usize], dtype: DType) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(shape.iter().fold(0, |seed, &size| 31 * seed + size as u64));
     let numbers = (0..shape.iter().product()).map(|_| rng.i8(-2..=2).into()).collect();
     let tensor = Tensor::from_vec(numbers, shape).to_dtype(dtype);
@@ -70,7 +70,7 @@ fn whole(shape: &[usize], dtype: DType) -> Tensor {
 
 /// Gives the text of the kernels.
 #[track_caller]
-fn assert_exact(gpu: Alter, case: impl Fn() -> Vec<Tensor>) -> String {
+pub(super) fn assert_exact(gpu: Alter, case: impl Fn() -> Vec<Tensor>) -> String {
     let (expected, actual, mut target) = (case(), case(), H200);
     gpu(&mut target, &mut Choices::default());
     let results: Vec<&Tensor> = actual.iter().collect();

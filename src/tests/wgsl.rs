@@ -117,7 +117,9 @@ fn every_kind_of_kernel_translates_to_metal_and_hlsl() {
     use DType::*;
     let dtypes = [Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64];
     let (portable, mut programs) = (&dtypes[..12], Vec::new());
-    for results in portable.iter().map(|&dtype| primitives(dtype, portable)).chain([training_steps()]) {
+    for results in
+        portable.iter().map(|&dtype| primitives(dtype, portable)).chain([training_steps(), packed::every_kernel()])
+    {
         programs.extend([BASELINE, METAL, DIRECTX].map(|hardware| (modules(&results, hardware).unwrap(), hardware)));
     }
     let vulkan = Hardware { f64: true, ..METAL };

@@ -13,6 +13,7 @@ mod matmul;
 mod matrix;
 #[cfg(feature = "linalg")]
 mod numerics;
+mod packed;
 mod panels;
 mod parallel;
 mod product;
@@ -190,6 +191,9 @@ impl Executable for Compiled {
                 }
                 (Routine::Flash(_), _) => unreachable!("each has its scorers"),
                 (Routine::GroupedMatmul(grouping), _) => matmul::run_grouped(grouping, call, bindings),
+                (Routine::PackedMatmul { packing, is_backward }, _) => {
+                    packed::run(packing, is_backward, call, bindings)
+                }
                 (Routine::Convolution(convolution, part), _) if depthwise::takes(convolution, part, call) => {
                     depthwise::run(convolution, part, call, bindings)
                 }

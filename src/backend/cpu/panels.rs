@@ -8,7 +8,7 @@ use super::{
     scratch::LINE,
     simd::{self, Vector, Width},
 };
-use std::array;
+use std::{array, ops::Range};
 
 /// The rows of the result that are in registers at once.
 pub(super) const ROWS: usize = 6;
@@ -44,13 +44,24 @@ impl<'a> Panels<'a> {
     }
 
     pub unsafe fn pack(matrix: Matrix, memory: &'a mut [f32]) -> Panels<'a> {
-        let (Matrix { rows, columns, .. }, width) = (matrix, Width::current());
+        // SAFETY: the caller vouches for the matrix.
+        Panels::filled([matrix.rows, matrix.columns], memory, |own, panel| {
+            _ = unsafe { matrix.with_columns(own).copy_into(panel) }
+        })
+    }
+
+    /// `fill` writes some of the columns, in row-major order.
+    pub fn filled(
+        [rows, columns]: [usize; 2],
+        memory: &'a mut [f32],
+        fill: impl Fn(Range<usize>, &mut [f32]),
+    ) -> Panels<'a> {
+        let width = Width::current();
         for panel in cut(0..columns, panel_columns(width)) {
-            // SAFETY: the caller vouches for the matrix.
-            unsafe { matrix.with_columns(panel.clone()).copy_into(&mut memory[panel.start * rows..]) };
+            fill(panel.clone(), &mut memory[panel.start * rows..]);
         }
         // Leftovers might be subnormal, and so slow.
-        memory[matrix.len()..Panels::room(matrix.len())].fill(0.0);
+        memory[rows * columns..Panels::room(rows * columns)].fill(0.0);
         Panels { memory, first_row: 0, rows, columns, width }
     }
 

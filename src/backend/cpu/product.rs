@@ -47,7 +47,7 @@ impl Product {
     }
 
     pub fn longest_side(&self) -> usize {
-        if self.is_in_place() { usize::MAX } else { SCRATCH_SIDE }
+        if is_in_place(self.c) { usize::MAX } else { SCRATCH_SIDE }
     }
 
     pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Product {
@@ -56,48 +56,18 @@ impl Product {
         Product { a: self.a.with_rows(rows), b: self.b.with_columns(columns), bias, c }
     }
 
-    fn is_in_place(&self) -> bool {
-        !self.c.dtype.is_half() && self.c.per_column == 1
-    }
-
     pub unsafe fn compute(self) {
         let Product { a, b, bias, c } = self;
         if c.dtype == DType::F64 {
             // SAFETY: the caller vouches for the matrices.
             return unsafe { self.compute_in_f64() };
         }
-        let (in_place, depth) = (self.is_in_place(), a.columns.clamp(1, DEPTH));
-        let width = c.columns.min(if c.rows <= BLOCK_ROWS { THIN_COLUMNS } else { BLOCK_COLUMNS });
-        let copies = width >= COPIED_COLUMNS;
-        let lengths = [if in_place { 0 } else { c.len() }, BLOCK_ROWS * depth, Panels::room(depth * width)];
         // SAFETY: the caller vouches for the matrices.
-        with_scratch(lengths, |[own_sums, left, right]| unsafe {
-            let sums = if in_place { c } else { Matrix::dense(own_sums, c.rows, c.columns) };
-            for row in (0..c.rows).take_while(|_| bias.is_some() || a.columns == 0) {
-                let sums = std::slice::from_raw_parts_mut(sums.at(row, 0), c.columns);
-                match bias {
-                    Some(bias) => _ = bias.with_rows(row..row + 1).copy_into(sums),
-                    None => sums.fill(0.0),
-                }
-            }
-            for terms in cut(0..a.columns, depth) {
-                let (add, mut a) = (bias.is_some() || terms.start > 0, a.with_columns(terms.clone()));
-                if c.rows <= BLOCK_ROWS {
-                    a = a.widened(left);
-                }
-                for columns in cut(0..c.columns, width) {
-                    let panels = Panels::pack(b.with_rows(terms.clone()).with_columns(columns.clone()), right);
-                    for rows in cut(0..c.rows, BLOCK_ROWS) {
-                        let block = a.with_rows(rows.clone());
-                        let block = if copies { block.copy_into(left) } else { block.widened(left) };
-                        panels.multiply(block, sums.with_rows(rows).with_columns(columns.clone()), add);
-                    }
-                }
-            }
-            if !in_place {
-                c.fill_from(own_sums);
-            }
-        });
+        unsafe {
+            accumulate(a, bias, c, &|terms, columns, memory| {
+                Panels::pack(b.with_rows(terms).with_columns(columns), memory)
+            });
+        }
     }
 
     unsafe fn compute_in_f64(self) {
@@ -107,4 +77,47 @@ impl Product {
         // SAFETY: the caller vouches for the matrices.
         unsafe { matrixmultiply::dgemm(m, k, n, 1.0, a, a_row, a_column, b, b_row, b_column, 0.0, c, c_row, c_column) }
     }
+}
+
+fn is_in_place(c: Matrix) -> bool {
+    !c.dtype.is_half() && c.per_column == 1
+}
+
+/// Packs some rows and columns of a right matrix into this memory.
+type Pack<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [f32]) -> Panels<'_> + 'a;
+
+/// A product in `f32`, wherever its right matrix comes from.
+pub(super) unsafe fn accumulate(a: Matrix, bias: Option<Matrix>, c: Matrix, pack: &Pack<'_>) {
+    let (in_place, depth) = (is_in_place(c), a.columns.clamp(1, DEPTH));
+    let width = c.columns.min(if c.rows <= BLOCK_ROWS { THIN_COLUMNS } else { BLOCK_COLUMNS });
+    let copies = width >= COPIED_COLUMNS;
+    let lengths = [if in_place { 0 } else { c.len() }, BLOCK_ROWS * depth, Panels::room(depth * width)];
+    // SAFETY: the caller vouches for the matrices.
+    with_scratch(lengths, |[own_sums, left, right]| unsafe {
+        let sums = if in_place { c } else { Matrix::dense(own_sums, c.rows, c.columns) };
+        for row in (0..c.rows).take_while(|_| bias.is_some() || a.columns == 0) {
+            let sums = std::slice::from_raw_parts_mut(sums.at(row, 0), c.columns);
+            match bias {
+                Some(bias) => _ = bias.with_rows(row..row + 1).copy_into(sums),
+                None => sums.fill(0.0),
+            }
+        }
+        for terms in cut(0..a.columns, depth) {
+            let (add, mut a) = (bias.is_some() || terms.start > 0, a.with_columns(terms.clone()));
+            if c.rows <= BLOCK_ROWS {
+                a = a.widened(left);
+            }
+            for columns in cut(0..c.columns, width) {
+                let panels = pack(terms.clone(), columns.clone(), right);
+                for rows in cut(0..c.rows, BLOCK_ROWS) {
+                    let block = a.with_rows(rows.clone());
+                    let block = if copies { block.copy_into(left) } else { block.widened(left) };
+                    panels.multiply(block, sums.with_rows(rows).with_columns(columns.clone()), add);
+                }
+            }
+        }
+        if !in_place {
+            c.fill_from(own_sums);
+        }
+    });
 }

@@ -22,7 +22,7 @@ impl Width {
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("fma");
+            let avx2 = has!("avx2") && has!("fma") && has!("f16c");
             let is_held_back = cfg!(feature = "test-switches") && std::env::var_os("SUITE_AVX2").is_some();
             let avx512 = avx2 && !is_held_back && has!("avx512vl") && has!("avx512bw") && has!("avx512dq");
             let all = [(Width::Portable, true), (Width::Avx2, avx2), (Width::Avx512, avx512)];
@@ -59,7 +59,7 @@ pub(super) fn widest(body: impl FnOnce()) {
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn avx2(body: impl FnOnce()) {
     body();
 }

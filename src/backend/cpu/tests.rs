@@ -7,10 +7,16 @@ fn noise(shape: &[usize], dtype: DType) -> Tensor {
     Tensor::from_vec(values.collect(), shape).to_dtype(dtype).with_grad()
 }
 
+fn rounded(weight: &Tensor, bits: u8) -> Tensor {
+    Quantization::bits(bits).apply("weight", weight).unwrap().tensor()
+}
+
 type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor]) -> Tensor);
 
 /// Each is large enough to be shared among threads.
-const CASES: [Case; 18] = [
+const CASES: [Case; 20] = [
+    ("a few rows times codes", &[&[3, 515], &[301, 515]], |x| linear(&x[0], &rounded(&x[1], 5), None)),
+    ("unpacked panels", &[&[37, 515], &[301, 515]], |x| linear(&x[0], &rounded(&x[1], 4), None)),
     ("maps", &[&[30_011]], |x| x[0].tanh() * x[0].erf() + x[0].exp().log() * x[0].sigmoid()),
     ("rows and columns", &[&[531, 97], &[97]], |x| layer_norm(&x[0], [97], Some(&x[1]), None, 1e-5).softmax(-1)),
     ("long rows", &[&[3, 40_009]], |x| x[0].log_softmax(-1) * x[0].sum()),

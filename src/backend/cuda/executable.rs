@@ -58,7 +58,11 @@ fn prepare(cuda: &'static Cuda, call: &Call) -> Outcome<Arc<dyn Prepared>> {
             cuda.attention.prepare(cuda.cudnn()?, call, attention)
         }
         Routine::Convolution(convolution, part) => cuda.convolution.prepare(cuda.cudnn()?, call, convolution, part),
-        Routine::GroupedMatmul(_) | Routine::Generated(_) | Routine::Flash(_) | Routine::KeptBits => {
+        Routine::GroupedMatmul(_)
+        | Routine::PackedMatmul { .. }
+        | Routine::Generated(_)
+        | Routine::Flash(_)
+        | Routine::KeptBits => {
             unreachable!("the compiler schedules it")
         }
         Routine::Scan(combiner) => super::rows::scan(cuda, call, combiner),

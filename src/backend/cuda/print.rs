@@ -188,6 +188,7 @@ impl Printer<'_> {
                 let suffix = if self.loops.type_of(expr).dtype == DType::F32 { "f" } else { "" };
                 format!("fma{suffix}({})", self.each(&**operands).join(", "))
             }
+            Expr::FromBits(operand) => format!("__uint_as_float({})", self.expr(operand)),
             Expr::QuickExp2(operand) => format!("quick_exp2({})", self.expr(operand)),
             Expr::Pair(operands, dtype) => format!("pair_{dtype}({})", self.each(&**operands).join(", ")),
             Expr::Uniform(operand) => self.expr(operand),

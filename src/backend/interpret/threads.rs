@@ -279,6 +279,7 @@ impl<'a> Workgroup<'a> {
                 let bits = scalar::map(MapOp::Add, [product.bits, addend.bits, 0], dtype, dtype);
                 Value { bits, is_defined: product.is_defined && addend.is_defined }
             }
+            Expr::FromBits(operand) => self.number(operand, thread)?,
             Expr::QuickExp2(operand) => self.map(MapOp::Exp2, std::slice::from_ref(operand), DType::F32, thread)?,
             Expr::Pair(operands, dtype) => {
                 let [low, high] = [0, 1].map(|at| self.map(MapOp::Cast, &operands[at..=at], *dtype, thread));

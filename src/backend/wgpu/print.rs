@@ -302,6 +302,7 @@ impl Printer<'_> {
                 expression::map(*op, &self.each(operands), source, *dtype)
             }
             Expr::Fma(operands) => format!("fma({})", self.each(&**operands).join(", ")),
+            Expr::FromBits(operand) => format!("bitcast<f32>({})", self.expr(operand)),
             Expr::QuickExp2(operand) => format!("exp2({})", self.expr(operand)),
             Expr::Pair(..) => unreachable!("the target has no tensor cores of a known layout"),
             Expr::Uniform(operand) => self.expr(operand),

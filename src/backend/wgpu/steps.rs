@@ -78,6 +78,7 @@ fn of_step(
             | Routine::Fourier(_)
             | Routine::Matmul { .. }
             | Routine::GroupedMatmul(_)
+            | Routine::PackedMatmul { .. }
             | Routine::Convolution(..) => {
                 unreachable!("there is no library")
             }

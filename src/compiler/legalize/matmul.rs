@@ -75,6 +75,12 @@ impl Legalizer<'_> {
         self.call(routine, &[a, b, ends], &[(shape.into(), dtype, layout::row_major(shape))])[0]
     }
 
+    pub(super) fn packed_matmul(&mut self, contraction: Contraction, inputs: &[NodeId], shape: &[usize]) -> NodeId {
+        let operands = [0, 1].map(|at| self.readable(inputs[at], is_aligned_row_major));
+        let routine = if self.target.gpu.is_some() { Routine::Generated(contraction) } else { contraction.routine() };
+        self.call(routine, &operands, &[(shape.into(), DType::F32, layout::row_major(shape))])[0]
+    }
+
     fn lies_along_rows(&self, id: NodeId) -> bool {
         self.graph[id].memory_order().last() == Some(&(self.graph[id].shape.len() - 1))
     }

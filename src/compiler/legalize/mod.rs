@@ -18,6 +18,7 @@ use crate::{
     dtype::DType,
     graph::{self, Program, Source, Value},
     ir::{
+        op::Contraction,
         plan::{Refusal, Unrolled},
         tensor::{Graph, NodeId, NodeIds, Op, Stored, View},
     },
@@ -116,6 +117,12 @@ impl Legalizer<'_> {
             Recorded::Concat { dim } => self.concat(dim, inputs, shape),
             Recorded::Matmul { tf32 } => self.matmul(tf32, inputs, shape, dtype),
             Recorded::GroupedMatmul(grouping) => self.grouped_matmul(grouping, inputs, shape),
+            Recorded::Unpack(packing) => self.expand(inputs, |inputs| {
+                packing.rows(inputs, &Value::positions(shape[0], 0, 2, inputs[0].device), shape[1]).cast(dtype)
+            }),
+            Recorded::PackedMatmul { packing, is_backward } => {
+                self.packed_matmul(Contraction::PackedMatmul { packing, is_backward }, inputs, shape)
+            }
             Recorded::Attention(attention, part) => self.attention(attention, part, inputs),
             Recorded::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
             Recorded::Scan(combiner) => self.scan(combiner, inputs[0]),
@@ -140,7 +147,11 @@ impl Legalizer<'_> {
             return id;
         }
         let (op, inputs) = value.pending().expect("an expansion is built from stand-ins and constants");
-        let inputs: NodeIds = inputs.iter().map(|input| self.splice(input, spliced)).collect();
+        let mut inputs: NodeIds = inputs.iter().map(|input| self.splice(input, spliced)).collect();
+        if matches!(op, graph::Op::Gather { .. } | graph::Op::Scatter { .. }) {
+            // An expansion's indices are its own and in range, so nothing is ever reported under this ticket.
+            inputs.push(self.graph.generate(Op::Constant(0), &[], &[], DType::I64));
+        }
         let id = self.op(op, &inputs, &value.shape, value.dtype);
         spliced.insert(value.sequence, id);
         id

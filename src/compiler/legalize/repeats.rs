@@ -29,7 +29,7 @@ pub(super) struct Repeats<'a> {
 }
 
 fn is_product(op: Op) -> bool {
-    matches!(op, Op::Matmul { .. } | Op::Convolution(..))
+    matches!(op, Op::Matmul { .. } | Op::PackedMatmul { .. } | Op::Convolution(..))
 }
 
 impl<'a> Repeats<'a> {

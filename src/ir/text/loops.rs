@@ -165,6 +165,7 @@ impl Display for Expr {
             }
             Expr::Map(op, operands, dtype) => call(f, &format!("{op}.{dtype}"), operands),
             Expr::Fma(operands) => call(f, "fma", &**operands),
+            Expr::FromBits(operand) => write!(f, "from_bits({operand})"),
             Expr::QuickExp2(operand) => write!(f, "quick_exp2({operand})"),
             Expr::Pair(operands, dtype) => call(f, &format!("pair.{dtype}"), &**operands),
             Expr::Uniform(operand) => write!(f, "uniform({operand})"),

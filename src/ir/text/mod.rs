@@ -74,6 +74,9 @@ impl Display for Routine {
             Routine::Generated(contraction) => write!(f, "generated {}", contraction.routine()),
             Routine::Matmul { tf32 } => write!(f, "matmul{}", flag(tf32, " tf32")),
             Routine::GroupedMatmul(grouping) => write!(f, "grouped_matmul {}", snake_case(grouping)),
+            Routine::PackedMatmul { packing, is_backward } => {
+                write!(f, "packed_matmul{} {packing}", flag(is_backward, "_grad"))
+            }
             Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
                 let gradient = flag(matches!(self, Routine::AttentionGrad(_)), "_grad");
                 let (causal, tf32) = (flag(attention.causal, " causal"), flag(attention.tf32, " tf32"));

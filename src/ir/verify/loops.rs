@@ -315,6 +315,7 @@ impl Verifier<'_> {
                 require(dtype.is_float(), "only floats are multiplied and added at once")?;
                 self.all(&operands.each_ref(), dtype)?
             }
+            Expr::FromBits(operand) => self.typed(operand, DType::U32)?,
             Expr::QuickExp2(operand) => self.typed(operand, DType::F32)?,
             Expr::Pair(operands, dtype) => {
                 require(self.gpu.tensor_cores.is_some() && dtype.is_half(), "this GPU has no such pair")?;

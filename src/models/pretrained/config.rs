@@ -1,6 +1,6 @@
 //! What `config.json` says of any model, whatever its family.
 
-use super::{CONFIG_FILE, GENERATION_FILE, PREPROCESSOR_FILE};
+use super::{CONFIG_FILE, GENERATION_FILE, PREPROCESSOR_FILE, gguf, gptq::Scheme};
 use crate::{
     Result,
     io::{Config, Json},
@@ -37,7 +37,8 @@ impl ModelConfig {
     pub(in crate::models) fn read(file: &Config) -> Result<ModelConfig> {
         let mut config = ModelConfig::new(file.to_value());
         config.remove("transformers_weights");
-        config.folder = std::path::absolute(file.folder()).ok();
+        config.remove("quantization_config");
+        config.folder = std::path::absolute(file.folder()).ok().filter(|_| file.container().is_none());
         for name in [GENERATION_FILE, PREPROCESSOR_FILE] {
             config.companions.extend(file.beside(name)?.map(|other| (name.to_owned(), other.to_value())));
         }
@@ -92,10 +93,14 @@ pub(in crate::models) struct Family<Kind> {
     pub defaults: &'static str,
 }
 
-/// The folder's `config.json`, if it asks for nothing that no model here does.
+/// The folder's `config.json` or a GGUF file's settings, if it asks for nothing that no model here does.
 pub(in crate::models) fn read_config(folder: &Path) -> Result<Config> {
+    if folder.is_file() {
+        return gguf::config(folder);
+    }
     let file = Config::read(&folder.join(CONFIG_FILE))?;
-    let keys = ["quantization_config", "configuration_files", "per_layer_config", "kv_sharing_modes", "pruned_heads"];
+    Scheme::read(&file)?;
+    let keys = ["configuration_files", "per_layer_config", "kv_sharing_modes", "pruned_heads"];
     keys.iter().try_for_each(|key| file.absent(key))?;
     Ok(file)
 }

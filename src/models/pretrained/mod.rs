@@ -1,6 +1,9 @@
 //! Reading and writing a folder in the Hugging Face layout.
 
 mod config;
+mod files;
+mod gguf;
+mod gptq;
 mod options;
 mod save;
 mod shards;
@@ -41,7 +44,8 @@ pub(super) fn with_adapter<M: Module>(model: M, folder: &Path) -> Result<M> {
 macro_rules! loadable {
     ($model:ident) => {
         impl $model {
-            /// From a folder in the Hugging Face layout, in eval mode, in `f32` on the CPU.
+            /// From a folder in the Hugging Face layout or a decoder's GGUF file, in eval mode, in `f32` on the CPU.
+            /// Quantised weights stay so.
             pub fn from_pretrained(folder: impl AsRef<std::path::Path>) -> $crate::Result<$model> {
                 $model::from_pretrained_with(folder, $crate::models::PretrainedOptions::new())
             }

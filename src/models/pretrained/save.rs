@@ -1,10 +1,12 @@
 //! Writing a model's folder.
 
-use super::{CONFIG_FILE, WEIGHTS_FILES, config::ModelConfig, shards};
+use super::{CONFIG_FILE, WEIGHTS_FILES, config::ModelConfig, gptq::OWN_METHOD, shards};
 use crate::{
     io::{NonFinite, Staging, buffer_names},
     lora::ADAPTER_CONFIG_FILE,
+    nn::{folded_state, packed_state::spread},
     prelude::*,
+    tensor::Packed,
 };
 use serde_json::{Map, json};
 use std::{collections::BTreeSet, path::Path};
@@ -35,7 +37,8 @@ pub(in crate::models) fn save(
     folder: &Path,
     shard_bytes: usize,
 ) -> Result<()> {
-    let (lora, mut state) = (Lora::on(model), model.state_dict());
+    let (lora, mut state) = (Lora::on(model), folded_state(model));
+    let is_packed = |x: &Tensor| Packed::behind(x).is_some();
     if lora.is_none() && folder.join(ADAPTER_CONFIG_FILE).exists() {
         return Err(Error::file(
             folder,
@@ -46,12 +49,17 @@ pub(in crate::models) fn save(
     if !earlier.is_empty() {
         // The folder's tensors may have other names, so it counts as having no such value.
         let (buffers, path) = (buffer_names(model, ""), folder.join(&earlier[0]));
-        NonFinite::of(&state, &buffers)?.spare(&path, || Ok(StateDict::new()), &buffers)?;
+        NonFinite::of(state.iter().filter(|(_, x)| !is_packed(x)), &buffers)?.spare(
+            &path,
+            || Ok(StateDict::new()),
+            &buffers,
+        )?;
     }
     for name in lora.iter().flat_map(|lora| lora.state_dict().into_keys()) {
         state.remove(&name);
     }
-    for (name, _) in model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_saved_transposed) {
+    let is_transposed = |parameter: &Param| parameter.is_saved_transposed && !is_packed(&parameter.tensor());
+    for (name, _) in model.named_parameters().into_iter().filter(|(_, parameter)| is_transposed(parameter)) {
         state.entry(name).and_modify(|matrix| *matrix = matrix.t());
     }
     let (apart, state): (StateDict, StateDict) = stored(state).into_iter().partition(|(name, _)| name.contains('/'));
@@ -64,7 +72,10 @@ pub(in crate::models) fn save(
         _ => "float32",
     };
     (settings["dtype"], settings["torch_dtype"]) = (dtype.into(), dtype.into());
-    write_shards(&mut staging, state, shard_bytes)?;
+    if state.values().any(is_packed) {
+        settings["quantization_config"] = json!({"quant_method": OWN_METHOD});
+    }
+    write_shards(&mut staging, spread(state), shard_bytes)?;
     for subfolder in BTreeSet::from_iter(apart.keys().filter_map(|name| Some(name.rsplit_once('/')?.0))) {
         let own = apart
             .iter()

@@ -2,16 +2,17 @@
 
 use super::{
     CONFIG_FILE,
+    files::{Files, Stored},
     options::PretrainedOptions,
-    shards::{self, Shard},
 };
 use crate::{
-    Device, Error, Module, Result, StateDict, Tensor,
+    Device, Error, Module, Quantization, Result, StateDict, Tensor,
     io::{Config, blame},
     nn::{eval_until_trained, replace_state},
     runtime,
+    tensor::Packed,
 };
-use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 /// Phi-3's block has this many, and the others have more.
 const FEWEST_TENSORS_IN_A_LAYER: usize = 6;
@@ -32,17 +33,14 @@ pub(in crate::models) enum Role {
 
 /// The open files, and where each of the model's tensors is in them.
 pub(in crate::models) struct Weights {
-    /// The one file, or the index of the shards.
-    path: PathBuf,
-    shards: Vec<Shard>,
+    files: Files,
     /// By the model's names, and then by part.
     sources: BTreeMap<String, BTreeMap<Option<usize>, Source>>,
 }
 
 struct Source {
-    shard: usize,
     stored_as: String,
-    shape: Vec<usize>,
+    stored: Stored,
     transposed: bool,
     is_optional: bool,
 }
@@ -50,27 +48,30 @@ struct Source {
 impl Weights {
     /// Fails if the files cannot hold this many layers, before anything is built for each.
     pub fn open(config: &Config, layers: usize, role: impl Fn(&str) -> Role) -> Result<Weights> {
-        let ((path, shards), mut tensors) = (shards::open(config)?, 0);
-        let mut sources = BTreeMap::<String, BTreeMap<_, _>>::new();
-        for (shard, file) in shards.iter().enumerate() {
-            for (stored_as, shape) in file.shapes() {
-                tensors += 1;
-                let role = role(&stored_as);
-                let (transposed, is_optional) =
-                    (matches!(role, Role::Transposed(_)), matches!(role, Role::Optional(_)));
-                let (name, part) = match role {
-                    Role::Plain(name) | Role::Transposed(name) | Role::Optional(name) => (name, None),
-                    Role::Part(name, part) => (name, Some(part)),
-                    Role::Unused => continue,
-                };
-                let parts = sources.entry(name.clone()).or_default();
-                let earlier = parts.insert(part, Source { shard, stored_as, shape, transposed, is_optional });
-                if earlier.is_some() || (parts.len() > 1 && parts.contains_key(&None)) {
-                    return Err(blame(&path, format_args!("{name} is stored twice")));
+        let (files, mut sources) = (Files::open(config)?, BTreeMap::<String, BTreeMap<_, _>>::new());
+        for (stored_as, stored) in files.tensors.clone() {
+            let role = role(&stored_as);
+            // A quantised matrix has its outputs first in every family.
+            let transposed = matches!(role, Role::Transposed(_)) && stored.is_plain();
+            let is_optional = matches!(role, Role::Optional(_)) || stored.is_idle;
+            let (name, part) = match role {
+                Role::Part(..) if !stored.is_plain() => {
+                    return Err(blame(
+                        &files.path,
+                        format_args!("{stored_as} is quantised, which an expert cannot be"),
+                    ));
                 }
+                Role::Plain(name) | Role::Transposed(name) | Role::Optional(name) => (name, None),
+                Role::Part(name, part) => (name, Some(part)),
+                Role::Unused => continue,
+            };
+            let parts = sources.entry(name.clone()).or_default();
+            let earlier = parts.insert(part, Source { stored_as, stored, transposed, is_optional });
+            if earlier.is_some() || (parts.len() > 1 && parts.contains_key(&None)) {
+                return Err(blame(&files.path, format_args!("{name} is stored twice")));
             }
         }
-        let weights = Weights { path, shards, sources };
+        let (tensors, weights) = (files.tensors.len(), Weights { files, sources });
         if tensors < FEWEST_TENSORS_IN_A_LAYER * layers {
             return Err(weights.misfit(format!("{tensors} tensors are too few for {layers} layers")));
         }
@@ -91,7 +92,7 @@ impl Weights {
     pub fn tie(&mut self, head: &str, embedding: &str) -> Result<bool> {
         let whole = |name: &str| self.sources.get(name)?.get(&None);
         if let (Some(head), Some(embedding)) = (whole(head), whole(embedding)) {
-            if head.shape != embedding.shape || self.differ(head, embedding)? {
+            if head.stored.shape != embedding.stored.shape || self.differ(head, embedding)? {
                 return Ok(false);
             }
         }
@@ -102,7 +103,7 @@ impl Weights {
     }
 
     fn differ(&self, first: &Source, second: &Source) -> Result<bool> {
-        let [a, b] = [first, second].map(|source| self.shards[source.shard].read(&source.stored_as, Device::Cpu));
+        let [a, b] = [first, second].map(|source| self.files.read(&source.stored, Device::Cpu));
         let (a, b) = (a?, b?);
         let is_comparable = a.dtype() == b.dtype() || (a.dtype().is_float() && b.dtype().is_float());
         Ok(!is_comparable || a.ne(&b).any().try_to_data::<bool>()?[0])
@@ -113,13 +114,16 @@ impl Weights {
         options.device.check()?;
         let mut state = model.state_dict();
         self.check(&state)?;
+        let rounded = options.quantization.into_iter().flat_map(|all| all.of_weights(&model));
+        let rounded: BTreeMap<String, Quantization> = rounded.map(|(name, _, own)| (name, own)).collect();
         let mut names: Vec<String> = state.keys().cloned().collect();
         // A tensor is in memory twice while it is copied, which matters least while the others are still on disk.
         names.sort_by_key(|name| Reverse(state[name].numel()));
         for name in names {
             let value = match self.sources.get(&name) {
                 Some(parts) => {
-                    let take = |source: &Source| source.take(&mut self.shards[source.shard], &state[&name], options);
+                    let rounding = rounded.get(&name).copied();
+                    let take = |source: &Source| source.take(&mut self.files, &state[&name], options, rounding);
                     stacked(parts.values().map(take).collect::<Result<_>>()?, state[&name].shape())?
                 }
                 None => state[&name].to(options.device),
@@ -133,7 +137,7 @@ impl Weights {
 
     fn check(&self, blank: &StateDict) -> Result<()> {
         for (name, parts) in &self.sources {
-            for (part, Source { stored_as, shape, transposed, is_optional, .. }) in parts {
+            for (part, Source { stored_as, stored: Stored { shape, .. }, transposed, is_optional }) in parts {
                 let mut needed = match blank.get(name) {
                     Some(place) => place.shape().to_vec(),
                     None if *is_optional => continue,
@@ -161,7 +165,8 @@ impl Weights {
     }
 
     pub fn misfit(&self, reason: impl std::fmt::Display) -> Error {
-        blame(&self.path, format_args!("the weights do not fit {CONFIG_FILE}: {reason}"))
+        let settings = if self.files.is_gguf() { "its settings" } else { CONFIG_FILE };
+        blame(&self.files.path, format_args!("the weights do not fit {settings}: {reason}"))
     }
 }
 
@@ -174,17 +179,34 @@ fn stacked(mut parts: Vec<Tensor>, shape: &[usize]) -> Result<Tensor> {
 }
 
 impl Source {
-    fn take(&self, shard: &mut Shard, blank: &Tensor, options: PretrainedOptions) -> Result<Tensor> {
-        let stored = shard.read(&self.stored_as, options.device)?;
-        shard.release(&self.stored_as);
+    fn take(
+        &self,
+        files: &mut Files,
+        blank: &Tensor,
+        options: PretrainedOptions,
+        rounding: Option<Quantization>,
+    ) -> Result<Tensor> {
+        // Weights are rounded on the host.
+        let stored = files.read(&self.stored, if rounding.is_some() { Device::Cpu } else { options.device })?;
+        files.release(&self.stored);
         if blank.dtype().is_float() && !stored.dtype().is_float() {
-            let reason = format!("{} is {}, and quantised weights are not supported", self.stored_as, stored.dtype());
-            return Err(Error::file(shard.path(), reason));
+            let reason = format!(
+                "{} is {}, and weights that are quantised so are not supported",
+                self.stored_as,
+                stored.dtype()
+            );
+            return Err(Error::file(files.path_of(&self.stored), reason));
         }
-        let mut value = stored.value.cast(if blank.dtype().is_float() { options.dtype } else { blank.dtype() });
+        let oriented = if self.transposed { Tensor::untracked(stored.value.t()) } else { stored };
+        let rounded = rounding.map(|own| own.apply(&self.stored_as, &oriented)).transpose()?;
+        if let Some(packed) = rounded.or_else(|| Packed::behind(&oriented)) {
+            return Ok(Packed { dtype: options.dtype, ..packed }.to(options.device)?.tensor());
+        }
+        let mut value = oriented.value.cast(if blank.dtype().is_float() { options.dtype } else { blank.dtype() });
         if self.transposed {
-            value = value.t().contiguous();
+            value = value.contiguous();
         }
+        drop(oriented);
         runtime::start(std::slice::from_ref(&value), 0)?;
         Ok(Tensor::untracked(value))
     }

@@ -156,6 +156,7 @@ impl Frequencies {
     /// The length beyond which the frequencies change, if they do.
     pub fn turning_point(&self) -> Option<usize> {
         match self.scaling {
+            Scaling::Long { ref short, ref long, .. } if short == long => None,
             Scaling::Dynamic { context: length, .. } | Scaling::Long { original_context: length, .. } => Some(length),
             _ => None,
         }

@@ -9,12 +9,14 @@ use super::{
     adapter::{Adapter, AdapterSlot},
     hooks::{HookKey, Hooks},
     mode::TRAINING,
+    packed_state::{fold, spread},
     state_dict::{self, Variables},
 };
 use crate::{
     DType, Device, Result, Tensor,
     error::OrPanic,
     origin::{enter, require},
+    tensor::Packed,
 };
 use rustc_hash::FxHashSet;
 use std::{
@@ -123,22 +125,25 @@ pub trait Module: Send + Sync {
     }
 
     /// A snapshot of the parameters and persistent buffers. A tied parameter is there under each of its names.
+    ///
+    /// A [quantised](crate::quantize) one is its packed words, with `NAME_format` and perhaps `NAME_order` beside it.
     fn state_dict(&self) -> StateDict {
-        variables(self).into_iter().map(|(name, variable)| (name, variable.tensor().detach())).collect()
+        spread(folded_state(self))
     }
 
     /// Loads all or nothing: the error lists the missing, extra and misshapen keys.
     ///
-    /// Values take the destination's dtype and device. A tied parameter loads from any of its names.
+    /// Values take the destination's dtype and device. A tied parameter loads from any of its names. A weight is
+    /// quantised afterwards if it is so in `state`.
     fn load_state_dict(&self, state: &StateDict) -> Result<()> {
-        state_dict::load(expected(self, state), state)
+        state_dict::load(expected(self, state), &fold(state)?)
     }
 
     /// Loads under other names or in part, and reports what became of each key. On an error nothing is loaded.
     fn load_state_dict_with(&self, state: &StateDict, options: LoadOptions) -> Result<LoadReport> {
-        let mut state = options.renamed(state)?;
-        let report = options.fit(&expected(self, &state), || self.state_dict(), &mut state);
-        self.load_state_dict(&state).map(|()| report)
+        let mut state = options.renamed(&fold(state)?)?;
+        let report = options.fit(&expected(self, &state), || folded_state(self), &mut state);
+        self.load_state_dict(&spread(state)).map(|()| report)
     }
 
     /// The parameters' names, shapes and counts, to print.
@@ -160,6 +165,9 @@ pub trait Module: Send + Sync {
         let _op = enter("to");
         device.check().or_panic();
         convert(&self, |tensor| {
+            if let Some(packed) = Packed::behind(&tensor) {
+                return packed.to(device).or_panic().tensor();
+            }
             // Left a fill, a vector of ones or zeros would give the first step kernels that no later one can use.
             if tensor.ndim() <= 1 && tensor.value.pending_op().is_some_and(|op| op.is_fill()) {
                 crate::realize(&[&tensor]);
@@ -178,6 +186,9 @@ pub trait Module: Send + Sync {
         let _op = enter("to_dtype");
         require!(dtype.is_float(), "a module's dtype must be a float, not {dtype}");
         convert(&self, |tensor| {
+            if let Some(packed) = Packed::behind(&tensor) {
+                return Packed { dtype, ..packed }.tensor();
+            }
             let cast = if tensor.dtype().is_float() { tensor.to_dtype(dtype) } else { tensor };
             crate::realize(&[&cast]);
             cast
@@ -278,6 +289,11 @@ pub(super) fn modes(module: &(impl Module + ?Sized)) -> (Vec<Mode>, usize) {
 /// All that is saved, under every name that it has.
 pub(crate) fn variables(module: &(impl Module + ?Sized)) -> Variables {
     variables_with(module, |_| true)
+}
+
+/// Its state dict, with each quantised weight as a pending unpacking.
+pub(crate) fn folded_state(module: &(impl Module + ?Sized)) -> StateDict {
+    variables(module).into_iter().map(|(name, variable)| (name, variable.tensor().detach())).collect()
 }
 
 /// All that `state` should give: an optional buffer only if it is there.

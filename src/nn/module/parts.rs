@@ -1,6 +1,6 @@
 //! The parts of a model by their paths: their state, and their outputs.
 
-use super::{Leaf, Module, Visitor, walk};
+use super::{Leaf, Module, Visitor, folded_state, walk};
 use crate::{
     Result, Tensor,
     nn::{
@@ -191,7 +191,7 @@ pub(super) fn copy(from: &(impl Module + ?Sized), to: &impl Module) -> Result<()
             }));
         }
     }
-    check_fit(&from.state_dict(), &to.state_dict())?;
+    check_fit(&folded_state(from), &folded_state(to))?;
     for (path, leaf) in leaves(to) {
         match (own.get(&(path, false)), leaf) {
             (Some(Owned::Param(source)), Owned::Param(parameter)) => {

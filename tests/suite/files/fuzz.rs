@@ -5,7 +5,7 @@
 use super::{forge::*, limited::*};
 use fastrand::Rng;
 use oxyfuse::{
-    models::{Gpt2, Llama, ResNet},
+    models::{AutoLanguageModel, Gpt2, Llama, ResNet},
     prelude::*,
 };
 use serde_json::{Value, json};
@@ -90,6 +90,13 @@ impl Input {
             *self = Input::Bytes(self.bytes());
         }
         match self {
+            // Its header is a small part of it, and is followed by its data with no length between.
+            Input::Bytes(bytes) if bytes.starts_with(b"GGUF") && rng.u8(..8) > 0 => {
+                let (length, data) = (bytes.len(), bytes.split_off(bytes.len().min(1 << rng.u8(9..12))));
+                mutate_bytes(bytes, rng);
+                bytes.extend(data);
+                bytes.resize(length, 0);
+            }
             Input::Bytes(bytes) => mutate_bytes(bytes, rng),
             Input::Json(value) => mutate_json(value, rng),
             Input::Gzip(inner) => inner.mutate(rng),
@@ -302,6 +309,34 @@ fn no_pretrained_folder_is_a_crash() {
         assert_eq!(logits.shape()[..2], [1, 1]);
         Ok(())
     });
+}
+
+fn run_language_model(path: &Path) -> Result<()> {
+    let logits = AutoLanguageModel::from_pretrained(path)?.forward(&Tensor::from_data(vec![0i64], [1, 1]));
+    logits.try_to_data::<f32>().map(drop)
+}
+
+#[test]
+fn no_gguf_file_is_a_crash() {
+    let names = ["blocks", "llama", "qwen2", "gemma2"];
+    let samples = |_: &Path| names.map(|name| vec![file("a.gguf", format!("quantized/{name}.gguf"))]).into();
+    fuzz(samples, |folder| {
+        let path = folder.join("a.gguf");
+        let as_tensors = read_tensors(&path);
+        run_language_model(&path).or_else(|error| as_tensors.and(Err(error)))
+    });
+}
+
+#[test]
+fn no_quantized_folder_is_a_crash() {
+    let samples = |folder: &Path| {
+        let files =
+            |source: &Path| ["config.json", "model.safetensors"].map(|name| file(name, source.join(name))).into();
+        let model = AutoLanguageModel::from_pretrained("tests/fixtures/quantized/gptq-4").unwrap();
+        model.save_pretrained(folder).unwrap();
+        ["quantized/gptq-4".as_ref(), "quantized/awq".as_ref(), folder].map(files).into()
+    };
+    fuzz(samples, run_language_model);
 }
 
 #[test]

@@ -145,8 +145,7 @@ fn the_error_for_another_format_says_what_the_file_is() {
     let tar = [&b"././@PaxHeader"[..], &[0; 243], b"ustar\x0000", &[0; 247]].concat();
     let script = zipped(&[("x/data.pkl", b"\x80\x02}."), ("x/constants.pkl", b"\x80\x02).")]);
     let cases = [
-        (&b"GGUF\x03\0\0\0\0\0\0\0\0\0\0\0"[..], "a GGUF file"),
-        (b"\x89HDF\r\n\x1a\n", "an HDF5 file"),
+        (&b"\x89HDF\r\n\x1a\n"[..], "an HDF5 file"),
         (b"<!DOCTYPE html>", "a web page"),
         (&gzip(b"weights"), "gzip"),
         (&tar, "a tar archive"),

@@ -93,7 +93,13 @@ fn an_unsupported_or_lying_config_is_an_error_that_names_the_value() {
         ("llama3", "rope_scaling", json!({"type": "longrope", "short_factor": [1]}), "config.json", "has 1 numbers"),
         ("llama3", "rope_scaling", json!({"type": "su"}), "config.json", "rope_scaling.type is \"su\""),
         ("llama3", "rope_parameters", json!({"rope_type": "linear"}), "config.json", "parameters.factor is missing"),
-        ("llama3", "quantization_config", json!({"bits": 4}), "config.json", "quantization_config is {"),
+        (
+            "llama3",
+            "quantization_config",
+            json!({"bits": 4}),
+            "config.json",
+            "quantization_config.quant_method is missing",
+        ),
         ("llama3", "head_dim", json!(1 << 22), "config.json", "more than a layer can be"),
         ("llama3", "mlp_bias", json!(false), WEIGHTS, "no place for model.layers.0.mlp.down_proj.bias"),
         ("llama", "tie_word_embeddings", json!(false), "model.safetensors.index.json", "lm_head.weight is missing"),
@@ -118,7 +124,7 @@ fn a_missing_or_broken_file_is_an_error_that_names_it() {
     let mut integers = whole.clone();
     integers[whole.windows(5).position(|window| window == b"\"F32\"").unwrap() + 1] = b'I';
     fs::write(&weights, integers).unwrap();
-    assert_refused("gpt2", &folder, "model.safetensors", "is i32, and quantised");
+    assert_refused("gpt2", &folder, "model.safetensors", "is i32, and weights that are quantised so");
     fs::remove_file(&weights).unwrap();
     assert_refused("gpt2", &folder, "model.safetensors", "os error 2");
     for text in ["", "[1]", "{\"n_layer\": "] {

@@ -6,6 +6,7 @@ mod folders;
 mod generation;
 mod lora;
 mod preparing;
+mod quantized;
 mod saving;
 mod support;
 mod variants;

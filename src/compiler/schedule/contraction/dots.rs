@@ -40,6 +40,7 @@ pub(super) fn is_best(product: &Product, gpu: &Gpu) -> bool {
     let is_possible = gpu.subgroup == SUBGROUP
         && product.dtype() == DType::F32
         && product.groups.is_none()
+        && product.packed.is_none()
         && product.cores == Cores::Ordinary;
     let is_shared_enough = SUBGROUPS * squares(sizes) >= gpu.multiprocessors || sizes.k <= 8 * SUBGROUPS * turn;
     is_possible

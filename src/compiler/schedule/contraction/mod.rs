@@ -6,9 +6,11 @@
 //! | `tiling` | A workgroup's tile, and into how many parts the sum is cut |
 //! | `place` | Which tile a workgroup has, and which group that is in |
 //! | `tiles` | How tiles of the operands reach shared memory by way of registers, a turn ahead of their use |
-//! | `fma`, `matrices`, `tensor_cores`, `split` | A main loop for each family of instructions |
+//! | `fma`, `matrices`, `tensor_cores`, `split`, `unpacked` | A main loop for each family of instructions |
 //! | `direct` | A thread for each sum, where a tile would be nearly empty |
 //! | `dots` | A subgroup for a few long sums, where tiles would be too few |
+//! | `strips` | A workgroup for each strip of a quantised matrix, where there are few rows |
+//! | `unpack` | How a thread reads such a matrix |
 //! | `depthwise` | A strip of pixels for each thread, where each channel has a filter of its own |
 //! | `parts` | How the parts of a sum are added |
 //! | `epilogue` | What becomes of a finished sum |
@@ -23,9 +25,12 @@ mod parts;
 mod place;
 mod product;
 mod split;
+mod strips;
 mod tensor_cores;
 mod tiles;
 mod tiling;
+mod unpack;
+mod unpacked;
 
 use super::{call::CallTask, code::Scheduled};
 use crate::ir::{gpu::Gpu, op::Contraction};
@@ -47,6 +52,9 @@ pub(super) fn schedule(task: &CallTask<'_>, contraction: Contraction, gpu: &Gpu)
     if let Some(depthwise) = Depthwise::of(task, contraction, product, gpu) {
         return in_parts(depthwise.parts, &|ending| depthwise.schedule(ending, gpu));
     }
+    if let Some(packing) = strips::packing_if_best(product) {
+        return vec![strips::schedule(product, packing, &whole, gpu)];
+    }
     if dots::is_best(product, gpu) {
         return vec![dots::schedule(product, &whole, gpu)];
     }
@@ -56,7 +64,11 @@ pub(super) fn schedule(task: &CallTask<'_>, contraction: Contraction, gpu: &Gpu)
         (Some(tile), Cores::Ordinary) => fma::schedule(product, (tiling, tile), ending, gpu),
         (Some(tile), Cores::Matrices(shape)) => matrices::schedule(product, (tiling, tile), shape, ending, gpu),
         (Some(tile), Cores::Tensor(team)) => {
-            let pipeline = if product.dtype().is_half() { tensor_cores::COPIED } else { split::SPLIT };
+            let pipeline = match (product.dtype().is_half(), product.packed) {
+                (false, _) => split::SPLIT,
+                (true, None) => tensor_cores::COPIED,
+                (true, Some(_)) => unpacked::UNPACKED,
+            };
             tensor_cores::schedule(product, (tiling, tile), (team, pipeline), ending, gpu)
         }
     })

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     compiler::schedule::{
-        arithmetic::{and, apply, cast, less, min, select},
+        arithmetic::{TRUE, and, apply, cast, less, min, select},
         body::Body,
         code::{Writer, load},
     },
@@ -118,17 +118,24 @@ impl<'a> Place<'a> {
         Place { product, tile, epilogue, addresses, part, batch, corner, row_end, start, end, is_whole }
     }
 
-    /// The address of the vector that lies so far across memory and along it in a turn's tile of A (side 0) or of B, and
-    /// whether there is one.
-    pub fn find(&self, body: &mut Body<'_>, side: usize, [outer, inner]: [Expr; 2], first_k: &Expr) -> (Expr, Expr) {
+    /// The line and the `k` of the vector that lies so far across memory and along it in a turn's tile of A (side 0) or of B,
+    /// and whether there is such a term.
+    pub fn spot(&self, body: &mut Body<'_>, side: usize, [outer, inner]: [Expr; 2], first_k: &Expr) -> [Expr; 3] {
         let (factor, lines) = (self.product.factors[side], [&self.epilogue.m, &self.epilogue.n][side]);
         let (line, k, run) = if factor.along_k { (outer, inner, 1) } else { (inner, outer, factor.lanes) };
         // A line past the edge repeats the last, since its sums are dropped. But terms past the end must be zeros.
         let line = &self.corner[side] + line;
         let line = body.name(if self.is_whole[0] { line } else { min(line, lines - run) });
         let k = body.name(first_k + k);
+        let is_term = if self.is_whole[1] { TRUE } else { less(&k, &self.end) };
+        [line, k, is_term]
+    }
+
+    /// The address of that vector, and whether there is one.
+    pub fn find(&self, body: &mut Body<'_>, side: usize, place: [Expr; 2], first_k: &Expr) -> (Expr, Expr) {
+        let [line, k, is_term] = self.spot(body, side, place, first_k);
         let (address, exists) = self.addresses.find(body, side, [&self.batch, &line, &k]);
-        (address, if self.is_whole[1] { exists } else { and(less(&k, &self.end), exists) })
+        (address, if is_term == TRUE { exists } else { and(is_term, exists) })
     }
 
     /// The runs of the sums from this row and column of the tile on.

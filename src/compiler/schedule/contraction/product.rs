@@ -21,6 +21,7 @@ use crate::{
         gpu::{Gpu, Matrices, Team},
         loops::{Expr, IndexOp},
         op::{Contraction, Convolution, ConvolutionPart, Grouping},
+        packing::Packing,
         plan::Operand,
     },
 };
@@ -62,9 +63,19 @@ pub(super) struct Groups {
     pub count: usize,
 }
 
+/// B is a quantised matrix, whose columns are the terms unless it `is_backward`.
+#[derive(Clone, Copy)]
+pub(super) struct Packed {
+    pub packing: Packing,
+    pub is_backward: bool,
+    /// Of a strip.
+    pub blocks: usize,
+}
+
 pub(super) struct Product {
     pub sizes: Sizes,
     pub groups: Option<Groups>,
+    pub packed: Option<Packed>,
     pub factors: [Factor; 2],
     /// The result's strides by batch and by row.
     pub result_strides: [usize; 2],
@@ -114,12 +125,16 @@ impl Factor {
 
 impl Product {
     pub fn of(task: &CallTask<'_>, contraction: Contraction, gpu: &Gpu) -> Product {
-        let mut groups = None;
+        let (mut groups, mut packed) = (None, None);
         let (sizes, mut factors, result_strides, addresses) = match contraction {
             Contraction::Matmul => matmul(task.inputs[0], task.inputs[1]),
             Contraction::GroupedMatmul(grouping) => {
                 groups = Some(Groups { grouping, ends: task.inputs[2].pointer, count: task.inputs[2].shape[0] });
                 grouped_matmul(task, grouping)
+            }
+            Contraction::PackedMatmul { packing, is_backward } => {
+                packed = Some(Packed { packing, is_backward, blocks: task.inputs[1].shape[1] });
+                packed_matmul(task, is_backward)
             }
             Contraction::Convolution(options, part) => convolution(task, options, part),
         };
@@ -142,7 +157,17 @@ impl Product {
         if task.is_dynamic && (result_lanes == 1 || factors.iter().any(|factor| factor.lanes < widest)) {
             (result_lanes, factors[0].lanes, factors[1].lanes) = (1, 1, 1);
         }
-        Product { sizes, groups, factors, result_strides, result_lanes, cores, is_dynamic: task.is_dynamic, addresses }
+        Product {
+            sizes,
+            groups,
+            packed,
+            factors,
+            result_strides,
+            result_lanes,
+            cores,
+            is_dynamic: task.is_dynamic,
+            addresses,
+        }
     }
 
     /// The tiles of this height that one batch may need, as each group starts a new one.
@@ -220,6 +245,15 @@ fn grouped_matmul(task: &CallTask<'_>, grouping: Grouping) -> Parts {
     // A group may start anywhere.
     let factors = factors.map(|factor| if factor.along_k { Factor { lanes: 1, ..factor } } else { factor });
     (Sizes { batches: task.shape[0], ..sizes }, factors, result_strides, addresses)
+}
+
+/// B is fetched as if it were stored in A's dtype, with its columns side by side.
+fn packed_matmul(task: &CallTask<'_>, is_backward: bool) -> Parts {
+    let (a, n) = (task.inputs[0], task.shape[1]);
+    let (sizes, words) = (Sizes { batches: 1, m: a.shape[0], n, k: a.shape[1] }, task.inputs[1].pointer);
+    let a = Factor::new(a.pointer, true, &[sizes.k]);
+    let b = Factor { pointer: words, along_k: !is_backward, lanes: a.lanes };
+    (sizes, [a, b], [sizes.m * n, n], Addresses::Strided([[0, sizes.k, 1], [0; 3]]))
 }
 
 fn convolution(task: &CallTask<'_>, options: Convolution, part: ConvolutionPart) -> Parts {

@@ -4,17 +4,14 @@
 //! While one stage is multiplied, the next turn is split into the other, and the turn after that is fetched.
 
 use super::{
-    tensor_cores::{MainLoop, Pipeline, swizzled},
+    tensor_cores::{MainLoop, Pipeline},
     tiles::{Block, Walk},
 };
 use crate::{
-    compiler::{
-        schedule::{
-            arithmetic::{cast, less, select},
-            body::Body,
-            code::Writer,
-        },
-        tiling::PANEL,
+    compiler::schedule::{
+        arithmetic::{cast, less, select},
+        body::Body,
+        code::Writer,
     },
     dtype::DType::{BF16, Bool, F32},
     ir::{
@@ -94,9 +91,7 @@ impl MainLoop<'_> {
     }
 
     fn share(&self, body: &mut Body<'_>, block: &Block, stage: &Expr) {
-        let (column, top) = (&block.inner * 4, block.side * self.place.tile.m);
-        let row = if block.along_k { &block.outer + top } else { &block.outer + &column / PANEL * PANEL + top };
-        let address = body.name(stage + row * PANEL + swizzled(body, column % PANEL, &block.outer % 8));
+        let address = self.address(body, block, 4, stage);
         let all = [0, 1, 2, 3].map(|lane| terms(body, block.element(0, lane)));
         for term in 0..TERMS {
             let vector = Expr::Vector(all.iter().map(|terms| terms[term].clone()).collect(), BF16);

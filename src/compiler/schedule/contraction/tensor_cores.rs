@@ -6,6 +6,7 @@ use super::{
     epilogue::{Ending, Epilogue, load_run},
     place::Place,
     product::Product,
+    tiles::Block,
     tiling::{Tile, Tiling},
 };
 use crate::{
@@ -50,7 +51,7 @@ pub(super) struct MainLoop<'a> {
     pub memories: [Memory; 2],
     pub array: usize,
     /// Laid out as a [`loops::Product`]'s are.
-    sums: VariableId,
+    pub sums: VariableId,
 }
 
 pub(super) fn schedule(
@@ -82,7 +83,7 @@ pub(super) fn schedule(
 }
 
 /// Where a column lies in a row whose remainder by eight is this.
-pub(super) fn swizzled(body: &Body<'_>, column: Expr, eighth: Expr) -> Expr {
+fn swizzled(body: &Body<'_>, column: Expr, eighth: Expr) -> Expr {
     Expr::Map(MapOp::Xor, vec![column, eighth * PIECE], body.index_type())
 }
 
@@ -94,6 +95,19 @@ impl MainLoop<'_> {
 
     pub fn sum(&self, at: impl Into<Expr>) -> Expr {
         Expr::Read(self.sums, Some(Box::new(at.into())))
+    }
+
+    /// Where a block of one line, with so many neighbours, lies in a stage.
+    pub fn address(&self, body: &mut Body<'_>, block: &Block, width: usize, stage: &Expr) -> Expr {
+        let (column, top) = (&block.inner * width, block.side * self.place.tile.m);
+        let row = if block.along_k { &block.outer + top } else { &block.outer + &column / PANEL * PANEL + top };
+        body.name(stage + row * PANEL + swizzled(body, column % PANEL, &block.outer % 8))
+    }
+
+    pub fn wait_for_products(&self, body: &mut Body<'_>) {
+        if self.team == Team::Warpgroup {
+            body.push(Statement::WaitForProducts { pending: 0, sums: vec![self.sums] });
+        }
     }
 
     fn run(&self, body: &mut Body<'_>) {
@@ -117,7 +131,7 @@ impl MainLoop<'_> {
             }
             self.multiply(body, &now, (self.sums, true), [0, 0]);
             self.copy(body, next, &free);
-            body.push(Statement::WaitForProducts { pending: 0, sums: vec![self.sums] });
+            self.wait_for_products(body);
         });
     }
 

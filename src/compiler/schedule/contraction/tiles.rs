@@ -1,10 +1,14 @@
 //! A workgroup's walk along the sum of a tiled product. Each turn's tiles of the operands are fetched into registers
 //! while the turn before is multiplied.
 
-use super::{place::Place, product::Factor};
+use super::{
+    place::Place,
+    product::{Factor, Packed},
+    unpack::Weight,
+};
 use crate::{
     compiler::schedule::{
-        arithmetic::{TRUE, less},
+        arithmetic::{TRUE, cast, less},
         body::Body,
         code::Writer,
     },
@@ -122,14 +126,30 @@ impl<'a> Walk<'a> {
         for (at, registers) in block.registers.iter().enumerate() {
             for (lane, &register) in registers.iter().enumerate() {
                 let (outer, inner) = (&block.outer * block.registers.len() + at, &block.inner * width(factor) + lane);
-                let (address, exists) = self.place.find(body, side, [outer, inner], first_k);
-                let register = Expr::Read(register, None);
-                if exists != TRUE {
-                    let zero = Expr::Constant(0, dtype);
-                    body.set(&register, if lanes == 1 { zero } else { Expr::Vector(vec![zero; lanes], dtype) });
-                }
-                let value = Expr::Load { memory, address: Box::new(address), lanes, caching: Caching::Kept };
-                body.when(exists, |body| body.set(&register, value));
+                let (register, packed) = (Expr::Read(register, None), self.place.product.packed.filter(|_| side == 1));
+                let put = |body: &mut Body<'_>, exists: Expr, value: &dyn Fn(&mut Body<'_>) -> Expr| {
+                    if exists != TRUE {
+                        let zero = Expr::Constant(0, dtype);
+                        body.set(&register, if lanes == 1 { zero } else { Expr::Vector(vec![zero; lanes], dtype) });
+                    }
+                    body.when(exists, |body| {
+                        let value = value(body);
+                        body.set(&register, value);
+                    });
+                };
+                let Some(Packed { packing, is_backward, blocks }) = packed else {
+                    let (address, exists) = self.place.find(body, side, [outer, inner], first_k);
+                    let value = Expr::Load { memory, address: Box::new(address), lanes, caching: Caching::Kept };
+                    put(body, exists, &|_| value.clone());
+                    continue;
+                };
+                let [line, k, is_term] = self.place.spot(body, side, [outer, inner], first_k);
+                let (row, column) = if is_backward { (k, line) } else { (line, k) };
+                let weight = Weight { packing, memory, blocks: &blocks.into() };
+                put(body, is_term, &|body| {
+                    let fours = (0..lanes).step_by(4).flat_map(|first| weight.four(body, &row, &(&column + first)));
+                    Expr::Vector(fours.map(|element| cast(element, dtype)).collect(), dtype)
+                });
             }
         }
     }

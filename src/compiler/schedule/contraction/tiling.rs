@@ -125,7 +125,8 @@ impl Tiling {
         let (Sizes { batches, m, n, .. }, k, outputs) = (product.sizes, product.depth(), product.sizes.outputs());
         let shortest = if product.is_dynamic { DYNAMIC_PART } else { 1 };
         let most_parts = (PART_BYTES / (outputs * product.wide().size())).min(k / shortest).max(1);
-        if !product.is_dynamic && product.groups.is_none() && (m * n <= 64 || (m.min(n) <= 4 && k <= 64)) {
+        let is_plain = !product.is_dynamic && product.groups.is_none() && product.packed.is_none();
+        if is_plain && (m * n <= 64 || (m.min(n) <= 4 && k <= 64)) {
             let wanted = (gpu.multiprocessors * RESIDENT_THREADS).div_ceil(outputs).min(most_parts);
             let part_length = k.div_ceil(wanted).max(DIRECT_TERMS);
             let parts = k.div_ceil(part_length);

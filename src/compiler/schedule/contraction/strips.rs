@@ -1,0 +1,146 @@
+//! A few rows times a quantised matrix, which goes from memory to the sums by way of registers alone.
+//!
+//! A workgroup has one strip. Each thread takes four of its rows, which are one vector of words, and some spans of columns.
+
+use super::{
+    epilogue::{Ending, load_run},
+    product::{Packed, Product},
+    unpack::Weight,
+};
+use crate::{
+    compiler::schedule::{
+        arithmetic::{cast, equal, less, min},
+        body::Body,
+        code::{Scheduled, Writer, load},
+    },
+    dtype::DType::{F32, U32},
+    ir::{
+        gpu::Gpu,
+        loops::{Expr, Memory, Space, Statement, Unroll},
+        op::{Combiner, MapOp},
+        packing::{Packing, STRIP, Unpacker},
+    },
+};
+
+/// With more rows, tiles are quicker.
+const FEW_ROWS: usize = 16;
+/// Those of one workgroup.
+const MOST_ROWS: usize = 8;
+const LANES: usize = 4;
+/// The threads that have the same columns.
+const ACROSS: usize = STRIP / LANES;
+const MANTISSA: usize = 23;
+
+pub(super) fn packing_if_best(product: &Product) -> Option<Packing> {
+    let Packed { packing, is_backward, .. } = product.packed?;
+    (!is_backward && product.sizes.m <= FEW_ROWS).then_some(packing)
+}
+
+fn word(number: usize) -> Expr {
+    Expr::Constant(number as u64, U32)
+}
+
+fn bitwise(op: MapOp, a: Expr, b: Expr) -> Expr {
+    Expr::Map(op, vec![a, b], U32)
+}
+
+fn fma(operands: [&Expr; 3]) -> Expr {
+    Expr::Fma(Box::new(operands.map(Expr::clone)))
+}
+
+/// The code at this bit of a row's words, as an `f32`. A conversion is slower than making it the digits of a float.
+fn code(packing: Packing, words: &[Expr], bit: usize) -> Expr {
+    let (low, shift) = (words[bit / 32].clone(), bit % 32);
+    let (window, shift) = match shift + packing.bits() {
+        ..=MANTISSA => (low, shift),
+        ..=32 => (bitwise(MapOp::Shr, low, word(32 - MANTISSA)), shift - (32 - MANTISSA)),
+        _ => {
+            let high = bitwise(MapOp::Shl, words[bit / 32 + 1].clone(), word(32 - shift));
+            (bitwise(MapOp::Or, bitwise(MapOp::Shr, low, word(shift)), high), 0)
+        }
+    };
+    let power = (127 + MANTISSA - shift) << MANTISSA;
+    let bits = bitwise(MapOp::Or, bitwise(MapOp::And, window, word((packing.mask() as usize) << shift)), word(power));
+    Expr::Map(MapOp::Sub, vec![Expr::FromBits(Box::new(bits)), Expr::Constant(power as u64, F32)], F32)
+}
+
+pub(super) fn schedule(product: &Product, packing: Packing, ending: &Ending, gpu: &Gpu) -> Scheduled {
+    let (task, sources, sizes) = (ending.task(), product.factors.map(|factor| factor.pointer), product.sizes);
+    let span = packing.group().clamp(32, 64);
+    let threads = if sizes.k / span * ACROSS > 128 { 256 } else { 128 };
+    // So many threads have added up their sums before those go through shared memory.
+    let team = gpu.subgroup.max(ACROSS);
+    let room = gpu.shared_bytes / (4 * STRIP * threads / team);
+    let height = sizes.m.next_power_of_two().min(MOST_ROWS).min(1 << room.ilog2());
+
+    let (mut body, epilogue, [x, memory]) = ending.start((&task, gpu), product, [threads, 1], sources);
+    let addresses = product.addresses(&mut body);
+    let [down, depth, blocks] =
+        [sizes.m.div_ceil(height), sizes.k, sizes.k / packing.block()].map(|size| body.size_parameter(size));
+    let (weight, zero) = (Weight { packing, memory, blocks: &blocks }, Expr::Constant(0, F32));
+    let (strip, top) = (body.name(Expr::Workgroup / &down), body.name(Expr::Workgroup % &down * height));
+    let rows = Vec::from_iter((0..height).map(|row| body.name(min(&top + row, &epilogue.m - 1))));
+    let zeros = |body: &mut Body<'_>, count| Vec::from_iter((0..count).map(|_| body.mutable(F32, zero.clone())));
+    let (sums, quarter) = (zeros(&mut body, height * LANES), body.name(Expr::Thread % ACROSS));
+
+    let spans = [Expr::Thread / ACROSS * span, depth, (threads / ACROSS * span).into()];
+    body.repeat(spans, Unroll::By(1), |body, first| {
+        let (block, within) = (body.name(weight.block(&strip, &first)), body.name(&first % packing.block()));
+        let (count, mut words) = (span * packing.bits() / 32, vec![Vec::new(); LANES]);
+        for at in 0..count {
+            let address = (&block / LANES + (&within / span * count + at) * ACROSS + &quarter) * LANES;
+            words.iter_mut().zip(load_run(body, memory, address, LANES)).for_each(|(own, word)| own.push(word));
+        }
+        let (length, run) = (span.min(packing.group()), product.factors[0].lanes);
+        for start in (0..span).step_by(length) {
+            let (own, totals) = (zeros(body, height * LANES), zeros(body, height));
+            for column in (start..start + length).step_by(run) {
+                let mut activations = |row| {
+                    let (address, _) = addresses.find(body, 0, [&0.into(), row, &(&first + column)]);
+                    load_run(body, x, address, run)
+                };
+                let activations = Vec::from_iter(rows.iter().map(&mut activations));
+                for step in 0..run {
+                    let bit = (column + step) * packing.bits();
+                    let codes = Vec::from_iter(words.iter().map(|words| body.name(code(packing, words, bit))));
+                    for ((own, total), activations) in own.chunks(LANES).zip(&totals).zip(&activations) {
+                        let x = body.name(cast(activations[step].clone(), F32));
+                        own.iter().zip(&codes).for_each(|(sum, code)| body.set(sum, fma([code, &x, sum])));
+                        body.accumulate(total, Combiner::Sum, x);
+                    }
+                }
+            }
+            let group = body.name(cast((&within + start) / packing.group(), U32));
+            for lane in 0..LANES {
+                let [scale, offset] = weight.row(body, block.clone(), &quarter * LANES + lane).scale_and_offset(&group);
+                for (at, total) in (lane..).step_by(LANES).zip(&totals) {
+                    body.set(&sums[at], fma([&own[at], &scale, &fma([&offset, total, &sums[at]])]));
+                }
+            }
+        }
+    });
+
+    for (bit, sum) in (ACROSS.ilog2()..team.ilog2()).flat_map(|bit| sums.iter().map(move |sum| (1 << bit, sum))) {
+        let sent = body.define(F32.into(), sum.clone());
+        let received = body.name(Expr::Shuffle(sent, bit));
+        body.accumulate(sum, Combiner::Sum, received);
+    }
+    let (outputs, teams) = (height * STRIP, threads / team);
+    let shared = Memory::Shared(body.shared_array(4, teams * outputs), F32);
+    body.when(equal(Expr::Thread % team / ACROSS, 0), |body| {
+        for (at, sum) in sums.iter().enumerate() {
+            let place = Expr::Thread / team * outputs + &quarter * LANES + (at / LANES * STRIP + at % LANES);
+            body.store(shared, place, sum.clone());
+        }
+    });
+    body.push(Statement::Barrier(Space::Shared));
+    body.when(less(Expr::Thread, outputs), |body| {
+        let sum = body.mutable(F32, zero.clone());
+        body.unrolled(teams, |body, team| {
+            body.accumulate(&sum, Combiner::Sum, load(shared, team * outputs + Expr::Thread))
+        });
+        let (row, column) = (&top + Expr::Thread / STRIP, &strip * STRIP + Expr::Thread % STRIP);
+        epilogue.finish(body, &epilogue.runs([&0.into(), &0.into(), &row, &column], &[sum], Some(&epilogue.m)));
+    });
+    body.finish(sizes.m.div_ceil(height) * sizes.n / STRIP)
+}

@@ -1,0 +1,208 @@
+//! How a quantised matrix lies in memory. Each element is `scale · code + offset`, and a group of columns shares those two.
+//!
+//! The matrix is padded to whole strips of 16 rows and whole blocks of columns, and is held as `u32[strips, blocks, words]`.
+//! Everything in a block has the strip's 16 rows side by side, so that a vector or a subgroup reads it at once:
+//!
+//! | Field | For each row |
+//! |---|---|
+//! | Codes | A dense stream of bits, the lowest first |
+//! | Scale | An `f16` |
+//! | Offset | An `f16`, a zero's `u8`, or nothing: see [`Zero`] |
+//! | Steps | With steps, an `i8` for each group that multiplies the scale, and then likewise for any offset |
+
+use super::op::MapOp;
+use crate::dtype::DType::{self, Bool, F32, U32};
+use std::fmt;
+
+/// The rows of a strip.
+pub(crate) const STRIP: usize = 16;
+/// The columns of a block that has steps. Any other is one group.
+pub(crate) const STEPPED_BLOCK: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Packing {
+    /// From 2 to 8.
+    pub bits: u8,
+    /// 32, 64 or 128 columns. With steps, 16 or 32.
+    pub group: u8,
+    pub has_steps: bool,
+    pub zero: Zero,
+}
+
+/// What gives the offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Zero {
+    /// The code with only its highest bit set stands for zero.
+    Middle,
+    /// Each block says which code does. It has no steps.
+    Code,
+    /// It is stored.
+    Offset,
+}
+
+/// Where a block's fields start, in words.
+#[derive(Clone, Copy)]
+pub(crate) struct Fields {
+    pub scale: usize,
+    pub offset: usize,
+    pub steps: usize,
+    pub offset_steps: usize,
+    pub end: usize,
+}
+
+impl Packing {
+    pub fn is_valid(self) -> bool {
+        let groups: &[u8] = if self.has_steps { &[16, 32] } else { &[32, 64, 128] };
+        (2..=8).contains(&self.bits) && groups.contains(&self.group) && !(self.has_steps && self.zero == Zero::Code)
+    }
+
+    pub fn bits(self) -> usize {
+        self.bits.into()
+    }
+
+    pub fn group(self) -> usize {
+        self.group.into()
+    }
+
+    /// Its columns.
+    pub fn block(self) -> usize {
+        if self.has_steps { STEPPED_BLOCK } else { self.group() }
+    }
+
+    pub fn mask(self) -> u32 {
+        (1 << self.bits) - 1
+    }
+
+    pub fn fields(self) -> Fields {
+        let (halves, bytes) = (STRIP / 2, STRIP / 4);
+        let steps = if self.has_steps { self.block() / self.group() * bytes } else { 0 };
+        let (offset, offset_steps) = match self.zero {
+            Zero::Middle => (0, 0),
+            Zero::Code => (bytes, 0),
+            Zero::Offset => (halves, steps),
+        };
+        let scale = self.block() * self.bits() / 32 * STRIP;
+        let end = scale + halves + offset;
+        Fields { scale, offset: scale + halves, steps: end, offset_steps: end + steps, end: end + steps + offset_steps }
+    }
+
+    /// That of the words of such a matrix.
+    pub fn shape(self, [rows, columns]: [usize; 2]) -> [usize; 3] {
+        [rows.div_ceil(STRIP), columns.div_ceil(self.block()), self.fields().end]
+    }
+}
+
+impl fmt::Display for Packing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bits by {}", self.bits, self.group)
+    }
+}
+
+/// Spells the unpacking of one row of a block, on whole tensors or in a thread's registers. Positions are `u32`s.
+pub(crate) trait Unpacker {
+    type Value: Clone;
+
+    fn packing(&self) -> Packing;
+    /// The row's place in its strip.
+    fn lane(&self) -> Self::Value;
+    fn word(&mut self, at: Self::Value) -> Self::Value;
+    fn constant(&mut self, number: f64, dtype: DType) -> Self::Value;
+    fn map(&mut self, op: MapOp, operands: &[Self::Value], dtype: DType) -> Self::Value;
+
+    /// The elements from a column on, which is a multiple of their count: one, two or four.
+    fn elements(&mut self, column: &Self::Value, count: usize) -> Vec<Self::Value> {
+        let (packing, bits) = (self.packing(), self.packing().bits());
+        let group = with(self, MapOp::Div, column, packing.group());
+        let [scale, offset] = self.scale_and_offset(&group);
+        let first = with(self, MapOp::Mul, column, bits);
+        let (low, shift) = (word_with(self, &first), with(self, MapOp::And, &first, 31));
+        let mut window = self.map(MapOp::Shr, &[low, shift.clone()], U32);
+        if !32usize.is_multiple_of(bits * count) {
+            // Where that is the same word, its bits land above those that are kept.
+            let last = with(self, MapOp::Add, &first, bits * count - 1);
+            let (high, width) = (word_with(self, &last), self.constant(32.0, U32));
+            let rest = self.map(MapOp::Sub, &[width, shift], U32);
+            let high = self.map(MapOp::Shl, &[high, rest], U32);
+            window = self.map(MapOp::Or, &[window, high], U32);
+        }
+        let element = |at: usize| {
+            let code = with(self, MapOp::Shr, &window, at * bits);
+            let code = with(self, MapOp::And, &code, packing.mask() as usize);
+            let code = self.map(MapOp::Cast, &[code], F32);
+            let scaled = self.map(MapOp::Mul, &[scale.clone(), code], F32);
+            self.map(MapOp::Add, &[scaled, offset.clone()], F32)
+        };
+        (0..count).map(element).collect()
+    }
+
+    /// As `f32`s.
+    fn scale_and_offset(&mut self, group: &Self::Value) -> [Self::Value; 2] {
+        let (packing, fields) = (self.packing(), self.packing().fields());
+        let scale = stepped(self, [fields.scale, fields.steps], group);
+        let zero = match packing.zero {
+            Zero::Offset => return [scale, stepped(self, [fields.offset, fields.offset_steps], group)],
+            Zero::Middle => self.constant(f64::from(1 << (packing.bits - 1)), F32),
+            Zero::Code => {
+                let code = field(self, fields.offset, 8, &self.lane());
+                self.map(MapOp::Cast, &[code], F32)
+            }
+        };
+        let below = self.map(MapOp::Mul, &[scale.clone(), zero], F32);
+        [scale, self.map(MapOp::Neg, &[below], F32)]
+    }
+}
+
+fn with<U: Unpacker + ?Sized>(unpacker: &mut U, op: MapOp, value: &U::Value, number: usize) -> U::Value {
+    let number = unpacker.constant(number as f64, U32);
+    unpacker.map(op, &[value.clone(), number], if op.is_comparison() { Bool } else { U32 })
+}
+
+/// The word that has this bit of the row's codes.
+fn word_with<U: Unpacker + ?Sized>(unpacker: &mut U, bit: &U::Value) -> U::Value {
+    let index = with(unpacker, MapOp::Shr, bit, 5);
+    let first = with(unpacker, MapOp::Mul, &index, STRIP);
+    let at = unpacker.map(MapOp::Add, &[first, unpacker.lane()], U32);
+    unpacker.word(at)
+}
+
+/// One of the numbers of so many bits that lie from the word `start` on.
+fn field<U: Unpacker + ?Sized>(unpacker: &mut U, start: usize, bits: usize, index: &U::Value) -> U::Value {
+    let bit = with(unpacker, MapOp::Mul, index, bits);
+    let at = with(unpacker, MapOp::Shr, &bit, 5);
+    let (at, shift) = (with(unpacker, MapOp::Add, &at, start), with(unpacker, MapOp::And, &bit, 31));
+    let word = unpacker.word(at);
+    let shifted = unpacker.map(MapOp::Shr, &[word, shift], U32);
+    with(unpacker, MapOp::And, &shifted, (1 << bits) - 1)
+}
+
+/// The row's `f16` in one field, times its group's step in the other.
+fn stepped<U: Unpacker + ?Sized>(unpacker: &mut U, [halves, steps]: [usize; 2], group: &U::Value) -> U::Value {
+    let bits = field(unpacker, halves, 16, &unpacker.lane());
+    let number = half(unpacker, &bits);
+    if !unpacker.packing().has_steps {
+        return number;
+    }
+    let first = with(unpacker, MapOp::Mul, group, STRIP);
+    let index = unpacker.map(MapOp::Add, &[first, unpacker.lane()], U32);
+    let byte = field(unpacker, steps, 8, &index);
+    let raised = with(unpacker, MapOp::Xor, &byte, 128);
+    let (raised, middle) = (unpacker.map(MapOp::Cast, &[raised], F32), unpacker.constant(128.0, F32));
+    let step = unpacker.map(MapOp::Sub, &[raised, middle], F32);
+    unpacker.map(MapOp::Mul, &[number, step], F32)
+}
+
+/// A finite `f16` from its bits. Scales are often subnormal, which a GPU's own conversion may take for zero.
+fn half<U: Unpacker + ?Sized>(unpacker: &mut U, bits: &U::Value) -> U::Value {
+    let magnitude = with(unpacker, MapOp::And, bits, 0x7fff);
+    let exponent = with(unpacker, MapOp::Shr, &magnitude, 10);
+    let exponent = with(unpacker, MapOp::Max, &exponent, 1);
+    let exponent = with(unpacker, MapOp::Sub, &exponent, 1);
+    let above = with(unpacker, MapOp::Shl, &exponent, 10);
+    let (digits, one) = (unpacker.map(MapOp::Sub, &[magnitude, above], U32), unpacker.constant(1.0, U32));
+    let power = unpacker.map(MapOp::Shl, &[one, exponent], U32);
+    let factors = [digits, power].map(|factor| unpacker.map(MapOp::Cast, &[factor], F32));
+    let (units, is_positive) = (unpacker.map(MapOp::Mul, &factors, F32), with(unpacker, MapOp::Lt, bits, 0x8000));
+    let [up, down] = [1.0, -1.0].map(|sign: f64| unpacker.constant(sign / f64::from(1 << 24), F32));
+    let unit = unpacker.map(MapOp::Select, &[is_positive, up, down], F32);
+    unpacker.map(MapOp::Mul, &[units, unit], F32)
+}
