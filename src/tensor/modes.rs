@@ -15,9 +15,11 @@ pub(super) struct Modes {
     pub tf32: bool,
     /// A composite or a closure on attention's scores is being recorded, on stand-ins that nothing may run.
     pub expands: bool,
+    /// What is recorded goes to a file, and must have one form for all sizes.
+    pub exports: bool,
 }
 
-const DEFAULT: Modes = Modes { records_grad: true, autocast: None, tf32: false, expands: false };
+const DEFAULT: Modes = Modes { records_grad: true, autocast: None, tf32: false, expands: false, exports: false };
 
 impl Default for Modes {
     fn default() -> Modes {
@@ -138,5 +140,5 @@ impl Tensor {
 /// Runs `body` without gradients, and starts no work for what it records, which may be made from stand-ins.
 #[cfg(feature = "onnx")]
 pub(crate) fn recording_only<R>(body: impl FnOnce() -> R) -> R {
-    Modes { records_grad: false, expands: true, ..Modes::current() }.run(body)
+    Modes { records_grad: false, expands: true, exports: true, ..Modes::current() }.run(body)
 }

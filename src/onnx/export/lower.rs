@@ -41,12 +41,14 @@ impl Lowering<'_> {
         value.pending().filter(|(op, _)| !is_weight || (op.is_fill() && !self.names.contains_key(&value.sequence)))
     }
 
-    /// Lowers what it is made from in recording order, as a graph may be deeper than the stack.
+    /// Lowers what it is made from in recording order, as a graph may be deeper than the stack. A leaf waits for its first
+    /// reader, so that a table has one place whether this trace made it or an earlier one.
     pub fn id(&mut self, value: &Value) -> Id {
         let (mut found, mut open) = (BTreeMap::new(), vec![value.clone()]);
         while let Some(next) = open.pop() {
             if !self.ids.contains_key(&next.sequence) && !found.contains_key(&next.sequence) {
-                open.extend(self.pending(&next).into_iter().flat_map(|(_, inputs)| inputs));
+                let inputs = self.pending(&next).into_iter().flat_map(|(_, inputs)| inputs);
+                open.extend(inputs.filter(|input| self.pending(input).is_some_and(|(_, own)| !own.is_empty())));
                 found.insert(next.sequence, next);
             }
         }
@@ -112,7 +114,7 @@ impl Lowering<'_> {
         if let Some(large) = large::recognize(value) {
             return self.large(large, value);
         }
-        let ids: Vec<Id> = x.iter().map(|input| self.ids[&input.sequence]).collect();
+        let ids: Vec<Id> = x.iter().map(|input| self.id(input)).collect();
         let (shape, dtype) = (&*value.shape, value.dtype);
         match op {
             Op::Constant(bits) | Op::Scalar(bits) => {

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 pub struct ExportOptions {
     /// An input, its dimension, and that one's name.
     pub(super) varying: Vec<(String, usize, String)>,
-    pub(super) bounds: BTreeMap<String, usize>,
+    pub(super) least: BTreeMap<String, usize>,
+    pub(super) most: BTreeMap<String, usize>,
     pub(super) weights: StateDict,
     pub(super) external_data: bool,
 }
@@ -28,7 +29,13 @@ impl ExportOptions {
 
     /// The file need not hold beyond this size of a varying dimension, as for a model that changes its ways there.
     pub fn at_most(mut self, name: &str, size: usize) -> ExportOptions {
-        self.bounds.insert(name.to_owned(), size);
+        self.most.insert(name.to_owned(), size);
+        self
+    }
+
+    /// Likewise, it need not hold below this size.
+    pub fn at_least(mut self, name: &str, size: usize) -> ExportOptions {
+        self.least.insert(name.to_owned(), size);
         self
     }
 
@@ -47,6 +54,10 @@ impl ExportOptions {
 impl std::fmt::Debug for ExportOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut fields = f.debug_struct("ExportOptions");
-        fields.field("varying", &self.varying).field("bounds", &self.bounds).finish_non_exhaustive()
+        fields
+            .field("varying", &self.varying)
+            .field("least", &self.least)
+            .field("most", &self.most)
+            .finish_non_exhaustive()
     }
 }

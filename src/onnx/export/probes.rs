@@ -2,6 +2,7 @@
 
 use super::{draft::Draft, options::ExportOptions, trace::Subject};
 use crate::{StateDict, Tensor};
+use std::{collections::BTreeSet, ops::RangeInclusive};
 
 /// A prime that is past the windows and thresholds of models.
 const FAR: usize = 262_147;
@@ -42,7 +43,7 @@ impl<'a> Varying<'a> {
                 }
             }
         }
-        match options.bounds.keys().find(|name| !names.contains(&name.as_str())) {
+        match options.least.keys().chain(options.most.keys()).find(|name| !names.contains(&name.as_str())) {
             Some(name) => Err(format!("{name} has a bound, but does not vary")),
             None => Ok(Varying { options, inputs, names, example }),
         }
@@ -72,8 +73,10 @@ impl<'a> Varying<'a> {
         Vec::from_iter(self.names.iter().zip(sizes).map(|(name, size)| format!("{name} = {size}"))).join(", ")
     }
 
-    fn bound(&self, axis: usize) -> usize {
-        self.options.bounds.get(self.names[axis]).copied().unwrap_or(FAR)
+    /// The sizes that the file must hold for, as far as they are tried.
+    fn range(&self, axis: usize) -> RangeInclusive<usize> {
+        let [least, most] = [&self.options.least, &self.options.most].map(|all| all.get(self.names[axis]).copied());
+        least.unwrap_or(1).max(1)..=most.unwrap_or(FAR)
     }
 
     fn reason(&self, (sizes, draft): &(Sizes, Draft), (usual_sizes, usual): &(Sizes, Draft)) -> Option<String> {
@@ -90,18 +93,29 @@ impl<'a> Varying<'a> {
         // Away from the example, which may be one or the greatest that the model takes.
         let mut base = self.example.clone();
         for (axis, &size) in self.example.iter().enumerate() {
-            let near = [size - 1, size + 1, size + 2].into_iter().filter(|own| (3..=self.bound(axis)).contains(own));
+            let near =
+                [size - 1, size + 1, size + 2].into_iter().filter(|own| *own > 2 && self.range(axis).contains(own));
             base = near.map(|own| with(&base, axis, own)).find(|sizes| trace(sizes.clone()).is_ok()).unwrap_or(base);
         }
         let mut failures = vec![None; base.len()];
         for (axis, &n) in base.iter().enumerate() {
             let sizes = [n, n + 2, n + 3, n - 1, n.saturating_sub(3), n / 2, n / 2 + 1, 2 * n, 2 * n + 5, 3 * n, 4 * n];
-            for size in sizes.into_iter().filter(|size| (2..=self.bound(axis)).contains(size)) {
+            for size in sizes.into_iter().filter(|size| *size > 1 && self.range(axis).contains(size)) {
                 let sizes = with(&base, axis, size);
                 if all.iter().all(|(own, _)| *own != sizes) {
                     let blame = |cause| format!("with {} it fails: {cause}", self.describe(&sizes));
                     all.extend(trace(sizes.clone()).map_err(|cause| failures[axis].get_or_insert(blame(cause))).ok());
                 }
+            }
+        }
+
+        // One is the commonest batch, and where `squeeze` and broadcasting change their meaning. And a formula that fits
+        // each dimension alone may not fit two.
+        let least = (0..base.len()).map(|axis| with(&base, axis, *self.range(axis).start()));
+        let all_changed = base.iter().enumerate().map(|(axis, n)| (n + 2).min(*self.range(axis).end())).collect();
+        for sizes in least.chain([all_changed]) {
+            if all.iter().all(|(own, _)| *own != sizes) {
+                all.extend(trace(sizes).ok());
             }
         }
 
@@ -115,18 +129,18 @@ impl<'a> Varying<'a> {
             }
         }
         for (axis, (name, failure)) in self.names.iter().zip(failures).enumerate() {
-            let sizes: std::collections::BTreeSet<usize> = probes.alike.iter().map(|(sizes, _)| sizes[axis]).collect();
+            let sizes: BTreeSet<usize> = probes.alike.iter().map(|(sizes, _)| sizes[axis]).collect();
             if sizes.len() < FEWEST {
                 let reason = probes.odd.pop().map(|(_, reason)| reason).or(failure);
                 return Err(format!(
                     "{name} cannot vary: {}",
-                    reason.unwrap_or("its bound leaves too few sizes".into())
+                    reason.unwrap_or("its bounds leave too few sizes".into())
                 ));
             }
-            let Ok(far) = trace(with(&base, axis, self.bound(axis))) else { continue };
+            let Ok(far) = trace(with(&base, axis, *self.range(axis).end())) else { continue };
             match self.reason(&far, &probes.alike[0]) {
                 None => probes.alike.push(far),
-                Some(reason) if self.options.bounds.contains_key(*name) => probes.odd.push((far.0, reason)),
+                Some(reason) if self.options.most.contains_key(*name) => probes.odd.push((far.0, reason)),
                 Some(reason) => return Err(format!("{name} cannot vary without `at_most`: {reason}")),
             }
         }

@@ -71,7 +71,10 @@ fn save(subject: &Subject, path: &Path, options: &ExportOptions) -> Result<()> {
             let inputs = varying.inputs(&sizes);
             let outputs = no_grad(|| model.run(&inputs).map(|outputs| (outputs, (subject.function)(&inputs))));
             if !outputs.is_ok_and(|(actual, expected)| agree(&actual, &expected)) {
-                return Err(refuse(format!("{} cannot vary: {reason}", varying.names.join(" and "))));
+                let names = varying.names.join(" and ");
+                return Err(refuse(format!(
+                    "{names} cannot vary: {reason}. `at_least` or `at_most` can leave a size out"
+                )));
             }
         }
     }

@@ -70,6 +70,9 @@ fn bulk(mut bytes: &[u8], kind: Kind, depth: usize) -> Result<usize, String> {
 
 /// The tensors' raw data stays where it is in `bytes`.
 pub(super) fn decode(bytes: Bytes) -> Result<proto::Model, String> {
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err("it is a Git LFS pointer, and not the file itself. Run `git lfs pull`".to_owned());
+    }
     let bulk = bulk(&bytes, Kind::Model, 0)?;
     if bulk > ALLOWANCE.saturating_add(bytes.len().saturating_mul(GROWTH)) {
         return Err(format!("its {} bytes hold so many empty messages that they would take {bulk}", bytes.len()));

@@ -7,8 +7,7 @@ use crate::{
     graph::{Attention, Extras, Value},
     layout,
     origin::{fail, require},
-    tensor::modes::Modes,
-    tensor::{Tensor, random::dropout_scalars},
+    tensor::{Tensor, modes::Modes, random::dropout_scalars},
 };
 use std::sync::{Arc, OnceLock};
 
@@ -252,7 +251,7 @@ impl AttentionOptions {
         let (device, wide) = (q.device(), q.dtype().computed_in());
         let number = |number: f64| Value::scalar(number, &[], wide, device);
         // Beyond these bounds a shift hides the same keys. An export must hold for longer sequences too.
-        let keys_held = if Modes::current().expands { keys.max(1 << 24) } else { keys };
+        let keys_held = if Modes::current().exports { keys.max(1 << 24) } else { keys };
         let shift = |by: i128| {
             let clamped = by.clamp(-(queries.max(keys_held) as i128), keys_held as i128) as i64;
             Value::scalar(clamped, &[], Attention::position_dtype(queries, keys), device)

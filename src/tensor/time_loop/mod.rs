@@ -124,7 +124,8 @@ impl Step<'_> {
             let given = Carried { states, timed: timed.iter().map(|input| input.select(0, time)).collect() };
             drop(op);
             // The first step may change a state's dtype.
-            let traces = count < 2 && left >= FEWEST_TIMES && given.all().all(|x| x.numel() > 0);
+            let is_long = left >= FEWEST_TIMES || Modes::current().exports;
+            let traces = count < 2 && is_long && given.all().all(|x| x.numel() > 0);
             let next = match if traces { self.trace(&given) } else { Err(self.once(&given)) } {
                 Ok(traced) => {
                     let _op = enter("scan");

@@ -1,5 +1,7 @@
 //! Seeded random training loops, whose fused results must be those of running each op alone on the CPU.
 
+#[cfg(feature = "onnx")]
+mod exported;
 mod generate;
 mod program;
 mod shrink;

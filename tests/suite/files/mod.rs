@@ -8,7 +8,7 @@ mod fuzz;
 #[cfg(target_os = "linux")]
 mod kills;
 #[cfg(target_os = "linux")]
-mod limited;
+pub mod limited;
 mod ordinary;
 #[cfg(unix)]
 mod replacing;

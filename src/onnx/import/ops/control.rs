@@ -41,6 +41,9 @@ pub(super) const OPS: &[Operator] = &[
     }),
 ];
 
+/// A step may wait for the device, so this ends a loop without an end long before the limit on nodes would.
+const MOST_TRIPS: i64 = 1 << 16;
+
 fn holds(condition: &Datum) -> bool {
     condition.number().to_f64() != 0.0
 }
@@ -74,6 +77,7 @@ fn repeat(c: &Call) -> Vec<Datum> {
         if !goes_on {
             break;
         }
+        require!(step < MOST_TRIPS, "the loop has run past the limit of {MOST_TRIPS} steps");
         let counters = [Host::integers(&[], [step]), Host::new(DType::Bool, &[], [Number::Int(1)])].map(Datum::Host);
         let mut outputs = (c.run)(body, counters.into_iter().chain(steps.states.iter().cloned()).collect());
         let condition = outputs.remove(0);
