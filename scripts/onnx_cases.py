@@ -9,9 +9,8 @@ import json
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -54,7 +53,7 @@ def reason_to_leave_out(graph: onnx.GraphProto) -> str | None:
     return None if dtypes <= DTYPES else "other dtypes"
 
 
-def named(infos: Any, values: Any) -> dict:
+def named(infos: Iterable[onnx.ValueInfoProto], values: Iterable[object]) -> dict:
     arrays = [onnx.numpy_helper.to_array(value) if isinstance(value, T) else value for value in values]
     return {info.name: array for info, array in zip(infos, arrays, strict=True)}
 

@@ -28,7 +28,7 @@ def levels(dtype: type, *shape: int) -> np.ndarray:
     return np.asarray(RANDOM.integers(0, 128, shape) - 64 * (dtype == np.int8), dtype)
 
 
-def ints(values: Any) -> np.ndarray:
+def ints(values: object) -> np.ndarray:
     return np.array(values, np.int32)
 
 
@@ -87,6 +87,13 @@ def quantized() -> Iterator[Case]:
     yield "QAttention", [a, b, floats(96), scale(0.02), scale(0.01), ints([3, 2]), zero], 1, {"num_heads": 2}
     for op in ("QLinearAdd", "QLinearMul"):
         yield op, [a, scale(0.0213), zero, a[0], scale(0.0171), zero, scale(0.0313), zero], 1, {}
+    image, wide = [a, scale(0.0213), zero], [scale(0.0071), zero]
+    for op in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool"):
+        yield op, [*image, *wide], 1, {}
+    yield "QLinearConcat", [scale(0.0313), zero, *image, a[:, :1], *wide], 1, {"axis": 1}
+    gemm = [a[0], scale(0.02), zero, b.T, scales, np.zeros(96, np.int8), ints(np.arange(96))]
+    yield "QGemm", gemm, 1, {"transB": 1, "alpha": 0.5}
+    yield "QGemm", [*gemm, scale(0.0313), zero], 1, {"transB": 1}
     for bits in (4, 8):
         weights = [RANDOM.integers(0, 256, (6, 2, 2 * bits), np.uint8), floats(6, 2) / 10]
         sizes = {"K": 32, "N": 6, "bits": bits, "block_size": 16}

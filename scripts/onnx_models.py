@@ -51,7 +51,7 @@ def sound(batch: int, length: int) -> Inputs:
     return {"input_values": RANDOM.standard_normal((batch, 400 * length), np.float32)}
 
 
-def transformer(kind: str, **config: Any) -> Callable[[], torch.nn.Module]:
+def transformer(kind: str, **config: object) -> Callable[[], torch.nn.Module]:
     return lambda: transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **config))
 
 

@@ -187,6 +187,9 @@ impl Lowering<'_> {
             Op::Random => self.unsupported("random numbers. Call `eval` first, or make them an input", value),
             Op::Scan(_) => self.unsupported("a running product, which opset 21 lacks", value),
             Op::Solver(_) => self.unsupported("a matrix decomposition, which ONNX lacks", value),
+            Op::Unpack(_) | Op::PackedMatmul { .. } => {
+                self.unsupported("quantised weights, whose blocks ONNX lacks. Export the model in floats", value)
+            }
             Op::Custom(_) | Op::GroupedMatmul(_) | Op::Placeholder(_) => {
                 self.unsupported("a kernel that ONNX lacks", value)
             }

@@ -38,8 +38,12 @@ fn role(op: &str, input: usize) -> Role {
         | ("com.microsoft.GroupQueryAttention", 7 | 8) => Role::Statistic,
         ("Resize" | "Upsample" | "Pad" | "Clip" | "Pow" | "OneHot" | "Dropout" | "NonMaxSuppression", 1..)
         | ("Range", _) => Role::Setting,
-        _ if ["uantize", "QLinear", "QAttention", "Integer", "NBits"].iter().any(|part| op.contains(part)) => {
-            if input == 0 { Role::Operand } else { Role::Setting }
+        _ if ["uantize", "QLinear", "QAttention", "QGemm", "Integer", "NBits"].iter().any(|part| op.contains(part)) => {
+            if input == 0 {
+                Role::Operand
+            } else {
+                Role::Setting
+            }
         }
         ("Conv" | "ConvTranspose" | "Gemm" | "MatMul" | "PRelu", _) => Role::Weight,
         _ if op.ends_with("Normalization") => Role::Weight,

@@ -4,8 +4,13 @@ use super::{
     Operator,
     convolution::{self, convolve},
     many, one,
+    products::transposed_if,
 };
-use crate::{DType, Tensor, layout, linear, onnx::import::call::Call, origin::require};
+use crate::{
+    DType, Tensor, layout, linear,
+    onnx::import::call::{Call, bounded},
+    origin::require,
+};
 
 const QUANTIZE: &str = "axis block_size output_dtype=dtype precision=dtype saturate";
 const DEQUANTIZE: &str = "axis block_size output_dtype=dtype";
@@ -25,6 +30,16 @@ pub(super) const OPS: &[Operator] = &[
     one("QLinearConv", convolution::ATTRIBUTES, quantized_convolution),
     one("com.microsoft.QLinearAdd", "", |c| saturated(&((real(c, 0) + real(c, 3)) / c.x(6)), &zero(c, 7))),
     one("com.microsoft.QLinearMul", "", |c| saturated(&(real(c, 0) * real(c, 3) / c.x(6)), &zero(c, 7))),
+    one("com.microsoft.QLinearSigmoid", "", |c| requantized(c, &real(c, 0).sigmoid())),
+    one("com.microsoft.QLinearLeakyRelu", "alpha", |c| requantized(c, &real(c, 0).leaky_relu(c.float("alpha", 0.01)))),
+    one("com.microsoft.QLinearGlobalAveragePool", "channels_last=0", |c| {
+        requantized(c, &real(c, 0).mean_keepdim(Vec::from_iter(2..c.x(0).ndim())))
+    }),
+    one("com.microsoft.QLinearConcat", "axis", |c| {
+        let parts = Vec::from_iter((2..c.inputs.len()).step_by(3).map(|input| real(c, input)));
+        saturated(&(Tensor::cat(&parts, c.int("axis", 0)) / c.x(0)), &c.x(1))
+    }),
+    one("com.microsoft.QGemm", "alpha transA transB", quantized_gemm),
     one("com.microsoft.MatMulNBits", "K N bits=2|4|8 block_size accuracy_level", packed_product).lacking(&[4], &[]),
 ];
 
@@ -62,13 +77,18 @@ fn saturated(x: &Tensor, zero: &Tensor) -> Tensor {
     (x.widened().round() + zero.to_dtype(DType::F32)).clamp(least.to_f64(), most.to_f64()).to_dtype(zero.dtype())
 }
 
+/// The result of an op with one operand.
+fn requantized(c: &Call, y: &Tensor) -> Tensor {
+    saturated(&(y / c.x(3)), &zero(c, 4))
+}
+
 /// As `i32`, by matmuls in `f32`, which are far faster than those in integers.
 fn product(a: &Tensor, b: &Tensor) -> Tensor {
     let (terms, along) = (a.size(-1), b.ndim().max(2) - 2);
     if terms <= EXACT_TERMS || terms != b.size(along) {
         return a.matmul(b).to_dtype(DType::I32);
     }
-    crate::onnx::import::call::bounded(&[terms]);
+    bounded(&[terms]);
     let parts = a.split(EXACT_TERMS, -1).into_iter().zip(b.split(EXACT_TERMS, along));
     parts.map(|(a, b)| a.matmul(&b).to_dtype(DType::I32)).reduce(|sum, part| sum + part).expect("there are terms")
 }
@@ -83,6 +103,15 @@ pub(super) fn dynamic_product(c: &Call) -> Tensor {
     let [a, scale, zero] = quantize_dynamically(&c.x(0));
     let sums = product(&(a.to_dtype(DType::F32) - zero), &centred(c, 1, 3, 0));
     (sums.to_dtype(DType::F32) * (scale * float(c, 2, 0))).to_dtype(c.x(0).dtype())
+}
+
+/// Without a scale for the result, that is `f32`.
+fn quantized_gemm(c: &Call) -> Tensor {
+    let a = transposed_if(c, "transA", centred(c, 0, 2, 0));
+    let b = transposed_if(c, "transB", centred(c, 3, 5, c.flag("transB").into()));
+    let sums = c.optional(6).into_iter().fold(product(&a, &b), |sums, bias| sums + bias).to_dtype(DType::F32);
+    let y = sums * (float(c, 1, 0) * float(c, 4, 0) * c.float("alpha", 1.0));
+    c.optional(7).map_or(y.clone(), |scale| saturated(&(y / scale), &zero(c, 8)))
 }
 
 fn convolution_sums(c: &Call, [x, x_zero]: [usize; 2], [weight, weight_zero]: [usize; 2]) -> Tensor {
