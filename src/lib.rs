@@ -236,6 +236,7 @@ pub use train::SummaryWriter;
 #[doc = include_str!("../docs/generation.md")]
 #[doc = include_str!("../docs/laziness.md")]
 #[doc = include_str!("../docs/lora.md")]
+#[doc = include_str!("../docs/quantization.md")]
 #[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/modules.md")]
 #[doc = include_str!("../docs/porting.md")]

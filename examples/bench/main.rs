@@ -8,6 +8,7 @@ mod ops;
 mod prompts;
 mod spelled;
 mod step;
+mod tuning;
 mod workloads;
 
 use anyhow::{Result, ensure};

@@ -17,9 +17,9 @@ const VOCAB: usize = 128_256;
 
 #[derive(Args, Clone)]
 pub struct Served {
-    /// For `first-token` and `next-token`: a model's folder or GGUF file
+    /// For `fine-tune`, `first-token` and `next-token`: a model's folder or GGUF file
     #[arg(long)]
-    pretrained: Option<PathBuf>,
+    pub pretrained: Option<PathBuf>,
     /// Or a Llama of 8B
     #[arg(long, conflicts_with = "pretrained")]
     large: bool,

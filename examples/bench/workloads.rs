@@ -9,6 +9,7 @@ use crate::{
     prompts,
     spelled::{self, SpelledGpt},
     step::{Case, Step, labels, language_optimizer, name_of, precision},
+    tuning,
 };
 use clap::{Args, ValueEnum};
 use oxyfuse::{
@@ -48,6 +49,8 @@ pub enum Workload {
     FirstToken,
     /// One greedy token from that Llama, near the end of a text of each `--length`
     NextToken,
+    /// Fine-tune the model that `--pretrained` names
+    FineTune,
     /// Train a chess evaluator, 768 → 1024 × 2 → 1 with 32 active inputs a side, on a batch of 16,384
     Nnue,
     /// Eight elementwise ops and a softmax over 16384 × 4096
@@ -161,6 +164,10 @@ impl Workload {
             }
             Workload::Llama => llama(device, dtype(), checkpoint, 16 * batches),
             Workload::Resnet50 => resnet50(device, 128 * batches),
+            Workload::FineTune => {
+                let folder = settings.served.pretrained.as_deref();
+                tuning::step(anyhow::Context::context(folder, "`fine-tune` needs --pretrained")?, device, dtype())?
+            }
             Workload::Decode => decode(device, dtype()),
             Workload::Nnue => nnue(device, batches * if gpu { 16384 } else { 2048 }),
             Workload::Chain => chain(device, batches * if gpu { 16384 } else { 2048 }),

@@ -5,7 +5,8 @@ use crate::{
     dtype::DType::{self, I64, U32},
     ir::{
         op::{MapOp, Merge},
-        packing::{Packing, STRIP, Unpacker},
+        packing::{Packing, STRIP},
+        unpacker::Unpacker,
     },
 };
 

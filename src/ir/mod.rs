@@ -18,4 +18,5 @@ pub(crate) mod plan;
 pub(crate) mod solver;
 pub(crate) mod tensor;
 mod text;
+pub(crate) mod unpacker;
 mod verify;

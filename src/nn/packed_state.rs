@@ -33,7 +33,7 @@ pub(crate) fn spread(state: StateDict) -> StateDict {
 
 /// As the crate sees it.
 pub(crate) fn fold(state: &StateDict) -> Result<StateDict> {
-    let mut folded: StateDict = state.iter().map(|(name, x)| (name.clone(), as_floats(x))).collect();
+    let mut folded: StateDict = state.iter().map(|(name, x)| (name.clone(), x.as_floats())).collect();
     for (name, words) in state.iter().filter(|(_, x)| x.dtype() == DType::U32) {
         let Some(format) = folded.remove(&format!("{name}{FORMAT}")) else { continue };
         let order = folded.remove(&format!("{name}{ORDER}"));
@@ -45,11 +45,6 @@ pub(crate) fn fold(state: &StateDict) -> Result<StateDict> {
         folded.insert(name.clone(), checked(words.clone(), &format, order, corrupt)?.tensor());
     }
     Ok(folded)
-}
-
-/// A user's tensor is its values, whether or not they have been unpacked yet.
-pub(super) fn as_floats(x: &Tensor) -> Tensor {
-    if Packed::behind(x).is_some() { Tensor::untracked(x.value.contiguous()) } else { x.clone() }
 }
 
 /// The packing and the shape that a `NAME_format` says.

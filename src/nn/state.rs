@@ -1,6 +1,6 @@
 //! The only things that are shared and mutable: parameters and buffers, beside the training mode.
 
-use super::{gradient_hook::GradientHook, packed_state::as_floats};
+use super::gradient_hook::GradientHook;
 use crate::{
     Tensor,
     graph::{Node, Value},
@@ -92,7 +92,7 @@ fn is_computed(value: &Value) -> bool {
 
 impl Current {
     fn hold(&mut self, value: &Tensor) {
-        let value = &as_floats(value);
+        let value = &value.as_floats();
         self.packed = None;
         self.tensor = match &self.sink {
             Some(sink) if value.dtype().is_float() => value.leaf(sink.clone()),

@@ -2,9 +2,9 @@
 
 use super::{Tensor, packed::Packed};
 use crate::{
-    Error, Result,
     device::Device,
     dtype::DType,
+    error::{Error, Result},
     ir::packing::{Packing, STEPPED_BLOCK, STRIP, Zero},
     runtime,
 };

@@ -2,9 +2,9 @@
 
 use super::Tensor;
 use crate::{
-    Result,
     device::Device,
     dtype::DType,
+    error::Result,
     graph::{Op, Value},
     ir::packing::{Packing, STRIP},
     layout, runtime,
@@ -71,6 +71,13 @@ impl Packed {
             times(&resized(&ordered, self.words.size(1) * self.packing.block()), &self.words, self.packing, false);
         let product = resized(&product, self.shape[0]);
         bias.into_iter().fold(product, |product, bias| product + bias.widened()).to_dtype(x.dtype())
+    }
+}
+
+impl Tensor {
+    /// A user's tensor is its values, whether or not they have been unpacked yet.
+    pub(crate) fn as_floats(&self) -> Tensor {
+        if Packed::behind(self).is_some() { Tensor::untracked(self.value.contiguous()) } else { self.clone() }
     }
 }
 

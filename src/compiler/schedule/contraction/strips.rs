@@ -18,7 +18,8 @@ use crate::{
         gpu::Gpu,
         loops::{Expr, Memory, Space, Statement, Unroll},
         op::{Combiner, MapOp},
-        packing::{Packing, STRIP, Unpacker},
+        packing::{Packing, STRIP},
+        unpacker::Unpacker,
     },
 };
 

@@ -9,7 +9,8 @@ use crate::{
     ir::{
         loops::{Expr, Memory},
         op::MapOp,
-        packing::{Packing, STRIP, Unpacker},
+        packing::{Packing, STRIP},
+        unpacker::Unpacker,
     },
 };
 
