@@ -139,6 +139,27 @@ pub enum Error {
         /// Which of the prompts they continue.
         sequence: usize,
     },
+    /// An [`Engine`](crate::serve::Engine) has as many waiting requests as it takes. Try again later.
+    #[error("the queue is full, with {limit} requests that wait")]
+    #[non_exhaustive]
+    QueueFull {
+        /// The size of the queue.
+        limit: usize,
+    },
+    /// An [`Engine`](crate::serve::Engine) was dropped before a request ended, or a model or a hook panicked in it.
+    #[error("the request was aborted: {reason}")]
+    #[non_exhaustive]
+    Aborted {
+        /// The cause.
+        reason: String,
+    },
+    /// A chat template did not parse, refused the messages, or ran past its limit.
+    #[error("chat template: {reason}")]
+    #[non_exhaustive]
+    Template {
+        /// The cause, with the template's line.
+        reason: String,
+    },
     /// A state dict does not fit the model or optimizer. Nothing was loaded.
     #[error(
         "the state dict does not fit{}{}{}",

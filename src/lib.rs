@@ -140,6 +140,8 @@ extern crate self as oxyfuse;
 
 #[allow(unsafe_code)]
 mod backend;
+#[cfg(feature = "chat")]
+pub mod chat;
 mod compiler;
 mod data;
 mod device;
@@ -163,6 +165,7 @@ pub mod onnx;
 mod optim;
 mod origin;
 mod runtime;
+pub mod serve;
 mod shield;
 mod target;
 mod tensor;
@@ -241,6 +244,7 @@ pub use train::SummaryWriter;
 #[doc = include_str!("../docs/modules.md")]
 #[doc = include_str!("../docs/porting.md")]
 #[doc = include_str!("../docs/pytorch.md")]
+#[doc = include_str!("../docs/serving.md")]
 #[doc = include_str!("../docs/speed.md")]
 #[doc = include_str!("../docs/training.md")]
 struct Docs;

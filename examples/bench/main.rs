@@ -6,6 +6,7 @@ mod kinds;
 mod lengths;
 mod ops;
 mod prompts;
+mod serving;
 mod spelled;
 mod step;
 mod tuning;
@@ -52,6 +53,11 @@ fn main() -> Result<()> {
     let device = args.device.unwrap_or_else(|| group.device());
     device.check()?;
     manual_seed(0);
+    if let Workload::Serve = args.workload {
+        let dtype = args.settings.dtype.unwrap_or(step::precision(device));
+        println!("{}", serving::measure(&args.settings.served, device, dtype, args.settings.small)?);
+        return Ok(());
+    }
     let mut failures = 0;
     for (at, case) in args.workload.cases(device, &args.settings)?.into_iter().enumerate() {
         // A case that panics, as one does for lack of memory, has said why and leaves the device usable.

@@ -30,7 +30,7 @@ pub struct Served {
 
 impl Served {
     /// With the size of its vocabulary.
-    fn model(&self, device: Device, dtype: DType, context: usize) -> (Box<dyn LanguageModel>, usize) {
+    pub fn model(&self, device: Device, dtype: DType, context: usize) -> (Box<dyn LanguageModel>, usize) {
         let config = LlamaConfig::new().vocab(VOCAB).context(context).rope_theta(500_000.0).tied(!self.large);
         let config = match device {
             _ if self.large => config.layers(32).width(4096).heads(32).kv_heads(8).hidden(14336),

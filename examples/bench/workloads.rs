@@ -47,6 +47,8 @@ pub enum Workload {
     Attention,
     /// The first token from a Llama of 1B, for a batch with a prompt of each `--length`
     FirstToken,
+    /// 256 requests to that Llama in an engine, with prompts and answers of 100 to 1,000 tokens
+    Serve,
     /// One greedy token from that Llama, near the end of a text of each `--length`
     NextToken,
     /// Fine-tune the model that `--pretrained` names
@@ -93,23 +95,23 @@ pub struct Settings {
     /// For `ops` [default: each in turn]
     #[arg(long, value_delimiter = ',')]
     op: Vec<Op>,
-    /// Give `model` the CPU's sizes
+    /// Give `model` the CPU's sizes, and `serve` a tenth of its lengths
     #[arg(long)]
-    small: bool,
+    pub small: bool,
     /// Multiply the batch by this
     #[arg(long, default_value = "1")]
     batches: NonZero<usize>,
     /// For `matmul` [default: f32], and for `attention`, `model` and language models of fixed sizes [default: bf16 on
     /// CUDA, f32 elsewhere]
     #[arg(long, value_parser = float)]
-    dtype: Option<DType>,
+    pub dtype: Option<DType>,
     /// The tokens of `attention`, `first-token` and `next-token`
     #[arg(long, value_delimiter = ',', default_value = "2048")]
     length: Vec<NonZero<usize>>,
     #[command(flatten)]
     attention: Attention,
     #[command(flatten)]
-    served: prompts::Served,
+    pub served: prompts::Served,
 }
 
 fn float(name: &str) -> Result<DType, &'static str> {
@@ -137,6 +139,7 @@ impl Workload {
                     .map(|&length| prompts::next_token(settings.served.clone(), device, dtype, [batches, length]))
                     .collect());
             }
+            Workload::Serve => unreachable!("it is timed whole, and not by steps"),
             Workload::Model => {
                 let kinds = if settings.kind.is_empty() { Kind::value_variants() } else { &settings.kind };
                 let Settings { dtype, small, .. } = *settings;

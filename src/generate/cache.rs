@@ -1,5 +1,6 @@
 //! The keys and values of the tokens that a model has seen.
 
+use super::paged::Paged;
 use crate::{
     graph::{Attention, Value},
     prelude::*,
@@ -12,7 +13,9 @@ const LEAST_CAPACITY: usize = 256;
 ///
 /// They are written in place, and the position is run-time data, so one plan serves every token until the capacity
 /// doubles. [`generate()`](crate::generate()) makes its own; a loop of yours needs one, and belongs under [`no_grad`].
-#[derive(Debug, Default)]
+///
+/// A clone goes on from the same tokens. It shares their memory until either cache is written to.
+#[derive(Clone, Debug, Default)]
 pub struct KvCache {
     /// Keys and values, each `[batch, heads, capacity, features]`.
     layers: Vec<[Tensor; 2]>,
@@ -32,6 +35,10 @@ pub struct KvCache {
     /// `start` as one scalar for all the layers, if it is not zero.
     past: Option<Tensor>,
     is_causal: bool,
+    /// The greatest `end` since the first token was written.
+    reached: usize,
+    /// In an engine, this takes the place of all the rest.
+    pub(crate) paged: Option<Paged>,
 }
 
 impl KvCache {
@@ -42,6 +49,10 @@ impl KvCache {
 
     pub(super) fn padded(padding: Tensor, context: usize) -> KvCache {
         KvCache { padding: Some(padding), context: Some(context.min(i32::MAX as usize)), ..KvCache::new() }
+    }
+
+    pub(crate) fn over(paged: Paged) -> KvCache {
+        KvCache { end: paged.longest, paged: Some(paged), ..KvCache::new() }
     }
 
     /// Takes the next `[batch, time]` tokens in hand, and gives their positions: `[batch, time]`, or `[1, time]` if all
@@ -59,8 +70,12 @@ impl KvCache {
             shape.len() == 2 && shape[1] > 0,
             "KvCache::advance: the ids are {shape:?}, not [batch, time] with a time of at least one"
         );
+        if let Some(paged) = &mut self.paged {
+            return paged.advance(shape, causal);
+        }
         let time = shape[1];
         (self.start, self.end) = (self.end, self.end + time);
+        self.reached = if self.start == 0 { self.end } else { self.reached.max(self.end) };
         let (capacity, known) = (self.capacity(), self.slots.take());
         let slots = known
             .filter(|slots| slots.numel() == capacity)
@@ -106,6 +121,9 @@ impl KvCache {
         mut options: AttentionOptions,
         window: Option<usize>,
     ) -> Tensor {
+        if let Some(paged) = &mut self.paged {
+            return paged.attend(layer, [q, k, v], options, window);
+        }
         options = match window {
             // Only causality can say where the queries are among the keys.
             Some(size) if !self.is_causal && self.start > 0 => options.and_mask(&self.distances().abs().lt(size)),
@@ -158,14 +176,26 @@ impl KvCache {
         &mut self.remembered[key]
     }
 
-    /// The tokens so far, padding included.
-    pub(crate) fn len(&self) -> usize {
+    /// How many tokens each sequence has so far, padding included. In an [`Engine`](crate::serve::Engine), whose sequences
+    /// differ, it is the longest one's count, with the tokens in hand.
+    pub fn len(&self) -> usize {
         self.end
     }
 
-    /// Forgets the tokens, so that they can be given again.
-    pub(crate) fn rewind(&mut self) {
-        self.end = 0;
+    /// Whether it has no tokens.
+    pub fn is_empty(&self) -> bool {
+        self.end == 0
+    }
+
+    /// Keeps only the first `len` tokens of each sequence, so that others can follow them. The capacity stays.
+    pub fn truncate(&mut self, len: usize) {
+        self.end = self.end.min(len);
+        self.start = self.start.min(len);
+    }
+
+    /// The most tokens that it has held since the first was written.
+    pub(crate) fn reached(&self) -> usize {
+        self.reached
     }
 
     /// Makes these sequences the batch.
@@ -176,7 +206,7 @@ impl KvCache {
     }
 
     fn capacity(&self) -> usize {
-        self.end.next_power_of_two().max(LEAST_CAPACITY)
+        self.end.next_power_of_two().max(self.slots.as_ref().map_or(LEAST_CAPACITY, Tensor::numel))
     }
 }
 

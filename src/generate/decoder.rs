@@ -1,7 +1,7 @@
 //! What sampling and beam search share: a batch of sequences that a model scores, token by token.
 
-use super::options::refusal;
-use crate::{io::reserve, prelude::*, runtime};
+use super::{hook::Hook, options::refusal};
+use crate::{Operand, io::reserve, prelude::*, runtime};
 
 pub(super) struct Decoder<'a> {
     model: &'a dyn LanguageModel,
@@ -9,6 +9,8 @@ pub(super) struct Decoder<'a> {
     penalty: f64,
     /// `[batch, vocab]`, with a one for each token in the sequence. Kept only under a penalty.
     seen: Option<Tensor>,
+    /// With each row of the batch, as the host knows it.
+    hook: Option<(Hook, Vec<Row>)>,
     /// The greatest stop token that the caller named, until the first logits show whether there is such a token.
     unchecked_stop: Option<u32>,
     /// In order, and each once.
@@ -16,6 +18,15 @@ pub(super) struct Decoder<'a> {
     pub device: Device,
     /// How many tokens may be added to each prompt.
     pub limits: Vec<usize>,
+}
+
+#[derive(Clone)]
+struct Row {
+    sequence: usize,
+    tokens: Vec<u32>,
+    /// How many of them follow the prompt, once that has been read.
+    added: Option<usize>,
+    has_ended: bool,
 }
 
 impl<'a> Decoder<'a> {
@@ -34,7 +45,7 @@ impl<'a> Decoder<'a> {
         if longest >= context {
             return Err(refusal(format!("a prompt of {longest} tokens leaves no room in a context of {context}")));
         }
-        let device = model.parameters().first().map_or(Device::Cpu, |parameter| parameter.tensor().device());
+        let device = device_of(model);
 
         let mut ids: Vec<i64> = reserve(prompts.len().saturating_mul(longest))?;
         for prompt in &prompts {
@@ -52,11 +63,18 @@ impl<'a> Decoder<'a> {
         let mut stop_tokens = options.stop_tokens.as_deref().unwrap_or(model.stop_tokens()).to_vec();
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
+        let row = |(sequence, prompt): (usize, &&[u32])| Row {
+            sequence,
+            tokens: prompt.to_vec(),
+            added: None,
+            has_ended: false,
+        };
         let decoder = Decoder {
             model,
             cache,
             penalty: options.repetition_penalty,
             seen: None,
+            hook: options.hook.clone().map(|hook| (hook, prompts.iter().enumerate().map(row).collect())),
             unchecked_stop: options.stop_tokens.as_ref().and(stop_tokens.last().copied()),
             stop_tokens,
             device,
@@ -70,30 +88,55 @@ impl<'a> Decoder<'a> {
         length == self.limits[sequence] || self.stop_tokens.binary_search(&token).is_ok()
     }
 
-    /// Adds `ids` to the sequences, and scores each token that may follow: `from_logits`, then the penalty.
+    /// Adds `ids` to the sequences, and scores each token that may follow: `from_logits`, the penalty, and the hook.
     pub fn scores(&mut self, ids: &Tensor, from_logits: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
-        let scores = from_logits(no_grad(|| self.model.next_logits(ids, &mut self.cache)).to_dtype(DType::F32));
+        let mut scores = from_logits(no_grad(|| self.model.next_logits(ids, &mut self.cache)).to_dtype(DType::F32));
         if let Some(stop) = self.unchecked_stop.take().filter(|&stop| stop as usize >= scores.size(1)) {
             return Err(refusal(format!("stop token {stop} is not among the model's {} tokens", scores.size(1))));
         }
-        if self.penalty == 1.0 {
-            return Ok(scores);
+        if self.penalty != 1.0 {
+            let seen = self.seen.take().unwrap_or_else(|| Tensor::zeros_like(&scores)).scatter(1, ids, 1.0);
+            scores = penalized(&scores, self.seen.insert(seen), self.penalty);
         }
-        let seen = self.seen.take().unwrap_or_else(|| Tensor::zeros_like(&scores)).scatter(1, ids, 1.0);
-        let penalized = scores.lt(0.0).if_else(&scores * self.penalty, &scores / self.penalty);
-        Ok(self.seen.insert(seen).gt(0.0).if_else(penalized, scores))
+        let Some((hook, mut rows)) = self.hook.take() else { return Ok(scores) };
+        let (mut changed, ids) = (scores.try_to_data::<f32>()?, ids.try_to_data::<i64>()?);
+        for (at, (row, scores)) in rows.iter_mut().zip(changed.chunks_mut(scores.size(1))).enumerate() {
+            if let Some(added) = row.added {
+                row.tokens.push(ids[at] as u32);
+                row.has_ended |= self.ends(row.sequence, ids[at] as u32, added + 1);
+            }
+            row.added = Some(row.added.map_or(0, |added| added + 1));
+            // A sequence that has ended stays in the batch, with tokens that a grammar would not expect.
+            if !row.has_ended {
+                hook.call(&row.tokens, scores);
+            }
+        }
+        self.hook = Some((hook, rows));
+        Ok(Tensor::from_vec(changed, scores.shape()).to(self.device))
     }
 
     /// Goes on with these sequences, which may repeat.
     pub fn select(&mut self, rows: Vec<i64>) {
         let count = rows.len();
+        if let Some((_, known)) = &mut self.hook {
+            *known = rows.iter().map(|&row| known[row as usize].clone()).collect();
+        }
         let rows = Tensor::from_data(rows, [count]).to(self.device);
         self.cache.select(&rows);
         self.seen = self.seen.take().map(|seen| seen.index_select(0, &rows));
     }
 }
 
+pub(crate) fn device_of(model: &dyn LanguageModel) -> Device {
+    model.parameters().first().map_or(Device::Cpu, |parameter| parameter.tensor().device())
+}
+
+/// The scores under a repetition penalty. `seen` is positive for the tokens that it applies to.
+pub(crate) fn penalized(scores: &Tensor, seen: &Tensor, penalty: impl Operand + Copy) -> Tensor {
+    seen.gt(0.0).if_else(scores.lt(0.0).if_else(scores * penalty, scores / penalty), scores)
+}
+
 /// [`realize`], with a lack of memory as an error.
-pub(super) fn start(tensors: &[&Tensor]) -> Result<()> {
+pub(crate) fn start(tensors: &[&Tensor]) -> Result<()> {
     runtime::start(&tensors.iter().map(|tensor| tensor.value.clone()).collect::<Vec<_>>(), 0)
 }

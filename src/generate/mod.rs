@@ -3,7 +3,9 @@
 mod beams;
 mod cache;
 mod decoder;
+mod hook;
 mod options;
+mod paged;
 mod sampler;
 mod stream;
 
@@ -11,7 +13,9 @@ pub use cache::KvCache;
 pub use options::GenerateOptions;
 pub use stream::{Token, TokenStream};
 
+pub(crate) use decoder::{device_of, penalized, start};
 pub(crate) use options::refusal;
+pub(crate) use paged::{PAGE, Paged, Placement, Pools, SPARE_PAGE};
 
 use crate::{Module, Result, Tensor};
 use decoder::Decoder;
@@ -21,7 +25,8 @@ pub trait LanguageModel: Module {
     /// The `[batch, vocab]` logits of the token that follows `ids`, which are `[batch, time]` and follow all that the
     /// cache has seen.
     ///
-    /// An implementation calls [`KvCache::advance`] once, then [`KvCache::attend`] in each layer.
+    /// An implementation calls [`KvCache::advance`] once, then [`KvCache::attend`] in each layer. If tokens meet in no
+    /// other way, the model also runs in an [`Engine`](crate::serve::Engine).
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor;
 
     /// The most tokens in a sequence.

@@ -6,6 +6,7 @@ pub(super) struct Sampler {
     temperature: f64,
     top_k: usize,
     top_p: f64,
+    min_p: Option<f64>,
     /// Its own generator, so that how far a stream runs ahead leaves no mark on the process's.
     rng: fastrand::Rng,
 }
@@ -13,11 +14,11 @@ pub(super) struct Sampler {
 impl Sampler {
     pub fn new(options: &GenerateOptions) -> Sampler {
         Sampler {
-            // In `f32` it must be neither zero nor infinite.
-            temperature: options.temperature.unwrap_or(1.0).clamp(1e-30, 1e30),
+            temperature: options.usable_temperature(),
             top_k: options.top_k.unwrap_or(usize::MAX),
             top_p: options.top_p.unwrap_or(1.0),
-            rng: fastrand::Rng::with_seed(Tensor::randint(0, i64::MAX, [1]).to_data()[0]),
+            min_p: options.min_p,
+            rng: fastrand::Rng::with_seed(options.draw_seed()),
         }
     }
 
@@ -33,6 +34,8 @@ impl Sampler {
         let chances = ((&sorted - sorted.narrow(1, 0, 1)) / self.temperature).softmax(1);
         let cumulative = chances.cumsum(1);
         let kept = (&cumulative - &chances).lt(self.top_p).logical_and(chances.gt(0.0));
+        let kept =
+            self.min_p.into_iter().fold(kept, |kept, p| kept.logical_and(chances.ge(chances.narrow(1, 0, 1) * p)));
         let total = kept.if_else(&cumulative, 0.0).max_keepdim(1);
         let uniform = Tensor::from_vec((0..batch).map(|_| self.rng.f32()).collect(), [batch, 1]).to(scores.device());
         // If rounding leaves no token past the draw, this gives the likeliest.

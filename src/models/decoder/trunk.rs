@@ -90,7 +90,14 @@ impl Decoder {
 
     /// `[batch, width]`, for the last of the tokens that follow those in the cache.
     pub fn run_next(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor {
-        let again = self.tokens_to_redo(ids, cache);
+        let again = match &mut cache.paged {
+            // Sequences of all lengths share a step and their pages, so they must all have the same frequencies.
+            Some(paged) => {
+                paged.limit = self.frequencies.iter().filter_map(Frequencies::turning_point).min();
+                None
+            }
+            None => self.tokens_to_redo(ids, cache),
+        };
         let ids = again.as_ref().unwrap_or(ids);
         let positions = cache.advance_with(ids, self.is_causal);
         let embedded = self.positions.iter().fold(self.embed(ids), |x, table| x + table.forward(&positions));
@@ -100,19 +107,21 @@ impl Decoder {
     }
 
     /// Phi-3 reads a whole text again once that outgrows its short frequencies, as the cached keys were turned by those.
+    /// Likewise once it is cut back.
     fn tokens_to_redo(&self, ids: &Tensor, cache: &mut KvCache) -> Option<Tensor> {
         let short = self.frequencies.first()?.turning_point().filter(|_| self.kind == Kind::Phi3)?;
         let (start, end) = (cache.len(), cache.len() + ids.size(1));
-        if start > short || (start == 0 && end > short) {
+        if start > short {
             return None;
         }
+        let is_stale = start > 0 && end.max(cache.reached()) > short;
         let known = &mut cache.remembered(0, || vec![Tensor::full([ids.size(0), short], 0).to(ids.device())])[0];
-        if end <= short {
-            *known = known.slice_assign((.., start..end), ids);
+        *known = known.slice_assign((.., start..end.min(short)), ids.narrow(1, 0, end.min(short) - start));
+        if !is_stale {
             return None;
         }
         let all = Tensor::cat(&[&known.narrow(1, 0, start), ids], 1);
-        cache.rewind();
+        cache.truncate(0);
         Some(all)
     }
 

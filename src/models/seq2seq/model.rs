@@ -212,7 +212,7 @@ module_of!(Given<'_>: model);
 
 impl LanguageModel for Given<'_> {
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor {
-        let (suppressed, parts) = (&self.suppressed[usize::from(cache.len() == 0)], &self.model.parts);
+        let (suppressed, parts) = (&self.suppressed[usize::from(cache.is_empty())], &self.model.parts);
         let mut pass = Pass { memory: Some(&self.memory), cache: Some(cache), ..Pass::default() };
         let logits = self.model.logits(parts.decoder.run_next(ids, &parts.tokens, &mut pass));
         suppressed.iter().fold(logits, |logits, mask| logits.masked_fill(mask, f64::NEG_INFINITY))

@@ -29,6 +29,8 @@ const LAYERS: &[&[&str]] = &[
     &["vision"],
     &["train"],
     &["generate"],
+    &["serve"],
+    &["chat"],
     &["models"],
     &["hub"],
     &["testing"],

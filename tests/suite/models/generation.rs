@@ -26,10 +26,10 @@ fn one(model: &dyn LanguageModel, prompt: &[u32], options: GenerateOptions) -> V
 
 /// Gives the same logits whatever it has seen.
 #[derive(Module)]
-struct Constant(Param);
+pub struct Constant(Param);
 
 impl Constant {
-    fn new(chances: &[f32]) -> Constant {
+    pub fn new(chances: &[f32]) -> Constant {
         Constant(Param::new(vector(chances).log()))
     }
 }
@@ -77,6 +77,48 @@ fn cached_logits_are_the_uncached_ones_however_the_tokens_are_cut() {
             start = end;
         }
     }
+}
+
+#[test]
+fn a_clone_goes_its_own_way_and_a_truncated_cache_takes_other_tokens() {
+    let model = small("llama");
+    let text = |seed: i64| (Tensor::arange(0, 300, 1) * seed).remainder(29).unsqueeze(0).to(Device::best());
+    let check = |cache: &mut KvCache, ids: Tensor| {
+        let next = no_grad(|| model.next_logits(&ids.slice((.., cache.len()..)), cache));
+        assert_same(&next, &model.forward(&ids).slice((.., -1)), 1e-4);
+    };
+    let forked = |kept: usize| Tensor::cat(&[&text(3).narrow(1, 0, kept), &text(5).narrow(1, 0, 20 - kept)], 1);
+    let mut cache = KvCache::new();
+    check(&mut cache, text(3).narrow(1, 0, 10));
+    check(&mut cache.clone(), forked(10));
+    check(&mut cache, text(3));
+    for kept in [12, 0] {
+        cache.truncate(kept);
+        check(&mut cache, forked(kept));
+    }
+}
+
+#[test]
+fn a_hook_sees_each_sequence_until_it_ends() {
+    let (model, seen) = (Constant::new(&[0.2; 5]), std::sync::Arc::new(std::sync::Mutex::new(Vec::new())));
+    let noted = seen.clone();
+    let counting = GenerateOptions::new(9).stop_tokens(&[4]).logits_hook(move |tokens, logits| {
+        noted.lock().unwrap().push(tokens.to_vec());
+        logits[(tokens[tokens.len() - 1] as usize + 1) % 5] += 0.1;
+    });
+    assert_eq!(generate(&model, &[&[0, 3][..], &[1]], counting).unwrap(), [&[4][..], &[2, 3, 4]]);
+    assert_eq!(*seen.lock().unwrap(), [&[0, 3][..], &[1], &[1, 2], &[1, 2, 3]]);
+
+    let sums = GenerateOptions::new(4).beams(3).logits_hook(|tokens, scores| {
+        scores[tokens.iter().sum::<u32>() as usize % 5] += 1.0;
+    });
+    assert_eq!(generate(&model, &[[1], [2]], sums).unwrap(), [[1, 2, 4, 3], [2, 4, 3, 1]]);
+}
+
+#[test]
+fn a_seed_in_the_options_fixes_the_draws() {
+    let draw = |seed| one(&Constant::new(&[0.2; 5]), &[0], GenerateOptions::new(30).temperature(1.0).seed(seed));
+    assert!(draw(1) == draw(1) && draw(1) != draw(2));
 }
 
 #[test]
@@ -130,6 +172,8 @@ fn samples_follow_the_filtered_distribution() {
         (options().top_k(2), [0.0, 4.0, 0.0, 3.0, 0.0]),
         (options().top_k(99).top_p(0.75), [0.0, 4.0, 0.0, 3.0, 2.0]),
         (options().top_k(3).top_p(0.75), [0.0, 4.0, 0.0, 3.0, 0.0]),
+        (options().min_p(0.45), [0.0, 4.0, 0.0, 3.0, 2.0]),
+        (options().temperature(0.5).min_p(0.3), [0.0, 16.0, 0.0, 9.0, 0.0]),
         (options().top_p(1e-6), [0.0, 1.0, 0.0, 0.0, 0.0]),
     ];
     cases.into_iter().for_each(|(options, weights)| check_shares(&model, options, weights));

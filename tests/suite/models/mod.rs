@@ -1,6 +1,8 @@
 //! Whole architectures, generation and adapters, against what `scripts/pretrained_reference.py` writes.
 
 mod architectures;
+#[cfg(feature = "chat")]
+mod chat;
 mod families;
 mod folders;
 mod generation;
@@ -8,6 +10,7 @@ mod lora;
 mod preparing;
 mod quantized;
 mod saving;
+mod serving;
 mod support;
 mod variants;
 
