@@ -26,6 +26,9 @@ pub struct Served {
     /// Quantise the model
     #[arg(long, value_parser = clap::value_parser!(u8).range(2..=8))]
     bits: Option<u8>,
+    /// Let quantised layers round their inputs to 8 bits
+    #[arg(long)]
+    round_activations: bool,
 }
 
 impl Served {
@@ -50,6 +53,7 @@ impl Served {
         if let Some(bits) = self.bits {
             quantize(&model, Quantization::bits(bits)).unwrap_or_else(|error| panic!("{error}"));
         }
+        round_activations(&model, self.round_activations);
         model.eval();
         (model, vocab)
     }

@@ -5,7 +5,7 @@
 //!
 //! | Field | For each row |
 //! |---|---|
-//! | Codes | A dense stream of bits, the lowest first |
+//! | Codes | Four dense streams of bits, the lowest first: one in each byte of its words. Column `c` is in stream `c % 4` |
 //! | Scale | An `f16` |
 //! | Offset | An `f16`, a zero's `u8`, or nothing: see [`Zero`] |
 //! | Steps | With steps, an `i8` for each group that multiplies the scale, and then likewise for any offset |
@@ -14,6 +14,10 @@ use std::fmt;
 
 /// The rows of a strip.
 pub(crate) const STRIP: usize = 16;
+/// The columns whose codes lie at one place in the four streams.
+pub(crate) const QUAD: usize = 4;
+/// Times a byte, it gives a word of four such.
+pub(crate) const EACH_BYTE: u32 = 0x0101_0101;
 /// The columns of a block that has steps. Any other is one group.
 pub(crate) const STEPPED_BLOCK: usize = 256;
 
@@ -25,6 +29,8 @@ pub(crate) struct Packing {
     pub group: u8,
     pub has_steps: bool,
     pub zero: Zero,
+    /// A product may round its other factor to 8 bits. It is no part of the layout.
+    pub may_round: bool,
 }
 
 /// What gives the offset.
@@ -49,6 +55,10 @@ pub(crate) struct Fields {
 }
 
 impl Packing {
+    pub const fn new(bits: u8, group: u8, has_steps: bool, zero: Zero) -> Packing {
+        Packing { bits, group, has_steps, zero, may_round: false }
+    }
+
     pub fn is_valid(self) -> bool {
         let groups: &[u8] = if self.has_steps { &[16, 32] } else { &[32, 64, 128] };
         (2..=8).contains(&self.bits) && groups.contains(&self.group) && !(self.has_steps && self.zero == Zero::Code)
@@ -92,6 +102,6 @@ impl Packing {
 
 impl fmt::Display for Packing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bits by {}", self.bits, self.group)
+        write!(f, "{} bits by {}{}", self.bits, self.group, if self.may_round { ", may round" } else { "" })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     op::MapOp,
-    packing::{Packing, STRIP, Zero},
+    packing::{EACH_BYTE, Packing, QUAD, STRIP, Zero},
 };
 use crate::dtype::DType::{self, Bool, F32, U32};
 
@@ -17,24 +17,33 @@ pub(crate) trait Unpacker {
     fn constant(&mut self, number: f64, dtype: DType) -> Self::Value;
     fn map(&mut self, op: MapOp, operands: &[Self::Value], dtype: DType) -> Self::Value;
 
-    /// The elements from a column on, which is a multiple of their count: one, two or four.
+    /// The elements from a column on, which is a multiple of their count: one or four.
     fn elements(&mut self, column: &Self::Value, count: usize) -> Vec<Self::Value> {
         let (packing, bits) = (self.packing(), self.packing().bits());
         let group = with(self, MapOp::Div, column, packing.group());
         let [scale, offset] = self.scale_and_offset(&group);
-        let first = with(self, MapOp::Mul, column, bits);
-        let (low, shift) = (word_with(self, &first), with(self, MapOp::And, &first, 31));
+        let quad = with(self, MapOp::Div, column, QUAD);
+        let first = with(self, MapOp::Mul, &quad, bits);
+        let (low, shift) = (word_with(self, &first), with(self, MapOp::And, &first, 7));
         let mut window = self.map(MapOp::Shr, &[low, shift.clone()], U32);
-        if !32usize.is_multiple_of(bits * count) {
-            // Where that is the same word, its bits land above those that are kept.
-            let last = with(self, MapOp::Add, &first, bits * count - 1);
-            let (high, width) = (word_with(self, &last), self.constant(32.0, U32));
-            let rest = self.map(MapOp::Sub, &[width, shift], U32);
-            let high = self.map(MapOp::Shl, &[high, rest], U32);
-            window = self.map(MapOp::Or, &[window, high], U32);
+        if !8usize.is_multiple_of(bits) {
+            // Where that is the same word, its bits land above those of the code.
+            let last = with(self, MapOp::Add, &first, bits - 1);
+            let (high, [width, byte]) = (word_with(self, &last), [8.0, 255.0].map(|number| self.constant(number, U32)));
+            let rest = self.map(MapOp::Sub, &[width, shift.clone()], U32);
+            let (high, kept) = (self.map(MapOp::Shl, &[high, rest], U32), self.map(MapOp::Shr, &[byte, shift], U32));
+            let kept = with(self, MapOp::Mul, &kept, EACH_BYTE as usize);
+            let differences = self.map(MapOp::Xor, &[window, high.clone()], U32);
+            let differences = self.map(MapOp::And, &[differences, kept], U32);
+            window = self.map(MapOp::Xor, &[high, differences], U32);
+        }
+        if count < QUAD {
+            let byte = with(self, MapOp::And, column, QUAD - 1);
+            let shift = with(self, MapOp::Mul, &byte, 8);
+            window = self.map(MapOp::Shr, &[window, shift], U32);
         }
         let element = |at: usize| {
-            let code = with(self, MapOp::Shr, &window, at * bits);
+            let code = with(self, MapOp::Shr, &window, 8 * at);
             let code = with(self, MapOp::And, &code, packing.mask() as usize);
             let code = self.map(MapOp::Cast, &[code], F32);
             let scaled = self.map(MapOp::Mul, &[scale.clone(), code], F32);
@@ -65,9 +74,9 @@ fn with<U: Unpacker + ?Sized>(unpacker: &mut U, op: MapOp, value: &U::Value, num
     unpacker.map(op, &[value.clone(), number], if op.is_comparison() { Bool } else { U32 })
 }
 
-/// The word that has this bit of the row's codes.
+/// The word that has this bit of the row's streams.
 fn word_with<U: Unpacker + ?Sized>(unpacker: &mut U, bit: &U::Value) -> U::Value {
-    let index = with(unpacker, MapOp::Shr, bit, 5);
+    let index = with(unpacker, MapOp::Shr, bit, 3);
     let first = with(unpacker, MapOp::Mul, &index, STRIP);
     let at = unpacker.map(MapOp::Add, &[first, unpacker.lane()], U32);
     unpacker.word(at)

@@ -44,7 +44,7 @@ pub use norms::{GroupNorm, RmsNorm};
 pub use partial::{LoadOptions, LoadReport};
 pub use pooling::*;
 pub use positions::{RotaryPositions, SinusoidalPositions};
-pub use quantize::{Quantization, quantize};
+pub use quantize::{Quantization, quantize, round_activations};
 pub use recurrent::{Gru, GruCell, Lstm, LstmCell, Rnn, RnnCell};
 pub use reparameterized::{SpectralNorm, WeightNorm, Weighted};
 pub use sequential::Sequential;

@@ -56,7 +56,7 @@ pub(crate) fn format_in(format: &Tensor) -> Result<Option<(Packing, [usize; 2])>
         let size = |at: usize| u32::try_from(numbers[at]).ok().filter(|&size| size > 0).map(|size| size as usize);
         let byte = |at: usize| u8::try_from(numbers[at]).ok();
         let (has_steps, zero) = (*[false, true].get(usize::from(byte(4)?))?, *ZEROS.get(usize::from(byte(5)?))?);
-        let packing = Packing { bits: byte(2)?, group: byte(3)?, has_steps, zero };
+        let packing = Packing::new(byte(2)?, byte(3)?, has_steps, zero);
         packing.is_valid().then_some((packing, [size(0)?, size(1)?]))
     };
     Ok(read(&format.try_to_data()?))

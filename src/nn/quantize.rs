@@ -22,7 +22,7 @@ impl Quantization {
     #[track_caller]
     pub fn bits(bits: u8) -> Quantization {
         assert!((2..=8).contains(&bits), "Quantization::bits: there must be from 2 to 8, not {bits}");
-        Quantization(Packing { bits, group: 64, has_steps: false, zero: Zero::Offset })
+        Quantization(Packing::new(bits, 64, false, Zero::Offset))
     }
 
     /// Smaller groups are more exact.
@@ -109,4 +109,15 @@ pub fn quantize(model: &(impl Module + ?Sized), quantization: Quantization) -> R
         weight.replace(&packed.tensor());
     }
     Ok(())
+}
+
+/// Lets a model's quantised layers round their inputs to 8 bits, as llama.cpp does, or stops that. Each 32 share a scale.
+///
+/// It makes decoding quicker on an x86 CPU with AVX2, and applies there to products with up to 8 rows. The setting is not saved.
+pub fn round_activations(model: &(impl Module + ?Sized), may_round: bool) {
+    for weight in model.parameters() {
+        if let Some(packed) = Packed::behind(&weight.tensor()) {
+            weight.replace(&Packed { packing: Packing { may_round, ..packed.packing }, ..packed }.tensor());
+        }
+    }
 }

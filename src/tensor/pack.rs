@@ -5,7 +5,7 @@ use crate::{
     device::Device,
     dtype::DType,
     error::{Error, Result},
-    ir::packing::{Packing, STEPPED_BLOCK, STRIP, Zero},
+    ir::packing::{EACH_BYTE, Packing, STEPPED_BLOCK, STRIP, Zero},
     runtime,
 };
 use half::f16;
@@ -26,12 +26,13 @@ impl Block {
         Block { codes: [0; _], scale: f16::ZERO, offset: f16::ZERO, zero: 0, steps: [0; _], offset_steps: [0; _] };
 
     fn write(&self, packing: Packing, lane: usize, words: &mut [u32]) {
-        let (fields, mut stream, mut held, mut at) = (packing.fields(), 0u64, 0, lane);
-        for &code in &self.codes[..packing.block()] {
-            stream |= u64::from(u32::from(code) & packing.mask()) << held;
-            held += packing.bits();
-            if held >= 32 {
-                (words[at], stream, held, at) = (stream as u32, stream >> 32, held - 32, at + STRIP);
+        let fields = packing.fields();
+        for (at, quad) in self.codes[..packing.block()].as_chunks().0.iter().enumerate() {
+            let (codes, bit) = (u32::from_le_bytes(*quad) & (packing.mask() * EACH_BYTE), at * packing.bits());
+            let (first, kept) = (bit / 8 * STRIP + lane, (0xff >> (bit % 8)) * EACH_BYTE);
+            words[first] |= (codes & kept) << (bit % 8);
+            if bit % 8 + packing.bits() > 8 {
+                words[first + STRIP] |= (codes & !kept) >> (8 - bit % 8);
             }
         }
         let mut put = |start: usize, bits: usize, index: usize, number: u16| {

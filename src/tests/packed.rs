@@ -12,13 +12,13 @@ use crate::{
 
 /// Each number of bits, and each kind of offset with steps and without.
 const PACKINGS: [Packing; 7] = [
-    Packing { bits: 4, group: 64, has_steps: false, zero: Zero::Offset },
-    Packing { bits: 6, group: 16, has_steps: true, zero: Zero::Middle },
-    Packing { bits: 8, group: 32, has_steps: false, zero: Zero::Middle },
-    Packing { bits: 3, group: 16, has_steps: true, zero: Zero::Offset },
-    Packing { bits: 5, group: 32, has_steps: true, zero: Zero::Offset },
-    Packing { bits: 7, group: 128, has_steps: false, zero: Zero::Code },
-    Packing { bits: 2, group: 32, has_steps: false, zero: Zero::Code },
+    Packing::new(4, 64, false, Zero::Offset),
+    Packing::new(6, 16, true, Zero::Middle),
+    Packing::new(8, 32, false, Zero::Middle),
+    Packing::new(3, 16, true, Zero::Offset),
+    Packing::new(5, 32, true, Zero::Offset),
+    Packing::new(7, 128, false, Zero::Code),
+    Packing::new(2, 32, false, Zero::Code),
 ];
 
 /// Its elements are whole numbers that a half holds exactly.
@@ -49,6 +49,19 @@ fn on_the_cpu_a_product_is_that_of_the_unpacked_matrix() {
         for (ours, theirs) in both_ways(&weight, rows).into_iter().zip(both_ways(&unpacked, rows)) {
             assert!(ours.to_vec() == theirs.to_vec(), "{packing:?} with {rows} rows");
         }
+    }
+}
+
+#[test]
+fn activations_that_8_bits_hold_lose_nothing_by_being_rounded() {
+    for (packing, rows) in PACKINGS.into_iter().flat_map(|packing| [1, 3].map(|rows| (packing, rows))) {
+        // Each run has the greatest code, and so a scale of one.
+        let is_large = Tensor::positions(544, Device::Cpu).remainder(32).lt(9);
+        let x = is_large.if_else(Tensor::full([rows, 544], -127.0), &whole(&[rows, 544], DType::F32));
+        let [exact, rounded] = [false, true].map(|may_round| {
+            linear(&x, &packed(Packing { may_round, ..packing }, [83, 544], DType::F32), None).to_vec()
+        });
+        assert!(exact == rounded, "{packing:?} with {rows} rows");
     }
 }
 

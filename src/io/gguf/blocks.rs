@@ -21,7 +21,7 @@ impl Kind {
     /// Its error follows the tensor's name.
     pub fn of(number: u32) -> Result<Kind, String> {
         let blocks = |bits, steps: Option<u8>, zero, bytes, read| {
-            let packing = Packing { bits, group: steps.unwrap_or(32), has_steps: steps.is_some(), zero };
+            let packing = Packing::new(bits, steps.unwrap_or(32), steps.is_some(), zero);
             Kind::Blocks { packing, bytes, read }
         };
         Ok(match NAMES.split(' ').nth(number as usize).unwrap_or_default() {

@@ -108,7 +108,7 @@ impl Scheme {
 
         let (codes, zeros, scales) =
             (codes.try_to_data::<i32>()?, zeros.try_to_data::<i32>()?, scales.try_to_data::<f16>()?);
-        let packing = Packing { bits: self.bits as u8, group, has_steps: false, zero: Zero::Code };
+        let packing = Packing::new(self.bits as u8, group, false, Zero::Code);
         // The field at an index in a stream of words that are so far apart.
         let field = |words: &[i32], step: usize, index: usize| {
             let [low, high] =

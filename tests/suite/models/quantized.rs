@@ -102,6 +102,18 @@ fn rounding_errs_by_half_a_level_and_products_are_those_of_the_rounded_weight() 
 }
 
 #[test]
+fn rounded_activations_err_by_half_a_level_and_keep_nan() {
+    let (layer, x) = (Linear::new(200, 30).to(Device::best()), floats(&[2, 200], 0));
+    quantize(&layer, Quantization::bits(8)).unwrap();
+    let (exact, bound) = (layer.forward(&x), layer.weight.tensor().abs().sum_dim(1).max().item() / 254.0);
+    round_activations(&layer, true);
+    assert_same(&layer.forward(&x), &exact, bound);
+    assert!(layer.forward(&x.slice_assign((.., 70), f32::NAN)).to_vec().iter().all(|y| y.is_nan()));
+    round_activations(&layer, false);
+    assert_same(&layer.forward(&x), &exact, 0.0);
+}
+
+#[test]
 fn quantized_layers_work_under_halves_vmap_checkpoints_and_second_derivatives() {
     let (layer, x) = (Linear::new(96, 20).to(Device::best()), floats(&[3, 2, 96], 0).with_grad());
     let plain = Linear::new(96, 20).to(Device::best());

@@ -1,8 +1,10 @@
-//! Products with a quantised matrix. Activations stay in `f32`.
+//! Products with a quantised matrix. Activations stay in `f32`, unless it allows them to be rounded.
 //!
 //! A few rows are multiplied by the codes as they are read. For more, a panel at a time is unpacked into the cache.
 
 mod direct;
+#[cfg(target_arch = "x86_64")]
+mod rounded;
 mod strips;
 mod words;
 
@@ -30,6 +32,11 @@ pub(super) fn run(packing: Packing, is_backward: bool, call: &Call, bindings: &B
     // Reading a weight takes as long as a few products with it.
     let threads = parallel::threads((x.rows + 4) * x.columns * result.columns >= PARALLEL_PRODUCTS);
     if x.rows <= FEW_ROWS && !is_backward {
+        #[cfg(target_arch = "x86_64")]
+        if packing.may_round && super::simd::Width::current() >= super::simd::Width::Avx2 {
+            // SAFETY: these are the call's operands, and the processor has AVX2.
+            return unsafe { rounded::multiply(x, weight, result, threads) };
+        }
         // SAFETY: these are the call's operands.
         return unsafe { direct::multiply(x, weight, result, threads) };
     }

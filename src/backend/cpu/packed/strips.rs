@@ -7,11 +7,14 @@ use crate::{
         cpu::{pointer, simd::prefetch},
     },
     ir::{
-        packing::{Fields, Packing, STRIP, Zero},
+        packing::{EACH_BYTE, Fields, Packing, QUAD, STRIP, Zero},
         plan::Operand,
     },
 };
 use std::ops::Range;
+
+/// How many words before their use codes are asked for.
+pub(super) const AHEAD: usize = 256;
 
 /// It borrows nothing: whoever reads it vouches for its memory.
 #[derive(Clone, Copy)]
@@ -38,6 +41,20 @@ impl Rows {
     #[inline(always)]
     pub fn codes(self, word: usize) -> *const f32 {
         self.block.wrapping_add(word * STRIP + self.lane).cast()
+    }
+
+    /// Each byte has a code in its low bits, and anything above.
+    #[inline(always)]
+    pub unsafe fn quad<V: Words>(self, bits: usize, quad: usize) -> V {
+        let (word, shift) = (self.codes(quad * bits / 8), (quad * bits % 8) as u32);
+        // SAFETY: the caller vouches for the quad and the width.
+        unsafe {
+            let (low, kept) = (V::load(word).down(shift), (0xff >> shift) * EACH_BYTE);
+            match shift as usize + bits {
+                ..=8 => low,
+                _ => low.and(kept).or(V::load(word.add(STRIP)).up(8 - shift).and(!kept)),
+            }
+        }
     }
 
     #[inline(always)]
@@ -103,14 +120,12 @@ impl Strips {
                 unsafe {
                     let [scale, offset] = self.scale_and_offset::<V>(own, within >> group);
                     let into = into.add((first - columns.start) * pitch + row - rows.start);
-                    for column in 0..RUN {
-                        let bit = (within + column) * bits;
-                        let (word, shift) = (own.codes(bit / 32), (bit % 32) as u32);
-                        let window = match shift as usize + bits > 32 {
-                            true => V::load(word).joined(V::load(word.add(STRIP)), shift),
-                            false => V::load(word).shifted(shift),
-                        };
-                        window.and(mask).floats().mul_add(scale, offset).store(into.add(column * pitch));
+                    for quad in 0..RUN / QUAD {
+                        let codes = own.quad::<V>(bits, within / QUAD + quad);
+                        for byte in 0..QUAD {
+                            let element = codes.down(8 * byte as u32).and(mask).floats().mul_add(scale, offset);
+                            element.store(into.add((quad * QUAD + byte) * pitch));
+                        }
                     }
                     for word in within * bits / 32..(within + RUN) * bits / 32 {
                         prefetch(own.codes(word).wrapping_add(ahead));

@@ -8,9 +8,9 @@ use std::arch::x86_64::*;
 /// Each method needs the width's features, and a pointer needs `LANES` elements behind it.
 pub(super) trait Words: Vector {
     unsafe fn and(self, mask: u32) -> Self;
-    unsafe fn shifted(self, down: u32) -> Self;
-    /// The same, with the low bits of the next words coming in from above.
-    unsafe fn joined(self, next: Self, down: u32) -> Self;
+    unsafe fn or(self, other: Self) -> Self;
+    unsafe fn down(self, bits: u32) -> Self;
+    unsafe fn up(self, bits: u32) -> Self;
     /// The floats of words below 2³¹.
     unsafe fn floats(self) -> Self;
     unsafe fn halves(from: *const f16) -> Self;
@@ -34,10 +34,9 @@ macro_rules! words {
 
 words!([f32; 4]:
     fn and(self, mask: u32) { self.map(|word| f32::from_bits(word.to_bits() & mask)) }
-    fn shifted(self, down: u32) { self.map(|word| f32::from_bits(word.to_bits() >> down)) }
-    fn joined(self, next: Self, down: u32) {
-        std::array::from_fn(|at| f32::from_bits(self[at].to_bits() >> down | next[at].to_bits() << (32 - down)))
-    }
+    fn or(self, other: Self) { std::array::from_fn(|at| f32::from_bits(self[at].to_bits() | other[at].to_bits())) }
+    fn down(self, bits: u32) { self.map(|word| f32::from_bits(word.to_bits() >> bits)) }
+    fn up(self, bits: u32) { self.map(|word| f32::from_bits(word.to_bits() << bits)) }
     fn floats(self) { self.map(|word| word.to_bits() as i32 as f32) }
     fn halves(from: *const f16) { from.cast::<[f16; 4]>().read().map(f16::to_f32) }
     fn signed(from: *const i8) { from.cast::<[i8; 4]>().read().map(f32::from) }
@@ -48,12 +47,12 @@ words!([f32; 4]:
 #[cfg(target_arch = "x86_64")]
 words!(__m256:
     fn and(self, mask: u32) { _mm256_and_ps(self, _mm256_set1_ps(f32::from_bits(mask))) }
-    fn shifted(self, down: u32) {
-        _mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_castps_si256(self), _mm256_set1_epi32(down as i32)))
+    fn or(self, other: Self) { _mm256_or_ps(self, other) }
+    fn down(self, bits: u32) {
+        _mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_castps_si256(self), _mm256_set1_epi32(bits as i32)))
     }
-    fn joined(self, next: Self, down: u32) {
-        let above = _mm256_sllv_epi32(_mm256_castps_si256(next), _mm256_set1_epi32(32 - down as i32));
-        _mm256_or_ps(self.shifted(down), _mm256_castsi256_ps(above))
+    fn up(self, bits: u32) {
+        _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_castps_si256(self), _mm256_set1_epi32(bits as i32)))
     }
     fn floats(self) { _mm256_cvtepi32_ps(_mm256_castps_si256(self)) }
     fn halves(from: *const f16) { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
@@ -65,12 +64,12 @@ words!(__m256:
 #[cfg(target_arch = "x86_64")]
 words!(__m512:
     fn and(self, mask: u32) { _mm512_and_ps(self, _mm512_set1_ps(f32::from_bits(mask))) }
-    fn shifted(self, down: u32) {
-        _mm512_castsi512_ps(_mm512_srlv_epi32(_mm512_castps_si512(self), _mm512_set1_epi32(down as i32)))
+    fn or(self, other: Self) { _mm512_or_ps(self, other) }
+    fn down(self, bits: u32) {
+        _mm512_castsi512_ps(_mm512_srlv_epi32(_mm512_castps_si512(self), _mm512_set1_epi32(bits as i32)))
     }
-    fn joined(self, next: Self, down: u32) {
-        let above = _mm512_sllv_epi32(_mm512_castps_si512(next), _mm512_set1_epi32(32 - down as i32));
-        _mm512_or_ps(self.shifted(down), _mm512_castsi512_ps(above))
+    fn up(self, bits: u32) {
+        _mm512_castsi512_ps(_mm512_sllv_epi32(_mm512_castps_si512(self), _mm512_set1_epi32(bits as i32)))
     }
     fn floats(self) { _mm512_cvtepi32_ps(_mm512_castps_si512(self)) }
     fn halves(from: *const f16) { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }

@@ -18,7 +18,7 @@ use crate::{
         gpu::Gpu,
         loops::{Expr, Memory, Space, Statement, Unroll},
         op::{Combiner, MapOp},
-        packing::{Packing, STRIP},
+        packing::{EACH_BYTE, Packing, QUAD, STRIP},
         unpacker::Unpacker,
     },
 };
@@ -49,17 +49,20 @@ fn fma(operands: [&Expr; 3]) -> Expr {
     Expr::Fma(Box::new(operands.map(Expr::clone)))
 }
 
-/// The code at this bit of a row's words, as an `f32`. A conversion is slower than making it the digits of a float.
-fn code(packing: Packing, words: &[Expr], bit: usize) -> Expr {
-    let (low, shift) = (words[bit / 32].clone(), bit % 32);
-    let (window, shift) = match shift + packing.bits() {
-        ..=MANTISSA => (low, shift),
-        ..=32 => (bitwise(MapOp::Shr, low, word(32 - MANTISSA)), shift - (32 - MANTISSA)),
-        _ => {
-            let high = bitwise(MapOp::Shl, words[bit / 32 + 1].clone(), word(32 - shift));
-            (bitwise(MapOp::Or, bitwise(MapOp::Shr, low, word(shift)), high), 0)
-        }
-    };
+/// The code of this column in a row's words, as an `f32`. A conversion is slower than making it the digits of a float.
+fn code(packing: Packing, words: &[Expr], column: usize) -> Expr {
+    let bit = column / QUAD * packing.bits();
+    let (mut window, mut shift) = (words[bit / 8].clone(), bit % 8);
+    if shift + packing.bits() > 8 {
+        let kept = (0xff >> shift) * EACH_BYTE;
+        let low = bitwise(MapOp::And, bitwise(MapOp::Shr, window, word(shift)), word(kept as usize));
+        let high = bitwise(MapOp::Shl, words[bit / 8 + 1].clone(), word(8 - shift));
+        (window, shift) = (bitwise(MapOp::Or, low, bitwise(MapOp::And, high, word(!kept as usize))), 0);
+    }
+    if column % QUAD >= 2 {
+        window = bitwise(MapOp::Shr, window, word(16));
+    }
+    let shift = shift + 8 * (column % 2);
     let power = (127 + MANTISSA - shift) << MANTISSA;
     let bits = bitwise(MapOp::Or, bitwise(MapOp::And, window, word((packing.mask() as usize) << shift)), word(power));
     Expr::Map(MapOp::Sub, vec![Expr::FromBits(Box::new(bits)), Expr::Constant(power as u64, F32)], F32)
@@ -102,8 +105,8 @@ pub(super) fn schedule(product: &Product, packing: Packing, ending: &Ending, gpu
                 };
                 let activations = Vec::from_iter(rows.iter().map(&mut activations));
                 for step in 0..run {
-                    let bit = (column + step) * packing.bits();
-                    let codes = Vec::from_iter(words.iter().map(|words| body.name(code(packing, words, bit))));
+                    let codes =
+                        Vec::from_iter(words.iter().map(|words| body.name(code(packing, words, column + step))));
                     for ((own, total), activations) in own.chunks(LANES).zip(&totals).zip(&activations) {
                         let x = body.name(cast(activations[step].clone(), F32));
                         own.iter().zip(&codes).for_each(|(sum, code)| body.set(sum, fma([code, &x, sum])));
