@@ -4,7 +4,8 @@
     scripts/chat_reference.py cases.json templates/*.jinja
     SUITE_CHAT=cases.json cargo test --features chat --test suite published_templates -- --ignored
 
-A conversation that a template refuses has a null for its text. llama.cpp's `models/templates` has many published ones.
+A conversation that a template refuses has a null for its text, and one on which Python fails is left out.
+llama.cpp's `models/templates` has many published ones.
 """
 
 import json
@@ -12,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
@@ -53,7 +55,10 @@ def main() -> None:
             variables = {"add_generation_prompt": True, **given}
             try:
                 text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **variables)
-            except Exception as error:
+            except TypeError as error:
+                print(f"{path.stem}, {name}, left out: {error}")
+                continue
+            except TemplateError as error:
                 print(f"{path.stem}, {name}: {error}")
                 text = None
             case = {"template": template, "messages": messages, "variables": SPECIAL | variables, "text": text}

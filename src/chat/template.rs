@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 use std::fmt;
 
 /// A template is a downloaded program. A unit pays for an instruction or for 64 bytes, so this bounds time and memory.
-const FUEL: u64 = 4_000_000;
-/// Macros may nest about a fifth as deep, which fits the stack of any thread.
+const FUEL: u64 = 1_000_000;
+/// Lower than `minijinja`'s own, as a request's thread may have a small stack.
 const MOST_DEPTH: usize = 150;
 const DEFAULT: &str = "chat_template";
 const TOOL_USE: &str = "tool_use";

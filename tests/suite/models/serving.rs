@@ -146,7 +146,7 @@ fn keys_turned_by_long_frequencies_serve_no_short_sequence() {
     assert_eq!(Engine::new(model.clone(), EngineOptions::new()).unwrap().context(), 12);
 
     let (ids, mut cache) = (vector(&prompt(14, 0)).to_dtype(DType::I64).unsqueeze(0), KvCache::new());
-    no_grad(|| model.next_logits(&ids, &mut cache));
+    realize(&[&no_grad(|| model.next_logits(&ids, &mut cache))]);
     cache.truncate(8);
     let next = no_grad(|| model.next_logits(&ids.narrow(1, 8, 1), &mut cache));
     assert_same(&next, &model.forward(&ids.narrow(1, 0, 9)).select(1, -1), 2e-5);
