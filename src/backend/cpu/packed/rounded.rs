@@ -81,8 +81,8 @@ unsafe fn sum<const BITS: usize>(weight: &Strips, first: usize, runs: &[Run]) ->
                 unsafe {
                     let mut add = |column: usize, dots: __m256i, total: f32| {
                         let [scale, offset] = weight.scale_and_offset::<__m256>(rows, column >> group);
-                        let dots = _mm256_cvtepi32_ps(dots).times(__m256::splat(run.scale));
-                        *sum = _mm256_add_ps(*sum, dots.mul_add(scale, offset.times(__m256::splat(total))));
+                        let offsets = offset.mul_add(__m256::splat(total), *sum);
+                        *sum = _mm256_cvtepi32_ps(dots).mul_add(scale.times(__m256::splat(run.scale)), offsets);
                     };
                     let [low, high] = [dots::<BITS, 0>(codes, run), dots::<BITS, { QUADS / 2 }>(codes, run)];
                     if packing.group() < RUN {
