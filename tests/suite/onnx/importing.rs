@@ -149,3 +149,12 @@ fn imported_batch_norms_train_as_the_native_ones() {
 fn an_imported_resnet_has_the_losses_of_the_native_one() {
     assert_tunes_alike(&ResNet::new(ResNetConfig::new(18).classes(2)).to(Device::best()));
 }
+
+#[test]
+fn a_real_signal_needs_no_last_dimension() {
+    let file = model(
+        graph("x", "y = STFT x hop window", "y")
+            .all(5, [integers("hop", &[], &[2]), floats("window", &[2], &[1., 2.])]),
+    );
+    assert_close(&open(&file).forward(&tensor(&[1., 2., 3., 4.], [1, 4])), &[5., 0., -3., 0., 11., 0., -5., 0.], 1e-6);
+}

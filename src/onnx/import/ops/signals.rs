@@ -47,6 +47,8 @@ fn transform(c: &Call, x: &Tensor) -> Tensor {
 }
 
 fn short_time(c: &Call, x: &Tensor) -> Tensor {
+    // PyTorch's exporter gives a real signal no last dimension.
+    let x = &if x.ndim() == 2 { x.unsqueeze(2) } else { x.clone() };
     let ([_, samples, _], window) = (dims(x), c.optional(2));
     let len = c.given(3).map(|_| c.count(3)).or(window.as_ref().map(Tensor::numel)).unwrap_or(samples);
     let frames = window.into_iter().fold(x.unfold(1, len, c.count(1)), |frames, window| frames * window);
