@@ -87,7 +87,7 @@ def quantized() -> Iterator[Case]:
     yield "QAttention", [a, b, floats(96), scale(0.02), scale(0.01), ints([3, 2]), zero], 1, {"num_heads": 2}
     for op in ("QLinearAdd", "QLinearMul"):
         yield op, [a, scale(0.0213), zero, a[0], scale(0.0171), zero, scale(0.0313), zero], 1, {}
-    image, wide = [a, scale(0.0213), zero], [scale(0.0071), zero]
+    image, wide = [a, scale(0.0213), zero], [scale(0.00713), zero]
     for op in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool"):
         yield op, [*image, *wide], 1, {}
     yield "QLinearConcat", [scale(0.0313), zero, *image, a[:, :1], *wide], 1, {"axis": 1}

@@ -80,6 +80,14 @@ impl Lowering<'_> {
         self.draft.node(op, &[id, shape], [])
     }
 
+    /// onnxruntime expands every dtype but `bf16`.
+    fn expand(&mut self, id: Id, value: &Value) -> Id {
+        let wide = if value.dtype == DType::BF16 { DType::F32 } else { value.dtype };
+        let widened = self.draft.cast(id, value.dtype, wide);
+        let expanded = self.shaped("Expand", widened, &value.shape);
+        self.draft.cast(expanded, wide, value.dtype)
+    }
+
     fn range(&mut self, len: usize) -> Id {
         let bounds = [0, len, 1].map(|number| self.number(number, DType::I64));
         self.draft.node("Range", &bounds, [])
@@ -119,13 +127,13 @@ impl Lowering<'_> {
         match op {
             Op::Constant(bits) | Op::Scalar(bits) => {
                 let number = self.number(Number::from_bits(bits, dtype), dtype);
-                if shape.is_empty() { number } else { self.shaped("Expand", number, shape) }
+                if shape.is_empty() { number } else { self.expand(number, value) }
             }
             Op::Iota => self.iota(value),
             Op::Map(MapOp::Cast) => self.id_as(&x[0], dtype),
             Op::Map(map) => self.map(map, &x, value),
             Op::Reshape => self.reshape(ids[0], shape),
-            Op::Expand => self.shaped("Expand", ids[0], shape),
+            Op::Expand => self.expand(ids[0], value),
             Op::Permute(order) => {
                 let order = order.order(shape.len()).into_iter().map(|dim| dim as i64);
                 self.draft.node("Transpose", &ids, [ints("perm", order)])
@@ -219,7 +227,13 @@ impl Lowering<'_> {
         // A number has the dtype that its half is computed in.
         let common = x[conditions..].iter().map(|operand| operand.dtype).reduce(DType::promote).unwrap_or(value.dtype);
         let is_logical = common == DType::Bool && matches!(op, Not | And | Or | Xor | Eq | Select);
-        let wide = if is_logical || matches!(op, Shl | Shr) { common } else { usual(common) };
+        let wide = match op {
+            _ if is_logical => common,
+            Shl | Shr => common,
+            // A choice only moves bits, and onnxruntime has none among `u64`s.
+            Select if common == DType::U64 => DType::I64,
+            _ => usual(common),
+        };
         let widened = x[conditions..].iter().map(|operand| operand.cast(common.computed_in()));
         if let Some(spelled) = large::spelled_out(op, &Vec::from_iter(x[..conditions].iter().cloned().chain(widened))) {
             return self.id_as(&spelled, value.dtype);

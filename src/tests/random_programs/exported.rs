@@ -15,6 +15,8 @@ use std::{fs, path::PathBuf};
 /// The result of each line. An export records no gradients, which a line that takes one needs.
 fn results(program: &Program, inputs: &StateDict, with_gradients: ThreadModes) -> StateDict {
     let mut run = Run::new(program, Device::Cpu);
+    // onnxruntime has no `Erf` in `f64`.
+    run.wide = DType::F32;
     run.parameters = inputs.values().cloned().map(Param::new).collect();
     let results = program.lines.iter().filter_map(|line| {
         let modes = if line.text.contains("with_grad") { with_gradients } else { ThreadModes::current() };

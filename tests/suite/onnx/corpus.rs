@@ -60,6 +60,7 @@ fn check(folder: &Path, name: &str, tolerance: [f64; 2]) -> Outcome {
         let inputs = load_tensors(file(set, "in")).unwrap().into_iter().map(|(name, x)| (name, x.to(device))).collect();
         let outputs = match no_grad(|| model.run(&inputs)) {
             Ok(outputs) => outputs,
+            Err(Error::File { reason, .. }) if reason.contains("wgpu has no") => return Outcome::Refused(reason),
             Err(error) => return Outcome::Wrong(error.to_string()),
         };
         for (output, expected) in load_tensors(file(set, "out")).unwrap() {

@@ -158,3 +158,9 @@ fn a_real_signal_needs_no_last_dimension() {
     );
     assert_close(&open(&file).forward(&tensor(&[1., 2., 3., 4.], [1, 4])), &[5., 0., -3., 0., 11., 0., -5., 0.], 1e-6);
 }
+
+#[test]
+fn an_axis_that_is_repeated_is_reduced_once() {
+    let file = model(graph("x", "y = ReduceMean x axes", "y").all(5, [integers("axes", &[70], &[0; 70])]));
+    assert_close(&open(&file).forward(&vector(&[2, 4])), &[3.0], 0.0);
+}

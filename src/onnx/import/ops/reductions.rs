@@ -48,7 +48,9 @@ pub(super) const OPS: &[Operator] = &[
 
 fn reduced_axes(c: &Call) -> Vec<usize> {
     let rank = c.datum(0).shape().len();
-    let dims = axes(&c.setting("axes", 1).unwrap_or_default(), rank);
+    let mut dims = axes(&c.setting("axes", 1).unwrap_or_default(), rank);
+    dims.sort_unstable();
+    dims.dedup();
     if dims.is_empty() && !c.flag("noop_with_empty_axes") { (0..rank).collect() } else { dims }
 }
 
