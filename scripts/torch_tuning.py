@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """A fine-tuning step of transformers' own models, with the modes and fields of torch_bench.py.
 
-Each run first saves its seeded model as target/tuning/NAME, for `bench fine-tune --pretrained`. The CPU gets two layers.
+Each run saves its seeded model as target/tuning/NAME, for `bench fine-tune --pretrained`. The CPU gets two layers.
 """
 
 from pathlib import Path

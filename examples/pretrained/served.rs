@@ -31,6 +31,9 @@ pub struct Served {
     /// Quantise the weights as they are loaded
     #[arg(long, value_parser = clap::value_parser!(u8).range(2..=8))]
     bits: Option<u8>,
+    /// Let quantised layers round their inputs to 8 bits, which is quicker on a CPU
+    #[arg(long)]
+    round_activations: bool,
     #[arg(long, value_enum, default_value = "f32")]
     dtype: Precision,
     /// cpu, cuda, cuda:1 or wgpu [default: the best there is]
@@ -54,7 +57,10 @@ impl Served {
         };
         let placed = PretrainedOptions::new().dtype(dtype).device(self.device.unwrap_or_else(Device::best));
         let placed = self.bits.map(Quantization::bits).into_iter().fold(placed, PretrainedOptions::quantize);
-        let load = |path: &Path| AutoLanguageModel::from_pretrained_with(path, placed).map(Arc::new);
+        let load = |path: &Path| {
+            let model = AutoLanguageModel::from_pretrained_with(path, placed);
+            model.inspect(|model| round_activations(model, self.round_activations)).map(Arc::new)
+        };
         let path = find(&self.model)?;
         let tokenizer = Tokenizer::from_pretrained(&path)?;
         let mut options = self.cache_tokens.into_iter().fold(options, EngineOptions::cache_tokens);

@@ -44,9 +44,9 @@ impl<'a> Panels<'a> {
     }
 
     pub unsafe fn pack(matrix: Matrix, memory: &'a mut [f32]) -> Panels<'a> {
-        // SAFETY: the caller vouches for the matrix.
         Panels::filled([matrix.rows, matrix.columns], memory, |own, panel| {
-            _ = unsafe { matrix.with_columns(own).copy_into(panel) }
+            // SAFETY: the caller vouches for the matrix.
+            unsafe { matrix.with_columns(own).copy_into(panel) };
         })
     }
 

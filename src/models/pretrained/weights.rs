@@ -91,10 +91,10 @@ impl Weights {
     /// Leaves one tensor, under the embedding's name, unless the two are stored with different values. Says if it did.
     pub fn tie(&mut self, head: &str, embedding: &str) -> Result<bool> {
         let whole = |name: &str| self.sources.get(name)?.get(&None);
-        if let (Some(head), Some(embedding)) = (whole(head), whole(embedding)) {
-            if head.stored.shape != embedding.stored.shape || self.differ(head, embedding)? {
-                return Ok(false);
-            }
+        if let (Some(head), Some(embedding)) = (whole(head), whole(embedding))
+            && (head.stored.shape != embedding.stored.shape || self.differ(head, embedding)?)
+        {
+            return Ok(false);
         }
         if let Some(head) = self.sources.remove(head) {
             self.sources.entry(embedding.to_owned()).or_insert(head);

@@ -119,7 +119,7 @@ fn each_case(kind: &str, check: impl Fn(&str, &Path, &StateDict)) {
 }
 
 fn agrees_with_transformers(kind: &str, folder: &Path, expected: &StateDict) {
-    let has_checkpoints = folder.as_os_str().len() % 2 == 0;
+    let has_checkpoints = folder.as_os_str().len().is_multiple_of(2);
     let (model, calls) = (Model::open(kind, folder, on_best().checkpoint(has_checkpoints)), Call::all(expected));
     let sampled = |x: &Tensor| x.flatten(0, -1).slice((..).by(expected["stride"].item() as i64));
     for call in &calls {
