@@ -117,7 +117,9 @@ fn what_no_file_can_hold_is_refused_with_the_reason() {
     let (fixed, varying) = (ExportOptions::new, || ExportOptions::new().varying("x", 0, "n"));
     assert_refused(refusal(|x| x * x.sum().item(), &[4], fixed()), "stand-in");
     assert_refused(refusal(|x| dropout(x, 0.5, true), &[4], fixed()), "random numbers");
-    assert_refused(refusal(|x| cnn().forward(x), &[2, 1, 28, 28], fixed()), "Call `eval` first");
+    let training = BatchNorm1d::new(3).to(Device::best());
+    assert_refused(refusal(|x| training.forward(x), &[2, 3], fixed()), "it sets a buffer from its inputs");
+    assert_close(&training.state_dict()["running_mean"], &[0.0; 3], 0.0);
     assert_refused(refusal(|x| x.reshape([2, 2]), &[4], varying()), "n cannot vary: with n = ");
     assert_refused(refusal(|x| x * (x.size(0) as f64).ln(), &[4], varying()), "no simple formula");
     assert_refused(refusal(|x| x.unbind(0).into_iter().reduce(|a, b| a * b).unwrap(), &[4], varying()), "other ops");
