@@ -228,7 +228,8 @@ def write_case(folder: Path, kind: str, family: str, task: str, stride: int) -> 
     def load() -> torch.nn.Module:
         return model_class.from_pretrained(folder, **EAGER)
 
-    model, expected, loss = load(), {}, torch.zeros(())
+    model, loss = load(), torch.zeros(())
+    expected: State = {}
     for name, inputs in inputs_for(kind, config).items():
         extra = {"use_cache": False} if kind == "language" else {}
         extra |= {"output_router_logits": True} if kind == "language" and hasattr(config, "num_experts") else {}

@@ -57,7 +57,7 @@ pub(super) fn read(path: &Path) -> Parsed<Contents> {
         let kind = match path.extension().unwrap_or_default().to_str() {
             Some("pt" | "pth" | "bin" | "ckpt") => "PyTorch",
             Some("npy" | "npz") => "NumPy",
-            Some("onnx") => refuse!("it is named as an ONNX model, which oxyfuse does not read"),
+            Some("onnx") => refuse!("it is named as an ONNX model. Use `onnx::Model::load`, of the feature `onnx`"),
             _ => return Ok(Contents::Safetensors),
         };
         refuse!("not a {kind} file: its {size} bytes do not start as one");
