@@ -57,7 +57,7 @@ fn activations_that_8_bits_hold_lose_nothing_by_being_rounded() {
     for (packing, rows) in PACKINGS.into_iter().flat_map(|packing| [1, 3].map(|rows| (packing, rows))) {
         // Each run has the greatest code, and so a scale of one.
         let is_large = Tensor::positions(544, Device::Cpu).remainder(32).lt(9);
-        let x = is_large.if_else(Tensor::full([rows, 544], -127.0), &whole(&[rows, 544], DType::F32));
+        let x = is_large.if_else(Tensor::full([rows, 544], -127.0), whole(&[rows, 544], DType::F32));
         let [exact, rounded] = [false, true].map(|may_round| {
             linear(&x, &packed(Packing { may_round, ..packing }, [83, 544], DType::F32), None).to_vec()
         });
