@@ -2,9 +2,6 @@
 
 #[path = "pretrained/served.rs"]
 mod served;
-#[allow(dead_code, reason = "the library reads the tokenizer's files here")]
-#[path = "pretrained/source.rs"]
-mod source;
 
 use anyhow::Result;
 use clap::Parser;

@@ -1,16 +1,19 @@
 //! Continues a prompt with a published language model, and prints the text as it comes.
 
+#[path = "pretrained/precision.rs"]
+mod precision;
 #[path = "pretrained/source.rs"]
 mod source;
 #[path = "pretrained/text.rs"]
 mod text;
 
 use anyhow::{Error, Result};
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use oxyfuse::{
     models::{AutoLanguageModel, PretrainedOptions},
     prelude::*,
 };
+use precision::Precision;
 use std::{io::Write, num::NonZero, path::PathBuf, time::Instant};
 
 /// Continues a prompt. Each token is the likeliest, unless a temperature, --top-k or --top-p is given.
@@ -45,13 +48,6 @@ struct Args {
     device: Option<Device>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    F32,
-    F16,
-    Bf16,
-}
-
 impl Args {
     fn options(&self) -> GenerateOptions {
         let options = GenerateOptions::new(self.tokens).repetition_penalty(self.repetition_penalty);
@@ -64,11 +60,7 @@ impl Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     let (options, device) = (args.options(), args.device.unwrap_or_else(Device::best));
-    let dtype = match args.dtype {
-        Precision::F32 => DType::F32,
-        Precision::F16 => DType::F16,
-        Precision::Bf16 => DType::BF16,
-    };
+    let dtype = DType::from(args.dtype);
     let folder = source::locate(&args.model)?;
     let tokenizer = text::open_tokenizer(&folder, None)?;
     let model = AutoLanguageModel::from_pretrained_with(&folder, PretrainedOptions::new().dtype(dtype).device(device))?;

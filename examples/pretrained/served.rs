@@ -1,14 +1,19 @@
 //! Opening a published language model in an engine.
 
-use super::source::locate;
+#[path = "locate.rs"]
+mod locate;
+#[path = "precision.rs"]
+mod precision;
+
 use anyhow::Result;
-use clap::ValueEnum;
+use locate::locate;
 use oxyfuse::{
     chat::Tokenizer,
     models::{AutoLanguageModel, PretrainedOptions},
     prelude::*,
     serve::{Engine, EngineOptions},
 };
+use precision::Precision;
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
@@ -41,20 +46,9 @@ pub struct Served {
     device: Option<Device>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    F32,
-    F16,
-    Bf16,
-}
-
 impl Served {
     pub fn open(&self, options: EngineOptions) -> Result<(Engine, Tokenizer)> {
-        let dtype = match self.dtype {
-            Precision::F32 => DType::F32,
-            Precision::F16 => DType::F16,
-            Precision::Bf16 => DType::BF16,
-        };
+        let dtype = DType::from(self.dtype);
         let placed = PretrainedOptions::new().dtype(dtype).device(self.device.unwrap_or_else(Device::best));
         let placed = self.bits.map(Quantization::bits).into_iter().fold(placed, PretrainedOptions::quantize);
         let load = |path: &Path| {

@@ -1,31 +1,18 @@
-//! Finding a model that is given as a folder or, with the `hub` feature, as a name.
+//! A model's folder, and the text and JSON in it.
 
+#[path = "locate.rs"]
+mod locate;
 #[path = "../support/plain.rs"]
 mod plain;
+
+pub use locate::locate;
 
 use anyhow::{Context, Result};
 use jiter::serde::JiterDeserializer;
 use plain::plain;
 use serde::Deserialize;
 use serde_json::Value;
-use std::path::{Path, PathBuf};
-
-/// The folder with the model's configuration, its weights and any tokenizer.
-pub fn locate(model: &str) -> Result<PathBuf> {
-    if Path::new(model).is_dir() { Ok(model.into()) } else { download(model) }
-}
-
-#[cfg(feature = "hub")]
-fn download(name: &str) -> Result<PathBuf> {
-    eprintln!("fetching {name}");
-    let repo = oxyfuse::hub::Repo::new(name);
-    repo.download_with_tokenizer().with_context(|| format!("{name} is no folder, and cannot be downloaded"))
-}
-
-#[cfg(not(feature = "hub"))]
-fn download(name: &str) -> Result<PathBuf> {
-    anyhow::bail!("{name} is no folder. To download a model by name, run with `--features hub`")
-}
+use std::path::Path;
 
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -6,9 +6,6 @@ mod http;
 mod request;
 #[path = "../pretrained/served.rs"]
 mod served;
-#[allow(dead_code, reason = "the library reads the tokenizer's files here")]
-#[path = "../pretrained/source.rs"]
-mod source;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
