@@ -1,6 +1,7 @@
 //! Times a workload and prints a line of JSON for each of its cases. `docs/benchmarks.md` has the method and the results.
 
 mod attention;
+mod inference;
 mod irregular;
 mod kinds;
 mod lengths;

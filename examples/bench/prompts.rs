@@ -17,7 +17,7 @@ const VOCAB: usize = 128_256;
 
 #[derive(Args, Clone)]
 pub struct Served {
-    /// For `fine-tune`, `first-token` and `next-token`: a model's folder or GGUF file
+    /// For `fine-tune`, `infer`, `first-token` and `next-token`: a model's folder, or its GGUF or ONNX file
     #[arg(long)]
     pub pretrained: Option<PathBuf>,
     /// Or a Llama of 8B

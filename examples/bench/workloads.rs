@@ -2,7 +2,7 @@
 
 use crate::{
     attention::Attention,
-    irregular,
+    inference, irregular,
     kinds::Kind,
     lengths,
     ops::{self, Op},
@@ -11,6 +11,7 @@ use crate::{
     step::{Case, Step, labels, language_optimizer, name_of, precision},
     tuning,
 };
+use anyhow::Context;
 use clap::{Args, ValueEnum};
 use oxyfuse::{
     distributed::{DataParallel, ProcessGroup},
@@ -53,6 +54,8 @@ pub enum Workload {
     NextToken,
     /// Fine-tune the model that `--pretrained` names
     FineTune,
+    /// Run that model, or an ONNX file, in f32 on texts of 128 tokens or images of 224 × 224
+    Infer,
     /// Train a chess evaluator, 768 → 1024 × 2 → 1 with 32 active inputs a side, on a batch of 16,384
     Nnue,
     /// Eight elementwise ops and a softmax over 16384 × 4096
@@ -127,6 +130,7 @@ impl Workload {
         let (config, mut unused_dtype) = (Gpt2Config::new().checkpoint(checkpoint), settings.dtype);
         let mut dtype_or = |default| unused_dtype.take().unwrap_or(default);
         let mut dtype = || dtype_or(precision(device));
+        let pretrained = settings.served.pretrained.as_deref().context("this workload needs --pretrained");
         let step = match self {
             Workload::Attention => return Ok(settings.attention.cases(device, dtype(), &lengths)),
             Workload::FirstToken => {
@@ -167,10 +171,8 @@ impl Workload {
             }
             Workload::Llama => llama(device, dtype(), checkpoint, 16 * batches),
             Workload::Resnet50 => resnet50(device, 128 * batches),
-            Workload::FineTune => {
-                let folder = settings.served.pretrained.as_deref();
-                tuning::step(anyhow::Context::context(folder, "`fine-tune` needs --pretrained")?, device, dtype())?
-            }
+            Workload::FineTune => tuning::step(pretrained?, device, dtype())?,
+            Workload::Infer => inference::step(pretrained?, device, batches)?,
             Workload::Decode => decode(device, dtype()),
             Workload::Nnue => nnue(device, batches * if gpu { 16384 } else { 2048 }),
             Workload::Chain => chain(device, batches * if gpu { 16384 } else { 2048 }),

@@ -100,6 +100,8 @@ impl Tiling {
             // Four rows to a thread if there are registers for their sums, and threads enough for a subgroup.
             let sums = tiling.sums().map(|operand| tiling.summed(operand)).sum::<usize>() / tiling.across();
             let (most, rows) = (kept * tiling.across(), (64 / sums).clamp(1, 4).next_power_of_two());
+            // A tile with few rows is one of few, so each of those rows needs threads of its own.
+            let rows = if kept <= 16 && pass == Pass::Output { 1 } else { rows };
             tiling.threads = (most / rows).clamp(32, gpu.workgroup).min(most);
         }
         tiling

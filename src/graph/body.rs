@@ -90,6 +90,19 @@ impl Lifted {
 }
 
 impl Body {
+    /// Records one step from its variables, and gives its results.
+    pub fn step(&self, mut values: Vec<Value>, captures: &[Value]) -> Vec<Value> {
+        let first_capture = values.len() + self.steps.len();
+        let at = |values: &[Value], place: usize| {
+            values.get(place).unwrap_or_else(|| &captures[place - first_capture]).clone()
+        };
+        for step in &self.steps {
+            let inputs = step.inputs.iter().map(|&place| at(&values, place)).collect();
+            values.push(Value::record(step.op, inputs, step.shape.clone(), step.dtype));
+        }
+        self.results.iter().map(|&place| at(&values, place)).collect()
+    }
+
     /// Records its steps for each time, and gives the loop's results.
     pub(super) fn unroll(&self, inputs: &[Value]) -> Vec<Value> {
         let (variables, captures) = inputs.split_at(self.states + self.slices);
@@ -98,15 +111,7 @@ impl Body {
         for time in (0..times).map(|count| if self.is_reversed { times - 1 - count } else { count }) {
             let mut values = states;
             values.extend(stacks.iter().map(|stack| stack.slice(0, time, 1, 1).reshape(&stack.shape[1..])));
-            let first_capture = values.len() + self.steps.len();
-            let at = |values: &[Value], place: usize| {
-                values.get(place).unwrap_or_else(|| &captures[place - first_capture]).clone()
-            };
-            for step in &self.steps {
-                let inputs = step.inputs.iter().map(|&place| at(&values, place)).collect();
-                values.push(Value::record(step.op, inputs, step.shape.clone(), step.dtype));
-            }
-            states = self.results.iter().map(|&place| at(&values, place)).collect();
+            states = self.step(values, captures);
             rows.iter_mut()
                 .zip(states.split_off(self.states))
                 .for_each(|(rows, row)| rows.push(row.regrouped(0, 0, &[1])));

@@ -17,14 +17,9 @@ pub(crate) fn blame(path: &Path, cause: impl Display) -> Error {
 
 /// `Vec::with_capacity`, with an error for a lack of memory.
 pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
-    let (mut items, device, requested) = (Vec::new(), Device::Cpu, len.saturating_mul(size_of::<T>()));
-    items.try_reserve_exact(len).map(|()| items).map_err(|_| Error::OutOfMemory {
-        device,
-        requested,
-        in_use: device.stats().bytes_in_use,
-        limit: None,
-        needed_by: None,
-    })
+    let mut items = Vec::new();
+    items.try_reserve_exact(len).map_err(|_| runtime::out_of_host_memory(len.saturating_mul(size_of::<T>())))?;
+    Ok(items)
 }
 
 /// From row-major bytes that fill the shape, and need not be aligned.

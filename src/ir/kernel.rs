@@ -192,6 +192,13 @@ impl Kernel {
         (0..self.values.len()).filter(|&reg| self.values[reg].uniformity == Uniformity::Scalar)
     }
 
+    /// Whether one sweep along each row is all that it does with the elements, as in a vector times a matrix.
+    pub fn only_reduces_rows(&self) -> bool {
+        self.reduces_rows()
+            && self.values.iter().all(|value| value.phase <= 1)
+            && self.stores.iter().all(|store| store.effect == Effect::Row)
+    }
+
     /// The sweeps along a row. All stores follow the last, so that an output may overwrite an input.
     ///
     /// In a `resident` row an element's values last from phase to phase. Otherwise each phase redoes those it needs.

@@ -17,6 +17,11 @@ pub(crate) trait Unpacker {
     fn constant(&mut self, number: f64, dtype: DType) -> Self::Value;
     fn map(&mut self, op: MapOp, operands: &[Self::Value], dtype: DType) -> Self::Value;
 
+    /// A finite `f16` from its bits. Scales are often subnormal, which a GPU's own conversion may take for zero.
+    fn half(&mut self, bits: &Self::Value) -> Self::Value {
+        half(self, bits)
+    }
+
     /// The elements from a column on, which is a multiple of their count: one or four.
     fn elements(&mut self, column: &Self::Value, count: usize) -> Vec<Self::Value> {
         let (packing, bits) = (self.packing(), self.packing().bits());
@@ -95,7 +100,7 @@ fn field<U: Unpacker + ?Sized>(unpacker: &mut U, start: usize, bits: usize, inde
 /// The row's `f16` in one field, times its group's step in the other.
 fn stepped<U: Unpacker + ?Sized>(unpacker: &mut U, [halves, steps]: [usize; 2], group: &U::Value) -> U::Value {
     let bits = field(unpacker, halves, 16, &unpacker.lane());
-    let number = half(unpacker, &bits);
+    let number = unpacker.half(&bits);
     if !unpacker.packing().has_steps {
         return number;
     }
@@ -108,7 +113,6 @@ fn stepped<U: Unpacker + ?Sized>(unpacker: &mut U, [halves, steps]: [usize; 2], 
     unpacker.map(MapOp::Mul, &[number, step], F32)
 }
 
-/// A finite `f16` from its bits. Scales are often subnormal, which a GPU's own conversion may take for zero.
 fn half<U: Unpacker + ?Sized>(unpacker: &mut U, bits: &U::Value) -> U::Value {
     let magnitude = with(unpacker, MapOp::And, bits, 0x7fff);
     let exponent = with(unpacker, MapOp::Shr, &magnitude, 10);

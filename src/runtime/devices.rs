@@ -98,3 +98,9 @@ impl FromStr for Device {
         }
     }
 }
+
+/// For an allocation of the host's that is no tensor's.
+pub(crate) fn out_of_host_memory(requested: usize) -> Error {
+    let (device, in_use) = (Device::Cpu, Device::Cpu.stats().bytes_in_use);
+    Error::OutOfMemory { device, requested, in_use, limit: None, needed_by: None }
+}

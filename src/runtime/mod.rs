@@ -28,6 +28,7 @@ mod trace;
 pub use explain::Explanation;
 pub use profile::{Profile, profile};
 
+pub(crate) use devices::out_of_host_memory;
 pub(crate) use exchange::{Peers, join};
 pub(crate) use journal::{Journaled, begin_step, effects, note_change, note_effect, step_has_begun};
 #[cfg(test)]

@@ -65,10 +65,8 @@ impl Packed {
         refuse: impl FnOnce() -> Error,
     ) -> Result<Packed> {
         let sizes @ [strips, blocks, length] = packing.shape(shape);
-        let mut words = bytemuck::try_zeroed_vec::<u32>(strips * blocks * length).map_err(|()| {
-            let (requested, in_use) = (4 * strips * blocks * length, Device::Cpu.stats().bytes_in_use);
-            Error::OutOfMemory { device: Device::Cpu, requested, in_use, limit: None, needed_by: None }
-        })?;
+        let mut words = bytemuck::try_zeroed_vec::<u32>(strips * blocks * length)
+            .map_err(|()| runtime::out_of_host_memory(4 * strips * blocks * length))?;
         words.par_chunks_mut(blocks * length).enumerate().for_each(|(strip, words)| {
             let mut block = Block::ZERO;
             for (at, words) in words.chunks_mut(length).enumerate() {

@@ -108,10 +108,8 @@ impl Tensor {
             return on_cpu.try_to_data();
         }
         let value = self.value.cast(T::DTYPE);
-        let mut raw = bytemuck::try_zeroed_vec::<T::Raw>(self.numel()).map_err(|()| {
-            let (requested, in_use) = (value.bytes(), Device::Cpu.stats().bytes_in_use);
-            Error::OutOfMemory { device: Device::Cpu, requested, in_use, limit: None, needed_by: None }
-        })?;
+        let mut raw = bytemuck::try_zeroed_vec::<T::Raw>(self.numel())
+            .map_err(|()| runtime::out_of_host_memory(value.bytes()))?;
         runtime::read(&value, bytemuck::cast_slice_mut(&mut raw)).inspect_err(runtime::abandon_step)?;
         Ok(T::from_raw(raw))
     }

@@ -1,6 +1,7 @@
 //! Tests that need the crate's insides. In this build the CPU replays repeated plans, as hostile as a GPU may be.
 
 mod attention;
+mod decoding;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod dynamic;
 mod indices;

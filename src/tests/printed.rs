@@ -54,6 +54,8 @@ fn print_plans_and_kernels() {
         ("llama", llama_plan()),
         ("vocabulary", vocabulary_plan()),
         ("nnue", nnue_plan()),
+        ("decoding", decoding::plan(2, 1, None)),
+        ("quantised", decoding::plan(2, 1, Some(4))),
     ];
     for (name, plan) in plans {
         let folder = Path::new(&folder).join(name);

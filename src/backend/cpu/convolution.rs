@@ -7,6 +7,7 @@ use super::{
     parallel::{self, cut, share},
     scratch::with_scratch,
     simd::widest,
+    winograd::{Filters, Images, Winograd},
 };
 use crate::{
     backend::Bindings,
@@ -14,7 +15,7 @@ use crate::{
     ir::plan::{Call, Operand},
 };
 use parking_lot::Mutex;
-use std::{ops::Range, slice};
+use std::{array, ops::Range, slice};
 
 /// The elements of a tile's windows.
 const TILE: usize = 1 << 14;
@@ -47,6 +48,10 @@ pub(super) fn run(convolution: Convolution, part: ConvolutionPart, call: &Call, 
     let pixels = output.shape[0] * output.shape[2] * output.shape[3];
     let layer = Layer { bindings, input, weight, output, down, across, groups, channels, filters, taps, pixels };
     let threads = parallel::threads(groups * filters * taps * pixels >= PARALLEL_PRODUCTS);
+    // SAFETY: the matrices are the call's own.
+    if layer.winograd(part).is_some_and(|winograd| unsafe { winograd.compute(threads) }) {
+        return;
+    }
     match part {
         ConvolutionPart::Output => layer.forward(threads),
         ConvolutionPart::InputGrad => layer.input_gradient(threads),
@@ -73,6 +78,37 @@ impl Layer<'_> {
 
     fn filters_of(&self, group: usize) -> Range<usize> {
         group * self.filters..(group + 1) * self.filters
+    }
+
+    fn is_channels_last(&self) -> bool {
+        self.taps == self.channels || self.channels == 1 || self.weight.strides[1] == 1
+    }
+
+    /// The input's gradient is a convolution too, by the filters turned about.
+    fn winograd(&self, part: ConvolutionPart) -> Option<Winograd> {
+        let axes = [self.down, self.across];
+        if self.groups > 1 || axes.iter().any(|axis| (axis.len, axis.stride, axis.dilation) != (3, 1, 1)) {
+            return None;
+        }
+        let (all, padding) = (0..self.filters, axes.map(|axis| axis.padding as isize));
+        let [input, output] = [(self.inputs(), self.input), (self.outputs(&all), self.output)]
+            .map(|(pixels, operand)| Images { pixels, size: [operand.shape[2], operand.shape[3]] });
+        let tap = |tap: usize| self.weights(&all).with_columns(tap * self.channels..(tap + 1) * self.channels);
+        let winograd = match part {
+            ConvolutionPart::Output => {
+                let filters = match self.is_channels_last() {
+                    true => Filters::ByTap(array::from_fn(|at| tap(at).t())),
+                    false => Filters::ByChannel(self.weights(&all).t()),
+                };
+                Winograd { source: input, filters, result: output, padding }
+            }
+            ConvolutionPart::InputGrad => {
+                let filters = Filters::ByTap(array::from_fn(|at| tap(8 - at)));
+                Winograd { source: output, filters, result: input, padding: padding.map(|padding| 2 - padding) }
+            }
+            ConvolutionPart::WeightGrad => return None,
+        };
+        winograd.pays().then_some(winograd)
     }
 
     /// Each group's filters, a panel at a time.
@@ -153,13 +189,14 @@ impl Layer<'_> {
             // SAFETY: the matrices are the call's own, and no other task writes these filters of these pixels.
             with_scratch([Panels::room(self.taps * filters.len()), tile * self.taps], |[panels, windows]| unsafe {
                 let (weights, places) = (self.weights(filters).t(), self.taps / self.channels);
-                let weights = match places == 1 || self.channels == 1 || self.weight.strides[1] == 1 {
+                let weights = match self.is_channels_last() {
                     true => Panels::pack(weights, panels),
                     false => Panels::pack_in_order(weights, |tap| tap % places * self.channels + tap / places, panels),
                 };
+                let mut next = blocks.get(task % blocks.len() + 1).map(|filters| self.weights(filters));
                 for pixels in cut(share(self.pixels, task / blocks.len(), chunks), tile) {
                     let windows = self.windows(pixels.clone(), filters.start / self.filters, windows);
-                    weights.multiply(windows, self.outputs(filters).with_rows(pixels), false);
+                    weights.before(next.take()).multiply(windows, self.outputs(filters).with_rows(pixels), false);
                 }
             });
         });

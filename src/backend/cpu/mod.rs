@@ -16,6 +16,7 @@ mod numerics;
 mod packed;
 mod panels;
 mod parallel;
+mod prefetch;
 mod product;
 #[cfg(test)]
 mod replay;
@@ -28,6 +29,7 @@ mod simd;
 #[cfg(test)]
 mod tests;
 mod transpose;
+mod winograd;
 
 use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault, Readied};
 use crate::{

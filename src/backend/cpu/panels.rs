@@ -5,6 +5,7 @@
 use super::{
     matrix::Matrix,
     parallel::cut,
+    prefetch::Prefetcher,
     scratch::LINE,
     simd::{self, Vector, Width},
 };
@@ -12,6 +13,8 @@ use std::{array, ops::Range};
 
 /// The rows of the result that are in registers at once.
 pub(super) const ROWS: usize = 6;
+/// And those at the end of a matrix, where up to four are left.
+const LAST_ROWS: usize = 2;
 /// A multiple of a panel's columns, at every width.
 pub(super) const WIDEST_PANEL: usize = 64;
 /// Terms are added in blocks of this many, which keeps a panel's block near the core and a long sum accurate.
@@ -26,6 +29,8 @@ pub(super) struct Panels<'a> {
     rows: usize,
     columns: usize,
     width: Width,
+    /// What is packed next.
+    next: Option<Matrix>,
 }
 
 /// As many as leave [`ROWS`] rows of sums in the registers.
@@ -62,7 +67,7 @@ impl<'a> Panels<'a> {
         }
         // Leftovers might be subnormal, and so slow.
         memory[rows * columns..Panels::room(rows * columns)].fill(0.0);
-        Panels { memory, first_row: 0, rows, columns, width }
+        Panels { memory, first_row: 0, rows, columns, width, next: None }
     }
 
     /// The same, with each of the matrix's rows in the place that `order` gives it.
@@ -78,7 +83,7 @@ impl<'a> Panels<'a> {
             }
         }
         memory[matrix.len()..Panels::room(matrix.len())].fill(0.0);
-        Panels { memory, first_row: 0, rows, columns, width }
+        Panels { memory, first_row: 0, rows, columns, width, next: None }
     }
 
     /// The part from this row and column on. The column starts a panel.
@@ -86,6 +91,11 @@ impl<'a> Panels<'a> {
         assert!(column.is_multiple_of(WIDEST_PANEL));
         let memory = &self.memory[column * self.rows..];
         Panels { memory, first_row: self.first_row + row, columns: self.columns - column, ..self }
+    }
+
+    /// A product with them then brings this matrix into the cache as it goes, so that packing it waits for no memory.
+    pub fn before(self, next: Option<Matrix>) -> Panels<'a> {
+        Panels { next, ..self }
     }
 
     /// Writes or adds `left · self` to `sums`, from the corner of `self` that their sizes give.
@@ -114,6 +124,8 @@ impl<'a> Panels<'a> {
     #[inline(always)]
     unsafe fn by_vectors<V: Vector>(&self, left: Matrix, sums: Matrix, add: bool) {
         let panel_columns = panel_columns(self.width);
+        let blocks = sums.columns.div_ceil(panel_columns) * left.columns.div_ceil(DEPTH) * (left.rows / ROWS);
+        let next = &mut Prefetcher::new(self.next, blocks);
         for columns in cut(0..sums.columns, panel_columns) {
             let per_row = panel_columns.min(self.columns - columns.start);
             for terms in cut(0..left.columns, DEPTH) {
@@ -124,10 +136,10 @@ impl<'a> Panels<'a> {
                 // SAFETY: the caller vouches for the matrices, and the panels have room for their last vector.
                 unsafe {
                     match columns.len().div_ceil(V::LANES) {
-                        1 => strip::<V, 1>(left, panel, per_row, sums, add),
-                        2 => strip::<V, 2>(left, panel, per_row, sums, add),
-                        3 => strip::<V, 3>(left, panel, per_row, sums, add),
-                        _ => strip::<V, 4>(left, panel, per_row, sums, add),
+                        1 => strip::<V, 1>(left, (panel, per_row), sums, add, next),
+                        2 => strip::<V, 2>(left, (panel, per_row), sums, add, next),
+                        3 => strip::<V, 3>(left, (panel, per_row), sums, add, next),
+                        _ => strip::<V, 4>(left, (panel, per_row), sums, add, next),
                     }
                 }
             }
@@ -135,32 +147,60 @@ impl<'a> Panels<'a> {
     }
 }
 
-/// The product with one panel of `N` vectors.
+/// The product with one panel of `N` vectors, which comes with the distance between its rows.
 #[inline(always)]
-unsafe fn strip<V: Vector, const N: usize>(left: Matrix, panel: *const f32, per_row: usize, sums: Matrix, add: bool) {
+unsafe fn strip<V: Vector, const N: usize>(
+    left: Matrix,
+    panel: (*const f32, usize),
+    sums: Matrix,
+    add: bool,
+    next: &mut Prefetcher,
+) {
+    let mut first = 0;
+    // SAFETY: the caller vouches for the matrices and the width.
+    unsafe {
+        while first + 2 * LAST_ROWS < left.rows {
+            next.step();
+            block::<V, N, ROWS>(left, panel, sums, add, first);
+            first += ROWS;
+        }
+        while first < left.rows {
+            block::<V, N, LAST_ROWS>(left, panel, sums, add, first);
+            first += LAST_ROWS;
+        }
+    }
+}
+
+/// `M` rows of that, from `first` on. Rows past the last repeat it, and are not stored.
+#[inline(always)]
+unsafe fn block<V: Vector, const N: usize, const M: usize>(
+    left: Matrix,
+    (panel, per_row): (*const f32, usize),
+    sums: Matrix,
+    add: bool,
+    first: usize,
+) {
     let (factors, results) = (left.at::<f32>(0, 0), sums.at::<f32>(0, 0));
-    for first in (0..left.rows).step_by(ROWS) {
-        // SAFETY: the caller vouches for the matrices and the width. Rows past the last repeat it, and are not stored.
-        unsafe {
-            let rows: [*mut f32; ROWS] =
-                array::from_fn(|row| factors.offset((first + row).min(left.rows - 1) as isize * left.per_row));
-            for row in first..first + ROWS {
-                let results = results.wrapping_offset(row as isize * sums.per_row);
-                (0..=N * V::LANES / LINE).for_each(|line| simd::prefetch(results.wrapping_add(line * LINE)));
-            }
-            let mut block = [[V::splat(0.0); N]; ROWS];
-            for term in 0..left.columns {
-                for row in 0..ROWS {
-                    let factor = V::splat(rows[row].offset(term as isize * left.per_column).read());
-                    for (at, sum) in block[row].iter_mut().enumerate() {
-                        *sum = factor.mul_add(V::load(panel.add(term * per_row + at * V::LANES)), *sum);
-                    }
+    // SAFETY: the caller vouches for the matrices and the width.
+    unsafe {
+        let rows: [*mut f32; M] =
+            array::from_fn(|row| factors.offset((first + row).min(left.rows - 1) as isize * left.per_row));
+        for row in first..first + M {
+            let results = results.wrapping_offset(row as isize * sums.per_row);
+            (0..=N * V::LANES / LINE).for_each(|line| simd::prefetch(results.wrapping_add(line * LINE)));
+        }
+        let mut block = [[V::splat(0.0); N]; M];
+        for term in 0..left.columns {
+            for row in 0..M {
+                let factor = V::splat(rows[row].offset(term as isize * left.per_column).read());
+                for (at, sum) in block[row].iter_mut().enumerate() {
+                    *sum = factor.mul_add(V::load(panel.add(term * per_row + at * V::LANES)), *sum);
                 }
             }
-            for (row, vectors) in block.into_iter().enumerate() {
-                if first + row < sums.rows {
-                    put(vectors, results.offset((first + row) as isize * sums.per_row), sums.columns, add);
-                }
+        }
+        for (row, vectors) in block.into_iter().enumerate() {
+            if first + row < sums.rows {
+                put(vectors, results.offset((first + row) as isize * sums.per_row), sums.columns, add);
             }
         }
     }

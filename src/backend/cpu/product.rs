@@ -15,6 +15,7 @@ const BLOCK_COLUMNS: usize = 1024;
 /// A block of the left matrix that meets this many columns is worth a copy that has no gaps.
 const COPIED_COLUMNS: usize = 256;
 /// With few rows, the right matrix is packed a little at a time, and used while it is in the nearest caches.
+const THIN_ROWS: usize = 2 * BLOCK_ROWS;
 const THIN_COLUMNS: usize = 64;
 /// The longest side of a result that is summed apart and then copied.
 const SCRATCH_SIDE: usize = 512;
@@ -65,7 +66,13 @@ impl Product {
         // SAFETY: the caller vouches for the matrices.
         unsafe {
             accumulate(a, bias, c, &|terms, columns, memory| {
-                Panels::pack(b.with_rows(terms).with_columns(columns), memory)
+                let block = |top: usize, left: usize| {
+                    b.with_rows(top..b.rows.min(top + terms.len()))
+                        .with_columns(left..b.columns.min(left + THIN_COLUMNS))
+                };
+                let next = if columns.end < b.columns { block(terms.start, columns.end) } else { block(terms.end, 0) };
+                Panels::pack(b.with_rows(terms.clone()).with_columns(columns), memory)
+                    .before((c.rows <= THIN_ROWS && b.len() > SMALL_MATRIX).then_some(next))
             });
         }
     }
@@ -89,9 +96,10 @@ type Pack<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [f32]) -> Panels<'_> + '
 /// A product in `f32`, wherever its right matrix comes from.
 pub(super) unsafe fn accumulate(a: Matrix, bias: Option<Matrix>, c: Matrix, pack: &Pack<'_>) {
     let (in_place, depth) = (is_in_place(c), a.columns.clamp(1, DEPTH));
-    let width = c.columns.min(if c.rows <= BLOCK_ROWS { THIN_COLUMNS } else { BLOCK_COLUMNS });
-    let copies = width >= COPIED_COLUMNS;
-    let lengths = [if in_place { 0 } else { c.len() }, BLOCK_ROWS * depth, Panels::room(depth * width)];
+    let is_thin = c.rows <= THIN_ROWS;
+    let [height, width] = if is_thin { [THIN_ROWS, THIN_COLUMNS] } else { [BLOCK_ROWS, BLOCK_COLUMNS] };
+    let (width, copies) = (width.min(c.columns), c.columns >= COPIED_COLUMNS);
+    let lengths = [if in_place { 0 } else { c.len() }, height * depth, Panels::room(depth * width)];
     // SAFETY: the caller vouches for the matrices.
     with_scratch(lengths, |[own_sums, left, right]| unsafe {
         let sums = if in_place { c } else { Matrix::dense(own_sums, c.rows, c.columns) };
@@ -103,15 +111,13 @@ pub(super) unsafe fn accumulate(a: Matrix, bias: Option<Matrix>, c: Matrix, pack
             }
         }
         for terms in cut(0..a.columns, depth) {
-            let (add, mut a) = (bias.is_some() || terms.start > 0, a.with_columns(terms.clone()));
-            if c.rows <= BLOCK_ROWS {
-                a = a.widened(left);
-            }
+            let (add, a) = (bias.is_some() || terms.start > 0, a.with_columns(terms.clone()));
+            let mut near = |block: Matrix| if copies { block.copy_into(left) } else { block.widened(left) };
+            let whole = is_thin.then(|| near(a));
             for columns in cut(0..c.columns, width) {
                 let panels = pack(terms.clone(), columns.clone(), right);
-                for rows in cut(0..c.rows, BLOCK_ROWS) {
-                    let block = a.with_rows(rows.clone());
-                    let block = if copies { block.copy_into(left) } else { block.widened(left) };
+                for rows in cut(0..c.rows, height) {
+                    let block = whole.unwrap_or_else(|| near(a.with_rows(rows.clone())));
                     panels.multiply(block, sums.with_rows(rows).with_columns(columns.clone()), add);
                 }
             }

@@ -86,6 +86,16 @@ pub(super) fn prefetch(#[cfg_attr(not(target_arch = "x86_64"), expect(unused_var
     }
 }
 
+/// The same for a line that is needed much later, and so stays out of the nearest cache.
+#[inline(always)]
+pub(super) fn prefetch_far(#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))] address: *const u8) {
+    // SAFETY: as above.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+}
+
 /// The `f32` lanes of one register, for loops whose sums must stay in registers.
 ///
 /// Each method needs the width's features, and a pointer needs `LANES` elements behind it.

@@ -14,7 +14,7 @@ fn rounded(weight: &Tensor, bits: u8) -> Tensor {
 type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor]) -> Tensor);
 
 /// Each is large enough to be shared among threads.
-const CASES: [Case; 20] = [
+const CASES: [Case; 21] = [
     ("a few rows times codes", &[&[3, 515], &[301, 515]], |x| linear(&x[0], &rounded(&x[1], 5), None)),
     ("unpacked panels", &[&[37, 515], &[301, 515]], |x| linear(&x[0], &rounded(&x[1], 4), None)),
     ("maps", &[&[30_011]], |x| x[0].tanh() * x[0].erf() + x[0].exp().log() * x[0].sigmoid()),
@@ -43,6 +43,9 @@ const CASES: [Case; 20] = [
         scaled_dot_product_attention(&x[0], &x[1], &x[1], AttentionOptions::new().enable_gqa(true))
     }),
     ("convolution", &[&[2, 5, 31, 29], &[19, 5, 3, 3]], |x| conv2d(&x[0], &x[1], None, ConvOptions::new().padding(1))),
+    ("convolution by transformed tiles", &[&[2, 72, 15, 18], &[40, 72, 3, 3]], |x| {
+        conv2d(&x[0], &x[1], None, ConvOptions::new().padding(1))
+    }),
     ("blocks of a matrix", &[&[203, 270], &[1030, 270]], |x| linear(&x[0], &x[1], None)),
     ("groups of rows", &[&[150, 70], &[3, 70, 90]], |x| {
         grouped_matmul(&x[0], &x[1], &Tensor::from_data(vec![101i64, 101, 140], [3]))
@@ -83,6 +86,29 @@ fn results_do_not_depend_on_the_number_of_threads() {
     for (case, dtype) in CASES.into_iter().flat_map(|case| [DType::F32, DType::F16, DType::F64].map(|d| (case, d))) {
         let results = [7, 3, 2, 1].map(|threads| bits(case, dtype, threads, Width::current()));
         assert!(results.iter().all(|result| *result == results[0]), "{} in {dtype}", case.0);
+    }
+}
+
+#[test]
+fn transformed_tiles_give_the_plain_sums_and_their_infinities() {
+    let cases = [([1, 32, 9, 7], 32, [1, 1]), ([3, 136, 6, 5], 72, [0, 2]), ([1, 72, 37, 30], 32, [3, 0])];
+    for ((shape, filters, padding), channels_last) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
+        let weight = match channels_last {
+            true => noise(&[filters, 3, 3, shape[1]], DType::F32).permute((0, 3, 1, 2)),
+            false => noise(&[filters, shape[1], 3, 3], DType::F32),
+        };
+        let (x, weight) = (noise(&shape, DType::F32).detach(), weight.detach());
+        for x in [x.clone(), x.slice_assign((0, 5, 3, 2), f64::INFINITY)] {
+            let [own, exact] = [DType::F32, DType::F64].map(|dtype| {
+                let x = x.to_dtype(dtype).with_grad();
+                let y = conv2d(&x, &weight.to_dtype(dtype), None, ConvOptions::new().padding(padding));
+                y.backward_with(&noise(y.shape(), dtype).detach());
+                [y.to_data::<f64>(), x.grad().unwrap().to_data::<f64>()].concat()
+            });
+            for (own, exact) in own.into_iter().zip(exact) {
+                assert!(own == exact || (own - exact).abs() < 2e-4, "{shape:?}: {own} is not {exact}");
+            }
+        }
     }
 }
 

@@ -1,8 +1,9 @@
 //! Takes steps of one item each, and gives steps in which kernels with the same body share a launch: casts of weights,
 //! finishers, norms, updates.
 //!
-//! Batching moves work, which lengthens lives. So it is done only at the two ends of a plan, where that is bounded:
-//! kernels that read inputs alone move up to the head, and those that no library call follows move down to the tail.
+//! Batching moves work, which lengthens lives. So it is done only where that is bounded: kernels that read inputs alone
+//! move up to the head, and those that no library call follows move down to the tail. Between those, a reduction with a
+//! small result may move up by a few steps, as a token's projections to keys and values do.
 
 use super::{
     budget::{Budget, Life, UNTOUCHED, peak},
@@ -23,6 +24,10 @@ use std::cmp::Reverse;
 const LAUNCH_WORDS: usize = 496;
 /// Where that does not raise the peak, the tail may keep alive as many bytes as the inputs have, and this many more.
 const TAIL_BYTES: usize = 64 << 20;
+
+/// Between the ends, a kernel that writes up to so many bytes passes up to so many steps.
+const NEAR_BYTES: usize = 64 << 10;
+const NEAR_STEPS: usize = 4;
 
 /// The places of some steps.
 type Batch = SmallVec<[usize; 2]>;
@@ -79,7 +84,10 @@ impl<'a> Batcher<'a> {
         let mut open: FxHashMap<(&Kernel, Option<usize>), usize> = FxHashMap::default();
         for (id, &height) in heights.iter().enumerate() {
             let Some(kernel) = self.batchable(id).filter(|_| height.is_some() || self.is_head(id)) else {
-                batches.push(smallvec![id]);
+                match self.near_batch(id, &batches, heights) {
+                    Some(at) => batches[at].push(id),
+                    None => batches.push(smallvec![id]),
+                }
                 continue;
             };
             let at = *open.entry((kernel, height)).or_insert(batches.len());
@@ -94,6 +102,18 @@ impl<'a> Batcher<'a> {
         }
         batches.sort_by_key(|batch| heights[batch[0]].map(Reverse));
         batches
+    }
+
+    /// One of the last batches that has the same kernel, if the step needs nothing from there on.
+    fn near_batch(&self, id: usize, batches: &[Batch], heights: &[Option<usize>]) -> Option<usize> {
+        let is_fresh = |&at: &usize| self.first_writers[at] == id && self.buffers[at].bytes <= NEAR_BYTES;
+        let kernel =
+            self.batchable(id).filter(|own| own.only_reduces_rows() && self.writes[id].iter().all(is_fresh))?;
+        let is_needed = |&step: &usize| self.writes[step].iter().any(|at| self.reads[id].contains(at));
+        let passed = (0..batches.len()).rev().take(NEAR_STEPS);
+        passed
+            .take_while(|&at| batches[at].len() <= NEAR_STEPS && !batches[at].iter().any(is_needed))
+            .find(|&at| heights[batches[at][0]].is_none() && self.batchable(batches[at][0]) == Some(kernel))
     }
 
     /// A split reduction's chunks are chosen for its own extent.

@@ -55,6 +55,17 @@ pub(super) fn is_worth_inlining(
             || would_only_add_a_launch(node, inlined, demand, target))
 }
 
+/// A root that is only ever rounded is stored so by its own kernel, and not rounded again for each row that reads it.
+pub(super) fn narrows_a_root(graph: &Graph, id: NodeId, demands: &[Demand], is_root: &[bool]) -> bool {
+    let (node, demand) = (&graph[id], demands[id]);
+    let source = (node.op == Op::Map(MapOp::Cast)).then(|| beneath_views(graph, node.inputs[0]));
+    source.is_some_and(|at| {
+        let is_made_there = matches!((graph[at].op, demand.repeated), (Op::RowReduce(_), _) | (Op::Map(_), true));
+        let is_alike = graph[at].numel() == node.numel() && node.dtype.is_half() && node.bytes() < graph[at].bytes();
+        is_root[at] && demands[at].users == 1 && is_made_there && is_alike && node.numel() > 1
+    })
+}
+
 /// A gate for each channel of each image, say, would be computed again for each pixel of a large tensor.
 fn is_a_function_spread_wide(node: &Node, inlined: &Inlined, demand: Demand, target: &Target) -> bool {
     use MapOp::*;

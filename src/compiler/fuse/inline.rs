@@ -100,6 +100,7 @@ impl Inliner<'_> {
         !self.is_eager
             && legal::can_be_lowered(own)
             && cost::is_worth_inlining(graph, id, own, self.demands[id], self.largest_bytes, self.target)
+            && !cost::narrows_a_root(graph, id, &self.demands, &self.is_root)
             && self.budget.try_inline(id, own.reads.iter().map(|&read| graph[read].alias.0))
     }
 
@@ -133,8 +134,10 @@ fn demands(graph: &Graph) -> (Vec<bool>, Vec<Demand>) {
             0
         });
         let is_slice = matches!(node.op, Op::View(View::Slice { .. }));
-        let reads_each_once =
-            matches!(node.op, Op::SplitReduce(_) | Op::InPlaceConcat | Op::Call(_) | Op::Result | Op::Strided);
+        let reads_each_once = matches!(
+            node.op,
+            Op::SplitReduce(_) | Op::InPlaceConcat | Op::Assign | Op::Call(_) | Op::Result | Op::Strided
+        );
         for (at, &input) in node.inputs.iter().enumerate() {
             if node.inputs.len() > 3 || !node.inputs[..at].contains(&input) {
                 demands[input].users += passed_on.users;

@@ -69,16 +69,20 @@ impl Legalizer<'_> {
 
     pub(super) fn grouped_matmul(&mut self, grouping: Grouping, inputs: &[NodeId], shape: &[usize]) -> NodeId {
         let [a, b] = [0, 1].map(|at| self.readable_matrices(inputs[at], 1));
-        let contraction = Contraction::GroupedMatmul(grouping);
-        let routine = if self.target.gpu.is_some() { Routine::Generated(contraction) } else { contraction.routine() };
+        let routine = self.own_routine(Contraction::GroupedMatmul(grouping));
         let (ends, dtype) = (self.readable(inputs[2], is_aligned_row_major), self.graph[a].dtype);
         self.call(routine, &[a, b, ends], &[(shape.into(), dtype, layout::row_major(shape))])[0]
     }
 
     pub(super) fn packed_matmul(&mut self, contraction: Contraction, inputs: &[NodeId], shape: &[usize]) -> NodeId {
         let operands = [0, 1].map(|at| self.readable(inputs[at], is_aligned_row_major));
-        let routine = if self.target.gpu.is_some() { Routine::Generated(contraction) } else { contraction.routine() };
+        let routine = self.own_routine(contraction);
         self.call(routine, &operands, &[(shape.into(), DType::F32, layout::row_major(shape))])[0]
+    }
+
+    /// For a product that no GPU's library has.
+    fn own_routine(&self, contraction: Contraction) -> Routine {
+        if self.target.gpu.is_some() { Routine::Generated(contraction) } else { contraction.routine() }
     }
 
     fn lies_along_rows(&self, id: NodeId) -> bool {

@@ -359,15 +359,7 @@ impl Lowering<'_> {
             variables.push(self.draft.push(Item::Variable(operand.dtype)));
             self.ids.insert(values[at].sequence, variables[at]);
         }
-        let first_capture = values.len() + body.steps.len();
-        let at = |values: &[Value], place: usize| {
-            values.get(place).unwrap_or_else(|| &captures[place - first_capture]).clone()
-        };
-        for step in &body.steps {
-            let inputs = step.inputs.iter().map(|&place| at(&values, place)).collect();
-            values.push(Value::record(step.op, inputs, step.shape.clone(), step.dtype));
-        }
-        let results = body.results.iter().map(|&place| self.id(&at(&values, place))).collect();
+        let results = body.step(values, captures).iter().map(|result| self.id(result)).collect();
         let directions = |count: usize| vec![i64::from(body.is_reversed); count];
         let mut attributes =
             vec![int("num_scan_inputs", body.slices as i64), ints("scan_input_directions", directions(body.slices))];

@@ -30,7 +30,7 @@ use smallvec::smallvec;
 
 /// A workgroup that decodes has one tile in flight, so the memory is busy only with this many on each multiprocessor.
 const DECODING_WORKGROUPS: usize = 4;
-/// The fewest tiles that are worth a workgroup of their own.
+/// The fewest tiles that are worth a workgroup of their own, if it fetches one while it multiplies another.
 const SPLIT_TILES: usize = 2;
 /// What the kernel for the keys binds, apart from its map and its region's tensors.
 const GRADIENT_TENSORS: usize = 8;
@@ -136,9 +136,14 @@ impl Legalizer<'_> {
                 (0..3).map(|at| self.expand(&[results[at], inputs[at]], |x| cut(&x[0], &x[1].shape))).collect(),
             );
         }
+        let is_unrolled = self.unrolls(flash.splits.into());
         let finished = [features[1], 2].into_iter().enumerate().map(|(at, width)| {
             self.expand(&results, |x| {
-                let whole = if flash.splits > 1 { joined(&x[0], &x[1], dtype)[at].clone() } else { x[at].clone() };
+                let whole = match flash.splits {
+                    1 => x[at].clone(),
+                    _ if at == 0 => joined_output(&x[0], &x[1], is_unrolled).cast(dtype),
+                    _ => joined_stats(&x[1]),
+                };
                 whole.slice(3, 0, 1, width).reshape(&[batch, heads, queries, width])
             })
         });
@@ -199,7 +204,7 @@ fn settings(problem: Problem, tf32: bool, is_gradient: bool, target: &Target) ->
     let grouped = Tiling::choose(gpu, widths, Pass::Output, rows).filter(|tiling| rows <= tiling.kept);
     let (tiling, folded) = grouped.map_or((output, 1), |tiling| (tiling, group));
     let splits = (DECODING_WORKGROUPS * gpu.multiprocessors / (batch * heads / folded))
-        .min(keys / (SPLIT_TILES * tiling.walked));
+        .min(keys / (if tiling.stages > 1 { SPLIT_TILES } else { 1 } * tiling.walked));
     let splits = if queries <= tiling.kept { splits.max(1) } else { 1 };
     Some((flash([tiling.tile(), Tile::default()], widths.terms, splits), folded))
 }
@@ -233,13 +238,23 @@ fn outputs(graph: &mut Builder, call: NodeId, q: NodeId, shape: Sizes, splits: u
     smallvec![graph.push(Op::Result, &[call], &shape, dtype, strides), stats]
 }
 
-/// The output and the stats, from those of the splits.
-fn joined(totals: &Value, stats: &Value, dtype: DType) -> [Value; 2] {
-    let ([greatest, sums], splits) = ([0, 1].map(|at| stats.slice(4, at, 1, 1)), Axes::one(0));
-    let shift = greatest.stable_shift(splits);
+/// The shift that the splits share, each one's weight, and the weighted sum, each repeated to this width.
+fn shares(stats: &Value, width: usize) -> [Value; 3] {
+    let [greatest, sums] = [0, 1].map(|at| stats.slice(4, at, 1, 1).expand(&layout::resized(&stats.shape, 4, width)));
+    let shift = greatest.stable_shift(Axes::one(0));
     let weights = (greatest - &shift).unary(MapOp::Exp);
-    let sum = (sums * &weights).reduce(Combiner::Sum, splits);
-    let sum = sum.binary(MapOp::Eq, &sum.literal(0)).select(&sum.literal(1), &sum);
-    let output = (totals * (weights / &sum)).reduce(Combiner::Sum, splits).cast(dtype);
-    [output, Value::concat(&[shift, sum.unary(MapOp::Log)], 4)].map(|whole| whole.reshape(&whole.shape[1..]))
+    let sum = (sums * &weights).reduce(Combiner::Sum, Axes::one(0));
+    [shift, weights, sum.binary(MapOp::Eq, &sum.literal(0)).select(&sum.literal(1), &sum)]
+}
+
+/// Where sums over the splits are unrolled, each feature works out its query's shares, so that all this is one kernel.
+fn joined_output(totals: &Value, stats: &Value, is_unrolled: bool) -> Value {
+    let width = if is_unrolled { totals.shape[4] } else { 1 };
+    let [_, weights, sum] = shares(stats, width);
+    ((totals * weights).reduce(Combiner::Sum, Axes::one(0)) / sum).reshape(&totals.shape[1..])
+}
+
+fn joined_stats(stats: &Value) -> Value {
+    let [shift, _, sum] = shares(stats, 1);
+    Value::concat(&[shift, sum.unary(MapOp::Log)], 4).reshape(&stats.shape[1..])
 }

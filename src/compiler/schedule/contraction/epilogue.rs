@@ -103,10 +103,22 @@ impl Ending {
     /// Starts a kernel whose sums come from these sources, and which finishes `lanes` of them at a time.
     pub fn start<'a, const N: usize>(
         &self,
+        on: (&'a Task<'a>, &'a Gpu),
+        product: &Product,
+        sizes: [usize; 2],
+        sources: [Pointer; N],
+    ) -> (Body<'a>, Epilogue, [Memory; N]) {
+        self.start_after(on, product, sizes, sources, |_, _| ())
+    }
+
+    /// The same, with a `prefetch` that may run beside earlier kernels.
+    pub fn start_after<'a, const N: usize>(
+        &self,
         (task, gpu): (&'a Task<'a>, &'a Gpu),
         product: &Product,
         [threads, lanes]: [usize; 2],
         sources: [Pointer; N],
+        prefetch: impl FnOnce(&mut Body<'_>, [Memory; N]),
     ) -> (Body<'a>, Epilogue, [Memory; N]) {
         let mut body = Body::new(task, gpu, threads);
         // The first source takes the place of what is given, so the region's other arguments keep their numbers.
@@ -117,6 +129,7 @@ impl Ending {
         let (bias, lanes) = (self.bias.map(|bias| bias.bind(body.code())), Lanes::along_rows(task.kernel, lanes));
         let ends = product.groups.filter(|_| N > 1).map(|groups| groups.ends.bind(body.code()));
         body.push(Statement::LetNextKernelLaunch);
+        prefetch(&mut body, memories);
         body.begin(&lanes);
         let ([by_batch, by_row], sizes) = (product.result_strides, product.sizes);
         let [by_part, by_batch, by_row, m, n] =

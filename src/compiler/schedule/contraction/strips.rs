@@ -31,6 +31,10 @@ const LANES: usize = 4;
 /// The threads that have the same columns.
 const ACROSS: usize = STRIP / LANES;
 const MANTISSA: usize = 23;
+/// The words that one prefetch brings.
+const SECTOR: usize = 8;
+const MOST_THREADS: usize = 256;
+const PREFETCHES: usize = 1;
 
 pub(super) fn packing_if_best(product: &Product) -> Option<Packing> {
     let Packed { packing, is_backward, .. } = product.packed?;
@@ -50,7 +54,9 @@ fn fma(operands: [&Expr; 3]) -> Expr {
 }
 
 /// The code of this column in a row's words, as an `f32`. A conversion is slower than making it the digits of a float.
-fn code(packing: Packing, words: &[Expr], column: usize) -> Expr {
+///
+/// `powers` has by place the float whose last digit is there.
+fn code(packing: Packing, words: &[Expr], column: usize, powers: &[Expr]) -> Expr {
     let bit = column / QUAD * packing.bits();
     let (mut window, mut shift) = (words[bit / 8].clone(), bit % 8);
     if shift + packing.bits() > 8 {
@@ -63,21 +69,43 @@ fn code(packing: Packing, words: &[Expr], column: usize) -> Expr {
         window = bitwise(MapOp::Shr, window, word(16));
     }
     let shift = shift + 8 * (column % 2);
-    let power = (127 + MANTISSA - shift) << MANTISSA;
-    let bits = bitwise(MapOp::Or, bitwise(MapOp::And, window, word((packing.mask() as usize) << shift)), word(power));
-    Expr::Map(MapOp::Sub, vec![Expr::FromBits(Box::new(bits)), Expr::Constant(power as u64, F32)], F32)
+    let digits = bitwise(MapOp::And, window, word((packing.mask() as usize) << shift));
+    let raised = Expr::FromBits(Box::new(bitwise(MapOp::Or, digits, powers[shift].clone())));
+    Expr::Map(MapOp::Sub, vec![raised, Expr::Constant(power(shift), F32)], F32)
+}
+
+fn power(place: usize) -> u64 {
+    ((127 + MANTISSA - place) << MANTISSA) as u64
+}
+
+/// Asks for the workgroup's whole strip, whose loads then wait for no memory.
+fn prefetch(body: &mut Body<'_>, memory: Memory, words: usize, down: usize) {
+    let (Memory::Argument(argument), Some(_)) = (memory, body.gpu.cache_bytes) else { return };
+    if PREFETCHES == 0 {
+        return;
+    }
+    let ([words, down], threads) = ([words, down].map(|size| body.size_parameter(size)), body.code().loops.threads);
+    let start = body.name(Expr::Workgroup / down * &words);
+    body.repeat([Expr::Thread * SECTOR, words, (threads * SECTOR).into()], Unroll::By(1), |body, at| {
+        body.push(Statement::Prefetch { argument, address: start + at });
+    });
 }
 
 pub(super) fn schedule(product: &Product, packing: Packing, ending: &Ending, gpu: &Gpu) -> Scheduled {
     let (task, sources, sizes) = (ending.task(), product.factors.map(|factor| factor.pointer), product.sizes);
     let span = packing.group().clamp(32, 64);
-    let threads = if sizes.k / span * ACROSS > 128 { 256 } else { 128 };
+    let threads = (sizes.k / span * ACROSS).next_power_of_two().clamp(128, MOST_THREADS.min(gpu.workgroup));
     // So many threads have added up their sums before those go through shared memory.
     let team = gpu.subgroup.max(ACROSS);
     let room = gpu.shared_bytes / (4 * STRIP * threads / team);
     let height = sizes.m.next_power_of_two().min(MOST_ROWS).min(1 << room.ilog2());
 
-    let (mut body, epilogue, [x, memory]) = ending.start((&task, gpu), product, [threads, 1], sources);
+    let (mut body, epilogue, [x, memory]) =
+        ending.start_after((&task, gpu), product, [threads, 1], sources, |body, [_, words]| {
+            prefetch(body, words, sizes.k / packing.block() * packing.fields().end, sizes.m.div_ceil(height));
+        });
+    // An instruction has room for one constant. With these in registers, the mask and the power take one, not two.
+    let powers = Vec::from_iter((0..16).map(|place| body.parameter(power(place), U32)));
     let addresses = product.addresses(&mut body);
     let [down, depth, blocks] =
         [sizes.m.div_ceil(height), sizes.k, sizes.k / packing.block()].map(|size| body.size_parameter(size));
@@ -105,8 +133,9 @@ pub(super) fn schedule(product: &Product, packing: Packing, ending: &Ending, gpu
                 };
                 let activations = Vec::from_iter(rows.iter().map(&mut activations));
                 for step in 0..run {
-                    let codes =
-                        Vec::from_iter(words.iter().map(|words| body.name(code(packing, words, column + step))));
+                    let codes = Vec::from_iter(
+                        words.iter().map(|words| body.name(code(packing, words, column + step, &powers))),
+                    );
                     for ((own, total), activations) in own.chunks(LANES).zip(&totals).zip(&activations) {
                         let x = body.name(cast(activations[step].clone(), F32));
                         own.iter().zip(&codes).for_each(|(sum, code)| body.set(sum, fma([code, &x, sum])));

@@ -68,6 +68,23 @@ impl<W: Writer> Unpacker for Row<'_, W> {
         Expr::Constant(Number::Float(number).to_bits(dtype), dtype)
     }
 
+    /// With no conversion from an integer, which is slow. Read as normal, a subnormal number is half the least normal one
+    /// and half of itself.
+    fn half(&mut self, bits: &Expr) -> Expr {
+        let mut with = |op: MapOp, value: &Expr, number: u64| {
+            let dtype = if op.is_comparison() { DType::Bool } else { DType::U32 };
+            self.map(op, &[value.clone(), Expr::Constant(number, DType::U32)], dtype)
+        };
+        let (magnitude, is_positive) = (with(MapOp::And, bits, 0x7fff), with(MapOp::Lt, bits, 0x8000));
+        let moved = with(MapOp::Shl, &magnitude, 13);
+        let normal = Expr::FromBits(Box::new(with(MapOp::Add, &moved, (127 - 15) << 23)));
+        let [two, least] = [2.0, -2f64.powi(-14)].map(|number| self.constant(number, DType::F32));
+        let subnormal = Expr::Fma(Box::new([normal.clone(), two, least]));
+        let size = self.map(MapOp::Min, &[normal, subnormal], DType::F32);
+        let negative = self.map(MapOp::Neg, std::slice::from_ref(&size), DType::F32);
+        self.map(MapOp::Select, &[is_positive, size, negative], DType::F32)
+    }
+
     fn map(&mut self, op: MapOp, operands: &[Expr], dtype: DType) -> Expr {
         self.writer.name(Expr::Map(op, operands.to_vec(), dtype))
     }

@@ -117,7 +117,8 @@ fn quantized_gemm(c: &Call) -> Tensor {
 fn convolution_sums(c: &Call, [x, x_zero]: [usize; 2], [weight, weight_zero]: [usize; 2]) -> Tensor {
     let (x, weight) = (centred(c, x, x_zero, 0), centred(c, weight, weight_zero, c.x(weight).ndim().max(1) - 1));
     let dtype = if weight.numel() / weight.size(0).max(1) <= EXACT_TERMS { DType::F32 } else { DType::I32 };
-    convolve(c, &x.to_dtype(dtype), &weight.to_dtype(dtype), None).to_dtype(DType::I32)
+    // A library may sum transformed tiles, which is not exact.
+    convolve(c, &x.to_dtype(dtype), &weight.to_dtype(dtype), None).round().to_dtype(DType::I32)
 }
 
 fn quantized_convolution(c: &Call) -> Tensor {
