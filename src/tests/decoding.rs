@@ -6,7 +6,7 @@ use crate::models::{Llama, LlamaConfig};
 const CACHED: usize = 600;
 
 pub(super) fn plan(layers: usize, batch: usize, bits: Option<u8>) -> Plan {
-    let config = LlamaConfig::new().layers(layers).width(1024).heads(16).kv_heads(4).hidden(8448).vocab(64);
+    let config = LlamaConfig::new().layers(layers).width(2048).heads(32).kv_heads(4).hidden(2048).vocab(64);
     let model = Llama::new(config.context(2 * CACHED));
     model.parameters().iter().for_each(|weight| weight.set(input(weight.tensor().shape())));
     let model = model.to_dtype(DType::BF16);
@@ -22,15 +22,19 @@ pub(super) fn plan(layers: usize, batch: usize, bits: Option<u8>) -> Plan {
 }
 
 #[test]
-fn a_layer_takes_few_launches_and_asks_for_its_weights_early() {
+fn a_layer_takes_eleven_launches() {
     let [short, long] = [2, 3].map(|layers| plan(layers, 1, None));
     // Two norms, four products, the queries' rotation, two writes to the cache, attention and the join of its splits.
     assert_eq!(long.steps.len() - short.steps.len(), 11, "{long}");
-    for plan in [short, plan(1, 1, Some(4))] {
-        let Launches { kernels, steps } = launches(&plan, &H200);
-        for (_, launches) in plan.steps.iter().zip(steps).filter(|(step, _)| step.bytes > 2 << 20) {
-            let text = kernels[launches[0].kernel].to_string();
-            assert!(text.split("wait_for_earlier_kernels").next().unwrap().contains("prefetch"), "{text}");
-        }
+}
+
+#[test]
+fn a_small_quantised_product_asks_for_its_weight_early() {
+    let plan = plan(1, 1, Some(4));
+    let Launches { kernels, steps } = launches(&plan, &H200);
+    let products = Vec::from_iter(plan.steps.iter().zip(steps).filter(|(step, _)| step.bytes > 2 << 20));
+    assert_eq!(products.len(), 5, "{plan}");
+    for text in products.iter().map(|(_, launches)| kernels[launches[0].kernel].to_string()) {
+        assert!(text.split("wait_for_earlier_kernels").next().unwrap().contains("prefetch"), "{text}");
     }
 }

@@ -70,15 +70,13 @@ pub(super) fn tanh(x: f32) -> f32 {
     if x.abs() < 0.35 { near } else { far.copysign(x) }
 }
 
+/// The quotient is a minimax fit of `erf(x) / x`, up to where `erf` rounds to one.
 #[inline(always)]
 pub(super) fn erf(x: f32) -> f32 {
-    let series = [1.0, -1.0 / 3.0, 0.1, -1.0 / 42.0, 1.0 / 216.0, -1.0 / 1320.0, 1.0 / 9360.0, -1.0 / 75600.0];
-    let near = FRAC_2_SQRT_PI * x * polynomial(x * x, series);
-    // Abramowitz and Stegun, 7.1.26
-    let t = 1.0 / x.abs().mul_add(0.327_591_1, 1.0);
-    let tail = t * polynomial(t, [0.254_829_6, -0.284_496_72, 1.421_413_8, -1.453_152_1, 1.061_405_4]);
-    let far = 1.0 - tail * exp(-x * x);
-    if x.abs() < 0.75 { near } else { far.copysign(x) }
+    let above = [FRAC_2_SQRT_PI, 0.190_407_4, 0.052_748_85, 0.003_765_658_2, 0.000_284_883_92, 2.050_083_4e-6];
+    let below = [1.0, 0.502_076_9, 0.114_109_5, 0.014_969_299, 0.001_162_546, 3.809_173_7e-5];
+    let near = x * (polynomial(x * x, above) / polynomial(x * x, below));
+    if (x.abs() > 3.92) | (near.abs() > 1.0) { 1f32.copysign(x) } else { near }
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use super::{
     scratch::LINE,
     simd::{self, Vector, Width},
 };
+use crate::dtype::DType;
 use std::{array, ops::Range};
 
 /// The rows of the result that are in registers at once.
@@ -49,9 +50,14 @@ impl<'a> Panels<'a> {
     }
 
     pub unsafe fn pack(matrix: Matrix, memory: &'a mut [f32]) -> Panels<'a> {
-        Panels::filled([matrix.rows, matrix.columns], memory, |own, panel| {
-            // SAFETY: the caller vouches for the matrix.
-            unsafe { matrix.with_columns(own).copy_into(panel) };
+        let is_of_lines = matrix.dtype == DType::F32 && matrix.per_column == 1;
+        // SAFETY: the caller vouches for the matrix.
+        Panels::filled([matrix.rows, matrix.columns], memory, |own, panel| unsafe {
+            match own.len() {
+                LINE if is_of_lines => copy_rows::<LINE>(matrix.with_columns(own), panel),
+                WIDEST_PANEL if is_of_lines => copy_rows::<WIDEST_PANEL>(matrix.with_columns(own), panel),
+                _ => _ = matrix.with_columns(own).copy_into(panel),
+            }
         })
     }
 
@@ -145,6 +151,20 @@ impl<'a> Panels<'a> {
             }
         }
     }
+}
+
+/// With so few instructions for each row, the loads of many rows wait together.
+unsafe fn copy_rows<const COLUMNS: usize>(matrix: Matrix, panel: &mut [f32]) {
+    let (first, rows) = (matrix.at::<f32>(0, 0), &mut panel.as_chunks_mut::<COLUMNS>().0[..matrix.rows]);
+    simd::widest(
+        #[inline(always)]
+        || {
+            for (at, row) in rows.iter_mut().enumerate() {
+                // SAFETY: the caller vouches for the matrix, which has so many adjacent `f32`s in each row.
+                *row = unsafe { first.offset(at as isize * matrix.per_row).cast::<[f32; COLUMNS]>().read() };
+            }
+        },
+    );
 }
 
 /// The product with one panel of `N` vectors, which comes with the distance between its rows.

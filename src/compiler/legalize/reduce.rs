@@ -58,7 +58,7 @@ impl Legalizer<'_> {
         self.graph.permute(result, &layout::inverse(&order))
     }
 
-    pub(super) fn unrolls(&self, length: usize) -> bool {
+    fn unrolls(&self, length: usize) -> bool {
         length <= SERIAL_EXTENT
             && self.choices.baseline.as_ref().is_none_or(|first| first.unrolled.terms >> length & 1 == 1)
     }

@@ -3,7 +3,7 @@
 use crate::ir::{
     gpu::Gpu,
     kernel::{Instr, Kernel},
-    plan::{Allocation, Item, Plan, Step, Work},
+    plan::{Item, Plan, Step, Work},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -12,27 +12,12 @@ pub(crate) struct Locality {
     pub reversed: bool,
     /// The arguments that nothing touches again while they could be cached, and that should be the first to leave.
     pub streamed: Vec<usize>,
-    /// The plan's inputs of which it reads each element once. No step has to write them first, so it can ask for them early.
-    pub ready: Vec<usize>,
 }
 
 /// By step. One that moves less than the cache holds needs no care, and leaves most of the cache as it was.
 pub(crate) fn localities(plan: &Plan, gpu: &Gpu) -> Vec<Locality> {
     let mut localities = vec![Locality::default(); plan.steps.len()];
     let (Some(cache_bytes), mut reversed) = (gpu.cache_bytes, false) else { return localities };
-    for (step, locality) in plan.steps.iter().zip(&mut localities).skip(1) {
-        let Work::Kernel(kernel, items) = &step.work else { continue };
-        let is_ready = |&argument: &usize| {
-            items.iter().all(|item| {
-                let buffer = item.arguments[argument].buffer;
-                matches!(plan.allocations[buffer], Allocation::Input(_))
-                    && touches_once(kernel, item, argument, plan.buffer_sizes[buffer])
-            })
-        };
-        if kernel.only_reduces_rows() && !kernel.is_dynamic() {
-            locality.ready = (0..kernel.arguments.len()).filter(is_ready).collect();
-        }
-    }
     for (id, step) in plan.steps.iter().enumerate().filter(|(_, step)| step.bytes >= cache_bytes) {
         let (kernel, items) = match &step.work {
             Work::Kernel(kernel, items) => (kernel, items),
@@ -50,8 +35,7 @@ pub(crate) fn localities(plan: &Plan, gpu: &Gpu) -> Vec<Locality> {
             })
         };
         reversed = !reversed;
-        localities[id].reversed = reversed;
-        localities[id].streamed = (0..kernel.arguments.len()).filter(is_streamed).collect();
+        localities[id] = Locality { reversed, streamed: (0..kernel.arguments.len()).filter(is_streamed).collect() };
     }
     localities
 }

@@ -31,8 +31,6 @@ const BYTES_IN_FLIGHT: usize = 64;
 const SWEPT_AT_ONCE: usize = 4;
 /// A kernel this small has operands that fit the last cache.
 const PREFETCHED_ELEMENTS: usize = 1 << 23;
-/// Of a larger one's inputs, so many sixteenths of that cache are asked for early.
-const EARLY_SIXTEENTHS: usize = 8;
 /// Rows of varying length are kept in shared memory of a multiple of this many elements.
 const KEPT_BUCKET: usize = 8192;
 
@@ -85,8 +83,6 @@ pub(super) fn schedule(task: &Task<'_>, columns: usize, chunks: Option<usize>, g
         // A short kernel spends its time waiting for memory, so it asks for its rows while the one before it ends.
         if !tile.loops && !tile.across && task.extents.iter().sum::<usize>() * columns <= PREFETCHED_ELEMENTS {
             rows.prefetch(&mut body, row.clone());
-        } else if !tile.across {
-            rows.prefetch_first_rows(&mut body, &row, columns);
         }
         body.begin(&rows.lanes);
         rows.enter_row(&mut body, row, false);
@@ -238,16 +234,11 @@ impl Rows {
         });
     }
 
-    fn along_row(&self) -> [Expr; 3] {
-        [self.first.clone(), self.vectors.clone(), &self.threads.width * self.threads.tile.unroll]
-    }
-
     fn loop_along_row(&self, body: &mut Body<'_>, phase: &Phase, then: impl Fn(&mut Body<'_>, &At<'_>)) {
+        let along = [self.first.clone(), self.vectors.clone(), &self.threads.width * self.threads.tile.unroll];
         let is_one_sweep = self.threads.tile.unroll == 1 && body.kernel.only_reduces_rows();
         let unroll = if is_one_sweep { Unroll::By(SWEPT_AT_ONCE) } else { Unroll::Freely };
-        body.repeat(self.along_row(), unroll, |body, next| {
-            self.with_span(&next, |span| body.sweep(phase, span, &then))
-        });
+        body.repeat(along, unroll, |body, next| self.with_span(&next, |span| body.sweep(phase, span, &then)));
         body.kept.iter_mut().for_each(|kept| kept.is_filled |= phase.elements.contains(&kept.reg));
         if self.remainder != Expr::Int(0) {
             let (one, column) = (Lanes::along_rows(body.kernel, 1), &self.columns - &self.remainder + &self.threads.x);
@@ -276,40 +267,17 @@ impl Rows {
         }
     }
 
-    /// The workgroups that start while the kernel before ends ask for the first rows of the inputs that are ready.
-    fn prefetch_first_rows(&self, body: &mut Body<'_>, row: &Expr, columns: usize) {
-        let (locality, tile) = (&body.task.locality, self.threads.tile);
-        let row_bytes: usize = locality.ready.iter().map(|&at| columns * body.kernel.arguments[at].size()).sum();
-        let Some(cache_bytes) = body.gpu.cache_bytes.filter(|_| row_bytes > 0) else { return };
-        let wanted = cache_bytes * EARLY_SIXTEENTHS / 16 / (row_bytes * tile.height);
-        let turns = wanted.div_ceil(body.gpu.multiprocessors * body.gpu.workgroup / tile.threads());
-        let Some(first) = wanted.checked_div(turns) else { return };
-        let is_first = less(Expr::Workgroup, body.size_parameter(first));
-        let (turns, step) = (body.size_parameter(turns), body.size_parameter(first * tile.height));
-        body.when(is_first, |body| {
-            body.repeat([0.into(), turns, 1.into()], Unroll::By(1), |body, turn| {
-                let row = if locality.reversed { row - turn * step } else { row + turn * step };
-                self.prefetch_of(body, row, |argument| locality.ready.contains(&argument));
-            });
-        });
-    }
-
+    /// Asks for this thread's vectors of a row, if there is such a row.
     fn prefetch(&self, body: &mut Body<'_>, row: Expr) {
-        self.prefetch_of(body, row, |_| true);
-    }
-
-    /// Asks for this thread's vectors of a row of some arguments, if there is such a row.
-    fn prefetch_of(&self, body: &mut Body<'_>, row: Expr, is_wanted: impl Fn(usize) -> bool) {
         let loads = (0..body.kernel.values.len()).filter_map(|reg| self.lanes.vector_load(body.task, body.gpu, reg));
-        let loads = loads.filter(|(at, first)| is_wanted(*at) && first.uses(Var::Row) && first.regs().is_empty());
-        let loads: Vec<_> = loads.collect();
+        let loads: Vec<_> = loads.filter(|(_, first)| first.uses(Var::Row) && first.regs().is_empty()).collect();
         if loads.is_empty() || body.gpu.cache_bytes.is_none() {
             return;
         }
         let row = body.name(row);
         let own = std::mem::replace(&mut body.row, row.clone());
-        let from = |body: &mut Body<'_>, start: &Expr| {
-            self.with_span(start, |span| {
+        body.when(apply(IndexOp::Inside, row, &self.extent), |body| {
+            self.with_span(&self.first, |span| {
                 body.each_vector(span, |body, at| {
                     for (argument, first) in loads {
                         let address = body.index(&first, at, &Expr::Int(0));
@@ -317,10 +285,6 @@ impl Rows {
                     }
                 });
             });
-        };
-        body.when(apply(IndexOp::Inside, row, &self.extent), |body| match self.threads.tile.loops {
-            true => body.repeat(self.along_row(), Unroll::By(1), |body, next| from(body, &next)),
-            false => from(body, &self.first),
         });
         body.row = own;
     }

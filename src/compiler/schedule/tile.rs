@@ -11,13 +11,12 @@ use crate::ir::{
 pub(super) const THREADS: usize = 256;
 /// Two of these share a multiprocessor, so that one loads its row while the other computes.
 const LOOPING_THREADS: usize = 512;
+/// Where a long row is swept only once, nothing of it is kept, and many workgroups of this size share one.
+const SWEEPING_THREADS: usize = 128;
 /// This many neighbouring threads make a dense access.
 const DENSE: usize = 32;
 /// The elements of a row that a thread holds, and half as many if split reductions take registers too.
 const HELD: usize = 16;
-/// Likewise where one sweep is all, and the threads of such a sweep that loops. Many of those share a multiprocessor.
-const SWEPT: usize = 32;
-const SWEEPING_THREADS: usize = 128;
 /// With fewer vectors than this a GPU has threads to spare, so each takes just one.
 const SPARE_THREADS: usize = 1 << 17;
 /// Fewer elements than this gain nothing from vectors, whose unrolled kernels take longer to compile.
@@ -58,17 +57,12 @@ impl Tile {
         let plain =
             Tile { lanes, unroll: 1, width: THREADS, height: 1, is_elastic: false, loops: false, across: false };
         let (vectors, has_spare_threads) = (columns / lanes, rows * (columns / lanes) < SPARE_THREADS);
-        let sweeps = kernel.only_reduces_rows() && !kernel.is_dynamic() && gpu.unrolls;
-        let held = match (splits, sweeps) {
-            (true, _) => HELD / 2,
-            (_, true) => (SWEPT / row_loads(kernel)).max(HELD),
-            _ => HELD,
-        };
-        let held = held.max(lanes) / lanes;
+        let held = if splits { HELD / 2 } else { HELD }.max(lanes) / lanes;
 
         if kernel.reduces_rows() && columns > gpu.resident_row() {
             let lanes = if gpu.vectors == Vectors::Four { lanes } else { preferred };
-            if sweeps && rows * SWEEPING_THREADS >= SPARE_THREADS {
+            let is_swept_once = kernel.only_reduces_rows() && !kernel.is_dynamic() && gpu.unrolls;
+            if is_swept_once && rows * SWEEPING_THREADS >= SPARE_THREADS {
                 return Tile { lanes, width: SWEEPING_THREADS, loops: true, ..plain };
             }
             let width =
@@ -136,17 +130,6 @@ impl Tile {
 fn element_loads(kernel: &Kernel) -> usize {
     let loads = kernel.values.iter().filter(|value| matches!(value.instr, Instr::Load { .. }));
     loads.filter(|value| value.uniformity == Uniformity::Element).count().max(1)
-}
-
-/// Those of them that differ from row to row, and so do not come from the nearest cache. At least one.
-fn row_loads(kernel: &Kernel) -> usize {
-    let is_own = |address: &Index| address.uses(Var::Row) && address.uses(Var::Column);
-    kernel
-        .values
-        .iter()
-        .filter(|value| matches!(&value.instr, Instr::Load { address, .. } if is_own(address)))
-        .count()
-        .max(1)
 }
 
 /// The first of the widths that leaves the fewest threads without a vector.

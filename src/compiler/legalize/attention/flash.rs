@@ -32,6 +32,8 @@ use smallvec::smallvec;
 const DECODING_WORKGROUPS: usize = 4;
 /// The fewest tiles that are worth a workgroup of their own, if it fetches one while it multiplies another.
 const SPLIT_TILES: usize = 2;
+/// Up to so many splits are joined by one kernel, which has the code of each.
+const JOINED_IN_TURN: u16 = 16;
 /// What the kernel for the keys binds, apart from its map and its region's tensors.
 const GRADIENT_TENSORS: usize = 8;
 /// With up to so many keys for each feature, dropout's bits take half the memory of the queries. They are then drawn once,
@@ -136,13 +138,14 @@ impl Legalizer<'_> {
                 (0..3).map(|at| self.expand(&[results[at], inputs[at]], |x| cut(&x[0], &x[1].shape))).collect(),
             );
         }
-        let is_unrolled = self.unrolls(flash.splits.into());
+        let is_in_turn = flash.splits <= JOINED_IN_TURN && self.choices.baseline.is_none();
         let finished = [features[1], 2].into_iter().enumerate().map(|(at, width)| {
             self.expand(&results, |x| {
-                let whole = match flash.splits {
-                    1 => x[at].clone(),
-                    _ if at == 0 => joined_output(&x[0], &x[1], is_unrolled).cast(dtype),
-                    _ => joined_stats(&x[1]),
+                let whole = match (flash.splits, at) {
+                    (1, _) => x[at].clone(),
+                    (_, 0) if is_in_turn => joined_in_turn(&x[0], &x[1]).cast(dtype),
+                    (_, 0) => joined(&x[0], &x[1])[0].cast(dtype),
+                    _ => joined(&x[0], &x[1])[1].clone(),
                 };
                 whole.slice(3, 0, 1, width).reshape(&[batch, heads, queries, width])
             })
@@ -238,23 +241,27 @@ fn outputs(graph: &mut Builder, call: NodeId, q: NodeId, shape: Sizes, splits: u
     smallvec![graph.push(Op::Result, &[call], &shape, dtype, strides), stats]
 }
 
-/// The shift that the splits share, each one's weight, and the weighted sum, each repeated to this width.
-fn shares(stats: &Value, width: usize) -> [Value; 3] {
-    let [greatest, sums] = [0, 1].map(|at| stats.slice(4, at, 1, 1).expand(&layout::resized(&stats.shape, 4, width)));
-    let shift = greatest.stable_shift(Axes::one(0));
+/// The output and the stats, from those of the splits.
+fn joined(totals: &Value, stats: &Value) -> [Value; 2] {
+    let ([greatest, sums], splits) = ([0, 1].map(|at| stats.slice(4, at, 1, 1)), Axes::one(0));
+    let shift = greatest.stable_shift(splits);
     let weights = (greatest - &shift).unary(MapOp::Exp);
-    let sum = (sums * &weights).reduce(Combiner::Sum, Axes::one(0));
-    [shift, weights, sum.binary(MapOp::Eq, &sum.literal(0)).select(&sum.literal(1), &sum)]
+    let sum = unless_zero((sums * &weights).reduce(Combiner::Sum, splits));
+    let output = (totals * (weights / &sum)).reduce(Combiner::Sum, splits);
+    [output, Value::concat(&[shift, sum.unary(MapOp::Log)], 4)].map(|whole| whole.reshape(&whole.shape[1..]))
 }
 
-/// Where sums over the splits are unrolled, each feature works out its query's shares, so that all this is one kernel.
-fn joined_output(totals: &Value, stats: &Value, is_unrolled: bool) -> Value {
-    let width = if is_unrolled { totals.shape[4] } else { 1 };
-    let [_, weights, sum] = shares(stats, width);
-    ((totals * weights).reduce(Combiner::Sum, Axes::one(0)) / sum).reshape(&totals.shape[1..])
+/// The same output with no reduction. Each feature works out its query's weights for itself, so that all is one kernel.
+fn joined_in_turn(totals: &Value, stats: &Value) -> Value {
+    let split = |x: &Value, at: usize| x.slice(0, at as i64, 1, 1).reshape(&x.shape[1..]);
+    let stat = |at: usize, which| split(stats, at).slice(3, which, 1, 1).expand(&totals.shape[1..]);
+    let all =
+        |op: MapOp, term: &dyn Fn(usize) -> Value| (1..totals.shape[0]).fold(term(0), |x, at| x.binary(op, &term(at)));
+    let shift = all(MapOp::Max, &|at| stat(at, 0)).stable_shift(Axes::default());
+    let weight = |at: usize| (stat(at, 0) - &shift).unary(MapOp::Exp);
+    all(MapOp::Add, &|at| split(totals, at) * weight(at)) / unless_zero(all(MapOp::Add, &|at| stat(at, 1) * weight(at)))
 }
 
-fn joined_stats(stats: &Value) -> Value {
-    let [shift, _, sum] = shares(stats, 1);
-    Value::concat(&[shift, sum.unary(MapOp::Log)], 4).reshape(&stats.shape[1..])
+fn unless_zero(sum: Value) -> Value {
+    sum.binary(MapOp::Eq, &sum.literal(0)).select(&sum.literal(1), &sum)
 }

@@ -33,8 +33,7 @@ const ACROSS: usize = STRIP / LANES;
 const MANTISSA: usize = 23;
 /// The words that one prefetch brings.
 const SECTOR: usize = 8;
-const MOST_THREADS: usize = 256;
-const PREFETCHES: usize = 1;
+const MOST_THREADS: usize = 512;
 
 pub(super) fn packing_if_best(product: &Product) -> Option<Packing> {
     let Packed { packing, is_backward, .. } = product.packed?;
@@ -81,9 +80,6 @@ fn power(place: usize) -> u64 {
 /// Asks for the workgroup's whole strip, whose loads then wait for no memory.
 fn prefetch(body: &mut Body<'_>, memory: Memory, words: usize, down: usize) {
     let (Memory::Argument(argument), Some(_)) = (memory, body.gpu.cache_bytes) else { return };
-    if PREFETCHES == 0 {
-        return;
-    }
     let ([words, down], threads) = ([words, down].map(|size| body.size_parameter(size)), body.code().loops.threads);
     let start = body.name(Expr::Workgroup / down * &words);
     body.repeat([Expr::Thread * SECTOR, words, (threads * SECTOR).into()], Unroll::By(1), |body, at| {
@@ -93,16 +89,22 @@ fn prefetch(body: &mut Body<'_>, memory: Memory, words: usize, down: usize) {
 
 pub(super) fn schedule(product: &Product, packing: Packing, ending: &Ending, gpu: &Gpu) -> Scheduled {
     let (task, sources, sizes) = (ending.task(), product.factors.map(|factor| factor.pointer), product.sizes);
-    let span = packing.group().clamp(32, 64);
+    // A small matrix is done when one thread is, so each then takes half as much.
+    let is_small = sizes.n * sizes.k / (LANES * 64) <= gpu.multiprocessors * 2 * MOST_THREADS;
+    let span = if is_small { 32 } else { packing.group().clamp(32, 64) };
     let threads = (sizes.k / span * ACROSS).next_power_of_two().clamp(128, MOST_THREADS.min(gpu.workgroup));
     // So many threads have added up their sums before those go through shared memory.
     let team = gpu.subgroup.max(ACROSS);
     let room = gpu.shared_bytes / (4 * STRIP * threads / team);
     let height = sizes.m.next_power_of_two().min(MOST_ROWS).min(1 << room.ilog2());
 
+    let workgroups = sizes.m.div_ceil(height) * sizes.n / STRIP;
     let (mut body, epilogue, [x, memory]) =
         ending.start_after((&task, gpu), product, [threads, 1], sources, |body, [_, words]| {
-            prefetch(body, words, sizes.k / packing.block() * packing.fields().end, sizes.m.div_ceil(height));
+            // With more workgroups, some compute while others wait.
+            if workgroups <= 2 * gpu.multiprocessors {
+                prefetch(body, words, sizes.k / packing.block() * packing.fields().end, sizes.m.div_ceil(height));
+            }
         });
     // An instruction has room for one constant. With these in registers, the mask and the power take one, not two.
     let powers = Vec::from_iter((0..16).map(|place| body.parameter(power(place), U32)));
@@ -175,5 +177,5 @@ pub(super) fn schedule(product: &Product, packing: Packing, ending: &Ending, gpu
         let (row, column) = (&top + Expr::Thread / STRIP, &strip * STRIP + Expr::Thread % STRIP);
         epilogue.finish(body, &epilogue.runs([&0.into(), &0.into(), &row, &column], &[sum], Some(&epilogue.m)));
     });
-    body.finish(sizes.m.div_ceil(height) * sizes.n / STRIP)
+    body.finish(workgroups)
 }

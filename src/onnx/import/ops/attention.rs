@@ -90,7 +90,10 @@ fn attention(c: &Call) -> Vec<Tensor> {
     let mut options = mask.iter().fold(AttentionOptions::new().scale(scale).enable_gqa(true), AttentionOptions::mask);
     options = if is_plainly_causal { options.causal_offset(past) } else { options };
     options = if cap > 0.0 { options.soft_cap(cap) } else { options };
-    let y = scaled_dot_product_attention(&q, &k, &v.to_dtype(q.dtype()), options);
+    // Tensor cores round the weights to the values' dtype, which in `f16` is more than the standard allows.
+    let dtype = if q.dtype() == DType::F16 { DType::F32 } else { q.dtype() };
+    let [wide_q, wide_k, wide_v] = [&q, &k, &v].map(|x| x.to_dtype(dtype));
+    let y = scaled_dot_product_attention(&wide_q, &wide_k, &wide_v, options).to_dtype(q.dtype());
     let scores = c.wants(3).then(|| {
         let mode = c.int("qk_matmul_output_mode", 0);
         let scores = q.widened().matmul(&repeated(&k, heads).widened().t()) * scale;
