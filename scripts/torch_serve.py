@@ -6,6 +6,7 @@
 
 import argparse
 import json
+import sys
 import time
 
 import torch
@@ -67,6 +68,7 @@ def main() -> None:
         continuous_batching_config=ContinuousBatchingConfig(**args.config),
     ) as manager:
         warmup = run_all(manager, 0, args.small)[0]
+        print(f"the first pass took {warmup:.1f} s", file=sys.stderr, flush=True)
         seconds, tokens, waits = run_all(manager, 1, args.small)
     ranks = {"least": 0, "median": REQUESTS // 2, "most": -1}
     result = {
