@@ -3,7 +3,7 @@
 use super::{
     matmul::PARALLEL_PRODUCTS,
     matrix::Matrix,
-    panels::{DEPTH, Panels, ROWS, WIDEST_PANEL},
+    panels::{Panels, ROWS, WIDEST_PANEL},
     parallel::{self, cut, share},
     scratch::with_scratch,
     simd::widest,
@@ -17,8 +17,9 @@ use crate::{
 use parking_lot::Mutex;
 use std::{array, ops::Range, slice};
 
-/// The elements of a tile's windows.
+/// The elements of a tile's windows, and its most pixels.
 const TILE: usize = 1 << 14;
+const TILE_PIXELS: usize = 256;
 /// The weight's gradient is summed by about this many tasks, whatever the number of threads.
 const SUMMING_TASKS: usize = 32;
 const SUMMED_PIXELS: usize = 512;
@@ -61,7 +62,7 @@ pub(super) fn run(convolution: Convolution, part: ConvolutionPart, call: &Call, 
 
 impl Layer<'_> {
     fn tile_pixels(&self) -> usize {
-        (TILE / self.taps).clamp(8 * ROWS, DEPTH) / ROWS * ROWS
+        (TILE / self.taps).clamp(8 * ROWS, TILE_PIXELS) / ROWS * ROWS
     }
 
     fn inputs(&self) -> Matrix {

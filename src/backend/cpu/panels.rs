@@ -19,7 +19,7 @@ const LAST_ROWS: usize = 2;
 /// A multiple of a panel's columns, at every width.
 pub(super) const WIDEST_PANEL: usize = 64;
 /// Terms are added in blocks of this many, which keeps a panel's block near the core and a long sum accurate.
-pub(super) const DEPTH: usize = 256;
+pub(super) const DEPTH: usize = 384;
 
 /// A matrix as row-major strips of a few vectors' width.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ pub(super) struct Panels<'a> {
 }
 
 /// As many as leave [`ROWS`] rows of sums in the registers.
-fn panel_columns(width: Width) -> usize {
+pub(super) fn panel_columns(width: Width) -> usize {
     match width {
         #[cfg(target_arch = "x86_64")]
         Width::Avx512 => WIDEST_PANEL,

@@ -2,21 +2,23 @@
 
 use super::{
     matrix::Matrix,
-    panels::{DEPTH, Panels, ROWS},
+    panels::{DEPTH, Panels, ROWS, panel_columns},
     parallel::cut,
     scratch::{LINE, with_scratch},
+    simd::Width,
 };
 use crate::dtype::DType;
 use std::ops::Range;
 
 /// A block of the left matrix stays in the L2 cache while it meets all the panels of a block of the right.
 const BLOCK_ROWS: usize = 16 * ROWS;
-const BLOCK_COLUMNS: usize = 1024;
+const BLOCK_COLUMNS: usize = 768;
 /// A block of the left matrix that meets this many columns is worth a copy that has no gaps.
 const COPIED_COLUMNS: usize = 256;
-/// With few rows, the right matrix is packed a little at a time, and used while it is in the nearest caches.
+/// With few rows, the right matrix is packed a panel at a time, and used while it is in the nearest caches.
 const THIN_ROWS: usize = 2 * BLOCK_ROWS;
-const THIN_COLUMNS: usize = 64;
+/// Rows that are a multiple of this apart share a few sets of the caches.
+const CLASHING_STRIDE: isize = 1024;
 /// The longest side of a result that is summed apart and then copied.
 const SCRATCH_SIDE: usize = 512;
 /// A right matrix of over this many elements does not stay in the L2 cache.
@@ -68,7 +70,7 @@ impl Product {
             accumulate(a, bias, c, &|terms, columns, memory| {
                 let block = |top: usize, left: usize| {
                     b.with_rows(top..b.rows.min(top + terms.len()))
-                        .with_columns(left..b.columns.min(left + THIN_COLUMNS))
+                        .with_columns(left..b.columns.min(left + columns.len()))
                 };
                 let next = if columns.end < b.columns { block(terms.start, columns.end) } else { block(terms.end, 0) };
                 Panels::pack(b.with_rows(terms.clone()).with_columns(columns), memory)
@@ -97,8 +99,10 @@ type Pack<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [f32]) -> Panels<'_> + '
 pub(super) unsafe fn accumulate(a: Matrix, bias: Option<Matrix>, c: Matrix, pack: &Pack<'_>) {
     let (in_place, depth) = (is_in_place(c), a.columns.clamp(1, DEPTH));
     let is_thin = c.rows <= THIN_ROWS;
-    let [height, width] = if is_thin { [THIN_ROWS, THIN_COLUMNS] } else { [BLOCK_ROWS, BLOCK_COLUMNS] };
-    let (width, copies) = (width.min(c.columns), c.columns >= COPIED_COLUMNS);
+    let [height, width] =
+        if is_thin { [THIN_ROWS, panel_columns(Width::current())] } else { [BLOCK_ROWS, BLOCK_COLUMNS] };
+    let stays_near = is_thin && a.per_column == 1 && a.per_row % CLASHING_STRIDE != 0;
+    let (width, copies) = (width.min(c.columns), c.columns >= COPIED_COLUMNS && !stays_near);
     let lengths = [if in_place { 0 } else { c.len() }, height * depth, Panels::room(depth * width)];
     // SAFETY: the caller vouches for the matrices.
     with_scratch(lengths, |[own_sums, left, right]| unsafe {
