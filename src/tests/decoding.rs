@@ -10,7 +10,7 @@ pub(super) fn plan(layers: usize, batch: usize, bits: Option<u8>) -> Plan {
     let model = Llama::new(config.context(2 * CACHED));
     model.parameters().iter().for_each(|weight| weight.set(input(weight.tensor().shape())));
     let model = model.to_dtype(DType::BF16);
-    bits.into_iter().for_each(|bits| _ = quantize(&model, Quantization::bits(bits)).unwrap());
+    bits.into_iter().for_each(|bits| quantize(&model, Quantization::bits(bits)).unwrap());
     no_grad(|| {
         let mut cache = KvCache::new();
         drop(cache.advance(&labels(&[batch, CACHED])));
