@@ -78,6 +78,8 @@ pub use index::{EmbeddingOptions, embedding, embedding_with, one_hot};
 pub use jacobian::{hessian, jacobian, jvp};
 pub use loss::*;
 pub use matmul::linear;
+#[cfg(feature = "onnx")]
+pub(crate) use modes::is_autocast;
 pub use modes::{ThreadModes, allow_tf32, autocast, no_grad};
 pub use norm::{cosine_similarity, group_norm, instance_norm, layer_norm, normalize, rms_norm};
 pub use pad::{PadMode, pad};

@@ -142,3 +142,8 @@ impl Tensor {
 pub(crate) fn recording_only<R>(body: impl FnOnce() -> R) -> R {
     Modes { records_grad: false, expands: true, exports: true, ..Modes::current() }.run(body)
 }
+
+#[cfg(feature = "onnx")]
+pub(crate) fn is_autocast() -> bool {
+    Modes::current().autocast.is_some()
+}

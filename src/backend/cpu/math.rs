@@ -70,13 +70,31 @@ pub(super) fn tanh(x: f32) -> f32 {
     if x.abs() < 0.35 { near } else { far.copysign(x) }
 }
 
-/// The quotient is a minimax fit of `erf(x) / x`, up to where `erf` rounds to one.
+/// The polynomials are minimax fits: of `erf(x) / x`, and of the 16th root of `1 / erfc(x)`, which needs no exponential.
 #[inline(always)]
 pub(super) fn erf(x: f32) -> f32 {
-    let above = [FRAC_2_SQRT_PI, 0.190_407_4, 0.052_748_85, 0.003_765_658_2, 0.000_284_883_92, 2.050_083_4e-6];
-    let below = [1.0, 0.502_076_9, 0.114_109_5, 0.014_969_299, 0.001_162_546, 3.809_173_7e-5];
-    let near = x * (polynomial(x * x, above) / polynomial(x * x, below));
-    if (x.abs() > 3.92) | (near.abs() > 1.0) { 1f32.copysign(x) } else { near }
+    const TAIL: f32 = 1.25;
+    let series = [
+        FRAC_2_SQRT_PI,
+        -0.376_126_32,
+        0.112_836_88,
+        -0.026_860_74,
+        0.005_209_903,
+        -0.000_834_778_94,
+        0.000_104_317_42,
+        -0.000_007_641_604,
+    ];
+    let roots =
+        [1.173_705_7, 0.225_025_46, 0.085_579_72, 0.015_574_411_5, 0.003_572_022_5, 0.000_073_983_89, 0.000_226_387_42];
+    let (near, root) = (x * polynomial(x * x, series), polynomial(x.abs() - TAIL, roots));
+    let far = 1.0 - 1.0 / (0..4).fold(root, |power, _| power * power);
+    if x.abs() < TAIL {
+        near
+    } else if x.abs() > 4.0 {
+        1f32.copysign(x)
+    } else {
+        far.copysign(x)
+    }
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! What flows between nodes. Small values that do not depend on the inputs' elements, such as shapes, stay on the host.
 
+use super::begun::{Begun, Pattern};
 use crate::{
     Buffer, DType, Device, Element, Tensor,
     dtype::{Number, sealed::Element as _, with_element},
@@ -19,31 +20,8 @@ pub(super) enum Datum {
     Tensor(Tensor),
     /// State that a node may update.
     Buffer(Buffer),
-    /// A tensor, and what it is the beginning of. If the rest follows, the tensor is dropped before it is computed.
-    Begun(Tensor, Rc<Pattern>),
+    Begun(Rc<Begun>),
     Sequence(Rc<Vec<Tensor>>),
-}
-
-/// Several nodes that are faster or more exact as one op.
-pub(super) enum Pattern {
-    /// A product with a matrix, which a bias would make a linear layer.
-    Product([Tensor; 2]),
-    Scores(Scores),
-    /// Their softmax.
-    Weights(Scores),
-    /// Where the softmax with this sequence is NaN, as it is for a query that sees no key.
-    Blind(u64),
-    /// The exponential of this, summed over the axes if there are any.
-    Exponential(Tensor, Vec<usize>),
-}
-
-/// `scale · q kᵀ + mask`
-#[derive(Clone)]
-pub(super) struct Scores {
-    pub q: Tensor,
-    pub k: Tensor,
-    pub scale: f64,
-    pub mask: Option<Tensor>,
 }
 
 /// Where a model runs.
@@ -145,7 +123,8 @@ impl Datum {
     pub fn tensor(&self, place: Place) -> Tensor {
         match self {
             Datum::Host(host) => host.tensor(place),
-            Datum::Tensor(tensor) | Datum::Begun(tensor, _) => tensor.clone(),
+            Datum::Tensor(tensor) => tensor.clone(),
+            Datum::Begun(begun) => begun.tensor(),
             Datum::Buffer(buffer) => buffer.tensor(),
             Datum::Sequence(_) => fail!("a sequence stands where a tensor must"),
         }
@@ -156,11 +135,19 @@ impl Datum {
     }
 
     pub fn pattern(&self) -> Option<&Pattern> {
-        if let Datum::Begun(_, pattern) = self { Some(pattern) } else { None }
+        self.begun().map(|begun| &begun.pattern)
+    }
+
+    pub fn begun(&self) -> Option<&Rc<Begun>> {
+        if let Datum::Begun(begun) = self { Some(begun) } else { None }
     }
 
     pub fn shape(&self) -> Vec<usize> {
-        self.host().map_or_else(|| self.tensor(Place::HOST).shape().to_vec(), |host| host.shape.clone())
+        match self {
+            Datum::Host(host) => host.shape.clone(),
+            Datum::Begun(begun) => begun.shape.to_vec(),
+            _ => self.tensor(Place::HOST).shape().to_vec(),
+        }
     }
 
     /// A value that is not on the host is computed and waited for.

@@ -1,5 +1,6 @@
 //! Loading a file as a graph of ops, and running that on tensors.
 
+mod begun;
 mod call;
 mod datum;
 mod decode;

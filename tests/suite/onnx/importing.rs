@@ -151,6 +151,20 @@ fn an_imported_resnet_has_the_losses_of_the_native_one() {
 }
 
 #[test]
+fn every_step_of_a_fused_attention_can_be_an_output_too() {
+    let nodes = "kt = Transpose x perm=0,2,1; q = Mul x half; k = Mul half kt; raw = MatMul q k; scores = Add mask raw; \
+        weights = Softmax scores axis=-1; blind = IsNaN weights; kept = Where blind zero weights; y = MatMul kept x";
+    let numbers = [floats("half", &[], &[0.5]), floats("zero", &[], &[0.0])];
+    let model = open(&model(graph("x mask", nodes, "k scores kept y").all(5, numbers)));
+    let (x, mask) = (sample(&[2, 20, 8], 0), sample(&[2, 1, 20], 1));
+    let outputs = model.run(&named([("x", &x), ("mask", &mask)])).unwrap();
+    let scores = x.matmul(&x.t()) / 4 + &mask;
+    let expected =
+        [("k", x.t() / 2), ("kept", scores.softmax(-1)), ("y", scores.softmax(-1).matmul(&x)), ("scores", scores)];
+    expected.iter().for_each(|(name, expected)| assert_same(&outputs[*name], expected, 1e-5));
+}
+
+#[test]
 fn a_real_signal_needs_no_last_dimension() {
     let file = model(
         graph("x", "y = STFT x hop window", "y")

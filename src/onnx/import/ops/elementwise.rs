@@ -14,8 +14,8 @@ use crate::{
 pub(super) const OPS: &[Operator] = &[
     datum("Add", "", patterns::add),
     one("Sub", "", |c| c.x(0) - c.x(1)),
-    datum("Mul", "", |c| patterns::scaled(c, c.x(0) * c.x(1), false)),
-    datum("Div", "", |c| patterns::scaled(c, divide(&c.x(0), &c.x(1)), true)),
+    datum("Mul", "", |c| patterns::scaled(c, |a, b| a * b, false)),
+    datum("Div", "", |c| patterns::scaled(c, divide, true)),
     one("Mod", "fmod", modulo),
     one("Pow", "", power),
     one("Sum", "", |c| folded(c, |a, b| a + b)),
@@ -66,7 +66,7 @@ pub(super) const OPS: &[Operator] = &[
     one("BitwiseXor", "", |c| c.x(0).bitwise_xor(c.x(1))),
     one("BitShift", "direction=LEFT|RIGHT", shift),
     // The last two attributes are for float8.
-    datum("Cast", "to=dtype saturate round_mode", |c| cast(c, c.place.dtype(target(c)))),
+    datum("Cast", "to=dtype saturate round_mode", |c| patterns::cast(c, c.place.dtype(target(c)))),
     data("CastLike", "saturate round_mode", cast_like),
     one("BitCast", "to=dtype", bit_cast),
     one("Relu", "", |c| c.x(0).relu()),
@@ -190,17 +190,13 @@ fn target(c: &Call) -> DType {
     c.dtype("to").unwrap_or_else(|| fail!("the attribute to is missing"))
 }
 
-fn cast(c: &Call, dtype: DType) -> Datum {
-    patterns::cast(c, c.x(0).to_dtype(dtype))
-}
-
 /// A number of the host stays there, whatever it is made like.
 fn cast_like(c: &Call) -> Vec<Datum> {
     let dtype = c.datum(1).host().map_or_else(|| c.x(1).dtype(), |like| like.dtype);
     let is_plain = |number: &Number| dtype.is_float() || number.to_f64().is_finite();
     vec![match c.datum(0).host().filter(|host| host.numbers.iter().all(is_plain)) {
         Some(host) => Datum::Host(host.cast(dtype, c.place)),
-        None => cast(c, c.place.dtype(dtype)),
+        None => patterns::cast(c, c.place.dtype(dtype)),
     }]
 }
 

@@ -5,7 +5,7 @@ use crate::{
     DType, Tensor,
     onnx::import::{
         call::{Call, axes, axis, size},
-        datum::Place,
+        datum::{Datum, Place},
     },
     origin::fail,
 };
@@ -32,8 +32,9 @@ pub(super) const OPS: &[Operator] = &[
     one("LogCumSumExp", "axis", |c| c.x(0).logcumsumexp(c.int("axis", 0))),
     many("TopK", "axis k largest sorted", top),
     datum("Softmax", "axis", |c| {
-        let (weights, rank) = (by_rows(c, |x, dim| x.softmax(dim)), c.x(0).ndim());
-        patterns::softmax(c, weights, row_axis(c, rank) + 1 == rank)
+        let rank = c.datum(0).shape().len();
+        let fused = (row_axis(c, rank) + 1 == rank).then(|| patterns::softmax(c)).flatten();
+        fused.unwrap_or_else(|| Datum::Tensor(by_rows(c, |x, dim| x.softmax(dim))))
     }),
     one("LogSoftmax", "axis", |c| by_rows(c, log_softmax)),
     one("Hardmax", "axis", |c| {
