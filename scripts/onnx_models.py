@@ -138,9 +138,7 @@ def write(folder: Path, create: Callable[[Path], object], make: Callable[[int, i
         print(f"{folder.name} has no reference: {str(error)[:200]}")
         shutil.rmtree(folder)
         return
-    # The voice magnifies rounding: onnxruntime's own result moves by 3e-4 of the peak when its optimiser is off.
-    share = 2e-3 if folder.name == "piper" else 1e-4
-    write_case(folder, data, 1e-3, share * max(float(np.abs(y).max()) for _, ys in data for y in ys.values()))
+    write_case(folder, data, 1e-3, 1e-4 * max(float(np.abs(y).max()) for _, ys in data for y in ys.values()))
     print(folder.name, flush=True)
 
 
