@@ -50,6 +50,10 @@ fn main() -> Result<()> {
     let (table, device) = (Table::open(&args.file)?, args.device.unwrap_or_else(Device::best));
     let (texts, (classes, labels)) = (table.texts(&args.text)?, table.classes(&args.label)?);
     ensure!(labels.len() > 1 && texts.len() >= 10, "{} needs at least ten rows and two classes", args.file.display());
+    // A label that is misspelt is a class of its own, and shows here by its few rows.
+    for (class, label) in (0..).zip(&labels) {
+        println!("{} rows of {label:?}", classes.iter().filter(|&&own| own == class).count());
+    }
     std::fs::create_dir_all(&args.out)?;
 
     manual_seed(0);
