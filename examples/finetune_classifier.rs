@@ -51,8 +51,8 @@ fn main() -> Result<()> {
     let (texts, (classes, labels)) = (table.texts(&args.text)?, table.classes(&args.label)?);
     ensure!(labels.len() > 1 && texts.len() >= 10, "{} needs at least ten rows and two classes", args.file.display());
     // A label that is misspelt is a class of its own, and shows here by its few rows.
-    for (class, label) in (0..).zip(&labels) {
-        println!("{} rows of {label:?}", classes.iter().filter(|&&own| own == class).count());
+    for (class, label) in (0i64..).zip(&labels) {
+        println!("{} rows of {label:?}", classes.eq(class).sum().item());
     }
     std::fs::create_dir_all(&args.out)?;
 
