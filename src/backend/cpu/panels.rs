@@ -108,27 +108,33 @@ impl<'a> Panels<'a> {
     ///
     /// Both are `f32`, and the columns of `sums` are adjacent.
     pub unsafe fn multiply(&self, left: Matrix, sums: Matrix, add: bool) {
+        // SAFETY: the caller vouches for the matrices.
+        unsafe { self.multiply_onto(add.then_some(sums), left, sums) }
+    }
+
+    /// The same, added to a `base` of that size and kind.
+    pub unsafe fn multiply_onto(&self, base: Option<Matrix>, left: Matrix, sums: Matrix) {
         assert!(self.first_row + left.columns <= self.rows && sums.columns <= self.columns && left.rows == sums.rows);
         // SAFETY: the caller vouches for the matrices, and the processor has the width that was current.
         unsafe {
             match self.width {
-                Width::Portable => self.by_vectors::<[f32; 4]>(left, sums, add),
+                Width::Portable => self.by_vectors::<[f32; 4]>(left, sums, base),
                 #[cfg(target_arch = "x86_64")]
                 Width::Avx2 => simd::avx2(
                     #[inline(always)]
-                    || self.by_vectors::<std::arch::x86_64::__m256>(left, sums, add),
+                    || self.by_vectors::<std::arch::x86_64::__m256>(left, sums, base),
                 ),
                 #[cfg(target_arch = "x86_64")]
                 Width::Avx512 => simd::avx512(
                     #[inline(always)]
-                    || self.by_vectors::<std::arch::x86_64::__m512>(left, sums, add),
+                    || self.by_vectors::<std::arch::x86_64::__m512>(left, sums, base),
                 ),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn by_vectors<V: Vector>(&self, left: Matrix, sums: Matrix, add: bool) {
+    unsafe fn by_vectors<V: Vector>(&self, left: Matrix, sums: Matrix, base: Option<Matrix>) {
         let panel_columns = panel_columns(self.width);
         let blocks = sums.columns.div_ceil(panel_columns) * left.columns.div_ceil(DEPTH) * (left.rows / ROWS);
         let next = &mut Prefetcher::new(self.next, blocks);
@@ -137,15 +143,16 @@ impl<'a> Panels<'a> {
             for terms in cut(0..left.columns, DEPTH) {
                 let panel =
                     self.memory[columns.start * self.rows + (self.first_row + terms.start) * per_row..].as_ptr();
-                let add = add || terms.start > 0;
+                let base = if terms.start > 0 { Some(sums) } else { base };
+                let base = base.map(|base| (base.at::<f32>(0, columns.start).cast_const(), base.per_row));
                 let (left, sums) = (left.with_columns(terms), sums.with_columns(columns.clone()));
                 // SAFETY: the caller vouches for the matrices, and the panels have room for their last vector.
                 unsafe {
                     match columns.len().div_ceil(V::LANES) {
-                        1 => strip::<V, 1>(left, (panel, per_row), sums, add, next),
-                        2 => strip::<V, 2>(left, (panel, per_row), sums, add, next),
-                        3 => strip::<V, 3>(left, (panel, per_row), sums, add, next),
-                        _ => strip::<V, 4>(left, (panel, per_row), sums, add, next),
+                        1 => strip::<V, 1>(left, (panel, per_row), sums, base, next),
+                        2 => strip::<V, 2>(left, (panel, per_row), sums, base, next),
+                        3 => strip::<V, 3>(left, (panel, per_row), sums, base, next),
+                        _ => strip::<V, 4>(left, (panel, per_row), sums, base, next),
                     }
                 }
             }
@@ -173,7 +180,7 @@ unsafe fn strip<V: Vector, const N: usize>(
     left: Matrix,
     panel: (*const f32, usize),
     sums: Matrix,
-    add: bool,
+    base: Option<(*const f32, isize)>,
     next: &mut Prefetcher,
 ) {
     let mut first = 0;
@@ -181,11 +188,11 @@ unsafe fn strip<V: Vector, const N: usize>(
     unsafe {
         while first + 2 * LAST_ROWS < left.rows {
             next.step();
-            block::<V, N, ROWS>(left, panel, sums, add, first);
+            block::<V, N, ROWS>(left, panel, sums, base, first);
             first += ROWS;
         }
         while first < left.rows {
-            block::<V, N, LAST_ROWS>(left, panel, sums, add, first);
+            block::<V, N, LAST_ROWS>(left, panel, sums, base, first);
             first += LAST_ROWS;
         }
     }
@@ -197,7 +204,7 @@ unsafe fn block<V: Vector, const N: usize, const M: usize>(
     left: Matrix,
     (panel, per_row): (*const f32, usize),
     sums: Matrix,
-    add: bool,
+    base: Option<(*const f32, isize)>,
     first: usize,
 ) {
     let (factors, results) = (left.at::<f32>(0, 0), sums.at::<f32>(0, 0));
@@ -220,33 +227,35 @@ unsafe fn block<V: Vector, const N: usize, const M: usize>(
         }
         for (row, vectors) in block.into_iter().enumerate() {
             if first + row < sums.rows {
-                put(vectors, results.offset((first + row) as isize * sums.per_row), sums.columns, add);
+                let base = base.map(|(start, per_row)| start.offset((first + row) as isize * per_row));
+                put(vectors, results.offset((first + row) as isize * sums.per_row), sums.columns, base);
             }
         }
     }
 }
 
 #[inline(always)]
-unsafe fn put<V: Vector, const N: usize>(vectors: [V; N], row: *mut f32, columns: usize, add: bool) {
+unsafe fn put<V: Vector, const N: usize>(vectors: [V; N], row: *mut f32, columns: usize, base: Option<*const f32>) {
     // SAFETY: the caller vouches for this many columns, which reach into the last vector.
     unsafe {
         for (at, vector) in vectors.into_iter().enumerate() {
             let (to, rest) = (row.add(at * V::LANES), columns - at * V::LANES);
+            let base = base.map(|base| base.add(at * V::LANES));
             if at + 1 < N || rest == V::LANES {
-                (if add { V::load(to).mul_add(V::splat(1.0), vector) } else { vector }).store(to);
+                (if let Some(base) = base { V::load(base).mul_add(V::splat(1.0), vector) } else { vector }).store(to);
             } else {
                 let mut lanes = [0.0; LINE];
                 vector.store(lanes.as_mut_ptr());
-                put_lanes(&lanes[..rest], to, add);
+                put_lanes(&lanes[..rest], to, base);
             }
         }
     }
 }
 
 #[inline(never)]
-unsafe fn put_lanes(lanes: &[f32], to: *mut f32, add: bool) {
+unsafe fn put_lanes(lanes: &[f32], to: *mut f32, base: Option<*const f32>) {
     for (at, &lane) in lanes.iter().enumerate() {
         // SAFETY: the caller vouches for this many elements.
-        unsafe { to.add(at).write(if add { to.add(at).read() + lane } else { lane }) }
+        unsafe { to.add(at).write(base.map_or(lane, |base| base.add(at).read() + lane)) }
     }
 }

@@ -6,6 +6,7 @@ use super::{
     parallel::cut,
     scratch::{LINE, with_scratch},
     simd::Width,
+    transpose::CLASHING_STRIDE,
 };
 use crate::dtype::DType;
 use std::ops::Range;
@@ -17,8 +18,6 @@ const BLOCK_COLUMNS: usize = 768;
 const COPIED_COLUMNS: usize = 256;
 /// With few rows, the right matrix is packed a panel at a time, and used while it is in the nearest caches.
 const THIN_ROWS: usize = 2 * BLOCK_ROWS;
-/// Rows that are a multiple of this apart share a few sets of the caches.
-const CLASHING_STRIDE: isize = 1024;
 /// The longest side of a result that is summed apart and then copied.
 const SCRATCH_SIDE: usize = 512;
 /// A right matrix of over this many elements does not stay in the L2 cache.
@@ -65,6 +64,7 @@ impl Product {
             // SAFETY: the caller vouches for the matrices.
             return unsafe { self.compute_in_f64() };
         }
+        let prefetches = is_thin(c) && b.len() > SMALL_MATRIX;
         // SAFETY: the caller vouches for the matrices.
         unsafe {
             accumulate(a, bias, c, &|terms, columns, memory| {
@@ -72,9 +72,9 @@ impl Product {
                     b.with_rows(top..b.rows.min(top + terms.len()))
                         .with_columns(left..b.columns.min(left + columns.len()))
                 };
-                let next = if columns.end < b.columns { block(terms.start, columns.end) } else { block(terms.end, 0) };
-                Panels::pack(b.with_rows(terms.clone()).with_columns(columns), memory)
-                    .before((c.rows <= THIN_ROWS && b.len() > SMALL_MATRIX).then_some(next))
+                let next =
+                    || if columns.end < b.columns { block(terms.start, columns.end) } else { block(terms.end, 0) };
+                Panels::pack(block(terms.start, columns.start), memory).before(prefetches.then(next))
             });
         }
     }
@@ -88,6 +88,10 @@ impl Product {
     }
 }
 
+fn is_thin(c: Matrix) -> bool {
+    c.rows <= THIN_ROWS
+}
+
 fn is_in_place(c: Matrix) -> bool {
     !c.dtype.is_half() && c.per_column == 1
 }
@@ -98,16 +102,19 @@ type Pack<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [f32]) -> Panels<'_> + '
 /// A product in `f32`, wherever its right matrix comes from.
 pub(super) unsafe fn accumulate(a: Matrix, bias: Option<Matrix>, c: Matrix, pack: &Pack<'_>) {
     let (in_place, depth) = (is_in_place(c), a.columns.clamp(1, DEPTH));
-    let is_thin = c.rows <= THIN_ROWS;
+    let is_thin = is_thin(c);
     let [height, width] =
         if is_thin { [THIN_ROWS, panel_columns(Width::current())] } else { [BLOCK_ROWS, BLOCK_COLUMNS] };
     let stays_near = is_thin && a.per_column == 1 && a.per_row % CLASHING_STRIDE != 0;
-    let (width, copies) = (width.min(c.columns), c.columns >= COPIED_COLUMNS && !stays_near);
+    let clashes = a.per_column % (CLASHING_STRIDE / 2) == 0 && 2 * c.columns >= COPIED_COLUMNS;
+    let (width, copies) = (width.min(c.columns), clashes || (c.columns >= COPIED_COLUMNS && !stays_near));
     let lengths = [if in_place { 0 } else { c.len() }, height * depth, Panels::room(depth * width)];
     // SAFETY: the caller vouches for the matrices.
     with_scratch(lengths, |[own_sums, left, right]| unsafe {
         let sums = if in_place { c } else { Matrix::dense(own_sums, c.rows, c.columns) };
-        for row in (0..c.rows).take_while(|_| bias.is_some() || a.columns == 0) {
+        let is_readable = |bias: &Matrix| bias.dtype == DType::F32 && bias.per_column == 1 && a.columns > 0;
+        let read_in_place = bias.filter(is_readable);
+        for row in (0..c.rows).take_while(|_| read_in_place.is_none() && (bias.is_some() || a.columns == 0)) {
             let sums = std::slice::from_raw_parts_mut(sums.at(row, 0), c.columns);
             match bias {
                 Some(bias) => _ = bias.with_rows(row..row + 1).copy_into(sums),
@@ -115,14 +122,16 @@ pub(super) unsafe fn accumulate(a: Matrix, bias: Option<Matrix>, c: Matrix, pack
             }
         }
         for terms in cut(0..a.columns, depth) {
-            let (add, a) = (bias.is_some() || terms.start > 0, a.with_columns(terms.clone()));
+            let base = if terms.start > 0 { Some(sums) } else { read_in_place.or(bias.and(Some(sums))) };
+            let a = a.with_columns(terms.clone());
             let mut near = |block: Matrix| if copies { block.copy_into(left) } else { block.widened(left) };
             let whole = is_thin.then(|| near(a));
             for columns in cut(0..c.columns, width) {
                 let panels = pack(terms.clone(), columns.clone(), right);
                 for rows in cut(0..c.rows, height) {
                     let block = whole.unwrap_or_else(|| near(a.with_rows(rows.clone())));
-                    panels.multiply(block, sums.with_rows(rows).with_columns(columns.clone()), add);
+                    let tile = |matrix: Matrix| matrix.with_rows(rows.clone()).with_columns(columns.clone());
+                    panels.multiply_onto(base.map(tile), block, tile(sums));
                 }
             }
         }

@@ -3,6 +3,8 @@
 use super::simd::Width;
 
 const BLOCK: usize = 8;
+/// Rows that are a multiple of this apart share a few sets of the caches.
+pub(super) const CLASHING_STRIDE: isize = 1024;
 
 /// Each pointer comes with the distance between its rows. The source has `rows` of them, and the target `columns`.
 pub(super) unsafe fn transpose(from: (*const f32, isize), to: (*mut f32, isize), [rows, columns]: [usize; 2]) {
@@ -30,10 +32,12 @@ pub(super) unsafe fn transpose(from: (*const f32, isize), to: (*mut f32, isize),
 #[target_feature(enable = "avx2")]
 unsafe fn blocks(from: (*const f32, isize), to: (*mut f32, isize), [rows, columns]: [usize; 2]) {
     use std::arch::x86_64::*;
-    // Two blocks, one under the other, fill whole cache lines of the target.
-    for top in (0..rows).step_by(2 * BLOCK) {
+    // Two blocks, one under the other, fill whole cache lines of the target. But sixteen rows of the source that share
+    // a set of the cache would push each other out.
+    let height = if from.1 % CLASHING_STRIDE == 0 && to.1 % CLASHING_STRIDE != 0 { BLOCK } else { 2 * BLOCK };
+    for top in (0..rows).step_by(height) {
         for column in (0..columns).step_by(BLOCK / 2) {
-            for row in (top..rows.min(top + 2 * BLOCK)).step_by(BLOCK) {
+            for row in (top..rows.min(top + height)).step_by(BLOCK) {
                 let source = |down: usize| from.0.wrapping_offset((row + down) as isize * from.1 + column as isize);
                 let target = |across: usize| to.0.wrapping_offset((column + across) as isize * to.1 + row as isize);
                 // SAFETY: the caller vouches for the matrices.
