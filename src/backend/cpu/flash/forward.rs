@@ -59,9 +59,9 @@ fn attend(job: &Job<'_>, group: usize, numbers: Range<usize>) {
                 let (q, sums) =
                     (Matrix::dense(&mut q[row * features..], rows, features), &mut sums[row * value_features..]);
                 k_t.multiply(q, key, sizes.scores(scores, block, &span.keys));
-                job.score(block, &span, scores, &mut []);
-                weigh(job, block, &span.keys, scores, sums, &mut stats.as_chunks_mut().0[row..]);
-                let weights = sizes.scores(scores, block, &span.keys);
+                let keys = job.score(block, &span, scores, &mut []);
+                weigh(job, block, &keys, scores, sums, &mut stats.as_chunks_mut().0[row..]);
+                let weights = sizes.scores(scores, block, &keys);
                 values.part_from(key, 0).multiply(weights, Matrix::dense(sums, rows, value_features), true);
             }
         }

@@ -65,12 +65,12 @@ fn pull_back(job: &Job<'_>, operands: &Gradient<&Operand>, task: &Task) {
                     (Transposed::new(k, sizes.group_rows(), k_t), Transposed::new(v, sizes.group_rows(), v_t));
                 let k_rows = task.gives_queries.then(|| Panels::pack(k, k_rows));
                 for (block, span) in seeing {
-                    let (keys, key) = (&span.keys, span.keys.start - chunk.start);
+                    let key = span.keys.start - chunk.start;
                     let q = block.load(job.operands.q, bindings, q);
                     let incoming = block.load(operands.incoming, bindings, incoming);
-                    k_t.multiply(q, key, sizes.scores(weights, block, keys));
+                    k_t.multiply(q, key, sizes.scores(weights, block, &span.keys));
+                    let keys = &job.score(block, &span, weights, slopes);
                     v_t.multiply(incoming, key, sizes.scores(grads, block, keys));
-                    job.score(block, &span, weights, slopes);
                     differentiate(job, operands, block, keys, [weights, grads, slopes]);
 
                     let (weights, grads) = (sizes.scores(weights, block, keys), sizes.scores(grads, block, keys));

@@ -95,7 +95,9 @@ impl<'a> Job<'a> {
     }
 
     /// Turns products into scores, with hidden ones up to a whole cache line. Only the gradient has room for slopes.
-    pub fn score(&self, block: &Block, span: &Span, scores: &mut [f32], slopes: &mut [f32]) {
+    ///
+    /// Gives the span's keys, less the last cache lines if the whole block finds them hidden, as on a causal diagonal.
+    pub fn score(&self, block: &Block, span: &Span, scores: &mut [f32], slopes: &mut [f32]) -> Range<usize> {
         let (pitch, rows, mut start) = (self.sizes.pitch(), block.rows.len(), 0);
         for alike in span.are_plain.chunk_by(|a, b| a == b) {
             let length = (alike.len() * TILE).min(span.keys.len() - start);
@@ -126,6 +128,12 @@ impl<'a> Job<'a> {
                 row[start..start.next_multiple_of(LINE)].fill(f32::NEG_INFINITY);
             }
         }
+        let is_seen = |line: &usize| {
+            let is_shown = |any: bool, score: &f32| any | (*score != f32::NEG_INFINITY);
+            (0..rows).rev().any(|row| scores[row * pitch + line * LINE..][..LINE].iter().fold(false, is_shown))
+        };
+        let lines = (1..start.div_ceil(LINE)).rfind(is_seen).unwrap_or(0) + 1;
+        span.keys.start..span.keys.start + start.min(lines * LINE)
     }
 
     pub fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
