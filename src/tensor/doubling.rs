@@ -107,12 +107,12 @@ impl Tensor {
             is_reached.if_else(if include_self { combine(&base, &reduced) } else { reduced }, &base)
         };
         let count = (&counts + i32::from(include_self)).maximum(1);
-        let extreme = |combine: Combine, sign: f64| {
+        let extreme = |combine: Combine, signed: fn(&Tensor) -> Tensor| {
             let combined = |combine| match base.dtype() {
                 DType::F32 => {
-                    let own = &base * lit(sign);
+                    let own = signed(&base);
                     let own = if include_self { own } else { own.masked_fill(&is_reached, lit(f64::NEG_INFINITY)) };
-                    own.raised_by(dim, index, &(&terms * lit(sign))) * lit(sign)
+                    signed(&own.raised_by(dim, index, &signed(&terms)))
                 }
                 _ => combined(combine),
             };
@@ -129,8 +129,8 @@ impl Tensor {
             ScatterReduction::Mean if base.dtype().is_float() => sums() / count,
             ScatterReduction::Mean => sums().div_floor(count.to_dtype(base.dtype())),
             ScatterReduction::Prod => combined(|a, b| a * b),
-            ScatterReduction::Amax => extreme(|a, b| a.maximum(b), 1.0),
-            ScatterReduction::Amin => extreme(|a, b| a.minimum(b), -1.0),
+            ScatterReduction::Amax => extreme(|a, b| a.maximum(b), Tensor::clone),
+            ScatterReduction::Amin => extreme(|a, b| a.minimum(b), |x| -x),
         };
         result.to_dtype(self.dtype())
     }

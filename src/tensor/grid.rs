@@ -141,5 +141,7 @@ pub fn grid_sample(input: &Tensor, grid: &Tensor, options: GridSampleOptions) ->
         pixels.gathered(0, &index.broadcast(&[batch * rows * columns, channels])) * (&row.2 * &column.2).stored()
     });
     let sum = terms.reduce(|sum, term| sum + term).expect("each mode has a tap");
+    // Each tap reads the gradient, which is turned to this order once.
+    let sum = Tensor::record(sum.value.clone()).linear(&sum, Tensor::stored).done();
     sum.view(&[batch, rows, columns, channels]).permute((0, 3, 1, 2)).to_dtype(input.autocast_up_dtype())
 }

@@ -110,12 +110,20 @@ impl Runs {
         (self.first + own) as isize
     }
 
+    #[inline(always)]
+    unsafe fn is_stored(&self, run: usize) -> bool {
+        // SAFETY: the caller vouches for a mask for each run.
+        self.mask.is_null() || unsafe { self.mask.add(run).read() } != 0
+    }
+
     /// Runs that an array places lie where the processor cannot guess.
     #[inline(always)]
     unsafe fn prefetch_after<T>(&self, run: usize, memory: *const T) {
-        if !self.starts.is_null() && run + RUNS_AHEAD < self.count {
-            // SAFETY: there is such a run.
-            let start = memory.wrapping_offset(unsafe { self.start(run + RUNS_AHEAD) });
+        let ahead = run + RUNS_AHEAD;
+        // SAFETY: there is such a run.
+        if !self.starts.is_null() && ahead < self.count && unsafe { self.is_stored(ahead) } {
+            // SAFETY: likewise.
+            let start = memory.wrapping_offset(unsafe { self.start(ahead) });
             let lines = (0..PREFETCHED_BYTES.min(self.len * size_of::<T>())).step_by(64);
             lines.for_each(|byte| prefetch(start.wrapping_byte_add(byte).cast()));
         }
@@ -159,7 +167,11 @@ pub(super) fn storer(dtype: DType, merge: Merge) -> Transfer {
             unsafe { store(lanes, memory, runs, |element: *mut T, lane| element.read().plus(lane)) }
         }),
         Merge::Max => |lanes, memory, runs| {
-            let greater = |old: f32, new: f32| select_unpredictable((old >= new) | old.is_nan(), old, new);
+            // A choice of the old element would be compiled to a masked store, which is slow on AMD's processors.
+            let greater = |old: f32, new: f32| {
+                let nan = select_unpredictable(new.is_nan() & !old.is_nan(), f32::NAN.to_bits(), 0);
+                f32::from_bits(if new > old { new } else { old }.to_bits() | nan)
+            };
             // SAFETY: likewise.
             unsafe { store(lanes, memory, runs, |element: *mut f32, lane| greater(element.read(), lane)) }
         },
@@ -197,22 +209,26 @@ unsafe fn store<T: Stored>(
     &runs: &Runs,
     stored: impl Fn(*mut T, T::Lane) -> T + Copy,
 ) {
-    let (Runs { count, len, step, mask, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
+    let (Runs { count, len, step, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
     // SAFETY: the caller vouches for both ranges.
     widest(
         #[inline(always)]
         move || unsafe {
-            let stored_runs = (0..count).filter(|&run| mask.is_null() || mask.add(run).read() != 0);
             if len == 1 {
-                return stored_runs.for_each(|run| {
+                return (0..count).filter(|&run| runs.is_stored(run)).for_each(|run| {
                     let element = memory.offset(runs.start(run));
                     element.write(stored(element, lanes.add(run).read()));
                 });
             }
-            for run in stored_runs {
-                let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * len));
+            for run in 0..count {
                 if step == 1 {
                     runs.prefetch_after(run, memory);
+                }
+                if !runs.is_stored(run) {
+                    continue;
+                }
+                let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * len));
+                if step == 1 {
                     update(first, lanes, len, stored);
                 } else {
                     for at in 0..len {

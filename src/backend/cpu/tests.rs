@@ -237,3 +237,24 @@ fn a_scatter_whose_columns_collide_adds_in_row_major_order() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
     assert_eq!(pool.install(|| Tensor::zeros([10]).index_add(0, &indices, &source.t().reshape(-1)).to_vec()), expected);
 }
+
+#[test]
+fn threads_that_share_a_scatters_targets_store_each_row_once_and_in_order() {
+    let (rows, targets, columns) = (3000, 200, 40);
+    let mut terms = noise(&[rows, columns], DType::F32).to_vec();
+    terms[7 * columns + 3] = f32::NAN;
+    let places = Vec::from_iter((0..rows).map(|row| (row * row / 7 % targets) as i64));
+    let [mut sums, mut greatest] = [(); 2].map(|()| vec![0f32; targets * columns]);
+    for (at, &term) in terms.iter().enumerate() {
+        let to = places[at / columns] as usize * columns + at % columns;
+        sums[to] += term;
+        greatest[to] = if term > greatest[to] || term.is_nan() { term } else { greatest[to] };
+    }
+    let (source, places) = (Tensor::from_vec(terms, [rows, columns]), Tensor::from_data(places, [rows, 1]));
+    let (zeros, places) = (Tensor::zeros([targets, columns]), places.expand([rows, columns]));
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
+    for (reduction, expected) in [(ScatterReduction::Sum, sums), (ScatterReduction::Amax, greatest)] {
+        let actual = pool.install(|| zeros.scatter_reduce(0, &places, &source, reduction, true).to_vec());
+        assert!(actual.iter().zip(&expected).all(|(a, b)| a == b || (a.is_nan() && b.is_nan())), "{reduction:?}");
+    }
+}

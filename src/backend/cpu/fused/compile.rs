@@ -233,7 +233,10 @@ impl Compiler<'_> {
         let (walk, starts) = self.walk(&address, mask.map(|mask| self.level(mask)));
         self.collides_across_columns |= mask.is_some() && !self.parts_columns(&address);
         let value = self.spread(self.value(store.value), level);
-        let mask = mask.zip(starts).map(|(mask, starts)| self.spread(mask, self.level(starts)));
+        let mask = mask.zip(starts).map(|(mask, starts)| match self.geometry.owners {
+            1 => self.spread(mask, self.level(starts)),
+            _ => self.combine(Action::Owned, DType::Bool, &[starts, mask]),
+        });
         let operands: Vec<Array> = starts.into_iter().chain([value]).chain(mask).collect();
         let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, merge));
         self.effect(Action::Store(memory), level, self.kernel.values[store.value].dtype, &operands);

@@ -34,6 +34,8 @@ pub(super) struct Frame<'a> {
     arrays: Vec<*mut u8>,
     /// The rows of the band that come before the tile.
     rows_before: usize,
+    /// Which of a scatter's owners this is.
+    pub owner: usize,
 }
 
 impl<'a> Frame<'a> {
@@ -45,7 +47,16 @@ impl<'a> Frame<'a> {
         buffers: &'a mut [f32],
     ) -> Frame<'a> {
         let (places, arrays) = (places.collect(), vec![ptr::null_mut(); program.instructions.len()]);
-        Frame { program, extent, places, faults, buffers: buffers.as_mut_ptr().cast(), arrays, rows_before: 0 }
+        Frame {
+            program,
+            extent,
+            places,
+            faults,
+            buffers: buffers.as_mut_ptr().cast(),
+            arrays,
+            rows_before: 0,
+            owner: 0,
+        }
     }
 
     pub fn run(&mut self, region: &Tile) {
@@ -136,6 +147,10 @@ impl<'a> Frame<'a> {
                         (slice::from_raw_parts_mut(target, count), slice::from_raw_parts(a.cast(), count));
                     self.check(valid, indices, *size, b.cast::<u64>().read());
                 }
+                Action::Owned => {
+                    let (starts, mask) = (slice::from_raw_parts(a.cast(), count), slice::from_raw_parts(b, count));
+                    self.keep_owned(slice::from_raw_parts_mut(target, count), starts, mask);
+                }
                 Action::Choose(level) => {
                     return choose(
                         target,
@@ -160,6 +175,14 @@ impl<'a> Frame<'a> {
             }
         }
         target
+    }
+
+    /// By a hash of each run's page, so that neighbours have one owner and a busy part of a table has several.
+    fn keep_owned(&self, owned: &mut [u8], starts: &[i64], mask: &[u8]) {
+        for ((owned, &start), &is_stored) in owned.iter_mut().zip(starts).zip(mask) {
+            let hash = (start as u64 >> 10).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+            *owned = is_stored & u8::from((hash * self.program.geometry.owners as u64) >> 32 == self.owner as u64);
+        }
     }
 
     fn check(&self, valid: &mut [u8], indices: &[i64], size: i64, ticket: u64) {

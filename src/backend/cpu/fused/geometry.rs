@@ -15,7 +15,7 @@ const TILE: usize = 2048;
 /// A shorter run is no faster than an index for each element.
 const SHORTEST_RUN: usize = 4;
 /// A scatter's columns are shared among threads in blocks of at least this many.
-const SCATTER_COLUMNS: usize = 32;
+pub(super) const SCATTER_COLUMNS: usize = 32;
 
 /// A tile that reads across memory's lines is this narrow, so that it has the rows to use each line whole.
 const TRANSPOSING_WIDTH: usize = 128;
@@ -68,6 +68,8 @@ pub(super) struct Geometry {
     /// A row that is reduced is one tile, so its elements' values last from pass to pass.
     pub resident: bool,
     pub scatters: bool,
+    /// The threads that share a scatter's targets. Each walks all the rows, and stores those that go to its own.
+    pub owners: usize,
 }
 
 impl Geometry {
@@ -94,7 +96,8 @@ impl Geometry {
         let across = if resident { 1 } else { columns.div_ceil(TILE).max(sharers).max(1) };
         let unit = if period < columns { period } else { 16 };
         let width = columns.div_ceil(across).next_multiple_of(unit).min(columns).max(1);
-        let geometry = Geometry { shape, columns, period, width, height: 1, reduces_rows, resident, scatters };
+        let geometry =
+            Geometry { shape, columns, period, width, height: 1, reduces_rows, resident, scatters, owners: 1 };
         let is_map = !reduces_rows && !scatters && matches!(shape, Shape::Folded | Shape::Grid { chunks: None });
         let width = if is_map && period == columns && geometry.transposes(kernel) {
             width.min(TRANSPOSING_WIDTH)
@@ -106,7 +109,9 @@ impl Geometry {
         if width >= TILE / 4 && (width < columns || shape == Shape::Folded) {
             return geometry;
         }
-        Geometry { height: (TILE / width).min(geometry.domain(extent).rows.end).max(1), ..geometry }
+        // Equal tiles, as threads may have only one each.
+        let rows = geometry.domain(extent).rows.end.max(1);
+        Geometry { height: rows.div_ceil(rows.div_ceil((TILE / width).max(1))), ..geometry }
     }
 
     fn transposes(&self, kernel: &Kernel) -> bool {
@@ -122,7 +127,17 @@ impl Geometry {
         // What depends only on the column is redone for each patch, at the height of a tile.
         let height = (TILE / width).min(PATCH_HEIGHT).min(rows);
         let shape = Shape::Grid { chunks: None };
-        Geometry { shape, columns, period, width, height, reduces_rows: false, resident: false, scatters: false }
+        Geometry {
+            shape,
+            columns,
+            period,
+            width,
+            height,
+            reduces_rows: false,
+            resident: false,
+            scatters: false,
+            owners: 1,
+        }
     }
 
     pub fn domain(&self, extent: usize) -> Tile {

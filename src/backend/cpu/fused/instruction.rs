@@ -57,6 +57,8 @@ pub(super) enum Action {
     Random(Walk),
     /// `(index, ticket)`
     Check(i64),
+    /// `(starts, mask)`: the mask, less the runs that another thread stores.
+    Owned,
     Map(Map),
     /// `(mask, yes, no)`, with a mask of a lower level. Where that is uniform, the result is the operand's own lanes.
     Choose(Level),

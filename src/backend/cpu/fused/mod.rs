@@ -33,20 +33,25 @@ use smallvec::SmallVec;
 const PARALLEL_WORK: usize = 1 << 17;
 /// More tasks than threads even out their speeds.
 const TASKS_PER_THREAD: usize = 4;
+/// The fewest lanes in a task, unless fewer already have half of the work that is worth sharing.
 const LEAST_TASK: usize = 1 << 12;
 
 pub(super) fn run(program: &Program, items: &[Item], bindings: &Bindings, faults: &[Fault]) {
     let elements: usize = items.iter().map(|item| program.geometry.domain(item.extent).len()).sum();
     let threads = parallel::threads(elements.saturating_mul(program.instructions.len()) >= PARALLEL_WORK);
-    let size = if threads == 1 { elements } else { (elements / (threads * TASKS_PER_THREAD)).max(LEAST_TASK) };
+    let least = LEAST_TASK.min(PARALLEL_WORK / 2 / program.instructions.len().max(1)).max(1);
+    let size = if threads == 1 { elements } else { (elements / (threads * TASKS_PER_THREAD)).max(least) };
     let tasks: SmallVec<[(&Item, Tile); 4]> =
         items.iter().flat_map(|item| regions(program, item, size).map(move |region| (item, region))).collect();
-    parallel::for_each(tasks.len(), threads, &|task| {
-        let (item, region) = &tasks[task];
+    let owners = program.geometry.owners;
+    parallel::for_each(tasks.len() * owners, threads, &|task| {
+        let (item, region) = &tasks[task / owners];
         with_scratch([program.bytes.div_ceil(size_of::<f32>())], |[buffers]| {
             let places =
                 item.arguments.iter().map(|&slice| Place { start: pointer(bindings.address(slice)), first: 0 });
-            Frame::new(program, item.extent, places, faults, buffers).run(region);
+            let mut frame = Frame::new(program, item.extent, places, faults, buffers);
+            frame.owner = task % owners;
+            frame.run(region);
         });
     });
 }

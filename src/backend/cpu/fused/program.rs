@@ -2,14 +2,17 @@
 
 use super::{
     compile,
-    geometry::Geometry,
-    instruction::{Action, Array, Instruction, Section},
+    geometry::{Geometry, Level, SCATTER_COLUMNS},
+    instruction::{Action, Array, Instruction, Memory, Section},
+    walk::Walk,
 };
 use crate::ir::{kernel::Kernel, plan::Item};
 use rustc_hash::FxHashMap;
 
 /// The values of this many rows are computed at once, so that those are vector loops too.
 const BAND: usize = 64;
+/// A smaller scatter has one owner.
+const LEAST_OWNED: usize = 1 << 16;
 /// The lanes past an array's end that a loop may write.
 pub(super) const OVERRUN: usize = 16;
 
@@ -36,12 +39,43 @@ pub(super) struct Sweep {
 impl Program {
     pub fn new(kernel: &Kernel, items: &[Item]) -> Program {
         let extent = items[0].extent;
-        let shared = Program::tiled(kernel, extent, Geometry::new(kernel, items, rayon::current_num_threads()));
-        // Then the order of the additions follows the tiles, whose shape must not depend on the threads.
-        match shared.collides_across_columns.then(|| Geometry::new(kernel, items, 1)) {
-            Some(alone) if alone != shared.geometry => Program::tiled(kernel, extent, alone),
-            _ => shared,
+        let threads = rayon::current_num_threads();
+        let shared = Program::tiled(kernel, extent, Geometry::new(kernel, items, threads));
+        if !shared.geometry.scatters {
+            return shared;
         }
+        let alone = Geometry::new(kernel, items, 1);
+        let geometry = match shared.collides_across_columns {
+            // Then the order of the additions follows the tiles, whose shape must not depend on the threads.
+            true => alone,
+            false
+                if kernel.stores.len() == 1
+                    && alone.domain(extent).len() >= LEAST_OWNED
+                    && shared.has_little_to_repeat() =>
+            {
+                Geometry { owners: threads.div_ceil(items.len()), ..alone }
+            }
+            false => shared.geometry,
+        };
+        if geometry == shared.geometry { shared } else { Program::tiled(kernel, extent, geometry) }
+    }
+
+    /// Whether threads should share a scatter by its targets. By columns, they would write to neighbouring cache lines.
+    fn has_little_to_repeat(&self) -> bool {
+        let Geometry { columns, reduces_rows, .. } = self.geometry;
+        let mut repeated = 0;
+        for &array in self.sweeps.iter().flat_map(|sweep| &sweep.tiles) {
+            match &self.instructions[array].action {
+                Action::Store(Memory { walk: Walk::Stepped { level: Level::Row, step: 1 }, .. }) => {
+                    return !reduces_rows && repeated <= if columns <= 2 * SCATTER_COLUMNS { 2 } else { 0 };
+                }
+                Action::Load { memory: Memory { walk: Walk::Linear(walk), .. }, in_place: true }
+                    if (walk.per_row, walk.per_column) == (columns as i64, 1) => {}
+                Action::Map(_) | Action::Spread(_) => repeated += 1,
+                _ => return false,
+            }
+        }
+        false
     }
 
     /// Of its instructions, and the lists that name each.
