@@ -80,6 +80,10 @@ impl Tensor {
             matches!((left, right), ([_, inner], [other, _]) if inner == other),
             "{left:?} × {right:?}: these must be [m, k] and [k, n]"
         );
+        let is_plain = [beta.to_number(), alpha.to_number()].iter().all(|factor| factor.to_f64() == 1.0);
+        if is_plain && a.dtype().is_float() && x.shape() == &right[1..] {
+            return a.times_plus(&b, Some(&x), a.dtype());
+        }
         let product = a.times(&b, a.dtype().computed_in());
         require!(
             layout::broadcast(x.shape(), product.shape()).is_some_and(|common| *common == *product.shape()),
@@ -94,17 +98,23 @@ impl Tensor {
     /// The product of matrices with the same leading dimensions and dtype. That of halves may be asked for in `f32`.
     #[track_caller]
     pub(super) fn times(&self, other: &Tensor, dtype: DType) -> Tensor {
+        self.times_plus(other, None, dtype)
+    }
+
+    #[track_caller]
+    fn times_plus(&self, other: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Tensor {
         // A gradient is laid out as its operand is, so that an update reads both in order.
         let is_transposed = |x: &Tensor| matches!(x.value.pending_op(), Some(Op::Permute(_))) && x.ndim() == 2;
         let left = is_transposed(self);
         let right = if is_transposed(other) { ProductLayout::Viewed } else { ProductLayout::Plain };
-        Tensor::record(self.value.matmul(&other.value, None, dtype, Modes::current().tf32))
+        let product = self.value.matmul(&other.value, bias.map(|bias| &bias.value), dtype, Modes::current().tf32);
+        let recorder = Tensor::record(product)
             .wrt(self, [other], move |g, [b]| match (left, g.to_dtype(b.dtype())) {
                 (true, g) => b.times(&g.t(), b.dtype()).t(),
                 (false, g) => g.times(&b.t(), b.dtype()),
             })
-            .wrt_right(other, self, right, self.dtype())
-            .done()
+            .wrt_right(other, self, right, self.dtype());
+        bias.into_iter().fold(recorder, |recorder, bias| recorder.through(bias)).done()
     }
 }
 

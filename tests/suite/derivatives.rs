@@ -150,6 +150,7 @@ fn matmuls() {
     check(&[&[2, 1, 3, 4], &[2, 4, 2]], |x| x[0].matmul(&x[1]));
     check(&[&[4], &[3, 4]], |x| x[0].matmul(&x[1].t()).matmul(&x[1]).matmul(&x[0]));
     check(&[&[2, 3, 4], &[5, 4], &[5]], |x| linear(&x[0], &x[1], Some(&x[2])));
+    check(&[&[3], &[2, 2], &[2, 3]], |x| x[0].addmm(&x[1], &x[2]));
     check(&[&[3], &[2, 2], &[2, 3]], |x| x[0].addmm_scaled(&x[1], &x[2], 0.5, 2) + x[1].slice(0).outer(&x[0]));
     check(&[&[2, 3, 3], &[2, 3, 2]], |x| Tensor::einsum("bii,bij,b...j->j...", &[&x[0], &x[1], &x[0].bmm(&x[1])]));
 }

@@ -9,6 +9,8 @@ const MOST_WAITING: usize = 8;
 pub(super) enum Pattern {
     /// A product with a matrix, which a bias would make a linear layer.
     Product([Tensor; 2]),
+    /// The matrices of this tensor, with its leading dimensions made one.
+    Stacked(Tensor),
     /// Queries or keys, times a part of their scores' scale.
     Scaled(Tensor, f64),
     Scores(Scores),

@@ -49,11 +49,11 @@ impl Call<'_> {
 
     /// An input's elements. Here and below, one that is not on the host is waited for.
     pub fn integers(&self, input: usize) -> Option<Vec<i64>> {
-        self.given(input).map(|datum| datum.numbers().into_iter().map(integer).collect())
+        self.given(input).map(|datum| datum.numbers().iter().copied().map(integer).collect())
     }
 
     pub fn reals(&self, input: usize) -> Option<Vec<f64>> {
-        self.given(input).map(|datum| datum.numbers().into_iter().map(Number::to_f64).collect())
+        self.given(input).map(|datum| datum.numbers().iter().copied().map(Number::to_f64).collect())
     }
 
     pub fn integer(&self, input: usize) -> Option<i64> {
@@ -69,7 +69,8 @@ impl Call<'_> {
     }
 
     pub fn sizes(&self, input: usize) -> Vec<usize> {
-        let sizes: Vec<usize> = self.datum(input).numbers().into_iter().map(|number| size(integer(number))).collect();
+        let sizes: Vec<usize> =
+            self.datum(input).numbers().iter().copied().map(|number| size(integer(number))).collect();
         require!(layout::is_addressable(&sizes), "the sizes {sizes:?} are too large");
         sizes
     }

@@ -5,11 +5,12 @@ use crate::{
     Buffer, DType, Device, Element, Tensor,
     dtype::{Number, sealed::Element as _, with_element},
     graph::{Op, Value},
+    layout::{self, Sizes},
     origin::fail,
     tensor::arguments::checked,
 };
 use parking_lot::Mutex;
-use std::{rc::Rc, sync::Arc};
+use std::{borrow::Cow, rc::Rc, sync::Arc};
 
 /// The most elements that a value on the host has.
 pub(super) const MOST_ON_HOST: usize = 64;
@@ -83,6 +84,12 @@ impl Host {
         Host::new(dtype, &self.shape, self.numbers.iter().map(|&number| place.number(number)))
     }
 
+    /// Floats count only if they are one object, since zeros of two signs are equal.
+    pub fn is_same(self: &Arc<Host>, other: &Arc<Host>) -> bool {
+        let is_equal = || (self.dtype, &self.shape, &self.numbers) == (other.dtype, &other.shape, &other.numbers);
+        Arc::ptr_eq(self, other) || (!self.dtype.is_float() && is_equal())
+    }
+
     /// This waits for the tensor.
     pub fn read(tensor: &Tensor) -> Arc<Host> {
         let numbers: Vec<Number> =
@@ -142,22 +149,23 @@ impl Datum {
         if let Datum::Begun(begun) = self { Some(begun) } else { None }
     }
 
-    pub fn shape(&self) -> Vec<usize> {
+    pub fn shape(&self) -> Sizes {
         match self {
-            Datum::Host(host) => host.shape.clone(),
-            Datum::Begun(begun) => begun.shape.to_vec(),
-            _ => self.tensor(Place::HOST).shape().to_vec(),
+            Datum::Host(host) => layout::copied(&host.shape),
+            Datum::Begun(begun) => layout::copied(&begun.shape),
+            Datum::Tensor(tensor) => layout::copied(tensor.shape()),
+            _ => layout::copied(self.tensor(Place::HOST).shape()),
         }
     }
 
     /// A value that is not on the host is computed and waited for.
-    pub fn numbers(&self) -> Vec<Number> {
+    pub fn numbers(&self) -> Cow<'_, [Number]> {
         const MOST: usize = 1 << 20;
         let read = || match self.tensor(Place::HOST) {
             tensor if tensor.numel() > MOST => fail!("{:?} is too many sizes or settings", tensor.shape()),
             tensor => Host::read(&tensor),
         };
-        self.host().cloned().unwrap_or_else(read).numbers.clone()
+        self.host().map_or_else(|| read().numbers.clone().into(), |host| host.numbers[..].into())
     }
 
     /// The only element.

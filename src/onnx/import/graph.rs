@@ -2,6 +2,7 @@
 
 use super::datum::Host;
 use crate::DType;
+use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
@@ -27,6 +28,14 @@ pub(super) struct Node {
     pub attributes: Vec<(String, Attribute)>,
     /// What no later node needs. A tensor that is held would be stored by any plan that runs meanwhile.
     pub frees: Vec<Slot>,
+    pub folded: Mutex<Option<Folded>>,
+}
+
+/// What the host last made of a node. Shapes mostly repeat, and its outputs are then neither computed nor uploaded again.
+pub(super) struct Folded {
+    pub inputs: Vec<Arc<Host>>,
+    /// `None` if they are too large for the host.
+    pub outputs: Option<Vec<Arc<Host>>>,
 }
 
 pub(super) enum Attribute {

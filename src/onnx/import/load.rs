@@ -183,7 +183,8 @@ impl<'p> Loader<'p> {
         let Some((op, operator)) = self.supported(ops::find(&kind).ok_or(kind)) else { return Ok(()) };
         let name = if node.name.is_empty() { node.output.first().unwrap_or(&node.name) } else { &node.name }.clone();
         let (kind, opset, frees) = (operator.name, scope.opset, Vec::new());
-        let node = Node { op, kind, name, opset, inputs, outputs, attributes: loaded, frees };
+        let node =
+            Node { op, kind, name, opset, inputs, outputs, attributes: loaded, frees, folded: Default::default() };
         self.check(&node, operator, is_standard);
         nodes.push(node);
         Ok(())

@@ -3,14 +3,20 @@
 use super::{
     call::Call,
     datum::{Datum, Host, MOST_ON_HOST, Place},
-    graph::{Graph, Node},
-    host, ops,
+    graph::{Folded, Graph, Node},
+    host,
+    ops::{self, Outputs},
 };
 use crate::{
     origin::{Origin, fail, require},
     realize,
+    tensor::is_autocast,
 };
-use std::cell::{Cell, RefCell};
+use smallvec::SmallVec;
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+};
 
 /// The most nodes that one run takes within its subgraphs, so that a loop without an end is an error.
 const MOST_STEPS: usize = 1 << 22;
@@ -58,7 +64,8 @@ impl Run {
 
     fn node(&self, node: &Node) {
         let (_witness, _op) = (Witness(self, node), Origin { op: node.kind, ..Origin::current() }.resume());
-        let inputs: Vec<Option<Datum>> = node.inputs.iter().map(|slot| slot.map(|slot| self.read(slot))).collect();
+        let mut inputs = SmallVec::<[_; 5]>::new();
+        node.inputs.iter().for_each(|slot| inputs.push(slot.map(|slot| self.read(slot))));
         let run = &|graph: &Graph, inputs| self.subgraph(graph, inputs);
         let call = Call { node, inputs: &inputs, place: self.place, is_training: self.is_training, run };
         let mut outputs = on_host(&call).unwrap_or_else(|| ops::get(node.op).run(&call)).into_iter();
@@ -75,19 +82,35 @@ impl Run {
 }
 
 /// The outputs, if the host has all the inputs and they are small too. They then cost the device nothing to read.
-fn on_host(call: &Call) -> Option<Vec<Datum>> {
-    let operator = ops::get(call.node.op);
-    if !operator.folds || call.inputs.iter().flatten().any(|input| input.host().is_none()) {
+fn on_host(call: &Call) -> Option<Outputs> {
+    let given = || call.inputs.iter().flatten();
+    if !ops::get(call.node.op).folds || given().any(|input| input.host().is_none()) {
         return None;
     }
-    if let Some(output) = host::evaluate(call) {
-        return Some(vec![Datum::Host(output)]);
+    let inputs = || given().filter_map(Datum::host);
+    let data = |outputs: &Option<Vec<Arc<Host>>>| Some(outputs.as_ref()?.iter().cloned().map(Datum::Host).collect());
+    // With either of these, a result may depend on more than the inputs.
+    if call.is_training || is_autocast() {
+        return data(&fold(call));
     }
-    let outputs = operator.run(&Call { place: Place::HOST, ..*call });
+    if let Some(last) = &*call.node.folded.lock()
+        && inputs().zip(&last.inputs).all(|(own, last)| own.is_same(last))
+    {
+        return data(&last.outputs);
+    }
+    let folded = Folded { inputs: inputs().cloned().collect(), outputs: fold(call) };
+    data(&call.node.folded.lock().insert(folded).outputs)
+}
+
+fn fold(call: &Call) -> Option<Vec<Arc<Host>>> {
+    if let Some(output) = host::evaluate(call) {
+        return Some(vec![output]);
+    }
+    let outputs = ops::get(call.node.op).run(&Call { place: Place::HOST, ..*call });
     let outputs: Vec<_> = outputs.iter().map(|output| output.tensor(Place::HOST)).collect();
     if outputs.iter().any(|output| output.numel() > MOST_ON_HOST) {
         return None;
     }
     realize(&outputs.iter().collect::<Vec<_>>());
-    Some(outputs.iter().map(|output| Datum::Host(Host::read(output))).collect())
+    Some(outputs.iter().map(Host::read).collect())
 }

@@ -165,6 +165,30 @@ fn every_step_of_a_fused_attention_can_be_an_output_too() {
 }
 
 #[test]
+fn keys_that_are_transposed_as_a_stack_are_not_copied() {
+    let nodes = "k = Transpose x perm=0,2,1,3; stack = Reshape k merged; turned = Transpose stack perm=0,2,1; \
+        kt = Reshape turned split; y = MatMul k kt";
+    let sizes = [integers("merged", &[3], &[-1, 5, 8]), integers("split", &[4], &[2, 3, 8, 5])];
+    let (model, x) = (open(&model(graph("x", nodes, "y turned").all(5, sizes))), sample(&[2, 5, 3, 8], 0));
+    realize(&[&x]);
+    let (outputs, k) = (model.run(&named([("x", &x)])).unwrap(), x.transpose(1, 2));
+    let graph = explain(&[&outputs["y"]]).graph();
+    assert!(!graph.contains("[6, "), "{graph}");
+    assert_same(&outputs["y"], &k.matmul(&k.t()), 1e-5);
+    assert_same(&outputs["turned"], &k.flatten(0, 1).t(), 0.0);
+}
+
+#[test]
+fn arithmetic_on_shapes_follows_them_from_run_to_run() {
+    let nodes = "shape = Shape x; sizes = Cast shape to=1; roots = Sqrt sizes; y = Mul x roots";
+    let model = open(&model(graph("x", nodes, "y")));
+    for rows in [4, 4, 9, 4] {
+        let y = model.forward(&Tensor::ones([rows, 2]).to(Device::best()));
+        assert_close(&y.sum_dim(0), &[(rows as f64).powf(1.5), rows as f64 * 2f64.sqrt()], 1e-5);
+    }
+}
+
+#[test]
 fn a_real_signal_needs_no_last_dimension() {
     let file = model(
         graph("x", "y = STFT x hop window", "y")

@@ -30,7 +30,10 @@ use super::{
     graph::{Attribute, Node},
 };
 use crate::{Tensor, onnx::proto};
+use smallvec::SmallVec;
 use std::sync::LazyLock;
+
+pub(super) type Outputs = SmallVec<[Datum; 1]>;
 
 pub(super) struct Operator {
     /// After its domain and a dot, unless that is the standard one.
@@ -82,12 +85,12 @@ impl Operator {
         Operator { refuses, ..self }
     }
 
-    pub fn run(&self, call: &Call) -> Vec<Datum> {
+    pub fn run(&self, call: &Call) -> Outputs {
         match self.body {
-            Body::One(body) => vec![Datum::Tensor(body(call))],
+            Body::One(body) => [Datum::Tensor(body(call))].into(),
             Body::Many(body) => body(call).into_iter().map(Datum::Tensor).collect(),
-            Body::Datum(body) => vec![body(call)],
-            Body::Data(body) => body(call),
+            Body::Datum(body) => [body(call)].into(),
+            Body::Data(body) => body(call).into(),
         }
     }
 

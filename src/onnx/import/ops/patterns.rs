@@ -4,7 +4,7 @@
 //! search of the graph, and sees through whatever shape arithmetic lies between the nodes.
 
 use crate::{
-    AttentionOptions, DType, Tensor, layout, linear,
+    AttentionOptions, DType, Tensor, layout,
     onnx::import::{
         begun::{Begun, Pattern, Scores},
         call::Call,
@@ -86,7 +86,8 @@ pub(super) fn add(c: &Call) -> Datum {
             && bias.shape() == &matrix.shape()[1..]
             && bias.dtype() == matrix.dtype()
         {
-            return Datum::Tensor(linear(x, &matrix.t(), Some(&bias)));
+            let (terms, shape) = (matrix.size(0), &c.datum(own).begun().expect("it has a pattern").shape);
+            return Datum::Tensor(bias.addmm(&x.reshape([x.numel() / terms, terms]), matrix).reshape(&shape[..]));
         }
         if let Some((begun, scores)) = scores(c, own)
             && let mask = c.x(1 - own)
@@ -96,6 +97,28 @@ pub(super) fn add(c: &Call) -> Datum {
         }
     }
     Datum::Tensor(c.x(0) + c.x(1))
+}
+
+/// PyTorch's exporter transposes keys as a stack of matrices. Stacking the heads would copy them.
+pub(super) fn reshape(c: &Call, shape: &[usize]) -> Datum {
+    let x = if let Some(Pattern::Stacked(x)) = c.datum(0).pattern() { x.clone() } else { c.x(0) };
+    match shape {
+        [_, matrix @ ..] if x.ndim() > 3 && matrix == &x.shape()[x.ndim() - 2..] && x.numel() > 0 => stacked(x),
+        _ => Datum::Tensor(x.reshape(shape)),
+    }
+}
+
+pub(super) fn permute(c: &Call, order: &[i64]) -> Datum {
+    match c.datum(0).pattern() {
+        Some(Pattern::Stacked(x)) if order == [0, 2, 1] => stacked(x.t()),
+        _ => Datum::Tensor(c.x(0).permute(order)),
+    }
+}
+
+fn stacked(x: Tensor) -> Datum {
+    let (rows, columns, dtype) = (x.size(-2), x.size(-1), x.dtype());
+    let shape = [x.numel() / (rows * columns), rows, columns];
+    Datum::Begun(Begun::later(Pattern::Stacked(x.clone()), (&shape, dtype), None, move || x.reshape(shape)))
 }
 
 /// For a product, or a quotient if `divides`.

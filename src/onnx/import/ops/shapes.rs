@@ -1,8 +1,9 @@
 //! Ops that tell or change a shape, join, split or pad.
 
-use super::{Operator, datum, many, one, windows::padded};
+use super::{Operator, datum, many, one, patterns, windows::padded};
 use crate::{
-    Tensor, layout,
+    Tensor,
+    layout::{self, Sizes},
     onnx::import::{
         call::{Call, axes, bounded, dims, size},
         datum::{Datum, Host},
@@ -13,11 +14,11 @@ use crate::{
 pub(super) const OPS: &[Operator] = &[
     datum("Shape", "start end", shape).unfolded(),
     datum("Size", "", |c| Datum::Host(Host::integers(&[], [layout::numel(&c.datum(0).shape()) as i64]))).unfolded(),
-    one("Reshape", "allowzero", reshape),
-    one("Flatten", "axis", reshape),
-    one("Squeeze", "axes", reshape),
-    one("Unsqueeze", "axes", reshape),
-    one("Transpose", "perm", transpose),
+    datum("Reshape", "allowzero", reshape),
+    datum("Flatten", "axis", reshape),
+    datum("Squeeze", "axes", reshape),
+    datum("Unsqueeze", "axes", reshape),
+    datum("Transpose", "perm", transpose),
     one("Expand", "", expand),
     one("Tile", "", |c| c.x(0).repeat(c.sizes(1))),
     one("Concat", "axis", |c| Tensor::cat(&c.all(), c.int("axis", 0))),
@@ -38,12 +39,12 @@ fn shape(c: &Call) -> Datum {
 }
 
 /// The result's shape for an op that leaves the elements in their order.
-pub(crate) fn reshaped(c: &Call, shape: &[usize]) -> Vec<usize> {
+pub(crate) fn reshaped(c: &Call, shape: &[usize]) -> Sizes {
     let rank = shape.len();
     match (c.node.kind, c.setting("axes", 1)) {
         ("Flatten", _) => {
             let axis = if c.int("axis", 1) == rank as i64 { rank } else { c.axis(1, rank) };
-            vec![layout::numel(&shape[..axis]), layout::numel(&shape[axis..])]
+            layout::copied(&[layout::numel(&shape[..axis]), layout::numel(&shape[axis..])])
         }
         ("Squeeze", None) => shape.iter().copied().filter(|&size| size != 1).collect(),
         ("Squeeze", Some(gone)) => {
@@ -53,7 +54,7 @@ pub(crate) fn reshaped(c: &Call, shape: &[usize]) -> Vec<usize> {
         }
         ("Unsqueeze", Some(new)) => {
             require!(rank + new.len() <= layout::MAX_RANK, "{} dimensions are too many", rank + new.len());
-            let (mut new, mut shape) = (axes(&new, rank + new.len()), shape.to_vec());
+            let (mut new, mut shape) = (axes(&new, rank + new.len()), layout::copied(shape));
             new.sort_unstable();
             require!(new.is_sorted_by(|a, b| a < b), "the axes {new:?} repeat");
             new.iter().for_each(|&dim| shape.insert(dim, 1));
@@ -66,7 +67,7 @@ pub(crate) fn reshaped(c: &Call, shape: &[usize]) -> Vec<usize> {
                 -1 => 1,
                 _ => size(own),
             };
-            let mut sizes: Vec<usize> = wanted.iter().enumerate().map(given).collect();
+            let mut sizes: Sizes = wanted.iter().enumerate().map(given).collect();
             if sizes.len() > layout::MAX_RANK || !layout::is_addressable(&sizes) {
                 misfit();
             }
@@ -79,14 +80,15 @@ pub(crate) fn reshaped(c: &Call, shape: &[usize]) -> Vec<usize> {
     }
 }
 
-fn reshape(c: &Call) -> Tensor {
-    let x = c.x(0);
-    x.reshape(reshaped(c, x.shape()))
+fn reshape(c: &Call) -> Datum {
+    patterns::reshape(c, &reshaped(c, &c.datum(0).shape()))
 }
 
-fn transpose(c: &Call) -> Tensor {
-    let x = c.x(0);
-    c.ints("perm").map_or_else(|| x.permute((0..x.ndim()).rev().collect::<Vec<_>>()), |order| x.permute(order))
+fn transpose(c: &Call) -> Datum {
+    match c.ints("perm") {
+        Some(order) => patterns::permute(c, order),
+        None => patterns::permute(c, &Vec::from_iter((0..c.datum(0).shape().len() as i64).rev())),
+    }
 }
 
 fn expand(c: &Call) -> Tensor {
