@@ -106,9 +106,15 @@ fn weights(
     let scores = step.products[0];
     walk.multiplier.wait(code, 1, &[scores]);
     let slopes = (!has_constant_slope(walk)).then(|| walk.spread().fragment(code, walk.tiling.walked, scores.run));
-    walk.score(code, scorer, step, slopes, false);
+    // Scaling by a power of two is exact, so it can share an instruction with the shift and still give the output's bits.
+    let scale = walk.region.scale().filter(|scale| slopes.is_none() && scale.to_bits() << 9 == 0);
+    walk.score(code, scorer, step, slopes, scale.is_some());
+    let scale = scale.map(|scale| code.name(select(step.is_mixed.clone(), float(1.0), float(scale), F32)));
     scores.update(code, |score, row, column| {
-        let shifted = on_floats(Sub, [score, stat(Stat::Shift, row, column)]);
+        let shifted = match (&scale, stat(Stat::Shift, row, column)) {
+            (Some(scale), shift) => fma(score, scale.clone(), on_floats(Neg, [shift])),
+            (None, shift) => on_floats(Sub, [score, shift]),
+        };
         Expr::QuickExp2(Box::new(fma(shifted, float(LOG2_E), stat(Stat::Normalizer, row, column))))
     });
     slopes
