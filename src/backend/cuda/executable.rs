@@ -44,8 +44,8 @@ pub(super) struct Compiled {
     cuda: &'static Cuda,
     plan: Arc<Plan>,
     launchers: Vec<Launcher>,
-    /// By step: the number of its workspace.
-    workspaces: Vec<Option<usize>>,
+    /// By step.
+    workspaces: Vec<Option<Lease>>,
     /// The kernel that posts the signal.
     post: Option<Arc<Function>>,
     workspace_bytes: [usize; SMALL_WORKSPACES + 1],
@@ -109,9 +109,17 @@ pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -
     Ok(Readied::Executable(Box::new(Compiled { cuda, plan, launchers, workspaces, post, workspace_bytes })))
 }
 
+/// A step's use of a workspace.
+#[derive(Clone, Copy)]
+struct Lease {
+    number: usize,
+    /// Its last user, unless the step waits for that in any case: each edge of a graph has a cost.
+    after: Option<usize>,
+}
+
 /// Gives each step's workspace, and their sizes. A step prefers one whose last user it waits for in any case, so that
 /// independent chains of steps stay so.
-fn deal_workspaces(plan: &Plan, launchers: &[Launcher]) -> (Vec<Option<usize>>, [usize; SMALL_WORKSPACES + 1]) {
+fn deal_workspaces(plan: &Plan, launchers: &[Launcher]) -> (Vec<Option<Lease>>, [usize; SMALL_WORKSPACES + 1]) {
     let (mut sizes, mut last_users) = ([0; SMALL_WORKSPACES + 1], [None; SMALL_WORKSPACES + 1]);
     // By step and by workspace: the last of its users that the step waits for, or is.
     let mut awaited: Vec<[Option<usize>; SMALL_WORKSPACES + 1]> = Vec::new();
@@ -120,12 +128,14 @@ fn deal_workspaces(plan: &Plan, launchers: &[Launcher]) -> (Vec<Option<usize>>, 
         let bytes = launcher.workspace_bytes().next_multiple_of(ALIGNMENT);
         let cost = |&at: &usize| (own[at] != last_users[at], last_users[at].is_none(), last_users[at]);
         let small = (0..SMALL_WORKSPACES).min_by_key(cost).filter(|_| bytes <= SMALL_WORKSPACE_BYTES);
-        let workspace = (bytes > 0).then(|| small.unwrap_or(SMALL_WORKSPACES));
-        if let Some(at) = workspace {
+        let number = small.unwrap_or(SMALL_WORKSPACES);
+        let after = last_users[number].filter(|&last| own[number] != Some(last));
+        let lease = (bytes > 0).then_some(Lease { number, after });
+        if let Some(Lease { number: at, .. }) = lease {
             (sizes[at], last_users[at], own[at]) = (sizes[at].max(bytes), Some(index), Some(index));
         }
         awaited.push(own);
-        workspace
+        lease
     });
     (each.collect(), sizes)
 }
@@ -141,7 +151,8 @@ fn refusal(call: &Call, Failure(reason): &Failure) -> Option<Refusal> {
 
 impl Compiled {
     fn workspace(&self, step: usize, bindings: &Bindings) -> Address {
-        bindings.scratch + self.workspace_bytes[..self.workspaces[step].unwrap_or(0)].iter().sum::<usize>() as Address
+        let before = &self.workspace_bytes[..self.workspaces[step].map_or(0, |lease| lease.number)];
+        bindings.scratch + before.iter().sum::<usize>() as Address
     }
 
     fn arguments<'a>(&'a self, step: usize, bindings: &'a Bindings) -> CallArguments<'a> {
@@ -182,7 +193,7 @@ impl Compiled {
         if self.plan.is_chain() {
             return self.record_chain(stream, bindings);
         }
-        let (mut ends, mut workspace_users) = (Vec::new(), [None; SMALL_WORKSPACES + 1]);
+        let mut ends = Vec::new();
         let mut is_followed = vec![false; self.launchers.len()];
         let nodes_of = |ends: &[Vec<_>], steps: &mut dyn Iterator<Item = usize>| {
             let mut nodes: Vec<_> = steps.flat_map(|step| ends[step].iter().copied()).collect();
@@ -191,7 +202,7 @@ impl Compiled {
             nodes
         };
         for (index, (step, workspace)) in self.plan.steps.iter().zip(&self.workspaces).enumerate() {
-            let last_user = workspace.and_then(|workspace| workspace_users[workspace].replace(index));
+            let last_user = workspace.and_then(|lease| lease.after);
             let mut earlier =
                 step.after.iter().copied().chain(last_user).inspect(|&earlier| is_followed[earlier] = true);
             stream.set_frontier(&mut nodes_of(&ends, &mut earlier))?;
