@@ -200,9 +200,7 @@ impl Attention {
         // Not from the stats, which a library may have rounded to one number.
         let shift = scores.stable_shift(Axes::one(KEYS));
         let exp = (&scores - &shift).unary(MapOp::Exp);
-        let sum = exp.reduce(Combiner::Sum, Axes::one(KEYS));
-        let is_blind = sum.binary(MapOp::Eq, &sum.literal(0));
-        let sum = is_blind.select(&sum.literal(1), &sum);
+        let sum = exp.reduce(Combiner::Sum, Axes::one(KEYS)).one_if_zero();
         let weights = exp / &sum;
         let incoming = || &inputs[self.operands() + 2];
         let product_grad = || {

@@ -145,6 +145,11 @@ impl Value {
         max.unary(MapOp::Abs).binary(MapOp::Eq, &max.literal(f64::INFINITY)).select(&max.literal(0), &max)
     }
 
+    /// For a divisor that is a sum of no weights, as that of a query which sees no key.
+    pub fn one_if_zero(&self) -> Value {
+        self.binary(MapOp::Eq, &self.literal(0)).select(&self.literal(1), self)
+    }
+
     pub fn gather(&self, dim: usize, index: &Value) -> Value {
         let inputs = smallvec![self.clone(), index.clone()];
         Value::record(Op::Gather { dim: dim as u8 }, inputs, index.shape.clone(), self.dtype)

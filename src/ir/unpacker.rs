@@ -74,7 +74,7 @@ pub(crate) trait Unpacker {
     }
 }
 
-fn with<U: Unpacker + ?Sized>(unpacker: &mut U, op: MapOp, value: &U::Value, number: usize) -> U::Value {
+pub(crate) fn with<U: Unpacker + ?Sized>(unpacker: &mut U, op: MapOp, value: &U::Value, number: usize) -> U::Value {
     let number = unpacker.constant(number as f64, U32);
     unpacker.map(op, &[value.clone(), number], if op.is_comparison() { Bool } else { U32 })
 }

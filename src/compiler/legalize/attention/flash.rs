@@ -246,7 +246,7 @@ fn joined(totals: &Value, stats: &Value) -> [Value; 2] {
     let ([greatest, sums], splits) = ([0, 1].map(|at| stats.slice(4, at, 1, 1)), Axes::one(0));
     let shift = greatest.stable_shift(splits);
     let weights = (greatest - &shift).unary(MapOp::Exp);
-    let sum = unless_zero((sums * &weights).reduce(Combiner::Sum, splits));
+    let sum = (sums * &weights).reduce(Combiner::Sum, splits).one_if_zero();
     let output = (totals * (weights / &sum)).reduce(Combiner::Sum, splits);
     [output, Value::concat(&[shift, sum.unary(MapOp::Log)], 4)].map(|whole| whole.reshape(&whole.shape[1..]))
 }
@@ -259,9 +259,6 @@ fn joined_in_turn(totals: &Value, stats: &Value) -> Value {
         |op: MapOp, term: &dyn Fn(usize) -> Value| (1..totals.shape[0]).fold(term(0), |x, at| x.binary(op, &term(at)));
     let shift = all(MapOp::Max, &|at| stat(at, 0)).stable_shift(Axes::default());
     let weight = |at: usize| (stat(at, 0) - &shift).unary(MapOp::Exp);
-    all(MapOp::Add, &|at| split(totals, at) * weight(at)) / unless_zero(all(MapOp::Add, &|at| stat(at, 1) * weight(at)))
-}
-
-fn unless_zero(sum: Value) -> Value {
-    sum.binary(MapOp::Eq, &sum.literal(0)).select(&sum.literal(1), &sum)
+    all(MapOp::Add, &|at| split(totals, at) * weight(at))
+        / all(MapOp::Add, &|at| stat(at, 1) * weight(at)).one_if_zero()
 }

@@ -10,7 +10,7 @@ use crate::{
         loops::{Expr, Memory},
         op::MapOp,
         packing::{Packing, STRIP},
-        unpacker::Unpacker,
+        unpacker::{Unpacker, with},
     },
 };
 
@@ -71,13 +71,9 @@ impl<W: Writer> Unpacker for Row<'_, W> {
     /// With no conversion from an integer, which is slow. Read as normal, a subnormal number is half the least normal one
     /// and half of itself.
     fn half(&mut self, bits: &Expr) -> Expr {
-        let mut with = |op: MapOp, value: &Expr, number: u64| {
-            let dtype = if op.is_comparison() { DType::Bool } else { DType::U32 };
-            self.map(op, &[value.clone(), Expr::Constant(number, DType::U32)], dtype)
-        };
-        let (magnitude, is_positive) = (with(MapOp::And, bits, 0x7fff), with(MapOp::Lt, bits, 0x8000));
-        let moved = with(MapOp::Shl, &magnitude, 13);
-        let normal = Expr::FromBits(Box::new(with(MapOp::Add, &moved, (127 - 15) << 23)));
+        let (magnitude, is_positive) = (with(self, MapOp::And, bits, 0x7fff), with(self, MapOp::Lt, bits, 0x8000));
+        let moved = with(self, MapOp::Shl, &magnitude, 13);
+        let normal = Expr::FromBits(Box::new(with(self, MapOp::Add, &moved, (127 - 15) << 23)));
         let [two, least] = [2.0, -2f64.powi(-14)].map(|number| self.constant(number, DType::F32));
         let subnormal = Expr::Fma(Box::new([normal.clone(), two, least]));
         let size = self.map(MapOp::Min, &[normal, subnormal], DType::F32);
