@@ -67,6 +67,8 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
     fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
+    /// Writes zeros, with no kernel.
+    fn clear(&self, at: Address, bytes: usize) -> Result<()>;
 
     /// Readies every step, while other plans run.
     fn compile(&'static self, plan: &Arc<Plan>, launches: Launches) -> Result<Readied>;

@@ -186,7 +186,7 @@ impl Members {
                 shared.push((key, numbers.map(|number| number.into_tensor(dtype, device))));
                 shared.len() - 1
             });
-            member.prepare_state(self.state_names.len());
+            member.prepare_state(&value, self.state_names.len());
             let rule = |value: &Tensor, gradient: &Tensor, state: &[Buffer]| match self.grad_scale {
                 Some(factor) => rule(value, &(gradient.widened() * factor), state, &shared[at].1),
                 None => rule(value, gradient, state, &shared[at].1),
@@ -247,11 +247,12 @@ impl Member {
     }
 
     /// Makes the state, or has it follow a parameter that has moved.
-    fn prepare_state(&mut self, count: usize) {
-        let value = self.parameter.tensor();
+    fn prepare_state(&mut self, value: &Tensor, count: usize) {
         let (dtype, device) = (value.dtype().computed_in(), value.device());
         while self.state.len() < count {
-            self.state.push(Buffer::new(self.zeros()));
+            // Left a fill, it would give the first step a plan of its own. But filters get their layout only in that step.
+            let stored = (value.ndim() <= 2).then(|| runtime::zeros_beside(&value.value, dtype)).flatten();
+            self.state.push(Buffer::new(stored.map_or_else(|| self.zeros(), Tensor::new)));
         }
         self.state.iter().for_each(|buffer| follow(buffer, dtype, device));
     }

@@ -36,5 +36,5 @@ pub(crate) use mode::{Mode, with_mode};
 pub(crate) use pending::{forget_since, track};
 #[cfg(all(test, any(feature = "cuda", feature = "wgpu")))]
 pub(crate) use specialize::{Specializer, Variant};
-pub(crate) use start::{exclusively, read, realize, send, upload};
+pub(crate) use start::{exclusively, read, realize, send, upload, zeros_beside};
 pub(crate) use step::{abandon_step, start, step, step_with, undo_changes_if};

@@ -11,6 +11,7 @@ use crate::{
     error::{Error, Result},
     graph::{Computed, Node, Value},
     layout::{self, Sizes},
+    memory::Storage,
 };
 use rustc_hash::FxHashSet;
 use std::sync::Weak;
@@ -20,6 +21,17 @@ pub(crate) fn upload(bytes: &[u8], shape: &[usize], dtype: DType, range: Option<
     let storage = Engine::of(device).and_then(|engine| engine.upload(bytes));
     let outcome = storage.map(|storage| Computed { storage, strides: layout::row_major(shape), range, check: None });
     Value::settled(outcome, Sizes::from_slice(shape), dtype, device)
+}
+
+/// Zeros in memory, laid out as a value that is computed and row-major. `None` for any other, or if there is no room.
+pub(crate) fn zeros_beside(value: &Value, dtype: DType) -> Option<Value> {
+    let strides = layout::row_major(&value.shape);
+    value.computed().filter(|own| value.numel() > 0 && layout::same_strides(&value.shape, &own.strides, &strides))?;
+    let (machine, bytes) = (Engine::of(value.device).ok()?.machine, value.numel() * dtype.size());
+    let block = machine.pool.allocate(bytes).ok()?;
+    machine.backend.clear(block.address, bytes).ok()?;
+    let computed = Computed { storage: Storage::new(block), strides, range: None, check: None };
+    Some(Value::settled(Ok(computed), value.shape.clone(), dtype, value.device))
 }
 
 /// Runs `body` while no plan is traced or started on the device, unless that cannot be opened.

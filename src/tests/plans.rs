@@ -336,14 +336,3 @@ fn an_update_is_no_epilogue_and_so_stays_in_place() {
     let donors = |plan: Plan| plan.outputs.iter().filter(|output| output.donor.is_some()).count();
     assert_eq!(donors(generated_plan(&program)), donors(plan_for(&program, &H200)));
 }
-
-#[test]
-fn an_optimizers_first_step_needs_no_products_of_its_own() {
-    let (model, x) = (Linear::new(64, 64), input(&[32, 64]));
-    model.parameters().iter().for_each(|weight| weight.set(input(weight.tensor().shape())));
-    let mut optimizer = AdamW::new(model.parameters(), 1e-3);
-    model.forward(&x).sum_dim(0).square().sum().backward();
-    no_grad(|| optimizer.update());
-    let state = Vec::from_iter(optimizer.state_dict().into_values().chain(model.state_dict().into_values()));
-    assert_eq!(epilogues(&generated_plan(&program_of(&Vec::from_iter(&state)))), [0, 0]);
-}

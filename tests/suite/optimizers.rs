@@ -129,3 +129,20 @@ fn lbfgs_takes_pytorchs_steps_and_its_line_search_crosses_a_valley() {
     let first = optimizer.step(|| (1.0 - a.tensor()).square() + (b.tensor() - a.tensor().square()).square() * 100.0);
     assert_close(&Tensor::cat(&[a.tensor(), b.tensor(), vector(&[first as f32])], 0), &[1.0, 1.0, 24.2], 1e-3);
 }
+
+#[test]
+fn the_first_step_has_the_plan_of_the_later_ones() {
+    alone(FUSED, || {
+        let (model, x) = (Linear::new(16, 8).to(Device::best()), Tensor::randn([4, 16]).to(Device::best()));
+        realize(&[&x]);
+        model.parameters().iter().for_each(|weight| realize(&[&weight.tensor()]));
+        let mut optimizer = AdamW::new(model.parameters(), 1e-3);
+        let plans = [(); 3].map(|()| {
+            optimizer.zero_grad();
+            model.forward(&x).square().sum().backward();
+            optimizer.step();
+            Device::best().stats().plans_built
+        });
+        assert_eq!(plans, [plans[0]; 3]);
+    });
+}

@@ -106,6 +106,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn clear(&self, at: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the runtime passes a live block of at least this size.
+        unsafe { pointer::<u8>(at).write_bytes(0, bytes) };
+        Ok(())
+    }
+
     fn compile(
         &'static self,
         plan: &Arc<Plan>,

@@ -223,8 +223,12 @@ impl Event {
     pub fn after(context: &Context, timed: bool) -> Outcome<Event> {
         let mut raw = null_mut();
         driver!(cuEventCreate(&mut raw, if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 }))?;
-        let event = Event(Handle(raw));
-        driver!(cuEventRecord(raw, context.stream.raw())).map(|()| event)
+        Event(Handle(raw)).moved_to_end(context)
+    }
+
+    /// The same, with no new event.
+    pub fn moved_to_end(self, context: &Context) -> Outcome<Event> {
+        driver!(cuEventRecord(self.0.0, context.stream.raw())).map(|()| self)
     }
 
     pub fn wait(&self) -> Outcome {

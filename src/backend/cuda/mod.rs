@@ -68,6 +68,8 @@ pub(super) struct Cuda {
     mailbox: mailbox::Mailbox,
     /// The ends of the latest plans and their marks, the oldest first.
     in_flight: Mutex<VecDeque<(Event, u64)>>,
+    /// One that has passed, for the next plan.
+    spare_event: Mutex<Option<Event>>,
     /// Set when a collective is given up. Whatever was computed since then is wrong, so every call fails.
     failure: OnceLock<Error>,
 }
@@ -107,6 +109,7 @@ impl Cuda {
                 faults: unsafe { std::slice::from_raw_parts(table.cast(), FAULT_ENTRIES) },
                 mailbox: mailbox::Mailbox::new(context)?,
                 in_flight: Mutex::default(),
+                spare_event: Mutex::default(),
                 failure: OnceLock::new(),
             })
         };
@@ -157,6 +160,10 @@ impl Backend for Cuda {
         self.call(|| transfer::copy(self.context, from, to, bytes))
     }
 
+    fn clear(&self, at: Address, bytes: usize) -> Result<()> {
+        self.call(|| transfer::clear(self.context, at, bytes))
+    }
+
     fn compile(&'static self, plan: &Arc<Plan>, launches: Launches) -> Result<Readied> {
         self.call(|| executable::ready(self, plan, launches))
     }
@@ -173,10 +180,17 @@ impl Backend for Cuda {
         self.call(|| {
             let oldest = {
                 let mut in_flight = self.in_flight.lock();
-                in_flight.push_back((Event::after(self.context, false)?, mark));
+                let end = match self.spare_event.lock().take() {
+                    Some(spare) => spare.moved_to_end(self.context)?,
+                    None => Event::after(self.context, false)?,
+                };
+                in_flight.push_back((end, mark));
                 if in_flight.len() > PLANS_IN_FLIGHT { in_flight.pop_front() } else { None }
             };
-            oldest.map_or(Ok(0), |(event, mark)| event.wait().map(|()| mark))
+            let Some((event, mark)) = oldest else { return Ok(0) };
+            event.wait()?;
+            *self.spare_event.lock() = Some(event);
+            Ok(mark)
         })
     }
 

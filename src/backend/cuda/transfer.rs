@@ -65,3 +65,7 @@ pub(super) fn download(context: &Context, from: Address, into: &mut [u8]) -> Out
 pub(super) fn copy(context: &Context, from: Address, to: Address, bytes: usize) -> Outcome {
     if bytes == 0 { Ok(()) } else { driver!(cuMemcpyDtoDAsync_v2(to, from, bytes, context.stream.raw())) }
 }
+
+pub(super) fn clear(context: &Context, at: Address, bytes: usize) -> Outcome {
+    driver!(cuMemsetD8Async(at, 0, bytes, context.stream.raw()))
+}

@@ -103,6 +103,12 @@ impl Backend for Wgpu {
         Ok(())
     }
 
+    fn clear(&self, at: Address, bytes: usize) -> Result<()> {
+        self.named(steps::require_room(bytes, self.stream.gpu.hardware))?;
+        self.stream.clear(self.buffers.find(at), bytes);
+        Ok(())
+    }
+
     fn compile(&'static self, plan: &Arc<Plan>, launches: Launches) -> Result<Readied> {
         Ok(Readied::Executable(Box::new(self.named(executable::Compiled::new(self, plan, &launches))?)))
     }

@@ -41,6 +41,7 @@ pub(super) struct Launch {
 enum Command {
     Launch(Arc<Launch>),
     Copy { from: (wgpu::Buffer, u64), to: (wgpu::Buffer, u64), bytes: u64 },
+    Clear { at: (wgpu::Buffer, u64), bytes: u64 },
 }
 
 struct Recording {
@@ -111,6 +112,11 @@ impl Stream {
     /// Whole words are copied. Every block has room for that.
     pub fn copy(&self, from: (wgpu::Buffer, u64), to: (wgpu::Buffer, u64), bytes: usize) {
         self.recording.lock().commands.push(Command::Copy { from, to, bytes: bytes.next_multiple_of(4) as u64 });
+    }
+
+    /// Likewise.
+    pub fn clear(&self, at: (wgpu::Buffer, u64), bytes: usize) {
+        self.recording.lock().commands.push(Command::Clear { at, bytes: bytes.next_multiple_of(4) as u64 });
     }
 
     pub fn upload(&self, bytes: &[u8], (buffer, offset): (wgpu::Buffer, u64)) -> Outcome {
@@ -305,8 +311,12 @@ impl Mapping {
 /// Each run of launches is one compute pass.
 fn encode(encoder: &mut wgpu::CommandEncoder, commands: &[Command], timer: Option<&wgpu::QuerySet>, tally: &mut Tally) {
     for run in commands.chunk_by(|a, b| matches!((a, b), (Command::Launch(_), Command::Launch(_)))) {
-        if let [Command::Copy { from, to, bytes }] = run {
-            encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *bytes);
+        match &run[0] {
+            Command::Copy { from, to, bytes } => encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *bytes),
+            Command::Clear { at, bytes } => encoder.clear_buffer(&at.0, at.1, Some(*bytes)),
+            Command::Launch(_) => {}
+        }
+        if !matches!(run[0], Command::Launch(_)) {
             tally.note_copies();
             continue;
         }

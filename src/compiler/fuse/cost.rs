@@ -208,18 +208,13 @@ pub(super) fn is_worth_an_epilogue(groups: &Groups<'_>, merge: &Merge) -> bool {
 }
 
 /// An epilogue writes over nothing, and runs too early to. An update in a kernel of its own keeps its state's address.
-/// State that is new, as in an optimizer's first step, stays with that update too, so later steps need no other product.
-pub(super) fn belongs_to_an_update(groups: &Groups<'_>, merge: &Merge, released: &[bool]) -> bool {
+pub(super) fn would_lose_a_donation(groups: &Groups<'_>, merge: &Merge, released: &[bool]) -> bool {
     let members = &groups[merge.leaders[1]].members;
     let is_donor = |&id: &NodeId| {
         matches!(groups.graph[id].op, Op::Input(index) if released[index])
             && groups.graph[id].numel() == merge.domain.extent
     };
-    let reads_a_donor = |&id: &NodeId| groups[id].sources.iter().any(is_donor);
-    let is_update =
-        |id: &NodeId| groups[*id].is_output && groups[*id].domain == Some(merge.domain) && reads_a_donor(id);
-    let mut outputs = members.iter().filter(|&&id| groups[id].is_output);
-    outputs.any(|&id| members.iter().any(reads_a_donor) || groups[id].consumers.iter().any(is_update))
+    members.iter().any(|&id| groups[id].is_output) && members.iter().flat_map(|&id| &groups[id].sources).any(is_donor)
 }
 
 /// Whether merging would make a small result that a larger kernel is yet to read wait for some other large kernel.

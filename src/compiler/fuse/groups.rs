@@ -15,7 +15,7 @@ use smallvec::{SmallVec, smallvec};
 pub(super) const SEARCHED_GROUPS: usize = 48;
 
 /// What a kernel ranges over.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) struct SizedDomain {
     pub kind: Domain,
     pub extent: usize,

@@ -104,7 +104,7 @@ fn try_epilogue(
     let Some(domain) = groups[own].domain.filter(|_| call < own) else { return false };
     let merge = groups.propose(leaders, domain);
     let is_made = cost::is_worth_an_epilogue(groups, &merge)
-        && !cost::belongs_to_an_update(groups, &merge, released)
+        && !cost::would_lose_a_donation(groups, &merge, released)
         && legal::may_be_an_epilogue(groups, &merge, target)
         && (budget.is_ample() || try_to_meet(groups, &merge, budget));
     if is_made {
