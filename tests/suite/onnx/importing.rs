@@ -173,7 +173,7 @@ fn keys_that_are_transposed_as_a_stack_are_not_copied() {
     realize(&[&x]);
     let (outputs, k) = (model.run(&named([("x", &x)])).unwrap(), x.transpose(1, 2));
     let graph = explain(&[&outputs["y"]]).graph();
-    assert!(!graph.contains("[6, "), "{graph}");
+    assert!(graph.contains("Transpose at") && !graph.contains("Reshape at"), "{graph}");
     assert_same(&outputs["y"], &k.matmul(&k.t()), 1e-5);
     assert_same(&outputs["turned"], &k.flatten(0, 1).t(), 0.0);
 }

@@ -88,8 +88,11 @@ pub(super) fn schedule(product: &Product, (tiling, tile): (Tiling, Tile), ending
     let own =
         [Expr::Thread / (2 * apart[1]) * 2 + Expr::Thread % 2, Expr::Thread / 2 % apart[1]].map(|own| body.name(own));
     let sums: Vec<Expr> = (0..down * across).map(|_| body.mutable(dtype, Expr::Constant(0, dtype))).collect();
+    // A loop compiles sooner than its turns written out. On NVIDIA's Vulkan it also runs faster, but only in this layout.
+    let is_plain = product.factors[0].along_k && !product.factors[1].along_k;
+    let unroll = if is_plain { Unroll::By(tile.k / 4) } else { Unroll::Fully };
     let multiply = |body: &mut Body<'_>| {
-        body.unrolled(tile.k / 4, |body, four_k| {
+        body.repeat([0.into(), (tile.k / 4).into(), 1.into()], unroll, |body, four_k| {
             for step in 0..4 {
                 let [a, b] = [0, 1].map(|side| {
                     let fours = (0..tile.each[side] / 4).map(|four| &own[side] + four * apart[side]);
