@@ -115,7 +115,7 @@ fn the_largest_tiles_are_right() {
     assert!(text.contains("s0 = shared [18432]") && text.contains("loops: 256 threads"), "{text}");
     for gpu in [gpu::<1, 48, 0>, gpu::<1, 16, 0>] {
         let text = assert_exact(gpu, || vec![product([124, 20, 128], 0, DType::F32)]);
-        assert_eq!(text.matches("fma(").count(), 8 * 8 * 16, "a thread has 8 × 8 sums, and a turn 16 terms");
+        assert_eq!(text.matches("fma(").count(), 8 * 8 * 4, "a thread has 8 × 8 sums, and loops over fours of terms");
     }
 }
 
