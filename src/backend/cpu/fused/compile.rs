@@ -13,7 +13,7 @@ use crate::{
     ir::op::Merge,
     ir::{
         index::{Index, Reg},
-        kernel::{Effect, Instr, Kernel, Store},
+        kernel::{Definition, Effect, Instr, Kernel, Store},
         op::{Combiner, MapOp},
     },
 };
@@ -31,6 +31,10 @@ pub(super) struct Compiler<'a> {
     pub known: FxHashMap<Key, Array>,
     /// By register. Its lanes may reach a store as they are, so an earlier store must not be able to change them.
     stored: Vec<bool>,
+    /// By register: its one user can compute it in passing.
+    is_passed: Vec<bool>,
+    /// Those that are left to it, with their operands.
+    deferred: FxHashMap<Reg, (MapOp, [Array; 2])>,
     collides_across_columns: bool,
 }
 
@@ -51,11 +55,43 @@ pub(super) fn instructions(kernel: &Kernel, geometry: &Geometry) -> (Vec<Instruc
             choices.iter().for_each(|&choice| stored[choice] |= stored[reg]);
         }
     }
-    let (instructions, known) = Default::default();
-    let mut compiler =
-        Compiler { kernel, geometry, instructions, sweep: 0, known, stored, collides_across_columns: false };
+    let ((instructions, known, deferred), is_passed) = (Default::default(), passed_values(kernel));
+    let mut compiler = Compiler {
+        kernel,
+        geometry,
+        instructions,
+        sweep: 0,
+        known,
+        stored,
+        is_passed,
+        deferred,
+        collides_across_columns: false,
+    };
     compiler.passes();
     (compiler.instructions, compiler.collides_across_columns)
+}
+
+fn arithmetic(value: &Definition) -> Option<MapOp> {
+    match value.instr {
+        Instr::Map(op @ (MapOp::Add | MapOp::Sub | MapOp::Mul), _) if value.dtype == DType::F32 => Some(op),
+        _ => None,
+    }
+}
+
+/// Such loops wait for the cache and not for their arithmetic, so one can do two ops, or sum products, at no cost.
+fn passed_values(kernel: &Kernel) -> Vec<bool> {
+    let mut is_passed: Vec<bool> = kernel.values.iter().map(|value| arithmetic(value).is_some()).collect();
+    let mut is_used = vec![false; is_passed.len()];
+    let mut note = |reg: Reg, by_arithmetic: bool, by_sum: bool| {
+        let suits = by_arithmetic || (by_sum && arithmetic(&kernel.values[reg]) == Some(MapOp::Mul));
+        is_passed[reg] &= suits & !std::mem::replace(&mut is_used[reg], true);
+    };
+    for value in &kernel.values {
+        let is_sum = matches!(value.instr, Instr::Reduce(Combiner::Sum, _));
+        value.instr.operands().into_iter().for_each(|reg| note(reg, arithmetic(value).is_some(), is_sum));
+    }
+    kernel.stores.iter().for_each(|store| note(store.value, false, store.effect == Effect::SplitReduce(Combiner::Sum)));
+    is_passed
 }
 
 impl Compiler<'_> {
@@ -77,8 +113,7 @@ impl Compiler<'_> {
                 let Instr::Reduce(combiner, source) = kernel.values[reg].instr else { continue };
                 let dtype = kernel.values[reg].dtype;
                 let accumulator = self.accumulator(combiner, dtype, Level::Row, Section::Band(sweep));
-                let operands = [self.spread(self.value(source), Level::Element), accumulator];
-                self.effect(Action::FoldRows(folds::of(combiner, dtype)), Level::Element, dtype, &operands);
+                self.fold([Action::FoldRows(folds::of(combiner, dtype)), Action::FoldProducts], source, accumulator);
                 self.known.insert(Key::Value(reg), accumulator);
                 folded.push(reg);
             }
@@ -179,10 +214,38 @@ impl Compiler<'_> {
                 let operands = [self.value(index), self.value(ticket)];
                 self.push(Action::Check(size), self.level(operands[0]), lane_size, &operands, false)
             }
+            Instr::Map(op, regs) if arithmetic(&kernel.values[reg]).is_some() => {
+                let Some(array) = self.arithmetic(reg, *op, [regs[0], regs[1]]) else { return };
+                array
+            }
             Instr::Map(op, regs) => self.map(*op, regs, dtype),
             Instr::Reduce(..) => unreachable!("a sweep accumulates each reduction"),
         };
         self.known.insert(Key::Value(reg), array);
+    }
+
+    /// `None` if it is left to its user.
+    fn arithmetic(&mut self, reg: Reg, op: MapOp, regs: [Reg; 2]) -> Option<Array> {
+        let single = |op| Action::Map(loops::map(op, DType::F32, DType::F32));
+        let (inner, other, is_swapped) = match regs.map(|reg| self.deferred.remove(&reg)) {
+            [Some(inner), Some((op, arrays))] => (inner, self.combine(single(op), DType::F32, &arrays), false),
+            [Some(inner), None] => (inner, self.value(regs[1]), false),
+            [None, Some(inner)] => (inner, self.value(regs[0]), true),
+            [None, None] => {
+                let arrays = regs.map(|reg| self.value(reg));
+                // What is not redone for each element of each tile is cheaper apart.
+                let is_of_tiles = |&array: &Array| {
+                    self.level(array) == Level::Element && matches!(self.instructions[array].section, Section::Tiles(_))
+                };
+                if self.is_passed[reg] && arrays.iter().any(is_of_tiles) {
+                    self.deferred.insert(reg, (op, arrays));
+                    return None;
+                }
+                return Some(self.combine(single(op), DType::F32, &arrays));
+            }
+        };
+        let (first, [a, b]) = inner;
+        Some(self.combine(Action::Map(loops::pair(first, op, is_swapped)), DType::F32, &[a, b, other]))
     }
 
     fn map(&mut self, op: MapOp, regs: &[Reg], dtype: DType) -> Array {
@@ -211,11 +274,24 @@ impl Compiler<'_> {
         accumulator
     }
 
+    fn fold(&mut self, [plain, of_products]: [Action; 2], source: Reg, accumulator: Array) {
+        let (action, arrays) = match self.deferred.remove(&source) {
+            Some((_, factors)) => (of_products, factors.into()),
+            None => (plain, vec![self.value(source)]),
+        };
+        let operands = arrays.into_iter().map(|array| self.spread(array, Level::Element));
+        let operands: Vec<Array> = operands.chain([accumulator]).collect();
+        self.effect(action, Level::Element, self.kernel.values[source].dtype, &operands);
+    }
+
     fn partial(&mut self, combiner: Combiner, store: &Store) {
         let dtype = self.kernel.values[store.value].dtype;
         let accumulator = self.accumulator(combiner, dtype, Level::Element, Section::Opening);
-        let operands = [self.spread(self.value(store.value), Level::Element), accumulator];
-        self.effect(Action::Accumulate(folds::of(combiner, dtype)), Level::Element, dtype, &operands);
+        self.fold(
+            [Action::Accumulate(folds::of(combiner, dtype)), Action::AccumulateProducts],
+            store.value,
+            accumulator,
+        );
 
         let walk = Walk::Linear(Linear { constant: 0, per_row: self.geometry.columns as i64, per_column: 1 });
         let memory = self.memory(store.argument, walk, |dtype| element::storer(dtype, Merge::Replace));

@@ -6,6 +6,7 @@ use super::{
         parallel::cut,
         simd::{next_vector, widest},
     },
+    folds,
     geometry::{Level, Tile},
     instruction::{Action, Array, Instruction, Memory},
     philox,
@@ -161,6 +162,10 @@ impl<'a> Frame<'a> {
                 }
                 Action::FoldRows(folds) => (folds.rows)(b, a, tile.rows.len(), tile.columns.len()),
                 Action::Accumulate(folds) => (folds.columns)(b, a, 1, count),
+                Action::FoldProducts => {
+                    folds::add_products(c.cast(), [a.cast(), b.cast()], tile.rows.len(), tile.columns.len());
+                }
+                Action::AccumulateProducts => folds::accumulate_products(c.cast(), [a.cast(), b.cast()], count),
                 Action::Store(memory) => {
                     let lanes = if matches!(memory.walk, Walk::Linear(_)) { a } else { b };
                     let mask = if instruction.operands.len() == 3 { c } else { ptr::null_mut() };

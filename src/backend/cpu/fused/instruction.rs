@@ -66,6 +66,9 @@ pub(super) enum Action {
     FoldRows(Folds),
     /// `(source, accumulator)`, lane by lane.
     Accumulate(Folds),
+    /// `(factor, factor, accumulator)`: those two for a sum of products of `f32`s.
+    FoldProducts,
+    AccumulateProducts,
     /// `(starts?, value, mask?)`
     Store(Memory),
     /// `(accumulator)`

@@ -138,6 +138,25 @@ pub(in super::super) fn map(op: MapOp, source: DType, target: DType) -> Map {
     }
 }
 
+/// The loop of `second(first(a, b), c)` on `f32`s, or of `second(c, first(a, b))`. Each op adds, subtracts or multiplies.
+pub(super) fn pair(first: MapOp, second: MapOp, is_swapped: bool) -> Map {
+    macro_rules! after {
+        ($first:tt) => {
+            match second {
+                MapOp::Add => map!(|a: f32, b: f32, c: f32| -> f32 { (a $first b) + c }),
+                MapOp::Sub if is_swapped => map!(|a: f32, b: f32, c: f32| -> f32 { c - (a $first b) }),
+                MapOp::Sub => map!(|a: f32, b: f32, c: f32| -> f32 { (a $first b) - c }),
+                _ => map!(|a: f32, b: f32, c: f32| -> f32 { (a $first b) * c }),
+            }
+        };
+    }
+    match first {
+        MapOp::Add => after!(+),
+        MapOp::Sub => after!(-),
+        _ => after!(*),
+    }
+}
+
 fn wide_sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }

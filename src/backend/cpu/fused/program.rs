@@ -78,6 +78,11 @@ impl Program {
         false
     }
 
+    #[cfg(test)]
+    pub fn maps(&self) -> usize {
+        self.instructions.iter().filter(|instruction| matches!(instruction.action, Action::Map(_))).count()
+    }
+
     /// Of its instructions, and the lists that name each.
     pub fn host_bytes(&self) -> usize {
         self.instructions.capacity() * (size_of::<Instruction>() + 2 * size_of::<Array>())
