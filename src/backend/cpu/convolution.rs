@@ -15,11 +15,18 @@ use crate::{
     ir::plan::{Call, Operand},
 };
 use parking_lot::Mutex;
-use std::{array, ops::Range, slice};
+use std::{
+    array,
+    ops::Range,
+    slice,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 /// The elements of a tile's windows, and its most pixels.
 const TILE: usize = 1 << 14;
 const TILE_PIXELS: usize = 256;
+/// A window whose rows have up to so many elements is not worth copying by rows.
+const SHORT_SPAN: usize = 12;
 /// The weight's gradient is summed by about this many tasks, whatever the number of threads.
 const SUMMING_TASKS: usize = 32;
 const SUMMED_PIXELS: usize = 512;
@@ -49,14 +56,17 @@ pub(super) fn run(convolution: Convolution, part: ConvolutionPart, call: &Call, 
     let pixels = output.shape[0] * output.shape[2] * output.shape[3];
     let layer = Layer { bindings, input, weight, output, down, across, groups, channels, filters, taps, pixels };
     let threads = parallel::threads(groups * filters * taps * pixels >= PARALLEL_PRODUCTS);
-    // SAFETY: the matrices are the call's own.
-    if layer.winograd(part).is_some_and(|winograd| unsafe { winograd.compute(threads) }) {
-        return;
-    }
+    let winograd = layer.winograd(part);
     match part {
+        ConvolutionPart::WeightGrad => {
+            if winograd.is_none() || !layer.weight_gradient(threads, winograd.as_ref()) {
+                layer.weight_gradient(threads, None);
+            }
+        }
+        // SAFETY: the matrices are the call's own.
+        _ if winograd.is_some_and(|winograd| unsafe { winograd.compute(threads) }) => {}
         ConvolutionPart::Output => layer.forward(threads),
         ConvolutionPart::InputGrad => layer.input_gradient(threads),
-        ConvolutionPart::WeightGrad => layer.weight_gradient(threads),
     }
 }
 
@@ -96,7 +106,7 @@ impl Layer<'_> {
             .map(|(pixels, operand)| Images { pixels, size: [operand.shape[2], operand.shape[3]] });
         let tap = |tap: usize| self.weights(&all).with_columns(tap * self.channels..(tap + 1) * self.channels);
         let winograd = match part {
-            ConvolutionPart::Output => {
+            ConvolutionPart::Output | ConvolutionPart::WeightGrad => {
                 let filters = match self.is_channels_last() {
                     true => Filters::ByTap(array::from_fn(|at| tap(at).t())),
                     false => Filters::ByChannel(self.weights(&all).t()),
@@ -107,7 +117,6 @@ impl Layer<'_> {
                 let filters = Filters::ByTap(array::from_fn(|at| tap(8 - at)));
                 Winograd { source: output, filters, result: input, padding: padding.map(|padding| 2 - padding) }
             }
-            ConvolutionPart::WeightGrad => return None,
         };
         winograd.pays().then_some(winograd)
     }
@@ -171,6 +180,10 @@ impl Layer<'_> {
         }
         // SAFETY: the caller vouches that nothing writes the input.
         let elements: &[f32] = unsafe { slice::from_raw_parts(inputs.at(0, 0), inputs.len()) };
+        if self.channels * self.across.len <= SHORT_SPAN {
+            self.tap_by_tap(pixels, group, elements, memory);
+            return Matrix::dense(memory, self.taps, count).t();
+        }
         self.spans(pixels, &(0..self.input.shape[2]), group, |tap, element, len| {
             if filled < tap {
                 memory[filled..tap].fill(0.0);
@@ -180,6 +193,35 @@ impl Layer<'_> {
         });
         memory[filled..count * self.taps].fill(0.0);
         Matrix::dense(memory, count, self.taps)
+    }
+
+    /// Writes the transpose of the windows, which is copied along the lines of an image.
+    fn tap_by_tap(&self, pixels: Range<usize>, group: usize, elements: &[f32], memory: &mut [f32]) {
+        let Layer { down, across, channels, groups, .. } = *self;
+        let ([height, width], [lines, line]) = [self.input, self.output].map(|x| [x.shape[2], x.shape[3]]).into();
+        memory[..self.taps * pixels.len()].fill(0.0);
+        for (tap, memory) in memory.chunks_exact_mut(pixels.len()).take(self.taps).enumerate() {
+            let (top, left) =
+                (tap / channels / across.len * down.dilation, tap / channels % across.len * across.dilation);
+            let inside = [0, width].map(|edge| (edge + across.padding).saturating_sub(left).div_ceil(across.stride));
+            let (first, step) = (pixels.start / line, across.stride * groups * channels);
+            let (mut image, mut y) = (first / lines, first % lines);
+            for start in (first * line..pixels.end).step_by(line) {
+                let row = (y * down.stride + top).wrapping_sub(down.padding);
+                let own = pixels.start.max(start + inside[0])..pixels.end.min(start + inside[1].min(line));
+                if row < height && !own.is_empty() {
+                    let pixel =
+                        (image * height + row) * width + (own.start - start) * across.stride + left - across.padding;
+                    let from = &elements[(pixel * groups + group) * channels + tap % channels..];
+                    let to = &mut memory[own.start - pixels.start..own.end - pixels.start];
+                    match step {
+                        1 => to.copy_from_slice(&from[..own.len()]),
+                        _ => to.iter_mut().enumerate().for_each(|(at, to)| *to = from[at * step]),
+                    }
+                }
+                (image, y) = if y + 1 < lines { (image, y + 1) } else { (image + 1, 0) };
+            }
+        }
     }
 
     fn forward(&self, threads: usize) {
@@ -265,15 +307,19 @@ impl Layer<'_> {
         }
     }
 
-    /// Chunks of pixels are summed apart, transposed, and then added in order.
-    fn weight_gradient(&self, threads: usize) {
+    /// Chunks of pixels are summed apart, transposed, and then added in order. Gives whether all of the result is finite.
+    fn weight_gradient(&self, threads: usize, winograd: Option<&Winograd>) -> bool {
         let (blocks, tile) = (self.filter_blocks(), self.tile_pixels());
         let chunks = (SUMMING_TASKS / blocks.len()).min(self.pixels / SUMMED_PIXELS).max(1);
-        let partial = self.taps * blocks[0].len();
+        let (partial, is_finite) = (self.taps * blocks[0].len(), AtomicBool::new(true));
         with_scratch([blocks.len() * chunks * partial], |[partials]| {
             let tasks: Vec<Mutex<&mut [f32]>> = partials.chunks_exact_mut(partial).map(Mutex::new).collect();
             parallel::for_each(tasks.len(), threads, &|task| {
                 let (filters, mut partial) = (&blocks[task / chunks], tasks[task].lock());
+                if let Some(winograd) = winograd {
+                    // SAFETY: the matrices are the call's own.
+                    return unsafe { winograd.weight_gradient([task % chunks, chunks], filters, &mut partial) };
+                }
                 let sums = Matrix::dense(&mut partial, self.taps, filters.len());
                 // SAFETY: the matrices are the call's own, or this task's.
                 with_scratch([Panels::room(tile * filters.len()), tile * self.taps], |[panels, windows]| unsafe {
@@ -290,10 +336,13 @@ impl Layer<'_> {
             parallel::for_each(blocks.len(), threads, &|block| {
                 let (mut total, used) = (tasks[block * chunks].lock(), self.taps * blocks[block].len());
                 (1..chunks).for_each(|chunk| add(&mut total[..used], &tasks[block * chunks + chunk].lock()));
+                is_finite
+                    .fetch_and(total[..used].iter().fold(true, |all, sum| all & sum.is_finite()), Ordering::Relaxed);
                 // SAFETY: no other task writes these filters.
                 unsafe { self.weights(&blocks[block]).t().fill_from(&total) };
             });
         });
+        is_finite.into_inner()
     }
 }
 

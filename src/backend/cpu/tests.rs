@@ -1,5 +1,8 @@
-use super::simd::{FORCED_WIDTH, Width};
-use crate::{prelude::*, tensor::random::with_seed};
+use super::{
+    fused::Program,
+    simd::{FORCED_WIDTH, Width},
+};
+use crate::{ir::plan::Work, prelude::*, tensor::random::with_seed};
 
 fn noise(shape: &[usize], dtype: DType) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(shape.iter().product::<usize>() as u64);
@@ -107,6 +110,17 @@ fn transformed_tiles_give_the_plain_sums_and_their_infinities() {
             });
             for (own, exact) in own.into_iter().zip(exact) {
                 assert!(own == exact || (own - exact).abs() < 2e-4, "{shape:?}: {own} is not {exact}");
+            }
+            let [own, exact] = [DType::F32, DType::F64].map(|dtype| {
+                let weight = weight.to_dtype(dtype).with_grad();
+                let y = conv2d(&x.to_dtype(dtype), &weight, None, ConvOptions::new().padding(padding));
+                y.backward_with(&noise(y.shape(), dtype).detach());
+                weight.grad().unwrap().to_data::<f64>()
+            });
+            let greatest =
+                exact.iter().filter(|exact| exact.is_finite()).fold(0.0, |most, exact| exact.abs().max(most));
+            for (own, exact) in own.into_iter().zip(exact) {
+                assert!(own == exact || (own - exact).abs() < 2e-6 * greatest, "{shape:?}: {own} is not {exact}");
             }
         }
     }
@@ -256,5 +270,32 @@ fn threads_that_share_a_scatters_targets_store_each_row_once_and_in_order() {
     for (reduction, expected) in [(ScatterReduction::Sum, sums), (ScatterReduction::Amax, greatest)] {
         let actual = pool.install(|| zeros.scatter_reduce(0, &places, &source, reduction, true).to_vec());
         assert!(actual.iter().zip(&expected).all(|(a, b)| a == b || (a.is_nan() && b.is_nan())), "{reduction:?}");
+    }
+}
+
+#[test]
+fn a_loop_does_two_ops_or_sums_products_and_keeps_their_bits() {
+    let [a, b, c] = [0.0, 0.3, 0.7].map(|shift| (noise(&[37, 515], DType::F32).detach() + shift).sin());
+    realize(&[&a, &b, &c]);
+    let loops = |result: &Tensor| {
+        let plan = explain(&[result]).plans.swap_remove(0).1;
+        let Work::Kernel(kernel, items) = &plan.steps[0].work else { panic!("{plan}") };
+        Program::new(kernel, items).maps()
+    };
+    let stored = |x: Tensor| {
+        realize(&[&x]);
+        x
+    };
+    for first in [|a, b| a + b, |a, b| a - b, |a, b| a * b] as [fn(Tensor, Tensor) -> Tensor; 3] {
+        for second in [|x, c| x + c, |x, c| x - c, |x, c| c - x, |x, c| c * x] as [fn(Tensor, Tensor) -> Tensor; 4] {
+            let both = second(first(a.clone(), b.clone()), c.clone());
+            assert_eq!(loops(&both), 1);
+            assert_eq!(both.to_vec(), second(stored(first(a.clone(), b.clone())), c.clone()).to_vec());
+        }
+    }
+    for dim in [0, 1] {
+        let sums = (&a * &b).sum_dim(dim);
+        assert_eq!(loops(&sums), 0);
+        assert_eq!(sums.to_vec(), stored(&a * &b).sum_dim(dim).to_vec());
     }
 }

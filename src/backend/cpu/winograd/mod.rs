@@ -2,6 +2,8 @@
 //!
 //! An output is still made from its own window alone. Larger tiles would lose that, and several bits.
 
+mod weights;
+
 use super::{
     matrix::Matrix,
     panels::{Panels, ROWS, WIDEST_PANEL},
@@ -251,7 +253,8 @@ impl Winograd {
     }
 
     unsafe fn transform_tiles(&self, tiles: Range<usize>, channels: &Range<usize>, places: &mut [f32]) {
-        let (zeros, depth, places) = ([0.0; DEPTH], channels.len(), places.as_mut_ptr());
+        let (zeros, depth, per_place, places) =
+            ([0.0; DEPTH], channels.len(), places.len() / PLACES, places.as_mut_ptr());
         widest(
             #[inline(always)]
             || {
@@ -268,7 +271,7 @@ impl Winograd {
                             both_ways(
                                 |y, x| pixels[4 * y + x].add(lane).cast::<Lanes>().read(),
                                 of_tile,
-                                |y, x, lanes| to.add((4 * y + x) * spacing(GROUP, DEPTH)).cast::<Lanes>().write(lanes),
+                                |y, x, lanes| to.add((4 * y + x) * per_place).cast::<Lanes>().write(lanes),
                             );
                         }
                     }
