@@ -72,6 +72,8 @@ struct State {
     compiling: Vec<u64>,
     /// How many runs have claims.
     running: usize,
+    /// How many there have been.
+    runs: u64,
     stats: Stats,
 }
 
@@ -113,6 +115,7 @@ impl Engine {
             posted: None,
             compiling: Vec::new(),
             running: 0,
+            runs: 0,
             stats: Stats::default(),
         });
         let (faults, specializer) = (Faults::new(machine.backend.faults()), Mutex::new(Specializer::new()));
@@ -362,10 +365,11 @@ impl Engine {
         replay: bool,
     ) -> Result<Vec<Arc<Storage>>> {
         if !self.machine.backend.is_synchronous() {
-            let State { cache, arena, posted, stats, .. } = &mut **state;
+            let State { cache, arena, posted, stats, runs, .. } = &mut **state;
+            *runs += 1;
             if replay
                 && let Some((storages, post)) =
-                    replay::try_replay(self.machine, compiled, trace, cache.replays(), arena)?
+                    replay::try_replay(self.machine, compiled, trace, cache.replays(), arena, *runs)?
             {
                 *posted = compiled.plan.signal.map(|signal| compiled.value(trace, signal.node).sequence).zip(post);
                 stats.graph_replays += 1;

@@ -25,6 +25,9 @@ const CAPTURES_PER_PLAN: usize = 4;
 const CAPTURES_PER_DEVICE: usize = 64;
 /// Static buffers may hold this many bytes, and four times those of the largest capture.
 const HOME_BYTES: usize = 256 << 20;
+/// A capture holds its memory while other plans run. If that is more, the plan must come again within so many runs.
+const LARGE_ARENA: usize = 256 << 20;
+const RARE_RUNS: u64 = 16;
 
 /// By input: its address, or `None` if it is staged.
 type Pattern = Vec<Option<Address>>;
@@ -37,6 +40,8 @@ pub(super) struct Replays {
     /// Runs to sit out before the next capture. It grows each time that one is evicted, so a full cache cannot thrash.
     penalty: usize,
     evictions: u32,
+    /// Among the device's runs.
+    last_run: u64,
 }
 
 struct Capture {
@@ -57,15 +62,19 @@ struct StaticBuffer {
 type Replayed = (Vec<Arc<Storage>>, Option<Post>);
 
 /// Runs the plan as a graph, unless it has not been seen to repeat. `all` has this plan's captures and then the other
-/// plans', which share the `arena`.
+/// plans', which share the `arena`. `run` counts the device's runs.
 pub(super) fn try_replay<'a>(
     machine: &'static Machine,
     compiled: &Compiled,
     trace: &Trace,
     mut all: impl Iterator<Item = &'a mut Replays>,
     arena: &mut Weak<Block>,
+    run: u64,
 ) -> Result<Option<Replayed>> {
     let Some(replays) = all.next().filter(|_| compiled.plan.steps.len() >= FEWEST_STEPS) else { return Ok(None) };
+    if run - std::mem::replace(&mut replays.last_run, run) > RARE_RUNS && compiled.plan.arena_bytes > LARGE_ARENA {
+        replays.history.clear();
+    }
     let addresses: Vec<Address> = (0..trace.input_count()).map(|input| trace.input(input).storage.address()).collect();
     let matches =
         |capture: &Capture| capture.pattern.iter().zip(&addresses).all(|(at, now)| at.is_none_or(|at| at == *now));
@@ -79,7 +88,14 @@ pub(super) fn try_replay<'a>(
             let may_pay =
                 !(compiled.plan.is_dynamic && compiled.plan.is_chain()) || replays.history.len() == REMEMBERED_RUNS;
             let pattern = pattern.filter(|_| may_pay && compiled.plan.may_be_captured());
-            let Some((pattern, _alone)) = pattern.zip(machine.compiling.try_write()) else { return Ok(None) };
+            let Some((pattern, _alone)) = pattern.zip(machine.compiling.try_write()) else {
+                // This plan's arena would lie beside theirs.
+                if arena.upgrade().is_some_and(|arena| (LARGE_ARENA..compiled.plan.arena_bytes).contains(&arena.bytes))
+                {
+                    all.filter(|other| !other.captures.is_empty()).for_each(Replays::evict);
+                }
+                return Ok(None);
+            };
             let capture = Capture::new(machine, compiled, trace, pattern, arena.upgrade())?;
             *arena = Arc::downgrade(&capture.arena);
             capture.make_room(all);
@@ -95,6 +111,12 @@ pub(super) fn try_replay<'a>(
 impl Replays {
     pub fn clear(&mut self) {
         self.captures.clear();
+    }
+
+    fn evict(&mut self) {
+        self.captures.clear();
+        self.evictions = (self.evictions + 1).min(10);
+        self.penalty = 2 << self.evictions;
     }
 
     /// Remembers a run. If an earlier one was much like it, gives the pattern that covers both.
@@ -151,9 +173,7 @@ impl Capture {
                 (count, bytes, largest) = (count + 1, bytes + capture.home_bytes(), largest.max(capture.home_bytes()));
             }
             if !replays.captures.is_empty() && (count > CAPTURES_PER_DEVICE || bytes > HOME_BYTES + 4 * largest) {
-                replays.captures.clear();
-                replays.evictions = (replays.evictions + 1).min(10);
-                replays.penalty = 2 << replays.evictions;
+                replays.evict();
             }
         }
     }

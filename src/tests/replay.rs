@@ -100,3 +100,27 @@ fn two_models_of_one_shape_take_turns_without_mixing() {
     }
     assert_eq!(weights.map(|weight| weight.tensor().to_vec()), [[-2.0, -4.0], [0.0, -6.0]]);
 }
+
+#[test]
+fn a_large_capture_does_not_hold_its_memory_beside_a_larger_plans() {
+    if !super::interpreted::is_alone() {
+        return;
+    }
+    let (device, weight) = (Device::Cpu, super::input(&[2, 2]));
+    let run = |rows: usize| {
+        let wide =
+            super::input(&[rows, 2]).matmul(&weight.repeat([1, 1 << 13])).flip(0).matmul(&weight.repeat([1 << 13, 1]));
+        assert_eq!(wide.matmul(&weight).sum().item(), 0.0);
+        device.stats()
+    };
+    let [rows, more] = [2100, 2200];
+    let replays = [(); 3].map(|()| run(rows).graph_replays);
+    assert!(replays[2] > replays[0]);
+    assert!(run(more).peak_bytes < (2 * more << 16) * 9 / 8);
+
+    // Nor is it captured again while it is rare.
+    for _ in 0..8 {
+        (0..20).for_each(|_| realize(&[&(&weight + 1.0)]));
+        assert_eq!(run(rows).graph_replays, replays[2]);
+    }
+}
