@@ -9,7 +9,7 @@ use oxyfuse::{distributed::ProcessGroup, prelude::*};
 use plain::plain;
 use std::{fmt, path::Path};
 
-static BUILT_IN: [Dir; 2] = [include_dir!("$CARGO_MANIFEST_DIR/docs"), include_dir!("$CARGO_MANIFEST_DIR/src")];
+static BUILT_IN: Dir = include_dir!("$CARGO_MANIFEST_DIR/docs");
 
 /// The target that `cross_entropy` passes over.
 const IGNORED: i64 = -100;
@@ -25,10 +25,10 @@ pub struct Corpus {
 
 impl Corpus {
     pub fn open(file: Option<&Path>, batch: usize, context: usize, device: Device) -> Result<Corpus> {
-        let name = file.map_or("oxyfuse's own docs and source".to_owned(), |file| file.display().to_string());
+        let name = file.map_or("oxyfuse's own docs".to_owned(), |file| file.display().to_string());
         let mut training = match file {
             Some(file) => plain_if_text(std::fs::read(file).with_context(|| format!("cannot read {name}"))?),
-            None => BUILT_IN.iter().flat_map(contents).collect(),
+            None => contents(&BUILT_IN),
         };
         let (length, least) = (training.len(), 2 * context);
         ensure!(

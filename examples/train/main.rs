@@ -24,6 +24,8 @@ use std::{
     time::Instant,
 };
 
+/// Under a minute on two slow cores.
+const DEMONSTRATION_STEPS: usize = 600;
 const WARMUP_STEPS: usize = 100;
 const PEAK_LR: f64 = 1e-3;
 const FINAL_LR: f64 = 1e-4;
@@ -39,7 +41,7 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 /// Trains a byte-level GPT. The last tenth of the text is held out.
 #[derive(Parser)]
 struct Args {
-    /// The text [default: oxyfuse's own docs and source]
+    /// The text [default: oxyfuse's own docs]
     file: Option<PathBuf>,
     /// cpu, cuda, cuda:1 or wgpu [default: the best there is]
     #[arg(long)]
@@ -47,7 +49,7 @@ struct Args {
     /// [default: small]
     #[arg(long, value_enum)]
     preset: Option<Preset>,
-    /// [default: the preset's]
+    /// [default: the preset's, or 600 on a CPU with no file]
     #[arg(long)]
     steps: Option<NonZero<usize>>,
     /// The folder for model.safetensors, loss.svg, and checkpoint.safetensors, from which a run resumes
@@ -93,6 +95,7 @@ fn main() -> Result<ExitCode> {
     let device = args.device.filter(|_| ranks == 1).unwrap_or_else(|| group.device());
     let (hardware, preset) = (device.name()?, args.preset.unwrap_or(Preset::Small));
     let Settings { model, batch, context, steps, precision } = preset.settings(device.fastest_dtype()?);
+    let steps = if args.file.is_none() && device == Device::Cpu { DEMONSTRATION_STEPS } else { steps };
     let steps = args.steps.map_or(steps, NonZero::get);
     ensure!(batch % ranks == 0, "the preset's batch of {batch} does not split evenly among {ranks} ranks");
     let corpus = Corpus::open(args.file.as_deref(), batch, context, device)?;
