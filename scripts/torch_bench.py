@@ -27,6 +27,8 @@ class Setup:
     mode: str
     # Each step ends in a wait for the device.
     waits: bool = False
+    # The steps after which its batches come round. Each has come once before any is timed.
+    period: int = 1
 
     @property
     def gpu(self) -> bool:
@@ -310,6 +312,7 @@ def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -
     parser.add_argument("workload", choices=workloads)
     parser.add_argument("mode", choices=["eager", "compile", "graphs", "captured", "tuned"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--seconds", type=float, default=0.3, help="how long each window of timing is")
     parser.add_argument("--wait", action="store_true", help="read a line before timing, so that others can compile")
     args = parser.parse_args()
     setup = Setup(args.device, args.mode)
@@ -332,9 +335,10 @@ def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -
         _work, step = step, captured(step)  # `_work` keeps the graph's tensors alive
     seconds_per_step(5)
     warmup = time.perf_counter() - start
+    seconds_per_step(setup.period)
     if args.wait:
         input("ready\n")
-    steps = max(3, round(0.3 / seconds_per_step(5)))
+    steps = max(3, setup.period // 4, round(args.seconds / seconds_per_step(5)))
     times = [seconds_per_step(steps) * 1e3 for _ in range(7)]
     result = {
         "workload": args.workload,

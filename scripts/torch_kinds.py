@@ -97,6 +97,7 @@ def encoder_lengths(setup: Setup) -> Step:
     if setup.captures:
         raise SystemExit("one graph cannot serve several lengths: use `eager` or `compile`")
     batch, least, count = sizes(setup, (32, 64, 193), (8, 32, 61))
+    setup.period = count
     return classifier(setup, batch, (least + 71 * at % count for at in range(count)))
 
 
