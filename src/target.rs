@@ -89,6 +89,8 @@ pub(crate) struct Heads {
     pub dtype: DType,
     pub keys: usize,
     pub features: usize,
+    /// Several heads share their keys.
+    pub are_grouped: bool,
     pub is_gradient: bool,
 }
 

@@ -97,8 +97,11 @@ impl MixtureOfExperts {
         let through = |x: &Tensor, weight: &Param| grouped_matmul(x, &weight.tensor().transpose(1, 2), &ends);
         let both = through(&shuffled(&copies, &order, &places), &self.experts.gate_up_proj);
         let gated = (self.config.activation)(&both.narrow(1, 0, *hidden)) * both.narrow(1, *hidden, *hidden);
-        let outputs = shuffled(&through(&gated, &self.experts.down_proj), &places, &order);
-        let mixed = (outputs.reshape([count, *top_k, *width]) * weights.unsqueeze(2)).sum_dim(1);
+        // Weighted here and not afterwards, the outputs need not be kept for the router's gradient.
+        let weights = shuffled(&weights.reshape([count * top_k, 1]), &order, &places);
+        let weighted = (&gated * weights).to_dtype(gated.dtype());
+        let outputs = shuffled(&through(&weighted, &self.experts.down_proj), &places, &order);
+        let mixed = outputs.reshape([count, *top_k, *width]).sum_dim(1);
         (mixed.to_dtype(outputs.dtype()).reshape(x.shape()), [probabilities, choices], loads)
     }
 }

@@ -109,6 +109,7 @@ fn edges_are_added_four_at_a_time() {
     let plan = gpu_plan(&[&Tensor::zeros_like(&x).index_add(0, &edges, &x.index_select(0, &edges))]);
     let text = launches(&plan, &H200).kernels.pop().unwrap().to_string();
     assert!(text.matches("atomic_add").count() == 1 && text.contains("load.x4"), "{text}");
+    assert!(text.lines().any(|line| line.contains("load.x4") && line.contains("streamed")), "{text}");
 }
 
 #[test]
@@ -120,6 +121,17 @@ fn grouped_heads_are_not_repeated_for_their_gradient() {
     output.backward_with(&q.detach());
     let plan = gpu_plan(&[&k.grad().unwrap(), &v.grad().unwrap()]);
     assert!(plan.calls().all(|call| call.inputs[1].shape[1] == 8) && plan.calls().count() == 2, "{plan}");
+}
+
+#[test]
+fn the_gradient_of_wide_grouped_heads_is_generated_unless_they_are_long() {
+    let generates = [(8, 512), (24, 512), (8, 4096)].map(|(key_heads, length)| {
+        let [q, k] = [24, key_heads].map(|heads| input(&[1, heads, length, 128]).to_dtype(DType::BF16).with_grad());
+        let output = scaled_dot_product_attention(&q, &k, &k, AttentionOptions::new().causal(true).enable_gqa(true));
+        output.backward_with(&q.detach());
+        calls(&gpu_plan(&[&k.grad().unwrap()]), |routine| matches!(routine, Routine::Flash(_)))
+    });
+    assert_eq!(generates, [1, 0, 0]);
 }
 
 #[test]
@@ -148,4 +160,64 @@ fn a_convolution_of_patches_is_a_matmul_both_ways() {
 fn on_the_cpu_inference_copies_no_filters() {
     let (images, filters) = (input(&[1, 7, 7, 64]).permute((0, 3, 1, 2)), input(&[64, 64, 3, 3]));
     assert_eq!(kernels(&plan_for(&program_of(&[&conv2d(&images, &filters, None, ConvOptions::new())]), &CPU)), 0);
+}
+
+/// The steps in its longest chain of waits.
+fn depth(plan: &Plan) -> usize {
+    let mut depths: Vec<usize> = Vec::new();
+    for step in &plan.steps {
+        depths.push(1 + step.after.iter().map(|&earlier| depths[earlier]).max().unwrap_or(0));
+    }
+    depths.into_iter().max().unwrap_or(0)
+}
+
+/// Of the sum's gradient by each parameter, under autocast.
+fn gradients_plan(model: &impl Module, output_of: impl FnOnce() -> Tensor) -> Plan {
+    let parameters = model.parameters();
+    parameters.iter().for_each(|weight| weight.set(input(weight.tensor().shape())));
+    autocast(DType::BF16, output_of).square().sum().backward();
+    let gradients: Vec<Tensor> = parameters.iter().filter_map(Param::grad).collect();
+    gpu_plan(&gradients.iter().collect::<Vec<_>>())
+}
+
+#[test]
+fn a_recurrent_layers_directions_run_side_by_side_and_keep_only_their_gates() {
+    let ([times, batch, width], layers) = ([100, 48, 384], 2);
+    let (model, x) = (Lstm::new(width, width).num_layers(layers).bidirectional(true), input(&[times, batch, width]));
+    let plan = gradients_plan(&model, || model.forward(&x));
+    assert!(depth(&plan) < plan.steps.len() / 2 + 20, "{} of {}", depth(&plan), plan.steps.len());
+    let waits: usize = plan.steps.iter().map(|step| step.after.len()).sum();
+    assert!(waits < plan.steps.len() * 9 / 8, "{waits}");
+    // The two terms of each gate would be four of these more.
+    let gates = times * batch * 4 * width * DType::BF16.size();
+    assert!(plan.arena_bytes < 12 * gates, "{}", plan.arena_bytes as f64 / gates as f64);
+}
+
+#[test]
+fn halves_that_are_widened_and_rounded_again_are_not_copied() {
+    let (x, weight) = (input(&[8, 64, 256]).to_dtype(DType::BF16), input(&[64, 256]).to_dtype(DType::BF16));
+    realize(&[&x, &weight]);
+    let again = x.to_dtype(DType::F32).flatten(0, 1).to_dtype(DType::BF16);
+    assert_eq!(kernels(&gpu_plan(&[&linear(&again, &weight, None)])), 0);
+}
+
+#[test]
+fn experts_do_not_keep_their_outputs_for_the_gradient() {
+    let x = input(&[4096, 1024]);
+    let [two, six] = [2, 6].map(|count| {
+        let layers = Vec::from_iter((0..count).map(|_| MixtureOfExperts::new(1024, 64, 4, 4)));
+        let through = |x: Tensor, layer: &MixtureOfExperts| layer.forward(&x.to_dtype(DType::F32).tanh());
+        gradients_plan(&layers, || layers.iter().fold(x.clone(), through)).arena_bytes
+    });
+    // A layer keeps its tokens' copies, and less than as much again.
+    let kept = (six - two) as f64 / (4 * 4 * x.numel() * DType::BF16.size()) as f64;
+    assert!(kept < 2.0, "{kept}");
+}
+
+#[test]
+fn dropouts_bits_are_drawn_once_in_any_number_of_layers() {
+    let layer = TransformerEncoderLayer::new(64, 4).dim_feedforward(64).batch_first(true);
+    let (model, x) = (TransformerEncoder::new(layer, 6), input(&[256, 128, 64]));
+    let plan = gradients_plan(&model, || model.forward(&x));
+    assert_eq!(calls(&plan, |routine| routine == Routine::KeptBits), 6);
 }

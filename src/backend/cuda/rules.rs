@@ -14,6 +14,8 @@ const RESERVED_SHARED_BYTES: usize = 4 << 10;
 /// With up to so many rows and at least so many terms, a matmul is best shared out along its sums.
 const FEW_ROWS: usize = 64;
 const LONG_SUM: usize = 256;
+/// cuDNN stores the gradient of shared keys for each head and then sums it. With wide heads, only more keys than this repay that.
+const FEW_KEYS: usize = 1024;
 
 pub(crate) struct Rules {
     /// Its version, or zero without it.
@@ -65,11 +67,12 @@ impl Libraries for Rules {
         }
     }
 
-    fn attention(&self, Heads { dtype, keys, features, is_gradient }: Heads) -> bool {
+    fn attention(&self, Heads { dtype, keys, features, are_grouped, is_gradient }: Heads) -> bool {
         // The oldest that the graphs have run on. Earlier ones need other masks, and sums that start at zero.
         let is_recent = self.cudnn >= 91400;
         let takes_keys = !is_gradient || keys.is_multiple_of(128) || self.cudnn > 91500;
-        is_recent && takes_keys && dtype.is_half() && features.is_multiple_of(LINE) && features <= 128
+        let is_slower = is_gradient && are_grouped && features > 64 && keys <= FEW_KEYS;
+        is_recent && takes_keys && !is_slower && dtype.is_half() && features.is_multiple_of(LINE) && features <= 128
     }
 
     fn convolution(&self, filters: Filters<'_>) -> Support {

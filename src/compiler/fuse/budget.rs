@@ -17,7 +17,7 @@ const SLACK_SHARE: usize = 8;
 pub(super) type Life = Range<usize>;
 
 /// An empty life, which any first use starts sooner.
-pub(super) const UNTOUCHED: Life = Life { start: usize::MAX, end: 0 };
+pub(in crate::compiler) const UNTOUCHED: Life = Life { start: usize::MAX, end: 0 };
 
 pub(super) struct Budget {
     /// By node. Only a temporary that owns its memory has any: inputs and outputs are there for the whole plan.
@@ -139,7 +139,7 @@ fn eager_lives(graph: &Graph) -> Vec<Life> {
 }
 
 /// The most bytes that are alive at once.
-pub(super) fn peak(temporaries: impl Iterator<Item = (usize, Life)>) -> usize {
+pub(in crate::compiler) fn peak(temporaries: impl Iterator<Item = (usize, Life)>) -> usize {
     let alive = changes(temporaries).into_iter().scan(0, |alive, change| {
         *alive += change;
         Some(*alive)

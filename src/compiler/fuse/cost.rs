@@ -98,7 +98,10 @@ fn is_cheap_to_redo(inlined: &Inlined, demand: Demand) -> bool {
 fn reads_little_more_than_itself(graph: &Graph, node: &Node, inlined: &Inlined, largest_bytes: usize) -> bool {
     let sources = || inlined.reads.iter().map(|&id| &graph[id]).filter(|source| !matches!(source.op, Op::Scalar(_)));
     let bytes: usize = sources().map(|source| source.numel().min(node.numel()) * source.dtype.size()).sum();
-    bytes <= node.bytes() + node.bytes() / 4 + 64
+    // Slices keep all of their sources alive, so there what is widened is counted as it could be stored.
+    let narrow = source_of_cast(graph, node).filter(|_| sources().all(|source| source.numel() > node.numel()));
+    let own = narrow.map_or(node.bytes(), |source| node.bytes().min(graph[source].bytes()));
+    bytes <= own + own / 4 + 64
         || (bytes <= largest_bytes / NEGLIGIBLE && sources().all(|source| matches!(source.op, Op::Input(_))))
 }
 

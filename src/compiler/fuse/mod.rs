@@ -22,6 +22,7 @@ mod lower;
 mod order;
 mod partition;
 
+pub(super) use budget::{UNTOUCHED, peak};
 pub(super) use bufferize::{Buffer, Role};
 
 use super::choices::Choices;

@@ -3,6 +3,7 @@
 mod attention;
 mod builder;
 mod calls;
+mod cast;
 mod concat;
 mod library;
 mod matmul;
@@ -18,7 +19,7 @@ use crate::{
     dtype::DType,
     graph::{self, Program, Source, Value},
     ir::{
-        op::Contraction,
+        op::{Contraction, MapOp},
         plan::{Refusal, Unrolled},
         tensor::{Graph, NodeId, NodeIds, Op, Stored, View},
     },
@@ -40,6 +41,8 @@ struct Legalizer<'a> {
     graph: Builder,
     target: &'a Target,
     choices: &'a Choices,
+    /// By a node of `f32` and a half: its cast, perhaps in another shape.
+    rounded: FxHashMap<(NodeId, DType), NodeId>,
     /// The copies of matrices with zeros added, by source and shape.
     padded: FxHashMap<(NodeId, Sizes), NodeId>,
     /// By attention and operands: its call's results, unless it is decomposed.
@@ -60,9 +63,10 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
         }
     }
 
-    let (graph, (padded, attended, tile_maps, loops, unrolled, refusals)) =
+    let (graph, (rounded, padded, attended, tile_maps, loops, unrolled, refusals)) =
         (Builder::new(program.nodes.len()), Default::default());
-    let mut legalizer = Legalizer { graph, target, choices, padded, attended, tile_maps, loops, unrolled, refusals };
+    let mut legalizer =
+        Legalizer { graph, target, choices, rounded, padded, attended, tile_maps, loops, unrolled, refusals };
     let (mut legal, is_sample) = (vec![NodeId::MAX; program.nodes.len()], samples::samples(program));
     let mut repeats = Repeats::new(program, stored, target);
     let (mut outputs, mut taken) = (Vec::new(), FxHashSet::default());
@@ -103,6 +107,7 @@ impl Legalizer<'_> {
             Recorded::Random => graph.generate(Op::Random, inputs, shape, dtype),
             Recorded::Placeholder(id) => id,
             Recorded::Scalar(_) => unreachable!("a run-time scalar is an argument, and an expansion has none"),
+            Recorded::Map(MapOp::Cast) => self.cast(inputs[0], shape, dtype),
             Recorded::Map(map) => graph.compute(Op::Map(map), inputs, shape, dtype),
             Recorded::Reshape => graph.reshape(inputs[0], shape),
             Recorded::Permute(order) => graph.permute(inputs[0], &order.order(shape.len())),

@@ -12,6 +12,7 @@ use crate::{
     },
     memory::ALIGNMENT,
 };
+use rustc_hash::FxHashSet;
 use std::cmp::Reverse;
 
 /// An output's first writer waits for its borrowers' last users. With these steps between them, that holds nothing up.
@@ -30,7 +31,13 @@ struct Lender {
 /// Outputs that lie side by side, the last to be written first, each with the offset of its end.
 struct Lot {
     lenders: Vec<(Lender, usize)>,
-    lent: usize,
+}
+
+struct Loan {
+    borrower: usize,
+    lot: usize,
+    offset: usize,
+    bytes: usize,
 }
 
 /// Gives some temporaries an allocation, and by buffer, the temporaries that were there before it.
@@ -44,8 +51,9 @@ pub(super) fn borrow(
 ) -> Vec<Vec<usize>> {
     let mut borrowers = vec![Vec::new(); buffers.len()];
     let lived = || lives.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?)));
-    let mut temporaries: Vec<(usize, [usize; 2])> = lived().filter(|(id, _)| allocations[*id].is_none()).collect();
-    let Some(peak) = peak_step(&temporaries, buffers) else { return borrowers };
+    let all: Vec<(usize, [usize; 2])> = lived().filter(|(id, _)| allocations[*id].is_none()).collect();
+    let Some((peak, _)) = peak_of(&all, buffers) else { return borrowers };
+    let mut temporaries = all.clone();
     temporaries.retain(|(_, [first, last])| (*first..=*last).contains(&peak));
     temporaries.sort_by_key(|(id, _)| Reverse(buffers[*id].bytes));
 
@@ -53,17 +61,35 @@ pub(super) fn borrow(
         Some(Allocation::Output(output)) if first_step > peak => Some(Lender { buffer, output, first_step }),
         _ => None,
     };
-    let mut lots = lots(lived().filter_map(lender).collect(), outputs, stored);
-    for (id, [_, last]) in temporaries {
-        let bytes = buffers[id].bytes.max(1).next_multiple_of(ALIGNMENT);
-        let is_free =
-            |lenders: &&[(Lender, usize)]| lenders.iter().all(|(lender, _)| lender.first_step > last + MARGIN);
-        let Some(lot) = lots.iter_mut().find(|lot| lot.beneath(bytes).filter(is_free).is_some()) else { continue };
-        allocations[id] = Some(Allocation::Borrowed { output: lot.lenders[0].0.output, offset: lot.lent });
-        lot.beneath(bytes).into_iter().flatten().for_each(|(lender, _)| borrowers[lender.buffer].push(id));
-        lot.lent += bytes;
+    let lots = lots(lived().filter_map(lender).collect(), outputs, stored);
+    let by_size = lend(&lots, &temporaries, buffers);
+    // The large ones may be gone by the time of another peak, which is nearly as high.
+    temporaries.sort_by_key(|(_, [_, last])| Reverse(*last));
+    let by_life = lend(&lots, &temporaries, buffers);
+    let [size, life] = [&by_size, &by_life].map(|loans| {
+        let lent: FxHashSet<usize> = loans.iter().map(|loan| loan.borrower).collect();
+        let rest: Vec<_> = all.iter().copied().filter(|(id, _)| !lent.contains(id)).collect();
+        peak_of(&rest, buffers).map_or(0, |(_, bytes)| bytes)
+    });
+    for Loan { borrower, lot, offset, bytes } in if life + life / 64 < size { by_life } else { by_size } {
+        allocations[borrower] = Some(Allocation::Borrowed { output: lots[lot].lenders[0].0.output, offset });
+        let lenders = lots[lot].beneath(offset, bytes).into_iter().flatten();
+        lenders.for_each(|(lender, _)| borrowers[lender.buffer].push(borrower));
     }
     borrowers
+}
+
+/// Each temporary in turn takes the next bytes of the first lot that is free for long enough.
+fn lend(lots: &[Lot], temporaries: &[(usize, [usize; 2])], buffers: &[Buffer]) -> Vec<Loan> {
+    let mut lent = vec![0; lots.len()];
+    let loan = |&(borrower, [_, last]): &(usize, [usize; 2])| {
+        let bytes = buffers[borrower].bytes.max(1).next_multiple_of(ALIGNMENT);
+        let is_free = |lenders: &[(Lender, usize)]| lenders.iter().all(|(lender, _)| lender.first_step > last + MARGIN);
+        let lot = (0..lots.len()).find(|&lot| lots[lot].beneath(lent[lot], bytes).is_some_and(is_free))?;
+        lent[lot] += bytes;
+        Some(Loan { borrower, lot, offset: lent[lot] - bytes, bytes })
+    };
+    temporaries.iter().filter_map(loan).collect()
 }
 
 /// The soonest written first. What was asked for, such as an optimizer's new state, may live long and so stays apart.
@@ -82,7 +108,7 @@ fn lots(mut lenders: Vec<Lender>, outputs: &mut [Output], stored: &[Stored]) -> 
             *end += bytes(&lender);
             Some((lender, *end))
         });
-        Lot { lenders: with_ends.collect(), lent: 0 }
+        Lot { lenders: with_ends.collect() }
     };
     let slab = lot(in_slab);
     slab.lenders.iter().for_each(|(lender, end)| outputs[lender.output].slab_offset = Some(end - bytes(lender)));
@@ -90,15 +116,15 @@ fn lots(mut lenders: Vec<Lender>, outputs: &mut [Output], stored: &[Stored]) -> 
 }
 
 impl Lot {
-    /// The lenders that the next borrower of this size would lie on, if it fits.
-    fn beneath(&self, bytes: usize) -> Option<&[(Lender, usize)]> {
-        let first = self.lenders.partition_point(|(_, end)| *end <= self.lent);
-        self.lenders.get(first..=self.lenders.partition_point(|(_, end)| *end < self.lent + bytes))
+    /// The lenders that these bytes would lie on, if they fit.
+    fn beneath(&self, offset: usize, bytes: usize) -> Option<&[(Lender, usize)]> {
+        let first = self.lenders.partition_point(|(_, end)| *end <= offset);
+        self.lenders.get(first..=self.lenders.partition_point(|(_, end)| *end < offset + bytes))
     }
 }
 
-/// The step during which the temporaries take the most bytes.
-fn peak_step(temporaries: &[(usize, [usize; 2])], buffers: &[Buffer]) -> Option<usize> {
+/// The step during which the temporaries take the most bytes, and those.
+fn peak_of(temporaries: &[(usize, [usize; 2])], buffers: &[Buffer]) -> Option<(usize, isize)> {
     let mut changes = vec![0isize; temporaries.iter().map(|(_, [_, last])| last + 2).max()?];
     for &(id, [first, last]) in temporaries {
         changes[first] += buffers[id].bytes as isize;
@@ -108,5 +134,5 @@ fn peak_step(temporaries: &[(usize, [usize; 2])], buffers: &[Buffer]) -> Option<
         *bytes += change;
         Some(*bytes)
     });
-    alive.enumerate().max_by_key(|(_, bytes)| *bytes).map(|(step, _)| step)
+    alive.enumerate().max_by_key(|(_, bytes)| *bytes)
 }

@@ -8,9 +8,14 @@ use crate::{
 use std::collections::BTreeMap;
 
 /// Past this many steps, each simply waits for the one before.
-const OVERLAPPED_STEPS: usize = 4096;
+const OVERLAPPED_STEPS: usize = 1 << 14;
 /// Likewise if the mean step moves this much. Such steps fill a GPU, and side by side they push each other out of L2.
 const OVERLAPPED_BYTES: usize = 16 << 20;
+
+pub(super) fn may_overlap(steps: &[Step]) -> bool {
+    let moved = steps.iter().map(|step| step.bytes).fold(0, usize::saturating_add);
+    steps.len() <= OVERLAPPED_STEPS && moved <= steps.len() * OVERLAPPED_BYTES
+}
 
 /// `accesses` has by step each buffer that owns memory which it touches, and whether that is written. `borrowers` has by
 /// buffer the temporaries that are in its memory before it.
@@ -20,8 +25,7 @@ pub(super) fn add_dependencies(
     (buffers, allocations): (&[Buffer], &[Allocation]),
     borrowers: &[Vec<usize>],
 ) {
-    let moved = steps.iter().map(|step| step.bytes).fold(0, usize::saturating_add);
-    if steps.len() > OVERLAPPED_STEPS || moved > steps.len() * OVERLAPPED_BYTES {
+    if !may_overlap(steps) {
         steps.iter_mut().enumerate().for_each(|(id, step)| step.after = id.checked_sub(1).into_iter().collect());
         return;
     }
@@ -44,7 +48,7 @@ pub(super) fn add_dependencies(
 
 /// The steps that have used a buffer since it was last written.
 #[derive(Clone, Default)]
-struct History {
+pub(super) struct History {
     writer: Option<usize>,
     readers: Vec<usize>,
 }
@@ -55,7 +59,7 @@ impl History {
     }
 
     /// Records an access, and adds the steps that it must wait for.
-    fn access(&mut self, step: usize, is_written: bool, after: &mut Vec<usize>) {
+    pub fn access(&mut self, step: usize, is_written: bool, after: &mut Vec<usize>) {
         after.extend(self.writer);
         if is_written {
             after.append(&mut self.readers);

@@ -2,6 +2,7 @@
 //!
 //! | Pass | Decides |
 //! |---|---|
+//! | `interleave` | Whether long independent chains of steps advance together |
 //! | `in_place` | Which buffers are written over an input or a temporary that dies in the same kernel |
 //! | `borrow` | Which temporaries lie in an output that is yet to be written |
 //! | `arena` | Where the other temporaries lie |
@@ -12,6 +13,7 @@ mod arena;
 mod borrow;
 mod dependencies;
 mod in_place;
+mod interleave;
 mod signal;
 
 pub(super) use signal::find_signal;
@@ -30,6 +32,8 @@ use arena::Life;
 const UNSHARED_BYTES: usize = 32 << 20;
 
 pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], target: &Target) -> Plan {
+    let is_interleaved =
+        target.overlaps_steps && dependencies::may_overlap(&steps) && interleave::interleave(&mut steps, buffers);
     let owners = in_place::overwrite_in_place(&mut steps, buffers);
     let (mut allocations, mut outputs) = inputs_and_outputs(buffers, &owners, stored);
 
@@ -55,6 +59,7 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
     }
     let life = |&id: &usize| {
         let [first, last] = lives[id].expect("a step uses each temporary");
+        let last = if is_interleaved { interleave::release(buffers[id].bytes, last) } else { last };
         (buffers[id].bytes, [first, if shares { last } else { usize::MAX }])
     };
     let (offsets, arena_bytes) =
@@ -63,6 +68,9 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
 
     let allocations: Vec<Allocation> =
         owners.iter().map(|&owner| allocations[owner].expect("each buffer is used by a step")).collect();
+    if is_interleaved {
+        interleave::start_rounds(&mut steps);
+    }
     dependencies::add_dependencies(&mut steps, &accesses, (buffers, &allocations), &borrowers);
     let buffer_sizes = buffers.iter().map(|buffer| buffer.bytes).collect();
     Plan {

@@ -29,8 +29,8 @@ pub(super) struct Body<'a> {
     pub row: Expr,
     /// Whether the thread's row is its own. One that only keeps the others company stores and reports nothing.
     pub live: Expr,
-    /// The task's locality says which arguments are streamed.
-    pub streams: bool,
+    /// These arguments. At first they are those of the task's locality.
+    pub streamed: Vec<usize>,
     /// By register: where it was last computed.
     registers: Vec<Option<VariableId>>,
     /// By argument: a split reduction's totals, one for each lane of each of the thread's vectors.
@@ -92,7 +92,8 @@ impl<'a> Body<'a> {
         let (totals, kept, faults, numbers) = Default::default();
         let (code, kernel, registers) = (task.code(threads), task.kernel, vec![None; task.kernel.values.len()]);
         let (row, live) = (Expr::Int(0), TRUE);
-        Body { code, task, kernel, gpu, row, live, streams: true, registers, totals, kept, faults, numbers }
+        let streamed = task.locality.streamed.clone();
+        Body { code, task, kernel, gpu, row, live, streamed, registers, totals, kept, faults, numbers }
     }
 
     pub fn index_type(&self) -> DType {
@@ -247,7 +248,7 @@ impl<'a> Body<'a> {
     }
 
     fn caching(&self, argument: usize) -> Caching {
-        if self.streams && self.task.locality.streamed.contains(&argument) { Caching::Streamed } else { Caching::Kept }
+        if self.streamed.contains(&argument) { Caching::Streamed } else { Caching::Kept }
     }
 
     /// One lane of a register.

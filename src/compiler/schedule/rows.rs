@@ -57,7 +57,7 @@ pub(super) fn schedule(task: &Task<'_>, columns: usize, chunks: Option<usize>, g
     let tiles = if kernel.reduces_rows() { 1 } else { columns.div_ceil(tile.lanes * tile.width) };
     if tile.loops {
         // Each phase reads the row again.
-        body.streams = false;
+        body.streamed.clear();
         keep_rows(&mut body, &lanes, if varies { columns.next_multiple_of(KEPT_BUCKET) } else { columns });
     }
     body.code().loops.resident_threads = (tile.loops || rows_in_flight(kernel, tile, gpu) > 1).then_some(1024);

@@ -79,21 +79,24 @@ fn gather_by_tiles(task: &Task<'_>, gpu: &Gpu) -> Option<Scheduled> {
     let gathers: Vec<(Table, usize)> = gathers.collect();
     let &(table @ Table { columns, .. }, size) = gathers.first().filter(|_| gathers.len() >= FEWEST_GATHERS)?;
     let pays = source_rows(task, table)? * gathers.len() >= VISITS * table.rows * gpu.multiprocessors;
-    (pays && columns % TILE == 0 && table.rows * TILE * size <= CACHED_BYTES).then(|| tile_by_tile(task, gpu, columns))
+    (pays && columns % TILE == 0 && table.rows * TILE * size <= CACHED_BYTES)
+        .then(|| tile_by_tile(task, gpu, columns, Vec::new()))
 }
 
 /// A table that outgrows the last cache would be read and written in memory for each row that is added.
 fn add_to_large_table(task: &Task<'_>, gpu: &Gpu, table @ Table { rows, columns, .. }: Table) -> Option<Scheduled> {
     let (cache, is_revisited) = (2 * gpu.cache_bytes?, source_rows(task, table)? >= VISITS * rows);
     let helps = 4 * rows * columns > cache && 4 * rows * TILE <= 2 * cache;
-    (helps && is_revisited && columns % TILE == 0).then(|| tile_by_tile(task, gpu, columns))
+    // What is read makes way for the sums, as a miss costs those a write too.
+    let all = (0..task.arguments.len()).collect();
+    (helps && is_revisited && columns % TILE == 0).then(|| tile_by_tile(task, gpu, columns, all))
 }
 
 /// Workgroups start in order, so all the multiprocessors are on one tile at a time.
-fn tile_by_tile(task: &Task<'_>, gpu: &Gpu, columns: usize) -> Scheduled {
+fn tile_by_tile(task: &Task<'_>, gpu: &Gpu, columns: usize, streamed: Vec<usize>) -> Scheduled {
     let (mut body, lanes) = (Body::new(task, gpu, THREADS), Lanes::along_rows(task.kernel, tile::lanes(task, gpu)));
     let (across, down) = (TILE / lanes.count, THREADS * lanes.count / TILE);
-    (body.streams, body.code().loops.resident_threads) = (false, Some(512));
+    (body.streamed, body.code().loops.resident_threads) = (streamed, Some(512));
     let (Entry { workgroup, extent }, workgroups) =
         task.enter(&mut body, false, |extent| (extent / columns).div_ceil(down) * (columns / TILE));
     body.begin(&lanes);
@@ -126,7 +129,7 @@ fn add_by_tiles(task: &Task<'_>, gpu: &Gpu, table: Table, store: &Store, mask: R
     let lanes = Lanes::new(task.kernel, count as usize, |index| index.with_column(&down));
 
     let mut body = Body::new(task, gpu, threads);
-    body.streams = false;
+    body.streamed.clear();
     let (Entry { workgroup, extent }, workgroups) = task.enter(&mut body, false, |_| tiles * chunks);
     body.begin(&lanes);
     let (sums, zero) = (Memory::Shared(body.shared_array(4, rows * tile), DType::F32), Expr::Constant(0, DType::F32));

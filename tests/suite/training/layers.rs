@@ -123,6 +123,22 @@ fn an_lstm_loads_from_pytorch() {
 }
 
 #[test]
+fn two_long_directions_that_run_side_by_side_give_the_cpus_gradients() {
+    let [own, other] = [(); 2].map(|()| Lstm::new(160, 160).num_layers(2).bidirectional(true));
+    let models = [own.deep_copy(other).unwrap(), own.to(Device::best())];
+    for _ in 0..4 {
+        let x = Tensor::randn([70, 48, 160]);
+        let [expected, actual] = models.each_ref().map(|model| {
+            let weights: Vec<Tensor> = model.parameters().iter().map(Param::tensor).collect();
+            let loss = model.forward(&x.to(weights[0].device())).square().sum();
+            let gradients = grad(&loss, &weights.iter().collect::<Vec<_>>());
+            Tensor::cat(&gradients.iter().map(|own| own.detach().flatten(0, -1)).collect::<Vec<_>>(), 0).to(Device::Cpu)
+        });
+        assert!((actual - &expected).abs().max().item() < 2e-5 * expected.abs().max().item());
+    }
+}
+
+#[test]
 fn gru() {
     check_with("gru", Gru::new(4, 2).num_layers(2).bidirectional(true), |gru, x| {
         let (output, hidden) = gru.forward_with(&x[0], Some(&x[1]));

@@ -101,6 +101,8 @@ impl Legalizer<'_> {
             flash.reads_dropout =
                 self.target.gpu.is_some() && has_binding && keys <= STORED_KEYS * features[0] && words < 1 << 30;
             let result = [(smallvec![words], DType::U32, layout::row_major(&[words]))];
+            // Only scores are too large to keep for the gradient.
+            self.graph.merges_calls = true;
             let source =
                 if flash.reads_dropout { self.call(Routine::KeptBits, &[key, threshold], &result)[0] } else { key };
             operands.extend([source, threshold, gain]);

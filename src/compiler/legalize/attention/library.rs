@@ -19,7 +19,8 @@ impl Legalizer<'_> {
     pub(super) fn attention_by_library(&mut self, attention: Attention, inputs: &[NodeId]) -> Option<NodeIds> {
         let ([q, k, v], plain) = ([0, 1, 2].map(|at| &self.graph[inputs[at]]), attention.plain()?);
         let (queries, keys, features, dtype) = (q.shape[2], k.shape[2], q.shape[3], q.dtype);
-        let heads = Heads { dtype, keys, features, is_gradient: inputs.len() > 3 };
+        let heads =
+            Heads { dtype, keys, features, are_grouped: k.shape[1] < q.shape[1], is_gradient: inputs.len() > 3 };
         let is_simple = v.shape[3] == features && queries > 1 && keys > 1;
         if !is_simple || !self.target.libraries.attention(heads) {
             return None;
