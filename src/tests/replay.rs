@@ -116,7 +116,7 @@ fn a_large_capture_does_not_hold_its_memory_beside_a_larger_plans() {
     let [rows, more] = [2100, 2200];
     let replays = [(); 3].map(|()| run(rows).graph_replays);
     assert!(replays[2] > replays[0]);
-    assert!(run(more).peak_bytes < (2 * more << 16) * 9 / 8);
+    assert!(run(more).peak_bytes < ((2 * more) << 16) * 9 / 8);
 
     // Nor is it captured again while it is rare.
     for _ in 0..8 {
