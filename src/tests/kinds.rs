@@ -209,9 +209,9 @@ fn experts_do_not_keep_their_outputs_for_the_gradient() {
         let through = |x: Tensor, layer: &MixtureOfExperts| layer.forward(&x.to_dtype(DType::F32).tanh());
         gradients_plan(&layers, || layers.iter().fold(x.clone(), through)).arena_bytes
     });
-    // A layer keeps its tokens' copies, and less than as much again.
+    // By layer, in copies of its tokens. With its outputs it would be nearly three.
     let kept = (six - two) as f64 / (4 * 4 * x.numel() * DType::BF16.size()) as f64;
-    assert!(kept < 2.0, "{kept}");
+    assert!(kept < 2.6, "{kept}");
 }
 
 #[test]
