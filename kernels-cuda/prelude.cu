@@ -56,6 +56,20 @@ INLINE f32 round_bf16(f32 x) {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 890
+INLINE u8 encode_e4m3(f32 x) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+}
+
+INLINE u8 encode_e5m2(f32 x) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+}
+#endif
+
 template <int BYTES> struct Word;
 template <> struct Word<1> { typedef u8 Type; };
 template <> struct Word<2> { typedef u16 Type; };

@@ -145,11 +145,12 @@ class Gpt(nn.Module):
 
 
 class LlamaBlock(nn.Module):
-    def __init__(self, width: int, heads: int, hidden: int) -> None:
+    def __init__(self, width: int, heads: int, kv_heads: int, hidden: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.features, self.is_grouped = width // heads, kv_heads < heads
         self.norm1, self.norm2 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        outputs = (heads, kv_heads, kv_heads, heads)
+        self.q, self.k, self.v, self.out = (nn.Linear(width, count * self.features, bias=False) for count in outputs)
         self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
         self.down = nn.Linear(hidden, width, bias=False)
 
@@ -159,18 +160,20 @@ class LlamaBlock(nn.Module):
             return (part * cos + torch.cat([-second, first], -1) * sin).to(part.dtype)
 
         normed = self.norm1(x)
-        q, k, v = (layer(normed).unflatten(2, (self.heads, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v))
-        y = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        q, k, v = (own(normed).unflatten(2, (-1, self.features)).transpose(1, 2) for own in (self.q, self.k, self.v))
+        y = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=self.is_grouped)
         x = x + self.out(y.transpose(1, 2).flatten(2))
         normed = self.norm2(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
 
 
 class Llama(nn.Module):
-    def __init__(self, layers: int, width: int, heads: int, hidden: int, context: int, vocab: int) -> None:
+    def __init__(
+        self, layers: int, width: int, heads: int, kv_heads: int, hidden: int, context: int, vocab: int
+    ) -> None:
         super().__init__()
         self.tokens, self.norm = nn.Embedding(vocab, width), nn.RMSNorm(width, 1e-5)
-        self.blocks = nn.ModuleList(LlamaBlock(width, heads, hidden) for _ in range(layers))
+        self.blocks = nn.ModuleList(LlamaBlock(width, heads, kv_heads, hidden) for _ in range(layers))
         features = width // heads
         angles = torch.arange(context).outer(10_000 ** (-torch.arange(0, features, 2) / features)).repeat(1, 2)
         self.cos, self.sin = angles.cos(), angles.sin()
@@ -214,7 +217,13 @@ def gpt2_spelled(setup: Setup) -> Step:
 
 
 def llama(setup: Setup) -> Step:
-    return language_model(setup, Llama(12, 768, 12, 2048, 1024, 50304), 16, 1024)
+    return language_model(setup, Llama(12, 768, 12, 12, 2048, 1024, 50304), 16, 1024)
+
+
+def pretrain(setup: Setup) -> Step:
+    if setup.gpu:
+        return language_model(setup, Llama(16, 2048, 32, 8, 8192, 2048, 128256), 4, 2048)
+    return language_model(setup, Llama(2, 256, 4, 1, 1024, 2048, 128256), 4, 128)
 
 
 def resnet50(setup: Setup) -> Step:
@@ -353,4 +362,4 @@ def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -
 
 
 if __name__ == "__main__":
-    main([mlp, cnn, gpt_mini, gpt2, gpt2_spelled, llama, resnet50, nnue, decode, chain, matmul], __doc__)
+    main([mlp, cnn, gpt_mini, gpt2, gpt2_spelled, llama, pretrain, resnet50, nnue, decode, chain, matmul], __doc__)

@@ -1,9 +1,10 @@
 //! Element types, their promotion, and single numbers.
 
+use crate::fp8::Fp8;
 use half::{bf16, f16};
 use std::fmt;
 
-/// The type of a tensor's elements. The two halves are computed and accumulated in `f32`.
+/// The type of a tensor's elements. Floats of 8 and 16 bits are computed and accumulated in `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -21,6 +22,10 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    /// Up to ±448, where a cast saturates. It has NaN but no infinity.
+    F8E4M3,
+    /// Up to ±57,344, with infinities.
+    F8E5M2,
 }
 
 use DType::*;
@@ -37,20 +42,28 @@ impl DType {
     /// Bytes per element.
     pub const fn size(self) -> usize {
         match self {
-            Bool | U8 | I8 => 1,
+            Bool | U8 | I8 | F8E4M3 | F8E5M2 => 1,
             U16 | I16 | F16 | BF16 => 2,
             U32 | I32 | F32 => 4,
             U64 | I64 | F64 => 8,
         }
     }
 
-    /// Whether this is one of the four floating-point types.
+    /// Whether this is one of the floating-point types.
     pub const fn is_float(self) -> bool {
         matches!(self.category(), Category::Float)
     }
 
     pub(crate) const fn is_half(self) -> bool {
         matches!(self, F16 | BF16)
+    }
+
+    pub(crate) const fn fp8(self) -> Option<Fp8> {
+        match self {
+            F8E4M3 => Some(Fp8::E4M3),
+            F8E5M2 => Some(Fp8::E5M2),
+            _ => None,
+        }
     }
 
     pub(crate) const fn is_unsigned(self) -> bool {
@@ -64,14 +77,14 @@ impl DType {
     pub(crate) const fn category(self) -> Category {
         match self {
             Bool => Category::Bool,
-            F16 | BF16 | F32 | F64 => Category::Float,
+            F8E4M3 | F8E5M2 | F16 | BF16 | F32 | F64 => Category::Float,
             U8 | U16 | U32 | U64 | I8 | I16 | I32 | I64 => Category::Integer,
         }
     }
 
     /// The type that arithmetic on this one is done in.
     pub(crate) const fn computed_in(self) -> DType {
-        if self.is_half() { F32 } else { self }
+        if self.is_float() && self.size() < 4 { F32 } else { self }
     }
 
     /// The smallest type that holds both: PyTorch's rule, and NumPy's for the wide unsigned types.
@@ -82,7 +95,7 @@ impl DType {
         if self.category() != other.category() {
             return if self.category() > other.category() { self } else { other };
         }
-        if self.is_half() && other.is_half() {
+        if self.is_float() && self.size() == other.size() {
             return F32;
         }
         if self.is_unsigned() == other.is_unsigned() {
@@ -103,7 +116,9 @@ impl DType {
         let bits = 8 * self.size() as u32;
         match self {
             Bool => (Number::Int(0), Number::Int(1)),
-            F16 | BF16 | F32 | F64 => (Number::Float(f64::NEG_INFINITY), Number::Float(f64::INFINITY)),
+            F8E4M3 | F8E5M2 | F16 | BF16 | F32 | F64 => {
+                (Number::Float(f64::NEG_INFINITY), Number::Float(f64::INFINITY))
+            }
             U8 | U16 | U32 | U64 => (Number::Int(0), Number::Int((1 << bits) - 1)),
             I8 | I16 | I32 | I64 => (Number::Int(-(1 << (bits - 1))), Number::Int((1 << (bits - 1)) - 1)),
         }
@@ -112,7 +127,23 @@ impl DType {
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        f.pad(match self {
+            Bool => "bool",
+            U8 => "u8",
+            U16 => "u16",
+            U32 => "u32",
+            U64 => "u64",
+            I8 => "i8",
+            I16 => "i16",
+            I32 => "i32",
+            I64 => "i64",
+            F16 => "f16",
+            BF16 => "bf16",
+            F32 => "f32",
+            F64 => "f64",
+            F8E4M3 => "f8e4m3",
+            F8E5M2 => "f8e5m2",
+        })
     }
 }
 
@@ -139,7 +170,7 @@ impl Number {
         }
     }
 
-    /// The number cast to `dtype`, as a kernel holds it: halves as `f32`, integers extended to 64 bits.
+    /// The number cast to `dtype`, as a kernel holds it: halves as `f32`, 8-bit floats as their codes, integers extended to 64 bits.
     pub(crate) fn to_bits(self, dtype: DType) -> u64 {
         let float = self.to_f64();
         let integer = match self {
@@ -159,6 +190,8 @@ impl Number {
             BF16 => bf16::from_f32(float as f32).to_f32().to_bits().into(),
             F32 => (float as f32).to_bits().into(),
             F64 => float.to_bits(),
+            F8E4M3 => Fp8::E4M3.code(float as f32).into(),
+            F8E5M2 => Fp8::E5M2.code(float as f32).into(),
         }
     }
 
@@ -256,12 +289,12 @@ impl sealed::Scalar for Number {
     }
 }
 
-/// Evaluates the body with `$element` as the Rust type of a dtype.
+/// Evaluates the body with `$element` as the Rust type of a dtype. 8-bit floats have none, and are read as `f32`.
 macro_rules! with_element {
     ($dtype:expr, $element:ident => $body:expr) => {
         $crate::dtype::with_element!(@match $dtype, $element, $body;
             Bool bool, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64,
-            F16 half::f16, BF16 half::bf16, F32 f32, F64 f64)
+            F16 half::f16, BF16 half::bf16, F32 f32, F64 f64, F8E4M3 f32, F8E5M2 f32)
     };
     (@match $dtype:expr, $element:ident, $body:expr; $($variant:ident $rust:ty),+) => {
         match $dtype {

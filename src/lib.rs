@@ -149,6 +149,7 @@ pub mod distributed;
 pub mod distributions;
 mod dtype;
 mod error;
+mod fp8;
 mod generate;
 mod graph;
 #[cfg(feature = "hub")]
@@ -237,6 +238,7 @@ pub use train::SummaryWriter;
 #[doc = include_str!("../docs/data.md")]
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/generation.md")]
+#[doc = include_str!("../docs/large.md")]
 #[doc = include_str!("../docs/laziness.md")]
 #[doc = include_str!("../docs/lora.md")]
 #[doc = include_str!("../docs/quantization.md")]

@@ -30,6 +30,8 @@ const STALE_ROUNDS: u64 = 30;
 /// A device is short of memory, for its libraries and for other processes, if less than this part of it is free.
 const RESERVED_PART: usize = 8;
 const REMEMBERED_SIZES: usize = 4096;
+/// A block is lent for no less than this part of it, or a small loop would keep a large one from going back.
+const LENT_PART: usize = 8;
 
 /// The first offset from `start` on at which these bytes lie in one of a block's buffers, if any can hold them.
 pub(crate) fn start_in_one_buffer(start: usize, bytes: usize, buffer_bytes: usize) -> usize {
@@ -73,11 +75,22 @@ impl Pool {
     }
 
     pub fn allocate(&'static self, requested: usize) -> Result<Arc<Block>> {
+        self.take(requested, false)
+    }
+
+    /// For one run's temporaries. A far larger idle block serves if it makes no new peak, so runs of many sizes share the largest.
+    pub fn lend(&'static self, requested: usize) -> Result<Arc<Block>> {
+        self.take(requested, true)
+    }
+
+    fn take(&'static self, requested: usize, is_brief: bool) -> Result<Arc<Block>> {
         let mut ledger = self.ledger.lock();
+        let spare = if is_brief { ledger.peak - ledger.in_use } else { 0 };
         let room = ledger.limit.unwrap_or(isize::MAX as usize).saturating_sub(ledger.in_use);
         let bytes = requested.max(1).checked_next_multiple_of(ALIGNMENT).filter(|&bytes| bytes <= room);
         let found = bytes.and_then(|bytes| {
-            ledger.reuse(bytes, room.min(largest_fit(bytes))).or_else(|| self.allocate_new(&mut ledger, bytes, room))
+            let most = room.min(largest_fit(bytes).max(spare.min(LENT_PART.saturating_mul(bytes))));
+            ledger.reuse(bytes, most).or_else(|| self.allocate_new(&mut ledger, bytes, room))
         });
         let Some((address, bytes)) = found else {
             let (in_use, limit) = (ledger.in_use, ledger.limit);

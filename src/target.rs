@@ -14,6 +14,8 @@ pub(crate) struct Target {
     pub launch_cost: usize,
     /// The memory that any plan may spend on saving launches, beyond what an eager run needs.
     pub spare_bytes: usize,
+    /// A product of twice this size is made in chunks of about this, if it need never be whole.
+    pub chunk_bytes: usize,
     /// Steps that do not wait for each other run side by side.
     pub overlaps_steps: bool,
     /// Any number of threads can work on one scatter. Otherwise each takes its own columns of every row.
@@ -48,6 +50,10 @@ pub(crate) trait Libraries: Sync {
     fn scan_piece(&self, rows: usize, length: usize) -> Option<usize>;
     /// Whether one rank of each of so many rows of this length is found faster than by sorting them.
     fn selects(&self, _: usize, _: usize) -> bool {
+        false
+    }
+    /// Whether it rounds to 8-bit floats, transposes them and multiplies them.
+    fn has_fp8(&self) -> bool {
         false
     }
     fn has_fourier(&self) -> bool {
@@ -124,6 +130,7 @@ impl Target {
             gpu: Some(gpu),
             launch_cost: 1 << 17,
             spare_bytes: 8 << 20,
+            chunk_bytes: 1 << 30,
             overlaps_steps: true,
             atomic_scatters: true,
             resident_row: gpu.resident_row(),

@@ -6,6 +6,7 @@ mod irregular;
 mod kinds;
 mod lengths;
 mod ops;
+mod pretraining;
 mod prompts;
 mod serving;
 mod spelled;

@@ -1,9 +1,12 @@
 //! A language model after long prompts: a Llama of 1B unless another is asked for. The CPU gets a far smaller one.
 
-use crate::step::{Case, SETTLING_RUNS, Step, drawn_on, labels, settle};
+use crate::{
+    pretraining::{VOCAB, llama_config},
+    step::{Case, SETTLING_RUNS, Step, drawn_on, labels, settle},
+};
 use clap::Args;
 use oxyfuse::{
-    models::{AutoLanguageModel, Llama, LlamaConfig, PretrainedOptions},
+    models::{AutoLanguageModel, Llama, PretrainedOptions},
     prelude::*,
 };
 use serde_json::json;
@@ -13,7 +16,6 @@ use std::path::PathBuf;
 const DECODED_TOKENS: usize = 16;
 /// Enough for settling, the warm-up and all the windows.
 const ALL_DECODED_TOKENS: usize = SETTLING_RUNS + 8 * DECODED_TOKENS;
-const VOCAB: usize = 128_256;
 
 #[derive(Args, Clone)]
 pub struct Served {
@@ -22,7 +24,7 @@ pub struct Served {
     pub pretrained: Option<PathBuf>,
     /// Or a Llama of 8B
     #[arg(long, conflicts_with = "pretrained")]
-    large: bool,
+    pub large: bool,
     /// Quantise the model
     #[arg(long, value_parser = clap::value_parser!(u8).range(2..=8))]
     bits: Option<u8>,
@@ -34,12 +36,7 @@ pub struct Served {
 impl Served {
     /// With the size of its vocabulary.
     pub fn model(&self, device: Device, dtype: DType, context: usize) -> (Box<dyn LanguageModel>, usize) {
-        let config = LlamaConfig::new().vocab(VOCAB).context(context).rope_theta(500_000.0).tied(!self.large);
-        let config = match device {
-            _ if self.large => config.layers(32).width(4096).heads(32).kv_heads(8).hidden(14336),
-            Device::Cpu => config.layers(2).width(256).heads(4).kv_heads(1).hidden(1024),
-            _ => config.layers(16).width(2048).heads(32).kv_heads(8).hidden(8192),
-        };
+        let config = llama_config(device, self.large).context(context);
         let (model, vocab): (Box<dyn LanguageModel>, _) = match &self.pretrained {
             Some(path) => {
                 let model =

@@ -6,7 +6,7 @@ use crate::{
     kinds::Kind,
     lengths,
     ops::{self, Op},
-    prompts,
+    pretraining, prompts,
     spelled::{self, SpelledGpt},
     step::{Case, Step, labels, language_optimizer, name_of, precision},
     tuning,
@@ -40,6 +40,12 @@ pub enum Workload {
     Gpt2Spelled,
     /// Train a Llama of the same size on 16 × 1024 tokens
     Llama,
+    /// Train a Llama of 1B, or of 8B with `--large`, on 4 × 2048 tokens
+    Pretrain,
+    /// A head of 2048 × 128,256 and its cross-entropy over 32,768 tokens, forward and backward
+    Head,
+    /// The same while the logits are held
+    HeadHeld,
     /// Train ResNet-50 on 128 images of 224 × 224
     Resnet50,
     /// One greedy token from GPT-2 124M, with a cache of 256 slots
@@ -118,8 +124,8 @@ pub struct Settings {
 }
 
 fn float(name: &str) -> Result<DType, &'static str> {
-    let floats = [DType::F32, DType::F16, DType::BF16];
-    floats.into_iter().find(|dtype| dtype.to_string() == name).ok_or("it must be f32, f16 or bf16")
+    let floats = [DType::F32, DType::F16, DType::BF16, DType::F8E4M3];
+    floats.into_iter().find(|dtype| dtype.to_string() == name).ok_or("it must be f32, f16, bf16 or f8e4m3")
 }
 
 impl Workload {
@@ -154,6 +160,11 @@ impl Workload {
                 };
                 return Ok(kinds.iter().map(case).collect());
             }
+            // The same steps in each mode, as they get faster once their sizes have come before.
+            Workload::Experts => {
+                let tokens = batches * if gpu { 4096 } else { 256 };
+                return Ok(vec![Case { steps: Some(4), ..Case::new(move || irregular::experts(device, tokens)) }]);
+            }
             Workload::Ops => return Ok(ops::cases(&settings.op, device, batches)),
             Workload::Mlp => mlp(device, 128 * batches),
             Workload::Cnn => cnn(device, 128 * batches),
@@ -170,6 +181,15 @@ impl Workload {
                 language_model(device, dtype(), model, spelled::cross_entropy, [16 * batches, 1024], 50304)
             }
             Workload::Llama => llama(device, dtype(), checkpoint, 16 * batches),
+            Workload::Pretrain => {
+                let model = pretraining::llama(device, settings.served.large, checkpoint);
+                let tokens = [4 * batches, if gpu { 2048 } else { 128 }];
+                language_model(device, dtype(), model, cross_entropy, tokens, pretraining::VOCAB)
+            }
+            Workload::Head | Workload::HeadHeld => {
+                let sizes = if gpu { [32768 * batches, 2048] } else { [2048 * batches, 64] };
+                pretraining::head(device, dtype(), sizes, matches!(self, Workload::HeadHeld))
+            }
             Workload::Resnet50 => resnet50(device, 128 * batches),
             Workload::FineTune => tuning::step(pretrained?, device, dtype())?,
             Workload::Infer => inference::step(pretrained?, device, batches)?,
@@ -180,7 +200,6 @@ impl Workload {
             Workload::Add => add(device),
             Workload::Lstm => lstm(device, 100 * batches),
             Workload::Tree => irregular::tree(device, 8 * batches),
-            Workload::Experts => irregular::experts(device, batches * if gpu { 4096 } else { 256 }),
             Workload::Request => request(device),
             Workload::LlamaLengths => lengths::llama(device, settle),
             Workload::CnnSizes => lengths::cnn(device, settle),

@@ -17,11 +17,17 @@ pub enum ReduceOp {
     Min,
 }
 
-/// On flat tensors. Those that are reduced have elements of four bytes or more.
+/// On flat tensors. Those that are reduced are halves, or have elements of four bytes or more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Collective {
     AllReduce(ReduceOp),
-    Broadcast { root: usize },
+    Broadcast {
+        root: usize,
+    },
+    /// Only the root gets the mean.
+    Mean {
+        root: usize,
+    },
     AllGather,
     ReduceScatter(ReduceOp),
 }
@@ -29,7 +35,7 @@ pub(crate) enum Collective {
 impl Collective {
     pub fn result_length(self, length: usize, world_size: usize) -> usize {
         match self {
-            Collective::AllReduce(_) | Collective::Broadcast { .. } => length,
+            Collective::AllReduce(_) | Collective::Broadcast { .. } | Collective::Mean { .. } => length,
             Collective::AllGather => length * world_size,
             Collective::ReduceScatter(_) => length / world_size,
         }
@@ -62,6 +68,6 @@ pub(crate) struct Transfer {
 }
 
 pub(crate) trait Communicator: Send + Sync {
-    /// Queues the collective for each transfer, in order with the device's other work.
+    /// Queues the collective for each transfer, behind the device's work so far and beside what follows.
     fn start(&self, collective: Collective, transfers: &[Transfer]) -> Result<()>;
 }

@@ -81,6 +81,11 @@ pub(crate) trait Backend: Send + Sync {
     /// The device's time for the work that `launch` gives it.
     fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
 
+    /// Has all further work follow the collectives that have started.
+    fn follow_collectives(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits for the other ranks.
     fn join(&'static self, _: &Rendezvous) -> Result<Box<dyn Communicator>> {
         unreachable!("a rank's device is one that can communicate")

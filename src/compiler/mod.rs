@@ -5,6 +5,7 @@
 //! | Part | Decides |
 //! |---|---|
 //! | `outputs` | Which held values are stored, and which inputs may be donated |
+//! | `chunks` | Which huge products are made, and used, some rows at a time |
 //! | `legalize` | The tensor IR: composites expanded, repeats merged, layouts chosen, library calls made or decomposed |
 //! | `fuse` | The kernel IR: what is inlined, what shares a kernel, and which kernels share a launch |
 //! | `memory` | Each buffer's memory, what each step waits for, and the signal |
@@ -14,6 +15,7 @@
 //! In a debug build, what each part gives is verified.
 
 mod choices;
+mod chunks;
 mod fuse;
 mod generalize;
 mod legalize;
@@ -37,7 +39,14 @@ use std::fmt::Display;
 
 pub(crate) fn compile(program: &Program, target: &Target, choices: &Choices) -> Plan {
     let selection = outputs::select(program);
-    let legalized = legalize::legalize(program, &selection.stored, target, choices);
+    let legalized = match chunks::in_chunks(program, &selection.stored, target) {
+        Some(draft) => {
+            let mut legalized = legalize::legalize(&draft.program, &draft.stored(), target, choices);
+            legalized.graph.outputs.iter_mut().for_each(|output| output.recorded = draft.outputs[&output.recorded]);
+            legalized
+        }
+        None => legalize::legalize(program, &selection.stored, target, choices),
+    };
     let graph = &legalized.graph;
     check("legalize", graph, || graph.verify());
     let (steps, buffers) = fuse::fuse(graph, &selection.released, target, choices);

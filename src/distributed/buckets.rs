@@ -1,6 +1,6 @@
 //! Many tensors as a few long ones, since each collective has a latency of its own.
 
-use super::ProcessGroup;
+use super::{ProcessGroup, group::Exchanges};
 use crate::{Result, Tensor, backend::collective::Collective, graph::Value};
 
 /// A bucket takes no further tensor past this size.
@@ -23,12 +23,15 @@ pub(super) fn assign(tensors: &[Tensor]) -> Vec<Vec<usize>> {
 }
 
 /// Each tensor after a collective that keeps its size, as a view of its bucket.
+///
+/// The buckets go in up to so many `stages`. `start` begins to compute each stage's, and is told whether it is the last.
+/// Meanwhile those before are under way.
 #[track_caller]
 pub(super) fn exchange(
     group: &ProcessGroup,
     collective: Collective,
-    mut tensors: Vec<Tensor>,
-    start: impl FnOnce(&[Value]) -> Result<()>,
+    (mut tensors, stages): (Vec<Tensor>, usize),
+    mut start: impl FnMut(&[Value], bool) -> Result<()>,
 ) -> Result<Vec<Tensor>> {
     let buckets = assign(&tensors);
     let shapes: Vec<Vec<usize>> = tensors.iter().map(|tensor| tensor.shape().to_vec()).collect();
@@ -38,8 +41,11 @@ pub(super) fn exchange(
         let parts = members.iter().map(take).map(|part| part.reshape(&[part.numel()]));
         Value::concat(&parts.collect::<Vec<_>>(), 0)
     };
-    let joined = group.exchange(collective, buckets.iter().map(&mut join).collect(), start)?;
-    for (members, bucket) in buckets.iter().zip(joined) {
+    let (mut exchanges, stages) = (Exchanges::new(group), buckets.chunks(buckets.len().div_ceil(stages).max(1)));
+    for (left, stage) in (0..stages.len()).rev().zip(stages) {
+        exchanges.begin(collective, stage.iter().map(&mut join).collect(), |values| start(values, left == 0))?;
+    }
+    for (members, bucket) in buckets.iter().zip(exchanges.finish()?) {
         let mut start = 0;
         for &at in members {
             let length = shapes[at].iter().product();

@@ -187,20 +187,63 @@ impl ProcessGroup {
     pub(super) fn exchange(
         &self,
         collective: Collective,
-        mut values: Vec<Value>,
+        values: Vec<Value>,
         start: impl FnOnce(&[Value]) -> Result<()>,
     ) -> Result<Vec<Value>> {
-        let Some(own) = self.0.as_ref().filter(|_| values.iter().any(|value| value.numel() > 0)) else {
-            return Ok(values);
+        let mut exchanges = Exchanges::new(self);
+        exchanges.begin(collective, values, start)?;
+        exchanges.finish()
+    }
+}
+
+/// Collectives that run beside the work that is started after them.
+pub(super) struct Exchanges<'a> {
+    group: &'a ProcessGroup,
+    sources: Vec<Value>,
+    results: Vec<Value>,
+}
+
+impl Exchanges<'_> {
+    pub fn new(group: &ProcessGroup) -> Exchanges<'_> {
+        Exchanges { group, sources: Vec::new(), results: Vec::new() }
+    }
+
+    /// As [`ProcessGroup::exchange`].
+    #[track_caller]
+    pub fn begin(
+        &mut self,
+        collective: Collective,
+        mut values: Vec<Value>,
+        start: impl FnOnce(&[Value]) -> Result<()>,
+    ) -> Result<()> {
+        let Some(own) = self.group.0.as_ref().filter(|_| values.iter().any(|value| value.numel() > 0)) else {
+            self.results.extend(values);
+            return Ok(());
         };
         for value in &mut values {
             let (found, device) = (value.device, own.device);
             require!(found == device, "a tensor is on {found}, but this rank's device is {device}. Move it there");
             // A copy of its own, which the result can take the place of.
-            *value = value.contiguous();
+            *value = value.present().contiguous();
         }
         start(&values)?;
-        own.peers.exchange(collective, &values)
+        self.results.extend(own.peers.begin(collective, &values)?);
+        self.sources.extend(values);
+        Ok(())
+    }
+
+    /// All the results, in order.
+    pub fn finish(mut self) -> Result<Vec<Value>> {
+        self.group.0.iter().try_for_each(|own| own.peers.finish())?;
+        self.sources.clear();
+        Ok(std::mem::take(&mut self.results))
+    }
+}
+
+/// After an error too, no memory is reused while a collective has it.
+impl Drop for Exchanges<'_> {
+    fn drop(&mut self) {
+        let _ = self.group.0.iter().filter(|_| !self.sources.is_empty()).try_for_each(|own| own.peers.finish());
     }
 }
 

@@ -1,14 +1,19 @@
 #![doc = include_str!("../../docs/distributed.md")]
 
 mod buckets;
+mod gather;
 mod group;
 mod launcher;
+mod owners;
 mod parallel;
+mod replicas;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 pub use crate::backend::collective::ReduceOp;
 pub use group::ProcessGroup;
+pub use owners::Sharding;
 pub use parallel::DataParallel;
 
-pub(crate) use parallel::group_of;
+pub(crate) use replicas::{group_of, is_sharded};

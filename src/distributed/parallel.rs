@@ -1,27 +1,25 @@
-//! Data parallelism: every rank has the whole model and a part of each batch.
+//! Data parallelism: every rank runs the whole model on a part of each batch.
 
-use super::{ProcessGroup, ReduceOp, buckets, group::wide};
+use super::{ProcessGroup, Sharding, buckets, owners, replicas::Replicas, weights::ShardedWeights};
 use crate::{
-    Error, Module, Optimizer, Param, Result, StateDict, Tensor,
+    DType, Device, Error, Module, Optimizer, Param, Result, StateDict, Tensor,
     backend::collective::Collective,
     error::OrPanic,
-    nn::Variable,
-    nn::{GradientHook, hooks_of, variables},
-    optim::in_step,
-    origin::enter,
+    nn::{GradientHook, Variable, buffers, variables},
+    optim::{in_step, update_and_start},
+    origin::{enter, require},
     runtime,
-    tensor::Packed,
-    tensor::random,
+    tensor::{Packed, random},
 };
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use std::{any::Any, fmt, hash::BuildHasher, sync::Arc};
+use std::{fmt, hash::BuildHasher, sync::Arc};
 
 /// Steps as another optimizer does, with each gradient averaged over the ranks.
 ///
 /// The gradients are averaged once, by the first of [`clip_grad_norm`](crate::clip_grad_norm),
 /// [`clip_grad_value`](crate::clip_grad_value), [`GradScaler::unscale`](crate::GradScaler::unscale) and the step. So
-/// `backward` never communicates, and accumulating over several batches costs nothing more. A parameter that has no
+/// `backward` never communicates unless the weights are sharded, and accumulating over several batches costs nothing more. A parameter that has no
 /// gradient on some ranks counts as zeros there, and one that has none on any rank keeps none.
 ///
 /// Its state dict is the inner optimizer's, so a checkpoint resumes with any number of ranks. In a group of one it does
@@ -31,100 +29,6 @@ pub struct DataParallel<O> {
     replicas: Option<Arc<Replicas>>,
 }
 
-/// The parameters that each rank has a copy of.
-struct Replicas {
-    group: ProcessGroup,
-    parameters: Vec<Param>,
-    state: Mutex<Averaging>,
-}
-
-#[derive(Default)]
-struct Averaging {
-    /// Which values the gradients were when they were last the same on all ranks.
-    shared: Vec<Option<u64>>,
-    /// Met where there was no caller to tell. It fails the step.
-    error: Option<Error>,
-    /// The other ranks have taken an update that this one had no memory for.
-    is_behind: bool,
-}
-
-/// The group that trains these parameters.
-pub(crate) fn group_of(parameters: &[Param]) -> ProcessGroup {
-    let group = |hook: &Arc<dyn GradientHook>| Some((&**hook as &dyn Any).downcast_ref::<Replicas>()?.group.clone());
-    hooks_of(parameters).iter().find_map(group).unwrap_or(ProcessGroup::ALONE)
-}
-
-impl GradientHook for Replicas {
-    fn prepare(&self) {
-        let mut state = self.state.lock();
-        if state.is_behind || state.error.is_some() || state.shared == self.gradients() {
-            return;
-        }
-        random::begin_training();
-        match self.average() {
-            Ok(()) => state.shared = self.gradients(),
-            Err(error) => state.error = Some(error),
-        }
-    }
-
-    fn try_prepare(&self) -> Result<()> {
-        self.prepare();
-        let mut state = self.state.lock();
-        if state.is_behind {
-            let reason = "this rank had no memory for an update that the others took: resume from a checkpoint";
-            return Err(Error::Distributed { reason: reason.to_owned() });
-        }
-        state.error.take().map_or(Ok(()), Err).inspect_err(|_| state.shared.clear())
-    }
-
-    fn accept(&self) {
-        self.state.lock().shared = self.gradients();
-    }
-
-    fn finish(&self, result: &Result<()>) {
-        self.forget();
-        self.state.lock().is_behind |= matches!(result, Err(Error::OutOfMemory { .. }));
-    }
-}
-
-impl Replicas {
-    fn gradients(&self) -> Vec<Option<u64>> {
-        self.parameters.iter().map(|parameter| Some(parameter.grad()?.value.sequence)).collect()
-    }
-
-    /// A rank with no gradient at all must still join the next step's collectives.
-    fn forget(&self) {
-        self.state.lock().shared.clear();
-    }
-
-    /// A flag for each parameter goes with the gradients, and tells whether any rank had one. A rank that has them all
-    /// knows that already, so a usual step neither uploads the flags nor waits to read them.
-    #[track_caller]
-    fn average(&self) -> Result<()> {
-        let trained: Vec<&Param> = self.parameters.iter().filter(|own| own.tensor().requires_grad()).collect();
-        let Some(dtype) = trained.last().map(|last| wide(last.tensor().dtype())) else { return Ok(()) };
-        let mut is_used: Vec<bool> = trained.iter().map(|parameter| parameter.grad().is_some()).collect();
-        let (has_all, count) = (!is_used.contains(&false), trained.len());
-        let flags = if has_all { Tensor::ones([count]) } else { Tensor::from_data(is_used.clone(), [count]) };
-        let flags = flags.to(self.group.device()).to_dtype(dtype);
-        let take = |parameter: &&Param| {
-            let gradient = parameter.grad().unwrap_or_else(|| Tensor::zeros_like(&parameter.tensor()));
-            parameter.set_grad(None);
-            gradient.to_dtype(wide(gradient.dtype()))
-        };
-        let sent = trained.iter().map(take).chain([flags]).collect();
-        // As a step, so that the loss and the running statistics come from the same forward pass.
-        let means = buckets::exchange(&self.group, Collective::AllReduce(ReduceOp::Mean), sent, runtime::step_with)?;
-        if !has_all {
-            is_used = means[count].gt(0).try_to_data()?;
-        }
-        for ((parameter, mean), is_used) in trained.into_iter().zip(means).zip(is_used) {
-            parameter.set_grad(is_used.then(|| mean.to_dtype(parameter.tensor().dtype())));
-        }
-        Ok(())
-    }
-}
-
 impl<O: Optimizer> DataParallel<O> {
     /// Gives every rank the parameters and buffers of rank 0's `model`, which must be on the group's device.
     ///
@@ -132,41 +36,95 @@ impl<O: Optimizer> DataParallel<O> {
     #[track_caller]
     pub fn new(inner: O, model: &(impl Module + ?Sized), group: &ProcessGroup) -> Result<DataParallel<O>> {
         let _op = enter("DataParallel::new");
+        DataParallel::join(inner, model, group, None)
+    }
+
+    /// As [`new`](DataParallel::new), but each parameter's state is kept by only one rank: see [sharding](crate::distributed#sharding).
+    ///
+    /// A model that is on the CPU goes to the group's device, and with [`Sharding::All`] is never whole there.
+    #[track_caller]
+    pub fn sharded(
+        inner: O,
+        model: &(impl Module + ?Sized),
+        group: &ProcessGroup,
+        sharding: Sharding,
+    ) -> Result<DataParallel<O>> {
+        let _op = enter("DataParallel::sharded");
+        let is_on_cpu = model.parameters().iter().all(|parameter| parameter.tensor().device() == Device::Cpu);
+        match sharding {
+            Sharding::All if group.world_size() > 1 => {
+                let _ = (buffers(model), model.parameters().into_iter().filter(is_quantised).collect::<Vec<_>>())
+                    .to(group.device());
+            }
+            _ if is_on_cpu => _ = Module::to(model, group.device()),
+            _ => {}
+        }
+        DataParallel::join(inner, model, group, Some(sharding))
+    }
+
+    #[track_caller]
+    fn join(
+        inner: O,
+        model: &(impl Module + ?Sized),
+        group: &ProcessGroup,
+        sharding: Option<Sharding>,
+    ) -> Result<DataParallel<O>> {
         if group.world_size() == 1 {
             return Ok(DataParallel { inner, replicas: None });
         }
-        let mut identities = FxHashSet::default();
+        let (trained, mut seen): (FxHashSet<usize>, _) =
+            (inner.parameters().iter().map(Param::identity).collect(), FxHashSet::default());
+        let mut all = [model.parameters(), inner.parameters()].concat();
+        all.retain(|parameter| seen.insert(parameter.identity()));
         let parameters: Vec<Param> =
-            inner.parameters().into_iter().filter(|own| identities.insert(own.identity())).collect();
+            all.iter().rev().filter(|own| trained.contains(&own.identity())).cloned().collect();
         let mut seen = FxHashSet::default();
         let state = variables(model).into_iter().map(|(_, variable)| variable);
-        let state = state.chain(parameters.iter().map(|parameter| parameter.variable.clone()));
-        let state: Vec<_> = state.filter(|variable| seen.insert(Arc::as_ptr(variable))).collect();
+        let state = state.chain(all.iter().map(|parameter| parameter.variable.clone()));
+        let mut state: Vec<_> = state.filter(|variable| seen.insert(Arc::as_ptr(variable))).collect();
 
-        let stored = |variable: &Arc<Variable>| match Packed::behind(&variable.tensor()) {
-            Some(packed) => packed.parts().cloned().collect(),
-            None => vec![variable.tensor()],
-        };
-        let tensors: Vec<Tensor> = state.iter().flat_map(stored).collect();
+        let tensors: Vec<Tensor> = state.iter().flat_map(|variable| parts(variable)).collect();
         let layout: Vec<_> = tensors.iter().map(|own| (own.shape(), own.dtype(), own.requires_grad())).collect();
-        if !group.all_have(FxBuildHasher.hash_one((layout, parameters.len())) as u32)? {
+        if !group.all_have(FxBuildHasher.hash_one((layout, parameters.len(), sharding.map(|how| how as u8))) as u32)? {
             let reason = "the ranks' models differ in their shapes, their dtypes or what is trained".to_owned();
             return Err(Error::Distributed { reason });
         }
-        let start = |values: &[_]| runtime::start(values, 0);
-        let mut views = buckets::exchange(group, Collective::Broadcast { root: 0 }, tensors, start)?.into_iter();
-        let mut next = || Tensor::untracked(views.next().expect("each tensor has one").value.contiguous());
-        for variable in &state {
-            let packed = Packed::behind(&variable.tensor()).map(|packed| packed.with_parts(|_| next()).tensor());
-            variable.replace(&packed.unwrap_or_else(&mut next));
-        }
-        drop(views);
-        start(&state.iter().flat_map(stored).map(|tensor| tensor.value).collect::<Vec<_>>())?;
+        drop(tensors);
 
-        let replicas = Arc::new(Replicas { group: group.clone(), parameters, state: Mutex::default() });
-        replicas.parameters.iter().for_each(|parameter| parameter.add_hook(&replicas));
+        let shared_out = match sharding {
+            None => Vec::new(),
+            Some(Sharding::Optimizer) => parameters.clone(),
+            Some(Sharding::All) => all.into_iter().filter(|parameter| !is_quantised(parameter)).collect(),
+        };
+        let (owned, narrow, mut weights) = (owners::assign(shared_out, group.world_size()), Arc::default(), None);
+        owned
+            .iter()
+            .for_each(|(own, owner)| own.variable.with_placement(|own| own.is_foreign = *owner != group.rank()));
+        if sharding == Some(Sharding::All) {
+            weights = Some(ShardedWeights::new(group, &owned, Arc::clone(&narrow))?);
+            state.retain(|variable| variable.with_placement(|placement| placement.weights.is_none()));
+        }
+        copy_rank_zero(group, &state)?;
+
+        let replicas =
+            Arc::new(Replicas { group: group.clone(), parameters, owned, weights, narrow, state: Mutex::default() });
+        let hooked = replicas.parameters.iter().chain(replicas.owned.iter().map(|(parameter, _)| parameter));
+        hooked.for_each(|parameter| parameter.add_hook(&replicas));
         random::set_rank(group.rank());
         Ok(DataParallel { inner, replicas: Some(replicas) })
+    }
+
+    /// Sends the gradients as `BF16`, which halves the traffic. The mean is then rounded at each rank that it passes.
+    ///
+    /// # Panics
+    /// On any other dtype.
+    #[must_use]
+    #[track_caller]
+    pub fn reduce_in(self, dtype: DType) -> DataParallel<O> {
+        let _op = enter("reduce_in");
+        require!(dtype == DType::BF16, "only bf16 has the range of a gradient in fewer bits, not {dtype}");
+        self.replicas.iter().for_each(|replicas| _ = replicas.narrow.set(dtype));
+        self
     }
 
     /// Averages the gradients now, for code of your own that reads them. After an error they are cleared.
@@ -177,11 +135,50 @@ impl<O: Optimizer> DataParallel<O> {
     }
 }
 
+fn is_quantised(parameter: &Param) -> bool {
+    Packed::behind(&parameter.tensor()).is_some()
+}
+
+/// What it has in memory.
+fn parts(variable: &Variable) -> Vec<Tensor> {
+    Packed::behind(&variable.tensor())
+        .map_or_else(|| vec![variable.tensor()], |packed| packed.parts().cloned().collect())
+}
+
+#[track_caller]
+fn copy_rank_zero(group: &ProcessGroup, state: &[Arc<Variable>]) -> Result<()> {
+    let all = || state.iter().flat_map(|variable| parts(variable));
+    let start = |values: &[_], _| runtime::start(values, 0);
+    let mut views =
+        buckets::exchange(group, Collective::Broadcast { root: 0 }, (all().collect(), 1), start)?.into_iter();
+    let mut next = || Tensor::untracked(views.next().expect("each tensor has one").value.contiguous());
+    for variable in state {
+        let packed = Packed::behind(&variable.tensor()).map(|packed| packed.with_parts(|_| next()).tensor());
+        variable.replace(&packed.unwrap_or_else(&mut next));
+    }
+    drop(views);
+    runtime::start(&all().map(|tensor| tensor.value).collect::<Vec<_>>(), 0)
+}
+
+/// Runs `body` while each sharded weight shows what this rank has of it.
+fn opened<R>(replicas: &Option<Arc<Replicas>>, changes: bool, body: impl FnOnce() -> R) -> R {
+    match replicas.as_ref().and_then(|replicas| replicas.weights.as_ref()) {
+        Some(weights) => weights.open(changes, body),
+        None => body(),
+    }
+}
+
 impl<O: Optimizer> Optimizer for DataParallel<O> {
     fn update(&mut self) {
         self.average_gradients().or_panic();
         self.replicas.iter().for_each(|replicas| replicas.forget());
-        self.inner.update();
+        match self.replicas.as_deref().filter(|own| own.weights.is_none() && !own.owned.is_empty()) {
+            Some(replicas) => {
+                let updated = owners::update_shares(&replicas.group, &replicas.owned, || self.inner.update());
+                updated.unwrap_or_else(|error| replicas.fail(error));
+            }
+            None => opened(&self.replicas, true, || self.inner.update()),
+        }
     }
 
     fn parameters(&self) -> Vec<Param> {
@@ -205,20 +202,24 @@ impl<O: Optimizer> Optimizer for DataParallel<O> {
     }
 
     fn state_dict(&self) -> StateDict {
-        self.inner.state_dict()
+        opened(&self.replicas, false, || self.inner.state_dict())
     }
 
     fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
-        self.inner.load_state_dict(state)
+        opened(&self.replicas, false, || self.inner.load_state_dict(state))
     }
 
     fn zero_grad(&mut self) {
         self.replicas.iter().for_each(|replicas| replicas.forget());
+        self.replicas.iter().flat_map(|replicas| &replicas.weights).for_each(|weights| weights.forget_gradients());
         self.inner.zero_grad();
     }
 
     fn try_step(&mut self) -> Result<()> {
-        in_step(&mut self.inner, O::try_step)
+        match self.replicas.as_ref().is_some_and(|replicas| !replicas.owned.is_empty()) {
+            true => update_and_start(self),
+            false => in_step(&mut self.inner, O::try_step),
+        }
     }
 }
 

@@ -193,7 +193,7 @@ impl Value {
         }
     }
 
-    /// Both operands have the same leading dimensions. The bias has the result's dtype and last size.
+    /// Both operands have the same leading dimensions. The bias has the result's dtype, and its last size or its shape.
     pub fn matmul(&self, other: &Value, bias: Option<&Value>, dtype: DType, tf32: bool) -> Value {
         let (rank, inner) = (self.rank(), self.shape[self.rank() - 1]);
         let shape = resized(&self.shape, rank - 1, other.shape[rank - 1]);

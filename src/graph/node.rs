@@ -39,6 +39,9 @@ pub(crate) struct Node {
     pub passed_over: AtomicBool,
     /// A plan is writing or overwriting this value outside the device's lock.
     pub is_claimed: AtomicBool,
+    /// Where its elements are to be fetched from if it `is_absent`, or else where they were.
+    pub(super) remote: Option<Arc<Remote>>,
+    pub is_absent: bool,
     /// `None` for data that was never pending.
     op: Option<Op>,
     /// Emptied after the outcome is set, so whoever locks them and then finds no outcome has them all.
@@ -46,6 +49,9 @@ pub(crate) struct Node {
     /// Outside the lock, as every step asks for it many times over. An error goes to whatever needs the value.
     outcome: OnceLock<Box<Result<Computed>>>,
 }
+
+/// Fetches an absent value's elements, in any shape.
+pub(crate) struct Remote(pub Box<dyn Fn() -> Result<Value> + Send + Sync>);
 
 pub(crate) struct Computed {
     pub storage: Arc<Storage>,
@@ -89,6 +95,9 @@ impl Value {
     }
 
     pub fn new(op: Op, inputs: Inputs, shape: Sizes, dtype: DType, device: Device) -> Value {
+        if inputs.iter().any(|input| input.is_absent) {
+            return Value::on_absent(op, inputs, shape, dtype, device);
+        }
         Value::with(Some(op), inputs, shape, dtype, device)
     }
 
@@ -99,7 +108,7 @@ impl Value {
     }
 
     #[inline]
-    fn with(op: Option<Op>, inputs: Inputs, shape: Sizes, dtype: DType, device: Device) -> Value {
+    pub(super) fn with(op: Option<Op>, inputs: Inputs, shape: Sizes, dtype: DType, device: Device) -> Value {
         Value(Arc::new(Node {
             shape,
             dtype,
@@ -109,10 +118,19 @@ impl Value {
             mark: AtomicU64::new(0),
             passed_over: AtomicBool::new(false),
             is_claimed: AtomicBool::new(false),
+            remote: None,
+            is_absent: false,
             op,
             inputs: Mutex::new(inputs),
             outcome: OnceLock::new(),
         }))
+    }
+
+    /// For a node that was just made.
+    pub(super) fn tagged(mut self, remote: Arc<Remote>, is_absent: bool) -> Value {
+        let node = Arc::get_mut(&mut self.0).expect("it has no other handle yet");
+        (node.remote, node.is_absent) = (Some(remote), is_absent);
+        self
     }
 
     pub fn handles(&self) -> usize {

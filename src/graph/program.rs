@@ -13,6 +13,7 @@ pub(crate) struct Program {
     pub nodes: Vec<Recorded>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Recorded {
     pub source: Source,
     pub inputs: SmallVec<[usize; 3]>,
@@ -28,6 +29,7 @@ pub(crate) struct Recorded {
     pub passed_over: bool,
 }
 
+#[derive(Clone)]
 pub(crate) enum Source {
     Input {
         index: usize,
@@ -38,6 +40,19 @@ pub(crate) enum Source {
         op: Op,
         scalar: Option<usize>,
     },
+}
+
+impl Program {
+    /// By node: whether it is among the wanted ones, or one of those is made from it.
+    pub fn needed_by(&self, wanted: &[bool]) -> Vec<bool> {
+        let mut needed = wanted.to_vec();
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            if needed[id] {
+                node.inputs.iter().for_each(|&input| needed[input] = true);
+            }
+        }
+        needed
+    }
 }
 
 impl Recorded {

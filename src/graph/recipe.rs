@@ -35,6 +35,10 @@ impl Recipe {
         let (mut found, mut frontier) = (FxHashMap::default(), wanted.to_vec());
         while let Some(value) = frontier.pop() {
             found.entry(value.sequence).or_insert_with(|| {
+                // A weight that was fetched is fetched again.
+                if let Some(absent) = value.sent_back() {
+                    return (absent, None);
+                }
                 let pending = value.pending().filter(|_| !is_given(&value));
                 frontier.extend(pending.iter().flat_map(|(_, inputs)| inputs).cloned());
                 (value, pending)

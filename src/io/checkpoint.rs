@@ -140,6 +140,10 @@ impl Checkpoint {
         Ok(())
     }
 
+    pub(crate) fn state_mut(&mut self) -> &mut StateDict {
+        &mut self.state
+    }
+
     /// Names the file in a mismatch.
     pub(crate) fn blame(&self, error: Error) -> Error {
         match (&self.path, error) {

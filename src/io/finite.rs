@@ -29,11 +29,11 @@ impl NonFinite {
             Ok(tensor.try_to_data::<T>()?.into_iter().map(T::into).filter(is_flaw).count())
         }
         let mut counts = BTreeMap::new();
-        for (name, tensor) in tensors {
+        for (name, tensor) in tensors.into_iter().filter(|(_, tensor)| !tensor.value.is_elsewhere()) {
             let count = match tensor.dtype() {
                 DType::F16 => count::<f16>,
                 DType::BF16 => count::<bf16>,
-                DType::F32 => count::<f32>,
+                DType::F8E4M3 | DType::F8E5M2 | DType::F32 => count::<f32>,
                 DType::F64 => count::<f64>,
                 _ => continue,
             };

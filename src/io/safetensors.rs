@@ -6,7 +6,7 @@ use super::{
     found::{Found, Unreadable},
     stream::{Parsed, Stream, check_shape, refuse},
 };
-use crate::{DType, Device, Error, Result, StateDict, Tensor, dtype::with_element, runtime};
+use crate::{DType, Device, Error, Result, StateDict, Tensor, runtime};
 use memmap2::{Mmap, MmapOptions};
 use safetensors::{
     Dtype,
@@ -29,7 +29,7 @@ const TRANSPOSED_KEY: &str = "oxyfuse_transposed";
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
-const DTYPES: [(DType, Dtype); 13] = [
+const DTYPES: [(DType, Dtype); 15] = [
     (DType::Bool, Dtype::BOOL),
     (DType::U8, Dtype::U8),
     (DType::U16, Dtype::U16),
@@ -43,6 +43,8 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::BF16, Dtype::BF16),
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
+    (DType::F8E4M3, Dtype::F8_E4M3),
+    (DType::F8E5M2, Dtype::F8_E5M2),
 ];
 
 /// Its error follows the tensor's name.
@@ -75,11 +77,7 @@ pub(super) fn write(state: &StateDict, transposed: &BTreeSet<String>, path: &Pat
     stream_atomically(path, |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
-        names.iter().map(|name| stored(name)).try_for_each(|x| {
-            with_element!(x.dtype(), T => {
-                file.write_all(bytemuck::cast_slice(&x.try_to_data::<T>().map_err(io::Error::other)?))
-            })
-        })
+        names.iter().try_for_each(|name| file.write_all(&stored(name).try_to_bytes().map_err(io::Error::other)?))
     })
 }
 

@@ -30,7 +30,7 @@ pub(crate) struct Gpu {
 }
 
 /// Square matrices of `f16` that a subgroup multiplies, and adds to one of `f32`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Matrices {
     /// Of a side: 8 or 16.
     pub size: usize,
@@ -39,7 +39,7 @@ pub(crate) struct Matrices {
 }
 
 /// The threads that do a product together. Each 32 have 16 of its rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Team {
     /// With `mma.sync`.
     Subgroup,

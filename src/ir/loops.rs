@@ -41,6 +41,7 @@ pub(crate) enum Parameter {
     Faults,
 }
 
+#[derive(Hash)]
 pub(crate) struct Loops {
     /// Of a workgroup.
     pub threads: usize,
@@ -63,7 +64,7 @@ pub(crate) struct Argument {
 }
 
 /// An array in a workgroup's memory. Between two barriers it holds one dtype, of up to `element_bytes`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Shared {
     pub element_bytes: usize,
     pub length: usize,
@@ -77,7 +78,7 @@ pub(crate) struct Shared {
 /// By its place in [`Loops::variables`].
 pub(crate) type VariableId = usize;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Variable {
     pub ty: Type,
     /// Set for an array. Its indices are constant once loops are unrolled, so that it stays in registers.
@@ -86,14 +87,14 @@ pub(crate) struct Variable {
 }
 
 /// A cooperative matrix, which the threads of a subgroup hold between them. Only a [`MatrixOp`] can use it.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Fragment {
     pub role: Role,
     pub shape: Matrices,
 }
 
 /// A fragment's place in `sum += left · right`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     Left,
     Right,
@@ -101,7 +102,7 @@ pub(crate) enum Role {
 }
 
 /// All the threads of a subgroup do it together. Each fragment is what reading its variable or element would be.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) enum MatrixOp {
     Zero(Expr),
     /// A barrier comes between any store to the square and this.
@@ -115,7 +116,7 @@ pub(crate) enum MatrixOp {
 }
 
 /// Where a fragment lies in shared memory. Each line starts at a multiple of 16 bytes.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct Square {
     pub array: usize,
     /// The same throughout the subgroup.
@@ -127,19 +128,19 @@ pub(crate) struct Square {
 }
 
 /// One lane is a number in a register. Several are a vector as it lies in memory, which can only be stored or taken apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Type {
     pub dtype: DType,
     pub lanes: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Memory {
     Argument(usize),
     Shared(usize, DType),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) enum Statement {
     /// Points an argument at the buffer that is this parameter.
     Bind {
@@ -222,7 +223,7 @@ pub(crate) enum Statement {
 ///
 /// Of a subgroup's 16 rows, thread `t` has rows `t / 4` and eight below it, and of every eight columns the two from
 /// `2 · (t % 4)`. Its registers go through those two columns, then the two rows, and then the eights.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct Product {
     /// An array of `f32`, from its element `first`.
     pub sum: VariableId,
@@ -235,7 +236,7 @@ pub(crate) struct Product {
     pub right: SharedTile,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) enum Left {
     /// Four [pairs](Expr::Pair) of an array from this element on, laid out as a sum of 16 columns is.
     Registers(VariableId, usize),
@@ -245,7 +246,7 @@ pub(crate) enum Left {
 
 /// Rows of 64 halves, in an array that starts at a multiple of 1,024 bytes. Against bank conflicts, column `c` of row `r`
 /// lies at column `c ^ 8 · (r % 8)`.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct SharedTile {
     pub array: usize,
     pub dtype: DType,
@@ -256,7 +257,7 @@ pub(crate) struct SharedTile {
     pub along_rows: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Write {
     /// No other thread touches the address.
     Own(Caching),
@@ -267,20 +268,20 @@ pub(crate) enum Write {
     Max,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Caching {
     Kept,
     /// It is the first to leave the caches.
     Streamed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Space {
     Shared,
     Global,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Unroll {
     /// Its bounds are constant, and its counter may index a variable.
     Fully,
@@ -290,7 +291,7 @@ pub(crate) enum Unroll {
     Freely,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Hash)]
 pub(crate) enum Expr {
     /// Of the index type; likewise the next three.
     Int(i64),
@@ -332,7 +333,7 @@ pub(crate) enum Expr {
 }
 
 /// Arithmetic on the index type, which never overflows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum IndexOp {
     Add,
     Sub,
@@ -361,6 +362,7 @@ pub(crate) fn register(dtype: DType) -> DType {
         U8 | U16 | U32 => U32,
         F16 | BF16 | F32 => F32,
         Bool | U64 | I64 | F64 => dtype,
+        F8E4M3 | F8E5M2 => unreachable!("a kernel has their bytes"),
     }
 }
 

@@ -7,6 +7,7 @@ use super::{
 };
 use crate::{
     dtype::{DType, Number},
+    fp8::Fp8,
     layout::{MAX_RANK, Sizes},
 };
 
@@ -47,6 +48,8 @@ pub(crate) enum MapOp {
     Erf,
     /// `Erf` that is added to one, as in a GELU. It may err by that sum's last bit, however small it is itself.
     QuickErf,
+    /// From an `f32` to the `u8` that is [the nearest finite code](Fp8::nearest_finite).
+    Encode(Fp8),
 
     Add,
     Sub,
@@ -288,10 +291,14 @@ impl Contraction {
 pub(crate) enum Routine {
     Generated(Contraction),
     /// `(a, b, bias?) -> c`, on batches of matrices that are each row-major or column-major; `c` is row-major. Only
-    /// what is computed in `f32` has a bias.
+    /// what is computed in `f32` has a bias, which is a row or else lies as `c` does, perhaps in the same memory.
     Matmul {
         tf32: bool,
     },
+    /// `(a, b, scale, bias?) -> c`, for the codes of a row-major `a` and a column-major `b`.
+    ScaledMatmul([Fp8; 2]),
+    /// From a row-major matrix of bytes to its transpose. Both sides are multiples of eight.
+    Transpose,
     /// Its matrices are as a matmul's, and its ends are adjacent `i64`s.
     GroupedMatmul(Grouping),
     /// `(a, words) -> c`, all row-major: `a` times the transpose of a quantised matrix, or times the matrix itself if it

@@ -191,6 +191,12 @@ impl Call {
         self.outputs.first().map(|output| &output.shape).or_else(of_epilogue).expect("a call writes something")
     }
 
+    /// The matrix that a matmul adds to, if its result may be written over that.
+    pub fn addend(&self) -> Option<Slice> {
+        let addend = self.inputs.get(2).filter(|_| matches!(self.routine, Routine::Matmul { .. }))?;
+        (addend.shape == self.outputs[0].shape).then_some(addend.slice)
+    }
+
     pub fn signature(&self) -> Signature {
         let operands = self.inputs.iter().map(|operand| (operand.dtype, operand.shape.clone()));
         Signature { routine: self.routine, operands: operands.collect() }
@@ -203,6 +209,8 @@ impl fmt::Display for Signature {
         match self.routine {
             Routine::Generated(of) => Signature { routine: of.routine(), operands: self.operands.clone() }.fmt(f),
             Routine::Matmul { .. } => write!(f, "matmul {dtype}{a:?} × {b:?}"),
+            Routine::ScaledMatmul(_) => write!(f, "matmul f8{a:?} × {b:?}"),
+            Routine::Transpose => write!(f, "transpose {a:?}"),
             Routine::GroupedMatmul(_) => write!(f, "grouped matmul {dtype}{a:?} × {b:?}"),
             Routine::PackedMatmul { packing, .. } => write!(f, "quantised matmul {dtype}{a:?} × {packing}"),
             Routine::Attention(_) => write!(f, "attention {dtype}{a:?}"),

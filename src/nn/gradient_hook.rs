@@ -1,6 +1,6 @@
 //! How something other than the optimizer gets a say in a parameter's gradient.
 
-use crate::Result;
+use crate::{Result, Tensor};
 use std::any::Any;
 
 /// Works on the gradients of some parameters before they are used, as data parallelism does to average them.
@@ -16,6 +16,13 @@ pub(crate) trait GradientHook: Any + Send + Sync {
     /// The gradients were made from ready ones, as by clipping, so they are ready too.
     fn accept(&self);
 
-    /// A step has used the gradients, with this result.
-    fn finish(&self, result: &Result<()>);
+    /// Whether each gradient is on only one rank.
+    fn shards_gradients(&self) -> bool;
+
+    /// The sum of all ranks' numbers. An error is kept, and is in the result too.
+    #[track_caller]
+    fn total(&self, own: &[Tensor]) -> Tensor;
+
+    /// A step has used the gradients, with this result. Gives the step's outcome.
+    fn finish(&self, result: Result<()>) -> Result<()>;
 }

@@ -1,6 +1,9 @@
 //! The only things that are shared and mutable: parameters and buffers, beside the training mode.
 
-use super::gradient_hook::GradientHook;
+use super::{
+    gradient_hook::GradientHook,
+    placement::{Placement, Weights},
+};
 use crate::{
     Tensor,
     graph::{Node, Value},
@@ -50,6 +53,7 @@ struct Current {
     sink: Option<Arc<GradCell>>,
     fallback: Fallback,
     journal: Option<usize>,
+    placement: Placement,
 }
 
 /// What a failed step goes back to: the oldest value since the last step that has not been overwritten.
@@ -92,7 +96,8 @@ fn is_computed(value: &Value) -> bool {
 
 impl Current {
     fn hold(&mut self, value: &Tensor) {
-        let value = &value.as_floats();
+        let value = &if self.placement.lacks_weights() { Tensor::zeros_like(value) } else { value.as_floats() };
+        self.placement.weights.iter_mut().for_each(Weights::change);
         self.packed = None;
         self.tensor = match &self.sink {
             Some(sink) if value.dtype().is_float() => value.leaf(sink.clone()),
@@ -103,21 +108,37 @@ impl Current {
 
 impl Variable {
     fn new(value: &Tensor, sink: Option<Arc<GradCell>>) -> Arc<Variable> {
-        let mut current =
-            Current { tensor: value.detach(), packed: None, sink, fallback: Fallback::default(), journal: None };
+        let (value, (fallback, placement)) = (&Tensor::untracked(value.value.present()), Default::default());
+        let mut current = Current { tensor: value.clone(), packed: None, sink, fallback, journal: None, placement };
         current.hold(value);
         Arc::new(Variable(Mutex::new(current)))
     }
 
     pub fn tensor(&self) -> Tensor {
         let current = self.0.lock();
-        current.packed.as_ref().map_or_else(|| current.tensor.clone(), Packed::tensor)
+        match (&current.placement.weights, &current.packed) {
+            (Some(weights), _) if !weights.is_open => weights.stand_in(&current.tensor),
+            (_, Some(packed)) => packed.tensor(),
+            _ => current.tensor.clone(),
+        }
+    }
+
+    /// The value as this rank has it, or `None` if only another rank does.
+    pub fn stored(&self) -> Option<Tensor> {
+        let current = self.0.lock();
+        let tensor = current.packed.as_ref().map_or_else(|| current.tensor.detach(), Packed::tensor);
+        (!current.placement.lacks_weights()).then_some(tensor)
+    }
+
+    pub fn with_placement<R>(&self, body: impl FnOnce(&mut Placement) -> R) -> R {
+        body(&mut self.0.lock().placement)
     }
 
     #[track_caller]
     fn set(self: &Arc<Self>, value: &Tensor, can_be_undone: bool) {
         let _op = enter("set");
         // Not under the lock, as recording may start work, which may look at the journal.
+        let value = &Tensor::untracked(value.value.present());
         let chosen = condition().map(|holds| {
             let old = self.tensor();
             require_same_type(value, &old);
@@ -138,6 +159,7 @@ impl Variable {
 
     /// Takes a value of any dtype and device, for good. A pending unpacking makes it quantised, and frozen.
     pub fn replace(&self, value: &Tensor) {
+        let value = &Tensor::untracked(value.value.present());
         let mut current = self.0.lock();
         match Packed::behind(value) {
             Some(packed) => (current.tensor, current.packed, current.sink) = (packed.tensor(), Some(packed), None),
@@ -158,9 +180,9 @@ impl Journaled for Variable {
     fn to_compute(&self) -> Option<Value> {
         let mut current = self.0.lock();
         // Something else may hold it after all. If that is the update, a second handle would stop the overwrite.
-        let Current { tensor, packed, fallback, .. } = &mut *current;
+        let Current { tensor, packed, fallback, placement, .. } = &mut *current;
         fallback.keeper.take_if(|old| old.handles() > 1 && tensor.value.failure().is_none());
-        packed.is_none().then(|| tensor.value.clone())
+        (packed.is_none() && !placement.lacks_weights()).then(|| tensor.value.clone())
     }
 
     fn hold_fallback(&self, is_doomed: &dyn Fn(&Value) -> bool) {
@@ -187,7 +209,7 @@ impl Journaled for Variable {
 #[derive(Clone)]
 pub struct Param {
     pub(crate) variable: Arc<Variable>,
-    grad: Arc<GradCell>,
+    pub(crate) grad: Arc<GradCell>,
     hooks: Arc<Mutex<Vec<Weak<dyn GradientHook>>>>,
     /// Whether `save` writes this matrix transposed, as the published model has it.
     pub(crate) is_saved_transposed: bool,
@@ -257,6 +279,19 @@ impl Param {
     /// Takes a value of any dtype and device. A failed step does not undo this.
     pub(crate) fn replace(&self, value: &Tensor) {
         self.variable.replace(value);
+    }
+
+    /// Whether another rank updates it.
+    pub(crate) fn is_foreign(&self) -> bool {
+        self.variable.with_placement(|placement| placement.is_foreign)
+    }
+
+    /// What an optimizer shows of the `state` that it keeps for this parameter: nothing, if another rank updates it.
+    pub(crate) fn shown_state(&self, state: Tensor) -> Tensor {
+        match self.is_foreign() {
+            true => Tensor::untracked(Value::elsewhere(state.shape(), state.dtype(), state.device())),
+            false => state,
+        }
     }
 
     /// The same for a parameter and all its clones.

@@ -18,6 +18,7 @@ pub(super) fn load(mut variables: Variables, state: &StateDict) -> Result<()> {
     variables.retain(|(name, variable)| state.contains_key(name) || !given.contains(&Arc::as_ptr(variable)));
     check_fit(state, &variables.iter().map(|(name, variable)| (name.clone(), variable.tensor())).collect())?;
 
+    let (variables, foreign): (Vec<_>, Vec<_>) = variables.into_iter().partition(|(_, own)| own.stored().is_some());
     let converted = variables.iter().map(|(name, variable)| {
         let old = variable.tensor();
         match Packed::behind(&state[name]).filter(|_| old.dtype().is_float()) {
@@ -30,6 +31,8 @@ pub(super) fn load(mut variables: Variables, state: &StateDict) -> Result<()> {
     let floats = converted.iter().filter(|tensor| Packed::behind(tensor).is_none());
     runtime::start(&floats.map(|tensor| tensor.value.clone()).collect::<Vec<_>>(), 0)?;
     variables.iter().zip(&converted).for_each(|((_, variable), value)| variable.replace(value));
+    // This keeps nothing, but the ranks count a weight's changes alike.
+    foreign.iter().for_each(|(_, variable)| variable.replace(&Tensor::zeros_like(&variable.tensor())));
     Ok(())
 }
 

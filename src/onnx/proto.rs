@@ -33,7 +33,8 @@ pub(super) fn dtype(code: i64) -> Result<DType, String> {
 }
 
 pub(super) fn code(dtype: DType) -> i32 {
-    DTYPES.iter().find(|(_, own)| *own == dtype).expect("ONNX has all our dtypes").0
+    let all = DTYPES.iter().chain(&[(17, DType::F8E4M3), (19, DType::F8E5M2)]);
+    { all }.find(|(_, own)| *own == dtype).expect("ONNX has all our dtypes").0
 }
 
 #[derive(Clone, PartialEq, Message)]

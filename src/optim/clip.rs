@@ -15,17 +15,17 @@ use rustc_hash::FxHashSet;
 pub fn clip_grad_norm(parameters: &[Param], max_norm: f64) -> Tensor {
     let _op = enter("clip_grad_norm");
     require!(max_norm >= 0.0, "the norm {max_norm} is negative");
-    let _prepared = prepared(parameters);
-    let mut seen = FxHashSet::default();
+    let (prepared, mut seen) = (prepared(parameters), FxHashSet::default());
     let distinct = parameters.iter().filter(|parameter| seen.insert(parameter.identity()));
     let gradients: Vec<(&Param, Tensor)> =
         distinct.filter_map(|parameter| Some((parameter, parameter.grad()?))).collect();
-    if gradients.is_empty() {
-        return Tensor::scalar(0.0).to(parameters.first().map_or(crate::Device::Cpu, |first| first.tensor().device()));
-    }
     let elements =
         |gradient: &Tensor| SparseRows::of(gradient).map_or_else(|| gradient.widened(), |rows| rows.distinct());
-    let squares: Vec<Tensor> = gradients.iter().map(|(_, gradient)| elements(gradient).square().sum()).collect();
+    let squares =
+        prepared.pooled(gradients.iter().map(|(own, gradient)| (*own, elements(gradient).square().sum())).collect());
+    if squares.is_empty() {
+        return Tensor::scalar(0.0).to(parameters.first().map_or(crate::Device::Cpu, |first| first.tensor().device()));
+    }
     let norm = Tensor::stack(&squares, 0).sum().sqrt();
     let scale = (max_norm / (&norm + 1e-6)).minimum(1.0);
     for (parameter, gradient) in gradients {

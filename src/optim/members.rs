@@ -210,11 +210,11 @@ impl Members {
             // A count that has failed stays an error in the result, and does not keep another state from being loaded.
             let skipped = member.skipped.iter().map(|skipped| skipped.tensor().to(Device::Cpu));
             let taken = skipped.fold(Tensor::from_data(vec![step], []), |steps, skipped| steps - skipped);
-            state.insert(format!("{index}.step"), taken);
+            state.insert(format!("{index}.step"), member.parameter.shown_state(taken));
             for (at, name) in self.state_names.iter().enumerate() {
                 state.insert(
                     format!("{index}.{name}"),
-                    member.state.get(at).map_or_else(|| member.zeros(), Buffer::tensor),
+                    member.parameter.shown_state(member.state.get(at).map_or_else(|| member.zeros(), Buffer::tensor)),
                 );
             }
         }
@@ -224,12 +224,14 @@ impl Members {
     pub fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
         check_fit(state, &self.state_dict())?;
         let lr = state["lr"].try_to_data::<f64>()?[0];
-        let steps = (0..self.members.len()).map(|index| Ok(state[&format!("{index}.step")].try_to_data::<i64>()?[0]));
+        let is_own: Vec<bool> = self.members.iter().map(|member| !member.parameter.is_foreign()).collect();
+        let step = |index: usize| Ok(state[&format!("{index}.step")].try_to_data::<i64>()?[0]);
+        let steps = (0..self.members.len()).map(|index| if is_own[index] { step(index) } else { Ok(0) });
         let steps: Vec<i64> = steps.collect::<Result<_>>()?;
         if !(lr >= 0.0 && lr.is_finite() && steps.iter().all(|step| (0..1 << 62).contains(step))) {
             return Err(Error::impossible_state("the learning rate or a step count"));
         }
-        for (index, member) in self.members.iter_mut().enumerate() {
+        for (index, member) in self.members.iter_mut().enumerate().filter(|(index, _)| is_own[*index]) {
             member.skipped = None;
             member.state =
                 self.state_names.iter().map(|name| Buffer::new(state[&format!("{index}.{name}")].clone())).collect();

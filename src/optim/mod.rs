@@ -82,13 +82,7 @@ pub trait Optimizer: Send {
     /// [`Error::DivisionByZero`](crate::Error::DivisionByZero) they are either that, or errors until they are loaded anew.
     #[track_caller]
     fn try_step(&mut self) -> Result<()> {
-        let scope = crate::origin::enter("step");
-        in_step(self, |optimizer| {
-            runtime::begin_step();
-            no_grad(|| optimizer.update());
-            drop(scope);
-            runtime::step()
-        })
+        update_and_start(self)
     }
 
     /// As [`try_step`](Optimizer::try_step), but panics on an error.
@@ -96,6 +90,17 @@ pub trait Optimizer: Send {
     fn step(&mut self) {
         self.try_step().or_panic();
     }
+}
+
+#[track_caller]
+pub(crate) fn update_and_start(optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
+    let scope = crate::origin::enter("step");
+    in_step(optimizer, |optimizer| {
+        runtime::begin_step();
+        no_grad(|| optimizer.update());
+        drop(scope);
+        runtime::step()
+    })
 }
 
 macro_rules! pointers {

@@ -101,13 +101,15 @@ impl GradScaler {
             self.find(&parameters).is_none(),
             "these gradients are unscaled already. Call `update` after each `step`"
         );
-        let (_prepared, scale) = (prepared(&parameters), self.scale.tensor());
-        let (inverse, mut finite) = (scale.reciprocal(), vec![Tensor::ones_like(&scale).to_dtype(DType::Bool)]);
+        let (prepared, scale) = (prepared(&parameters), self.scale.tensor());
+        let (inverse, mut flaws) = (scale.reciprocal(), Vec::new());
         for parameter in &parameters {
             let Some(gradient) = parameter.grad() else { continue };
-            finite.push(gradient.isfinite().all().to(scale.device()));
+            flaws.push((parameter, gradient.isfinite().all().logical_not()));
             parameter.set_grad(Some((gradient.widened() * inverse.to(gradient.device())).to_dtype(gradient.dtype())));
         }
+        let finite = prepared.pooled(flaws).into_iter().map(|flaws| flaws.logical_not().to(scale.device()));
+        let finite: Vec<Tensor> = finite.chain([Tensor::ones_like(&scale).to_dtype(DType::Bool)]).collect();
         let (optimizer, is_finite) = (parameters.first().map(Param::identity), Tensor::stack(&finite, 0).all());
         self.checks.push(Check { optimizer, is_finite, stepped: false });
     }

@@ -30,7 +30,9 @@ impl Copies {
 
     /// The inner optimizer's state under `inner`, and the copies as `N.name`.
     fn state_dict(&self, name: &str, inner: &impl Optimizer) -> StateDict {
-        let copies = self.values(&inner.parameters()).into_iter().enumerate();
+        let parameters = inner.parameters();
+        let copies =
+            parameters.iter().zip(self.values(&parameters)).map(|(own, copy)| own.shown_state(copy)).enumerate();
         copies.map(|(at, copy)| (format!("{at}.{name}"), copy)).chain(nested("inner", inner.state_dict())).collect()
     }
 
@@ -107,6 +109,8 @@ impl<O: Optimizer> Lookahead<O> {
 impl<O: Optimizer> Optimizer for Lookahead<O> {
     fn update(&mut self) {
         let parameters = self.inner.parameters();
+        let are_sharded = parameters.iter().any(|parameter| parameter.tensor().value.is_absent);
+        require!(!are_sharded, "with sharded weights, the `DataParallel` must wrap the `Lookahead`");
         self.slow.prepare(&parameters);
         self.inner.update();
         let Some(first) = parameters.first() else { return };

@@ -160,9 +160,13 @@ impl Compiled {
     }
 
     /// A block for a run's temporaries, its scalar arguments and the back end's scratch: the `shared` one if it fits.
-    pub fn arena(&self, machine: &'static Machine, shared: Option<Arc<Block>>) -> Result<Arc<Block>> {
+    pub fn arena(
+        &self,
+        shared: Option<Arc<Block>>,
+        new: impl FnOnce(usize) -> Result<Arc<Block>>,
+    ) -> Result<Arc<Block>> {
         let bytes = self.scratch_at + self.executable.scratch_bytes();
-        shared.filter(|arena| arena.bytes >= bytes).map_or_else(|| machine.pool.allocate(bytes), Ok)
+        shared.filter(|arena| arena.bytes >= bytes).map_or_else(|| new(bytes), Ok)
     }
 
     pub fn upload_scalars(&self, machine: &Machine, trace: &Trace, arena: &Block) -> Result<()> {
@@ -188,10 +192,10 @@ impl Compiled {
 
     /// Gets all the memory before the first launch, so that a lack of it changes nothing.
     pub fn bind(&self, machine: &'static Machine, trace: &Trace, shared: Option<Arc<Block>>) -> Result<Bound> {
-        let arena = self.arena(machine, shared)?;
         let fresh = self.fresh_outputs(machine)?.into_iter().map(|block| block.map(Storage::new));
         let donated = self.plan.outputs.iter().map(|output| Some(trace.input(output.donor?).storage.clone()));
         let outputs: Vec<Arc<Storage>> = fresh.zip(donated).filter_map(|(fresh, donated)| fresh.or(donated)).collect();
+        let arena = self.arena(shared, |bytes| machine.pool.lend(bytes))?;
         let bindings =
             self.bindings(&arena, |input| trace.input(input).storage.address(), |output| outputs[output].address());
         self.upload_scalars(machine, trace, &arena)?;

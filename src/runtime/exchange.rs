@@ -20,7 +20,12 @@ use smallvec::smallvec;
 /// The other ranks.
 pub(crate) trait Peers: Send + Sync {
     /// The result for each source, without waiting. The sources are computed, flat, and may be overwritten.
-    fn exchange(&self, collective: Collective, sources: &[Value]) -> Result<Vec<Value>>;
+    ///
+    /// Other work runs beside it. So until [`finish`](Peers::finish), both must be held, and neither used.
+    fn begin(&self, collective: Collective, sources: &[Value]) -> Result<Vec<Value>>;
+
+    /// Has all further work follow what has begun.
+    fn finish(&self) -> Result<()>;
 }
 
 struct Joined {
@@ -39,7 +44,11 @@ pub(crate) fn join(rendezvous: &Rendezvous) -> Result<(Device, Box<dyn Peers>)> 
 }
 
 impl Peers for Joined {
-    fn exchange(&self, collective: Collective, sources: &[Value]) -> Result<Vec<Value>> {
+    fn finish(&self) -> Result<()> {
+        self.engine.exclusively(|| self.engine.machine.backend.follow_collectives())
+    }
+
+    fn begin(&self, collective: Collective, sources: &[Value]) -> Result<Vec<Value>> {
         self.engine.exclusively(|| {
             let (mut transfers, mut results) = (Vec::new(), Vec::new());
             for source in sources {

@@ -21,7 +21,8 @@ pub(crate) trait Journaled: Send + Sync {
 
 thread_local! {
     static CHANGED: RefCell<Vec<Weak<dyn Journaled>>> = const { RefCell::new(Vec::new()) };
-    static HAS_BEGUN: Cell<bool> = const { Cell::new(false) };
+    /// The sequence at which the latest gradients or updates began, since the last step.
+    static BEGINNING: Cell<Option<u64>> = const { Cell::new(None) };
     static EFFECTS: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -43,11 +44,16 @@ pub(super) fn thread_number() -> usize {
 
 /// Notes that this thread has recorded gradients or an update.
 pub(crate) fn begin_step() {
-    HAS_BEGUN.set(true);
+    BEGINNING.set(Some(Value::next_sequence()));
 }
 
 pub(crate) fn step_has_begun() -> bool {
-    HAS_BEGUN.get()
+    BEGINNING.get().is_some()
+}
+
+/// No value of the latest forward pass has this sequence or a later one.
+pub(super) fn end_of_forward() -> u64 {
+    BEGINNING.get().unwrap_or(0)
 }
 
 /// Enters state in this thread's journal. `journal` is the state's own note of the thread that has it.
@@ -80,5 +86,5 @@ pub(super) fn changes() -> (Vec<Arc<dyn Journaled>>, Vec<Value>) {
 pub(super) fn end_step(changed: &[Arc<dyn Journaled>], holds: bool) {
     CHANGED.with_borrow_mut(Vec::clear);
     changed.iter().for_each(|state| state.settle(holds));
-    HAS_BEGUN.set(false);
+    BEGINNING.set(None);
 }

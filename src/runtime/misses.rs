@@ -33,6 +33,8 @@ struct History {
     keys: LruCache<u64, (usize, u64), FxBuildHasher>,
     /// The signatures of the ops that it has missed on a GPU: the latest, and those before.
     ops: [FxHashSet<u64>; 2],
+    /// Those of the last such miss alone.
+    last_ops: FxHashSet<u64>,
     clock: u64,
 }
 
@@ -48,6 +50,7 @@ thread_local! {
         loops: LruCache::with_hasher(REMEMBERED_LOOPS, FxBuildHasher),
         keys: LruCache::with_hasher(REMEMBERED_KEYS, FxBuildHasher),
         ops: Default::default(),
+        last_ops: Default::default(),
         clock: 0,
     });
 }
@@ -104,14 +107,18 @@ impl Miss {
 }
 
 impl History {
-    /// Whether three in four of these have been seen before. Now they all have.
+    /// Whether three in four of these have been seen before, or else sizes come back in new combinations, as experts' do.
+    /// Now they all have been seen.
     fn knows(&mut self, signatures: impl Iterator<Item = u64>) -> bool {
         let (signatures, [latest, before]): (Vec<u64>, _) = (signatures.collect(), &mut self.ops);
-        let known = signatures.iter().filter(|&op| latest.contains(op) || before.contains(op)).count();
+        let known = || signatures.iter().filter(|&op| latest.contains(op) || before.contains(op));
+        let (new, come_back) =
+            (signatures.len() - known().count(), known().filter(|&op| !self.last_ops.contains(op)).count());
+        self.last_ops = signatures.iter().copied().collect();
         if latest.len() > REMEMBERED_OPS {
             *before = std::mem::take(latest);
         }
         latest.extend(&signatures);
-        4 * known >= 3 * signatures.len()
+        4 * new <= signatures.len() || 8 * come_back >= new
     }
 }

@@ -33,8 +33,8 @@ pub(crate) use exchange::{Peers, join};
 pub(crate) use journal::{Journaled, begin_step, effects, note_change, note_effect, step_has_begun};
 #[cfg(test)]
 pub(crate) use mode::{Mode, with_mode};
-pub(crate) use pending::{forget_since, track};
+pub(crate) use pending::{flush, forget_since, track};
 #[cfg(all(test, any(feature = "cuda", feature = "wgpu")))]
 pub(crate) use specialize::{Specializer, Variant};
 pub(crate) use start::{exclusively, read, realize, send, upload, zeros_beside};
-pub(crate) use step::{abandon_step, start, step, step_with, undo_changes_if};
+pub(crate) use step::{abandon_step, start, start_gradients, step, step_with, undo_changes_if};

@@ -54,18 +54,29 @@ thread_local! {
 /// Notes a value that the user can hold.
 #[track_caller]
 pub(crate) fn track(value: &Value) {
-    if value.pending_op().is_none_or(Op::is_fill) {
+    if value.is_absent || value.pending_op().is_none_or(Op::is_fill) {
         return;
     }
     if Mode::current() == Mode::Eager {
         return run_eagerly(value).or_panic();
     }
     if let Some(values) = RECORDING.with_borrow_mut(|recording| recording.add(value)) {
-        for device in devices_of(values.iter().map(|pending| pending.device)) {
-            // What fails here stays pending, and fails again where there is a caller to tell.
-            let _ = Engine::of(device).and_then(|engine| start_on(engine, Goal::Values, &[], &on(&values, device)));
-        }
+        // What fails here stays pending, and fails again where there is a caller to tell.
+        let _ = start_held(&values);
     }
+}
+
+/// Starts all that this thread holds and has not yet started.
+pub(crate) fn flush() -> Result<()> {
+    start_held(&RECORDING.take().values)
+}
+
+/// One device's failure holds up no other.
+fn start_held(values: &[Pending]) -> Result<()> {
+    let start = |device| start_on(Engine::of(device)?, Goal::Values, &[], &on(values, device));
+    let outcomes: Vec<Result<()>> =
+        devices_of(values.iter().map(|pending| pending.device)).into_iter().map(start).collect();
+    outcomes.into_iter().collect()
 }
 
 /// No work is started unasked for the values from this sequence on.

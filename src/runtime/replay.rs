@@ -143,7 +143,7 @@ impl Capture {
         pattern: Pattern,
         shared: Option<Arc<Block>>,
     ) -> Result<Capture> {
-        let arena = compiled.arena(machine, shared)?;
+        let arena = compiled.arena(shared, |bytes| machine.pool.allocate(bytes))?;
         let staged =
             pattern.iter().enumerate().map(|(input, at)| at.is_none().then(|| trace.input_value(input).bytes()));
         let buffer = |block, bytes| StaticBuffer { block, bytes, tenant: Weak::new() };
@@ -195,6 +195,7 @@ impl Capture {
                 .filter(|tenant| tenant.address() == buffer.block.address && !is_own_input(tenant))
             {
                 let elsewhere = machine.pool.allocate(buffer.bytes)?;
+                machine.backend.follow_collectives()?;
                 machine.backend.copy(buffer.block.address, elsewhere.address, buffer.bytes)?;
                 tenant.move_to(elsewhere);
             }

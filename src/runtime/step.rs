@@ -20,6 +20,11 @@ pub(crate) fn start(values: &[Value], small_before: u64) -> Result<()> {
     values.iter().try_for_each(|value| value.check())
 }
 
+/// Starts some gradients, with the small values of their forward pass, and leaves the rest of the backward pass pending.
+pub(crate) fn start_gradients(values: &[Value]) -> Result<()> {
+    start(values, journal::end_of_forward()).inspect_err(abandon_step)
+}
+
 fn start_all(goal: Goal, devices: &[Device], values: &[Value], small_before: u64) -> Result<()> {
     devices.iter().try_for_each(|&device| {
         let small = if small_before > 0 { pending::small_values(device, small_before) } else { Vec::new() };

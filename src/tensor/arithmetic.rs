@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     dtype::{DType, Scalar},
+    fp8::Fp8,
     ir::op::MapOp,
     origin::{enter, require},
 };
@@ -163,6 +164,8 @@ impl Tensor {
     pub fn nan_to_num(&self, nan: f64, posinf: impl Into<Option<f64>>, neginf: impl Into<Option<f64>>) -> Tensor {
         let _op = enter("nan_to_num");
         let greatest = match self.dtype() {
+            DType::F8E4M3 => Fp8::E4M3.greatest(),
+            DType::F8E5M2 => Fp8::E5M2.greatest(),
             DType::F16 => half::f16::MAX.into(),
             DType::BF16 => half::bf16::MAX.into(),
             DType::F32 => f32::MAX.into(),

@@ -196,7 +196,8 @@ fn propagate(
         let edges = edges.as_ref().map_or(&[][..], |edges| edges);
 
         let _origin = Origin { backward: true, ..node.origin }.resume();
-        let _modes = Modes { records_grad, autocast: None, tf32: node.tf32, expands, ..Modes::current() }.apply();
+        let _modes =
+            Modes { records_grad, autocast: None, fp8: false, tf32: node.tf32, expands, ..Modes::current() }.apply();
         if let Some(Edge { rule: Rule::Several { saved, rule }, .. }) = edges.first() {
             let any = sum.of_results.iter().flatten().next().expect("a node waits only once a gradient has reached it");
             let terms = edges.iter().zip(rule(&node, &sum.of_results, &redone.restore(saved, None, any)));

@@ -53,6 +53,6 @@ impl Composition {
 
 /// Expands a composite that is written in tensor ops. It may use `lit`, but takes any other number as an operand.
 pub(super) fn expand(operands: &[Value], composite: impl FnOnce(&[Tensor]) -> Tensor) -> Value {
-    let _modes = Modes { records_grad: false, autocast: None, tf32: false, expands: true, exports: false }.apply();
+    let _modes = Modes { records_grad: false, expands: true, ..Modes::default() }.apply();
     composite(&operands.iter().cloned().map(Tensor::untracked).collect::<Vec<_>>()).value
 }

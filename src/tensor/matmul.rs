@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use super::{Tensor, modes::Modes, packed::Packed, tape::ProductLayout};
+use super::{Tensor, fp8, modes::Modes, packed::Packed, tape::ProductLayout};
 use crate::{
     dtype::{DType, Scalar},
     graph::{Composite, Op, Value},
@@ -166,6 +166,10 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
         |output: Tensor| if rows.is_some() { output.view(&layout::joined(&[leading, &[outputs]])) } else { output };
     if let Some(packed) = packed {
         return shaped(packed.linear(&x, b.as_deref()));
+    }
+
+    if Modes::current().fp8 && x.dtype() == DType::BF16 && fp8::pays(x.shape()[0], [outputs, inputs]) {
+        return shaped(fp8::linear(&x, weight, bias));
     }
 
     // Under autocast the weight's gradient comes out of the matmul in `f32`, with no cast after it.

@@ -19,6 +19,7 @@ mod divisor;
 mod doubling;
 mod einsum;
 mod fourier;
+mod fp8;
 mod gradient_sum;
 mod grid;
 mod grouped;

@@ -12,6 +12,8 @@ use std::{borrow::Cow, cell::Cell};
 pub(super) struct Modes {
     pub records_grad: bool,
     pub autocast: Option<DType>,
+    /// Under autocast, large linear layers round their operands to 8 bits.
+    pub fp8: bool,
     pub tf32: bool,
     /// A composite or a closure on attention's scores is being recorded, on stand-ins that nothing may run.
     pub expands: bool,
@@ -19,7 +21,8 @@ pub(super) struct Modes {
     pub exports: bool,
 }
 
-const DEFAULT: Modes = Modes { records_grad: true, autocast: None, tf32: false, expands: false, exports: false };
+const DEFAULT: Modes =
+    Modes { records_grad: true, autocast: None, fp8: false, tf32: false, expands: false, exports: false };
 
 impl Default for Modes {
     fn default() -> Modes {
@@ -102,14 +105,20 @@ pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
 /// Runs `body` in mixed precision, as PyTorch's CUDA autocast does, on any device.
 ///
 /// Matmuls and attention run in `dtype`, which is `BF16` or `F16`. Sums, exponentials, norms and losses give `f32`.
-/// `DType::F32` turns it off.
+/// `DType::F32` turns it off. `DType::F8E4M3` is `BF16` with 8-bit operands in the linear layers that have at least
+/// 1,024 rows, inputs and outputs, the last two being multiples of 16.
 #[track_caller]
 pub fn autocast<R>(dtype: DType, body: impl FnOnce() -> R) -> R {
     {
         let _op = enter("autocast");
-        require!(dtype.computed_in() == DType::F32, "the dtype must be bf16, f16 or, to turn it off, f32; not {dtype}");
+        require!(
+            dtype.computed_in() == DType::F32 && dtype != DType::F8E5M2,
+            "the dtype must be bf16, f16, f8e4m3 or, to turn it off, f32; not {dtype}"
+        );
     }
-    Modes { autocast: dtype.is_half().then_some(dtype), ..Modes::current() }.run(body)
+    let fp8 = dtype == DType::F8E4M3;
+    Modes { autocast: if fp8 { Some(DType::BF16) } else { dtype.is_half().then_some(dtype) }, fp8, ..Modes::current() }
+        .run(body)
 }
 
 /// Lets the `f32` matmuls recorded in `body`, and their derivatives, round operands to TF32's ten bits on CUDA.

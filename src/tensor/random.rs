@@ -198,6 +198,8 @@ fn unit(shape: &[usize], dtype: DType, device: Device) -> Value {
     };
     match dtype {
         DType::F64 => fraction(32, dtype) + fraction(21, dtype) * 2f64.powi(-32),
+        DType::F8E4M3 => fraction(4, DType::F32).cast(dtype),
+        DType::F8E5M2 => fraction(3, DType::F32).cast(dtype),
         DType::F16 => fraction(11, DType::F32).cast(dtype),
         DType::BF16 => fraction(8, DType::F32).cast(dtype),
         DType::F32 => fraction(24, dtype),

@@ -38,6 +38,9 @@ impl Tensor {
             None if home == Device::Cpu && self.dtype().is_float() && self.numel() > 0 => {
                 runtime::send(&self.value, device).inspect_err(runtime::abandon_step).map(Tensor::untracked)
             }
+            None if self.dtype().is_float() => self
+                .try_to_bytes()
+                .map(|bytes| Tensor::new(runtime::upload(&bytes, self.shape(), self.dtype(), None, device))),
             None => {
                 with_element!(self.dtype(), T => self.try_to_data::<T>().map(|data| Tensor::upload(&data, self.shape(), device)))
             }
@@ -107,12 +110,22 @@ impl Tensor {
             let on_cpu = with_element!(self.dtype(), Own => Tensor::upload(&self.try_to_data::<Own>()?, self.shape(), Device::Cpu));
             return on_cpu.try_to_data();
         }
-        let value = self.value.cast(T::DTYPE);
-        let mut raw = bytemuck::try_zeroed_vec::<T::Raw>(self.numel())
-            .map_err(|()| runtime::out_of_host_memory(value.bytes()))?;
-        runtime::read(&value, bytemuck::cast_slice_mut(&mut raw)).inspect_err(runtime::abandon_step)?;
-        Ok(T::from_raw(raw))
+        read(&self.value.cast(T::DTYPE)).map(T::from_raw)
     }
+
+    /// The elements as they lie in a row-major tensor of this dtype.
+    #[track_caller]
+    pub(crate) fn try_to_bytes(&self) -> Result<Vec<u8>> {
+        let _op = enter("to_data");
+        read(&self.value)
+    }
+}
+
+fn read<T: bytemuck::Pod>(value: &Value) -> Result<Vec<T>> {
+    let raw = bytemuck::try_zeroed_vec(value.bytes() / size_of::<T>());
+    let mut raw = raw.map_err(|()| runtime::out_of_host_memory(value.bytes()))?;
+    runtime::read(value, bytemuck::cast_slice_mut(&mut raw)).inspect_err(runtime::abandon_step)?;
+    Ok(raw)
 }
 
 fn values(tensors: &[&Tensor]) -> Vec<Value> {

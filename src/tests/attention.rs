@@ -20,7 +20,7 @@ type Alter = fn(&mut Target, &mut Choices);
 /// Without cuDNN, which would take the plain cases.
 fn nvidia<const ARCHITECTURE: u32, const SHARED_KIB: usize>(target: &mut Target, choices: &mut Choices) {
     cuda(target, choices);
-    *target = rules::target(ARCHITECTURE, 2, SHARED_KIB << 10, 1 << 20, &Rules { cudnn: 0 });
+    *target = rules::target(ARCHITECTURE, 2, SHARED_KIB << 10, 1 << 20, &Rules { cudnn: 0, fp8: false });
 }
 
 fn vulkan<const SUBGROUP: usize>(target: &mut Target, choices: &mut Choices) {
@@ -191,7 +191,7 @@ fn plan_of(sizes: Sizes, dtype: DType, options: AttentionOptions, target: &Targe
 fn every_width_fits_every_card() {
     let cards = [(75, 64), (80, 163), (86, 99), (90, 227), (120, 99)];
     for (architecture, shared_kib) in cards {
-        let target = rules::target(architecture, 100, shared_kib << 10, 1 << 20, &Rules { cudnn: 0 });
+        let target = rules::target(architecture, 100, shared_kib << 10, 1 << 20, &Rules { cudnn: 0, fp8: false });
         for (features, dtype) in [[8, 8], [64, 64], [80, 128], [192, 128], [256, 256]]
             .into_iter()
             .flat_map(|widths| [(widths, BF16), (widths, F32)])

@@ -74,6 +74,7 @@ fn large_kernels_start_where_the_last_one_ended_and_stream_what_is_not_needed_ne
 fn nvrtc_compiles_the_kernels_of_the_examples() {
     let gpt = |layers, width, heads| Gpt2Config::new().layers(layers).width(width).heads(heads);
     compile_all(&sources([mlp_plan(), chain_plan(), bags_plan()]), &[75, 90, 120]);
+    compile_all(&sources([fp8::plan(1030)]), &[89, 90]);
     let programs = [
         gpt_program(gpt(2, 128, 4).vocab(256), [12, 64], DType::F32),
         gpt_program(gpt(2, 384, 6).vocab(256).dropout(0.2), [64, 256], DType::BF16),
@@ -84,7 +85,7 @@ fn nvrtc_compiles_the_kernels_of_the_examples() {
     ];
     // The templates' kernels depend on the card's tensor cores and shared memory.
     for (architecture, shared_kib) in [(75, 64), (90, 227), (120, 99)] {
-        let target = rules::target(architecture, 132, shared_kib << 10, 60 << 20, &Rules { cudnn: 91900 });
+        let target = rules::target(architecture, 132, shared_kib << 10, 60 << 20, &Rules { cudnn: 91900, fp8: false });
         let kernels = programs.iter().flat_map(|program| launches(&plan_for(program, &target), &target).kernels);
         compile_all(&kernels.map(|loops| print(&loops)).collect(), &[architecture]);
     }

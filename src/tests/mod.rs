@@ -1,9 +1,11 @@
 //! Tests that need the crate's insides. In this build the CPU replays repeated plans, as hostile as a GPU may be.
 
 mod attention;
+mod chunks;
 mod decoding;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod dynamic;
+mod fp8;
 mod indices;
 mod interpreted;
 #[cfg(feature = "cuda")]
@@ -40,7 +42,7 @@ use crate::{
 };
 
 /// An H200 with cuDNN.
-const H200: Target = rules::target(90, 132, 227 << 10, 60 << 20, &Rules { cudnn: 91900 });
+const H200: Target = rules::target(90, 132, 227 << 10, 60 << 20, &Rules { cudnn: 91900, fp8: true });
 
 fn plan_for(program: &Program, target: &Target) -> Plan {
     compile(program, target, &Choices::default())

@@ -12,11 +12,11 @@ use super::{
 use crate::{
     Checkpoint, Error, Loader, Pass, Result, StateDict, Tensor, Tensors,
     data::{Source, sealed::Loader as _},
-    distributed::{ProcessGroup, ReduceOp, group_of},
+    distributed::{ProcessGroup, ReduceOp, group_of, is_sharded},
     io::{NonFinite, prepare_folder},
     nn::{buffers, check_fit, eval_until_trained, train_unless_held},
     origin::{enter, require},
-    save,
+    save, save_tensors,
 };
 use std::{sync::atomic::Ordering, time::Instant};
 
@@ -298,8 +298,7 @@ impl<T: Tensors> Run<'_, '_, T> {
         self.say(&epoch);
 
         // The best weights go first: a kill between the two files then only repeats this epoch.
-        let is_best = self.leads() && self.history.best().is_some_and(|best| best.step == self.step);
-        self.trainer.files.best.iter().filter(|_| is_best).try_for_each(|path| save(self.trainer.model, path))?;
+        self.write_best()?;
         #[cfg(feature = "tensorboard")]
         if let Some(board) = &self.board {
             // The epoch and the step are the axis, and a slash groups the curves.
@@ -311,6 +310,18 @@ impl<T: Tensors> Run<'_, '_, T> {
         let breaks = self.trainer.callbacks.iter_mut().map(|callback| callback(&epoch)).filter(|flow| flow.is_break());
         let stops = breaks.count() > 0 || self.has_stalled() || self.is_told_to_stop();
         Ok(!self.on_any_rank(stops)?)
+    }
+
+    fn write_best(&self) -> Result<()> {
+        let (Some(path), model) = (&self.trainer.files.best, self.trainer.model) else { return Ok(()) };
+        let is_best = self.leads() && self.history.best().is_some_and(|best| best.step == self.step);
+        match is_sharded(&model.parameters()) {
+            true if self.on_any_rank(is_best)? => {
+                self.group.gather(model.state_dict())?.map_or(Ok(()), |all| save_tensors(&all, path))
+            }
+            _ if is_best => save(model, path),
+            _ => Ok(()),
+        }
     }
 
     fn write_logs(&self) -> Result<()> {
@@ -337,9 +348,11 @@ impl<T: Tensors> Run<'_, '_, T> {
     fn write_checkpoint(&self) -> Result<()> {
         let Some(path) = &self.trainer.files.checkpoint else { return Ok(()) };
         let totals = self.totals.over(&self.group)?;
-        if !self.leads() {
-            return Ok(());
-        }
+        let snapshot = match is_sharded(&self.trainer.optimizer.parameters()) {
+            true => self.snapshot().gather(&self.group)?,
+            false => self.leads().then(|| self.snapshot()),
+        };
+        let Some(snapshot) = snapshot else { return Ok(()) };
         let rows: Vec<Vec<f64>> = self.history.reports.iter().map(Epoch::row).collect();
         let mut own = self.state_dict(&rows, totals.clone());
         own.extend(totals.rows.into_iter().enumerate().map(|(at, Rows { width, numbers })| {
@@ -349,7 +362,7 @@ impl<T: Tensors> Run<'_, '_, T> {
         own.extend(
             finished.contains(&false).then(|| ("finished".to_owned(), Tensor::from_slice(&finished, [finished.len()]))),
         );
-        let checkpoint = self.snapshot().with("loader", self.training.state_dict()).with("trainer", own);
+        let checkpoint = snapshot.with("loader", self.training.state_dict()).with("trainer", own);
         self.trainer.scaler.iter().fold(checkpoint, |rest, scaler| rest.with("scaler", scaler.state_dict())).save(path)
     }
 

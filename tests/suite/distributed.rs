@@ -3,7 +3,7 @@
 
 use crate::support::*;
 use oxyfuse::{
-    distributed::{DataParallel, ProcessGroup, ReduceOp},
+    distributed::{DataParallel, ProcessGroup, ReduceOp, Sharding},
     models::{Gpt2, Gpt2Config},
     prelude::*,
 };
@@ -74,6 +74,58 @@ fn a_group_trains_as_one_rank_does() -> Result<()> {
     let all = group.all_gather(&weights(&shared))?.to_vec();
     assert!(all.chunks(all.len() / ranks).all(|theirs| theirs == weights(&shared).to_vec()));
     Ok(())
+}
+
+/// Large enough for several stages of buckets, which are replayed.
+#[test]
+fn overlapped_and_sharded_groups_have_the_losses_of_one_rank() -> Result<()> {
+    let group = ProcessGroup::join()?;
+    let (device, ranks) = (group.device(), group.world_size());
+    let width = if ranks > 1 { 2200 } else { 32 };
+    let build = || {
+        let layers = [(); 5].map(|()| Linear::new(width, width));
+        for (parameter, seed) in layers.parameters().iter().zip(1..) {
+            let positions = Tensor::arange(0, parameter.tensor().numel(), 1).to_dtype(DType::I64);
+            let numbers = (positions.square().remainder(9973) * seed).remainder(101) - 50;
+            parameter.set((numbers / (30.0 * (width as f64).sqrt())).reshape(parameter.tensor().shape()));
+        }
+        layers
+    };
+    let (x, y) = (noise(&[BATCH, width], 1).to_dtype(DType::F32), noise(&[BATCH, width], 2).to_dtype(DType::F32));
+    let train = |model: &[Linear; 5], optimizer: &mut dyn Optimizer, [part, parts]: [usize; 2]| {
+        let [x, y] = [&x, &y].map(|all| all.chunk(parts, 0)[part].to(device));
+        let step = |_| {
+            optimizer.zero_grad();
+            let loss = mse_loss(&model.iter().fold(x.clone(), |x, layer| layer.forward(&x).tanh()), &y);
+            loss.backward();
+            let _ = clip_grad_norm(&model.parameters(), 1.0);
+            optimizer.try_step()?;
+            Ok(group.all_reduce(&loss.detach(), ReduceOp::Mean)?.item())
+        };
+        (0..8).map(step).collect::<Result<Vec<f64>>>()
+    };
+    let sgd = |model: &[Linear; 5]| Sgd::new(model.parameters(), 0.5).momentum(0.5);
+    let alone = build().to(device);
+    let wanted = train(&alone, &mut sgd(&alone), [0, 1])?;
+    assert!(wanted[7] < 0.9 * wanted[0], "{wanted:?}");
+    let ways = [(None, false), (None, true), (Some(Sharding::Optimizer), false), (Some(Sharding::All), false)];
+    for (sharding, is_narrow) in ways {
+        let (model, before) = (build(), device.stats().bytes_in_use);
+        let optimizer = match sharding {
+            Some(sharding) => DataParallel::sharded(sgd(&model), &model, &group, sharding)?,
+            None => DataParallel::new(sgd(&model), &Module::to(&model, device), &group)?,
+        };
+        let mut optimizer = if is_narrow { optimizer.reduce_in(DType::BF16) } else { optimizer };
+        let losses = train(&model, &mut optimizer, [group.rank(), ranks])?;
+        let error = losses.iter().zip(&wanted).map(|(own, wanted)| (own / wanted - 1.0).abs()).fold(0.0, f64::max);
+        let mebibytes = device.stats().bytes_in_use.saturating_sub(before) >> 20;
+        println!("{sharding:?}, bf16 {is_narrow}, of {ranks}: losses differ by {error:e}; {mebibytes} MiB");
+        assert!(error < if is_narrow { 1e-2 } else { 1e-4 });
+        if let Some(whole) = Checkpoint::new(&model, &optimizer, 8).gather(&group)?.filter(|_| !is_narrow) {
+            assert_same(&whole.get("model")?["4.weight"], &alone[4].weight.tensor(), 1e-4);
+        }
+    }
+    group.barrier()
 }
 
 #[test]
@@ -152,19 +204,21 @@ fn ranks_on_one_machine_listen_on_loopback_alone() {
     group.barrier().unwrap();
 }
 
-/// Runs a test of this file as these ranks of two. The last is killed once the first has ended, if it still runs.
+/// Runs a test of this file as these ranks of two or more. The last is killed once the first has ended, if it still runs.
 fn launch(test: &str, ranks: &[usize], fate: &str) -> Vec<Output> {
+    let (size, limit) =
+        (ranks.len().max(2).to_string(), if fate.is_empty() && ranks.len() > 1 { 8 * LIMIT } else { LIMIT });
     // It gives the ranks' port, and tells them from those of the other tests.
     let job = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = job.local_addr().unwrap().port().to_string();
     let start = |rank: &usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--include-ignored", "--nocapture", "--exact", &format!("distributed::{test}")]);
-        command.envs([("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2"), ("NCCL_IB_DISABLE", "1")]);
+        command.envs([("WORLD_SIZE", &*size), ("LOCAL_WORLD_SIZE", &*size), ("NCCL_IB_DISABLE", "1")]);
         command.envs(["RANK", "LOCAL_RANK", "NCCL_HOSTID"].map(|name| (name, rank.to_string())));
         // A test has threads, so an older NCCL must be told. The test of loopback is left to the default.
         command.envs((!test.contains("loopback")).then_some(("NCCL_SOCKET_IFNAME", "lo")));
-        command.env("MASTER_PORT", &port).env("OXYFUSE_GROUP_TIMEOUT", LIMIT.as_secs().to_string());
+        command.env("MASTER_PORT", &port).env("OXYFUSE_GROUP_TIMEOUT", limit.as_secs().to_string());
         command.env("SUITE_FATE", fate).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let mut children: Vec<_> = ranks.iter().map(start).collect();
@@ -189,6 +243,14 @@ fn two_ranks_share_one_gpu() {
         "ranks_agree_on_unused_parameters_and_draw_apart",
     ] {
         launch(test, &[0, 1], "").iter().for_each(assert_passed);
+    }
+}
+
+#[test]
+#[ignore = "needs NCCL"]
+fn two_and_four_ranks_overlap_and_shard() {
+    for ranks in [&[0, 1][..], &[0, 1, 2, 3]] {
+        launch("overlapped_and_sharded_groups_have_the_losses_of_one_rank", ranks, "").iter().for_each(assert_passed);
     }
 }
 

@@ -16,6 +16,7 @@ mod files;
 mod gpt;
 mod gradients;
 mod kernels;
+mod large;
 mod layers;
 mod laziness;
 mod linalg;

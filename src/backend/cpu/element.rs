@@ -20,6 +20,7 @@ macro_rules! with_lane {
     ($dtype:expr, $lane:ident => $body:expr) => {
         match $dtype {
             DType::Bool => with_lane!(@as u8, $lane, $body),
+            DType::F8E4M3 | DType::F8E5M2 => unreachable!("a kernel has their bytes"),
             DType::U64 => with_lane!(@as u64, $lane, $body),
             DType::F64 => with_lane!(@as f64, $lane, $body),
             DType::F16 | DType::BF16 | DType::F32 => with_lane!(@as f32, $lane, $body),

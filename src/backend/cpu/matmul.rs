@@ -15,14 +15,18 @@ use crate::{
 
 /// Below this many multiplications, sharing costs more than it saves.
 pub(super) const PARALLEL_PRODUCTS: usize = 1 << 19;
-/// A thread with this many takes two tiles, which evens out the speeds of many threads.
-const LARGE_SHARE: usize = 1 << 25;
+/// Many threads differ in speed. To even that out each takes up to four tiles, of at least so many multiplications.
+const SHARED_TILE: usize = 1 << 24;
+const TILES_PER_THREAD: usize = 4;
 
 pub(super) fn run(call: &Call, bindings: &Bindings) {
     let shape = &call.outputs[0].shape;
     let products = (0..layout::numel(&shape[..shape.len() - 2])).map(|batch| {
         let [a, b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(|x| Matrix::of(x, bindings, batch));
-        let bias = call.inputs.get(2).map(|bias| Matrix::flat(bias, bindings, c.columns).repeated(c.rows));
+        let bias = call.inputs.get(2).map(|bias| match bias.shape.len() {
+            1 => Matrix::flat(bias, bindings, c.columns).repeated(c.rows),
+            _ => Matrix::of(bias, bindings, batch),
+        });
         Product { a, b, bias, c }
     });
     multiply(products.collect());
@@ -55,7 +59,8 @@ pub(super) fn run_grouped(grouping: Grouping, call: &Call, bindings: &Bindings) 
 fn multiply(products: Vec<Product>) {
     let work: usize = products.iter().map(Product::work).sum();
     let threads = parallel::threads(work >= PARALLEL_PRODUCTS).min(2 * work / PARALLEL_PRODUCTS).max(1);
-    let wanted = if threads > 2 && work / threads >= LARGE_SHARE { 2 * threads } else { threads };
+    let wanted =
+        if threads > 2 { threads * (work / threads / SHARED_TILE).clamp(1, TILES_PER_THREAD) } else { threads };
     let tiles = products.into_iter().flat_map(|product| {
         let count = (wanted as f64 * (product.work() as f64 / work as f64)).ceil() as usize;
         tiles(product.oriented(), count.max(1))

@@ -215,7 +215,9 @@ impl Executable for Compiled {
                 (Routine::Fourier(fourier), _) => numerics::transform(fourier, call, bindings),
                 #[cfg(not(feature = "linalg"))]
                 (Routine::Solver(_) | Routine::Fourier(_), _) => unreachable!("none is planned without the feature"),
-                (Routine::Generated(_) | Routine::KeptBits, _) => unreachable!("the CPU runs no loop IR"),
+                (Routine::Generated(_) | Routine::KeptBits | Routine::ScaledMatmul(_) | Routine::Transpose, _) => {
+                    unreachable!("only a GPU has it")
+                }
                 (Routine::Custom(_), _) => unreachable!("the CPU runs a custom kernel's closure instead"),
             },
         }

@@ -9,6 +9,7 @@ pub(crate) const TARGET: Target = Target {
     gpu: None,
     launch_cost: 0,
     spare_bytes: 1 << 20,
+    chunk_bytes: 64 << 20,
     overlaps_steps: false,
     atomic_scatters: false,
     resident_row: 16384,

@@ -216,6 +216,7 @@ functions! {
         ncclGroupEnd() -> NcclStatus;
         ncclAllReduce(Address, Address, usize, c_int, c_int, NcclComm, CUstream) -> NcclStatus;
         ncclReduceScatter(Address, Address, usize, c_int, c_int, NcclComm, CUstream) -> NcclStatus;
+        ncclReduce(Address, Address, usize, c_int, c_int, c_int, NcclComm, CUstream) -> NcclStatus;
         ncclBroadcast(Address, Address, usize, c_int, c_int, NcclComm, CUstream) -> NcclStatus;
         ncclAllGather(Address, Address, usize, c_int, NcclComm, CUstream) -> NcclStatus;
     }

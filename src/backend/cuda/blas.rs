@@ -8,7 +8,11 @@ use super::{
 };
 use crate::{
     dtype::DType,
-    ir::plan::{Call, Operand},
+    fp8::Fp8,
+    ir::{
+        op::Routine,
+        plan::{Call, Operand},
+    },
     layout::gcd,
 };
 use cudarc::cublaslt::{
@@ -50,6 +54,10 @@ struct Problem {
     matrices: [Matrix; 3],
     batch: usize,
     bias: bool,
+    /// It has a matrix in the place of a bias.
+    adds: bool,
+    /// A scale comes before the bias.
+    is_scaled: bool,
     tf32: bool,
 }
 
@@ -84,6 +92,8 @@ fn data_type(dtype: DType) -> sys::cudaDataType_t {
         DType::BF16 => CUDA_R_16BF,
         DType::F64 => CUDA_R_64F,
         DType::F32 => CUDA_R_32F,
+        DType::F8E4M3 => CUDA_R_8F_E4M3,
+        DType::F8E5M2 => CUDA_R_8F_E5M2,
         DType::Bool
         | DType::U8
         | DType::U16
@@ -132,14 +142,22 @@ impl Blas {
         Blas { handle: OnceLock::new(), gemms: Mutex::new(LruCache::new(CACHED_PROBLEMS)) }
     }
 
-    pub fn prepare(&self, call: &Call, tf32: bool) -> Outcome<Arc<dyn Prepared>> {
+    pub fn prepare(&self, call: &Call) -> Outcome<Arc<dyn Prepared>> {
         let handle = (*self.handle.get_or_init(|| create!(cublasLtCreate()).map(Handle)))?;
-        let c = &call.outputs[0];
+        let (c, adds) = (&call.outputs[0], call.addend().is_some());
+        let mut matrices = [&call.inputs[1], &call.inputs[0], c].map(Matrix::new);
+        if let Routine::ScaledMatmul([a, b]) = call.routine {
+            let dtype = |format| if format == Fp8::E4M3 { DType::F8E4M3 } else { DType::F8E5M2 };
+            (matrices[0].dtype, matrices[1].dtype) = (dtype(b), dtype(a));
+        }
+        let is_scaled = matrices[0].dtype.fp8().is_some();
         let problem = Problem {
-            matrices: [&call.inputs[1], &call.inputs[0], c].map(Matrix::new),
+            matrices,
             batch: if c.shape.len() == 3 { c.shape[0] } else { 1 },
-            bias: call.inputs.len() == 3,
-            tf32: tf32 && call.inputs[0].dtype == DType::F32,
+            bias: !adds && call.inputs.len() == 3 + usize::from(is_scaled),
+            adds,
+            is_scaled,
+            tf32: call.routine == Routine::Matmul { tf32: true } && call.inputs[0].dtype == DType::F32,
         };
         Ok(self.gemms.lock().try_get_or_insert(problem, || Gemm::new(handle, problem).map(Arc::new))?.clone())
     }
@@ -151,7 +169,7 @@ impl Gemm {
         let compute = match a.dtype {
             DType::F64 => CUBLAS_COMPUTE_64F,
             DType::F16 | DType::BF16 | DType::F32 if problem.tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
-            DType::F16 | DType::BF16 | DType::F32 => CUBLAS_COMPUTE_32F,
+            DType::F8E4M3 | DType::F8E5M2 | DType::F16 | DType::BF16 | DType::F32 => CUBLAS_COMPUTE_32F,
             DType::Bool
             | DType::U8
             | DType::U16
@@ -175,6 +193,15 @@ impl Gemm {
             ))?;
             // The heuristic looks only at this pointer's alignment.
             set!(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16u64))?;
+        }
+        if problem.is_scaled {
+            set!(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, 16u64))?;
+            // A gradient's sums are long, so they are moved to full `f32` every so often.
+            set!(cublasLtMatmulDescSetAttribute(
+                operation,
+                CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+                i8::from(a.dtype == b.dtype)
+            ))?;
         }
         let batch = i32::try_from(problem.batch).map_err(|_| Failure("a matmul has more than 2^31 batches".into()))?;
         for (layout, matrix) in gemm.layouts.0.iter_mut().zip(problem.matrices) {
@@ -255,23 +282,27 @@ impl Gemm {
             arguments.inputs().chain(arguments.outputs()).map(|address| address as _).collect();
         let (a, b, c, [b_layout, a_layout, c_layout]) =
             (addresses[0], addresses[1], addresses[addresses.len() - 1], self.layouts.0);
+        let (operation, last_input) = (self.operation.0, addresses[addresses.len() - 2]);
         if self.problem.bias {
-            set!(cublasLtMatmulDescSetAttribute(self.operation.0, CUBLASLT_MATMUL_DESC_BIAS_POINTER, addresses[2]))?;
+            set!(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, last_input))?;
+        }
+        if self.problem.is_scaled {
+            set!(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, addresses[2]))?;
         }
         let one = if self.problem.matrices[0].dtype == DType::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };
-        let zero = 0u64;
+        let (beta, addend) = if self.problem.adds { (one, last_input) } else { (0, c) };
         // SAFETY: the compiler made the operands as the layouts describe them, and the workspace as large as was asked.
         unsafe {
             (api().cublasLtMatmul)(
                 self.handle.0,
-                self.operation.0,
+                operation,
                 (&raw const one).cast(),
                 b,
                 b_layout,
                 a,
                 a_layout,
-                (&raw const zero).cast(),
-                c,
+                (&raw const beta).cast(),
+                addend,
                 c_layout,
                 c,
                 c_layout,

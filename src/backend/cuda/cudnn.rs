@@ -75,7 +75,15 @@ pub(super) fn data_type(dtype: DType) -> Data {
         DType::I32 => Data::CUDNN_DATA_INT32,
         DType::Bool => Data::CUDNN_DATA_BOOLEAN,
         DType::F32 => Data::CUDNN_DATA_FLOAT,
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 | DType::I8 | DType::I16 | DType::I64 => {
+        DType::U8
+        | DType::U16
+        | DType::U32
+        | DType::U64
+        | DType::I8
+        | DType::I16
+        | DType::I64
+        | DType::F8E4M3
+        | DType::F8E5M2 => {
             unreachable!("cuDNN is given no {dtype}")
         }
     }

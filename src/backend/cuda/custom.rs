@@ -16,7 +16,7 @@ struct Custom {
 
 pub(super) fn prepare(cuda: &Cuda, call: &Call, source: &str) -> Outcome<Arc<dyn Prepared>> {
     let shapes: Vec<&[usize]> = call.inputs.iter().chain(&call.outputs).map(|operand| &*operand.shape).collect();
-    let function = cuda.kernels.load(&[&wrap(source, call.outputs[0].dtype, &shapes)], || ())?.0.remove(0);
+    let function = cuda.kernels.one(&wrap(source, call.outputs[0].dtype, &shapes))?;
     Ok(Arc::new(Custom { function, elements: layout::numel(&call.outputs[0].shape) as u64 }))
 }
 

@@ -145,6 +145,18 @@ impl Allocator for &'static Context {
 }
 
 impl Stream {
+    /// Its blocks start before those of other streams.
+    pub fn urgent() -> Outcome<Stream> {
+        let (mut raw, mut least, mut greatest) = (null_mut(), 0, 0);
+        driver!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+        driver!(cuStreamCreateWithPriority(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, greatest))?;
+        Ok(Stream(Handle(raw)))
+    }
+
+    pub fn follow(self, event: &Event) -> Outcome {
+        driver!(cuStreamWaitEvent(self.raw(), event.0.0, 0))
+    }
+
     fn new() -> Outcome<Stream> {
         let mut raw = null_mut();
         driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
@@ -221,14 +233,18 @@ pub(super) struct Event(Handle<sys::CUevent>);
 impl Event {
     /// Marks the end of the work given so far.
     pub fn after(context: &Context, timed: bool) -> Outcome<Event> {
+        Event::on(context.stream, timed)
+    }
+
+    pub fn on(stream: Stream, timed: bool) -> Outcome<Event> {
         let mut raw = null_mut();
         driver!(cuEventCreate(&mut raw, if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 }))?;
-        Event(Handle(raw)).moved_to_end(context)
+        Event(Handle(raw)).moved_to_end(stream)
     }
 
     /// The same, with no new event.
-    pub fn moved_to_end(self, context: &Context) -> Outcome<Event> {
-        driver!(cuEventRecord(self.0.0, context.stream.raw())).map(|()| self)
+    pub fn moved_to_end(self, stream: Stream) -> Outcome<Event> {
+        driver!(cuEventRecord(self.0.0, stream.raw())).map(|()| self)
     }
 
     pub fn wait(&self) -> Outcome {

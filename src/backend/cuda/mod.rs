@@ -11,6 +11,7 @@ mod driver;
 mod executable;
 mod expression;
 mod fourier;
+mod generated;
 mod libraries;
 mod loopback;
 mod mailbox;
@@ -56,6 +57,7 @@ pub(super) struct Cuda {
     device: Device,
     context: &'static Context,
     kernels: nvrtc::Kernels,
+    generated: generated::Generated,
     blas: blas::Blas,
     cudnn: Option<cudnn::Cudnn>,
     rules: &'static rules::Rules,
@@ -70,6 +72,8 @@ pub(super) struct Cuda {
     in_flight: Mutex<VecDeque<(Event, u64)>>,
     /// One that has passed, for the next plan.
     spare_event: Mutex<Option<Event>>,
+    /// The end of the latest collective, until the stream follows it.
+    collective: Mutex<Option<Event>>,
     /// Set when a collective is given up. Whatever was computed since then is wrong, so every call fails.
     failure: OnceLock<Error>,
 }
@@ -97,9 +101,10 @@ impl Cuda {
                 device,
                 context,
                 kernels: nvrtc::Kernels::new(context)?,
+                generated: generated::Generated::new(),
                 blas: blas::Blas::new(),
                 cudnn,
-                rules: Box::leak(Box::new(rules::Rules { cudnn: version })),
+                rules: Box::leak(Box::new(rules::Rules { cudnn: version, fp8: context.architecture >= 89 })),
                 attention: attention::Plans::default(),
                 convolution: convolution::Plans::default(),
                 fourier: fourier::Plans::new(),
@@ -110,6 +115,7 @@ impl Cuda {
                 mailbox: mailbox::Mailbox::new(context)?,
                 in_flight: Mutex::default(),
                 spare_event: Mutex::default(),
+                collective: Mutex::default(),
                 failure: OnceLock::new(),
             })
         };
@@ -181,7 +187,7 @@ impl Backend for Cuda {
             let oldest = {
                 let mut in_flight = self.in_flight.lock();
                 let end = match self.spare_event.lock().take() {
-                    Some(spare) => spare.moved_to_end(self.context)?,
+                    Some(spare) => spare.moved_to_end(self.context.stream)?,
                     None => Event::after(self.context, false)?,
                 };
                 in_flight.push_back((end, mark));
@@ -197,12 +203,16 @@ impl Backend for Cuda {
     fn time(&self, launch: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         // The device idles until all three are queued, so that the host's time to launch is not counted.
         let start = self.call(|| {
-            let (pause, ()) = self.kernels.load(&[nvrtc::PAUSE.text], || ())?;
-            pause[0].launch(self.context.stream, [1, 1], 1, &mut [PAUSE_NANOSECONDS])?;
+            self.kernels.one(nvrtc::PAUSE.text)?.launch(self.context.stream, [1, 1], 1, &mut [PAUSE_NANOSECONDS])?;
             Event::after(self.context, true)
         })?;
         launch()?;
         self.call(|| Event::after(self.context, true)?.since(&start))
+    }
+
+    fn follow_collectives(&self) -> Result<()> {
+        let end = self.collective.lock().take();
+        end.map_or(Ok(()), |end| self.call(|| self.context.stream.follow(&end)))
     }
 
     fn join(&'static self, rendezvous: &Rendezvous) -> Result<Box<dyn Communicator>> {

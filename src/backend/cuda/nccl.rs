@@ -6,7 +6,7 @@
 use super::{
     Cuda,
     api::{self, NcclComm, NcclConfig, NcclId, NcclStatus},
-    driver::{Failure, Handle, Outcome},
+    driver::{Event, Failure, Handle, Outcome, Stream},
     libraries::NCCL,
     loopback, rendezvous,
     watchdog::Watchdog,
@@ -123,6 +123,8 @@ pub(super) struct Nccl {
     api: &'static api::Nccl,
     /// Locked during each call, and taken out to be ended.
     comm: Arc<Mutex<Option<Handle<NcclComm>>>>,
+    /// Beside the device's own, so that a backward pass can go on meanwhile.
+    stream: Stream,
     world_size: usize,
     timeout: Duration,
     watchdog: Arc<Watchdog>,
@@ -135,6 +137,7 @@ impl Nccl {
             |Failure(why)| Error::Distributed { reason: format!("rank {rank} cannot join at {address}: {why}") };
         let api = api::Nccl::find().map_err(failed)?;
         let comm = Arc::new(Mutex::new(Some(api.connect(cuda, rendezvous).map_err(failed)?)));
+        let stream = cuda.call(Stream::urgent)?;
         let (asked, aborted) = (comm.clone(), comm.clone());
         // A thread that is in a call sees an error for itself.
         let health = move || match asked.try_lock().as_deref() {
@@ -147,24 +150,35 @@ impl Nccl {
             // SAFETY: no other thread is in a call, and none can start one.
             unsafe { (api.ncclCommAbort)(comm.0) };
         };
-        Ok(Nccl { cuda, api, comm, world_size, timeout, watchdog: Watchdog::start(cuda, rendezvous, health, abort) })
+        Ok(Nccl {
+            cuda,
+            api,
+            comm,
+            stream,
+            world_size,
+            timeout,
+            watchdog: Watchdog::start(cuda, rendezvous, health, abort),
+        })
     }
 
-    /// As one group, since NCCL starts a thread for each call. Once that has finished, later work on the stream follows it.
+    /// As one group, since NCCL starts a thread for each call. Once that has finished, the work is on the stream.
     fn launch(&self, collective: Collective, transfers: &[Transfer]) -> Outcome {
         let (api, locked) = (self.api, self.comm.lock());
         let Handle(comm) = locked.ok_or_else(|| Failure("NCCL was aborted".into()))?;
+        self.stream.follow(&Event::after(self.cuda.context, false)?)?;
         // SAFETY: it takes nothing.
         api.check(unsafe { (api.ncclGroupStart)() })?;
         let added = transfers.iter().try_for_each(|transfer| self.add(comm, collective, transfer));
         // SAFETY: this thread has started a group.
         added.and(api.check(unsafe { (api.ncclGroupEnd)() }))?;
-        api.finish(comm, self.cuda, self.timeout)
+        api.finish(comm, self.cuda, self.timeout)?;
+        *self.cuda.collective.lock() = Some(Event::on(self.stream, false)?);
+        Ok(())
     }
 
     fn add(&self, comm: NcclComm, collective: Collective, transfer: &Transfer) -> Outcome {
         let &Transfer { source, result, length, dtype } = transfer;
-        let (api, stream, bytes) = (self.api, self.cuda.context.stream.raw(), length * dtype.size());
+        let (api, stream, bytes) = (self.api, self.stream.raw(), length * dtype.size());
         // SAFETY: the runtime passes live blocks of these sizes, under the device's lock.
         api.check(unsafe {
             match collective {
@@ -178,6 +192,10 @@ impl Nccl {
                 Collective::Broadcast { root } => {
                     (api.ncclBroadcast)(source, result, bytes, BYTE, root as c_int, comm, stream)
                 }
+                Collective::Mean { root } => {
+                    let mean = operation(ReduceOp::Mean);
+                    (api.ncclReduce)(source, result, length, element(dtype), mean, root as c_int, comm, stream)
+                }
                 Collective::AllGather => (api.ncclAllGather)(source, result, bytes, BYTE, comm, stream),
             }
         })
@@ -190,8 +208,10 @@ fn element(dtype: DType) -> c_int {
         DType::U32 => 3,
         DType::I64 => 4,
         DType::U64 => 5,
+        DType::F16 => 6,
         DType::F32 => 7,
         DType::F64 => 8,
+        DType::BF16 => 9,
         _ => unreachable!("narrow elements are widened before they are reduced"),
     }
 }
@@ -207,7 +227,7 @@ fn operation(op: ReduceOp) -> c_int {
 
 impl Communicator for Nccl {
     fn start(&self, collective: Collective, transfers: &[Transfer]) -> Result<()> {
-        self.watchdog.watch(|| self.launch(collective, transfers))
+        self.watchdog.watch(self.stream, || self.launch(collective, transfers))
     }
 }
 
@@ -215,7 +235,7 @@ impl Communicator for Nccl {
 impl Drop for Nccl {
     fn drop(&mut self) {
         let (cuda, api) = (self.cuda, self.api);
-        let _ = cuda.call(|| cuda.context.stream.wait());
+        let _ = cuda.call(|| self.stream.wait());
         self.watchdog.stop(FAREWELL);
         let Some(comm) = self.comm.lock().take_if(|_| cuda.failure.get().is_none()) else { return };
         // This call blocks on any communicator, and may wait for the other ranks.

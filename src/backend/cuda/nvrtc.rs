@@ -36,7 +36,7 @@ include!(concat!(env!("OUT_DIR"), "/kernels_cuda.rs"));
 
 /// Without contraction, a value has the same bits in every kernel that redoes it, so it equals its own maximum.
 const OPTIONS: [&CStr; 2] = [c"--fmad=false", c"--std=c++17"];
-const LOADED_KERNELS: NonZero<usize> = NonZero::new(4096).unwrap();
+pub(super) const LOADED_KERNELS: NonZero<usize> = NonZero::new(4096).unwrap();
 const CACHED_FILES: usize = 16384;
 /// The most kernels that share a program, and the longest source that does.
 const BUNDLED_KERNELS: usize = 8;
@@ -125,6 +125,10 @@ impl Kernels {
 
     pub fn compiled(&self) -> u64 {
         self.compiled.load(Ordering::Relaxed)
+    }
+
+    pub fn one(&self, source: &str) -> Outcome<Arc<Function>> {
+        Ok(self.load(&[source], || ())?.0.remove(0))
     }
 
     /// The kernel named `fused` of each source. Those not cached are compiled on other threads while `meanwhile` runs.

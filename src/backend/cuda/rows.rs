@@ -1,10 +1,10 @@
-//! Scan, sort and selection, on the hand-written kernels.
+//! Scan, sort, selection and transposition, on the hand-written kernels.
 
 use super::{
     Cuda,
     call::{CallArguments, Prepared},
     driver::{Failure, Function, Outcome, Stream},
-    nvrtc::{KEYS, MERGE, SCAN, SELECT, SORT},
+    nvrtc::{KEYS, MERGE, SCAN, SELECT, SORT, TRANSPOSE},
 };
 use crate::{
     dtype::DType,
@@ -16,6 +16,8 @@ pub(super) const THREADS: u32 = 256;
 const SORT_THREADS: u32 = 512;
 /// The elements that a block sorts in shared memory.
 const TILE: u64 = 2048;
+/// Of the square that a block transposes.
+const TURNED_SIDE: u64 = 128;
 
 /// A grid for `work` items, `per_block` to a block.
 pub(super) fn grid(work: u64, per_block: u64) -> Outcome<[u32; 2]> {
@@ -31,7 +33,7 @@ struct Scan {
 
 pub(super) fn scan(cuda: &Cuda, call: &Call, combiner: Combiner) -> Outcome<Arc<dyn Prepared>> {
     let input = &call.inputs[0];
-    let function = cuda.kernels.load(&[&scan_source(input.dtype, combiner)], || ())?.0.remove(0);
+    let function = cuda.kernels.one(&scan_source(input.dtype, combiner))?;
     Ok(Arc::new(Scan { function, rows: input.shape[0] as u64, length: input.shape[1] as u64 }))
 }
 
@@ -107,7 +109,7 @@ struct Select {
 }
 
 pub(super) fn select(cuda: &Cuda, call: &Call, rank: usize) -> Outcome<Arc<dyn Prepared>> {
-    let function = cuda.kernels.load(&[&select_source(call.inputs[0].dtype)], || ())?.0.remove(0);
+    let function = cuda.kernels.one(&select_source(call.inputs[0].dtype))?;
     Ok(Arc::new(Select { function, rank: rank as u64 }))
 }
 
@@ -131,6 +133,25 @@ impl Prepared for Select {
     }
 }
 
+struct Transpose(Arc<Function>);
+
+pub(super) fn transpose(cuda: &Cuda) -> Outcome<Arc<dyn Prepared>> {
+    Ok(Arc::new(Transpose(cuda.kernels.one(TRANSPOSE.text)?)))
+}
+
+impl Prepared for Transpose {
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    fn launch(&self, arguments: CallArguments<'_>, stream: Stream) -> Outcome {
+        let ([source, result], [rows, columns]) =
+            (arguments.ends(), [0, 1].map(|dim| arguments.call.inputs[0].shape[dim] as u64));
+        let blocks = grid(rows.div_ceil(TURNED_SIDE) * columns.div_ceil(TURNED_SIDE), 1)?;
+        self.0.launch(stream, blocks, THREADS, &mut [source, result, rows, columns])
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -148,7 +169,8 @@ mod tests {
                 select_source(dtype),
             ]
         });
-        for source in sources.chain([MERGE, nvrtc::PIVOTS, nvrtc::POINTERS].map(|file| file.text.to_owned())) {
+        for source in sources.chain([MERGE, TRANSPOSE, nvrtc::PIVOTS, nvrtc::POINTERS].map(|file| file.text.to_owned()))
+        {
             nvrtc::compile(&source, 75).unwrap_or_else(|failure| panic!("{}", failure.0));
         }
     }

@@ -20,6 +20,8 @@ const FEW_KEYS: usize = 1024;
 pub(crate) struct Rules {
     /// Its version, or zero without it.
     pub cudnn: usize,
+    /// From sm_89 on.
+    pub fp8: bool,
 }
 
 pub(crate) const fn target(
@@ -92,6 +94,10 @@ impl Libraries for Rules {
     /// A block takes a row, so short ones would leave its threads idle, and a few long ones the GPU.
     fn selects(&self, rows: usize, length: usize) -> bool {
         length >= 256 && (length <= 1 << 16 || rows >= 16) && rows.max(length) <= i32::MAX as usize
+    }
+
+    fn has_fp8(&self) -> bool {
+        self.fp8
     }
 
     /// If cuFFT is missing, its calls are refused.

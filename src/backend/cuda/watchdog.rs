@@ -5,7 +5,7 @@
 
 use super::{
     Cuda,
-    driver::{Event, Failure, Outcome},
+    driver::{Event, Failure, Outcome, Stream},
 };
 use crate::{
     backend::collective::Rendezvous,
@@ -89,9 +89,9 @@ impl Watchdog {
     }
 
     /// Runs calls that queue collectives, and times those from now.
-    pub fn watch(&self, calls: impl FnOnce() -> Outcome) -> Result<()> {
+    pub fn watch(&self, stream: Stream, calls: impl FnOnce() -> Outcome) -> Result<()> {
         self.cuda.call(|| Ok(()))?;
-        let end = calls().and_then(|()| Event::after(self.cuda.context, false)).map_err(|why| self.fail(why))?;
+        let end = calls().and_then(|()| Event::on(stream, false)).map_err(|why| self.fail(why))?;
         self.queue.lock().ends.push_back(end);
         Ok(())
     }

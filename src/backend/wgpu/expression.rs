@@ -46,6 +46,7 @@ pub(super) fn from_bits(bits: &str, dtype: DType) -> String {
         BF16 => format!("bitcast<f32>({bits} << 16u)"),
         F32 => format!("bitcast<f32>({bits})"),
         F64 => format!("f64_value({bits})"),
+        F8E4M3 | F8E5M2 => unreachable!("a kernel has their bytes"),
     }
 }
 
@@ -59,6 +60,7 @@ pub(super) fn to_bits(value: &str, dtype: DType) -> String {
         BF16 => format!("(bitcast<u32>({value}) >> 16u)"),
         F32 => format!("bitcast<u32>({value})"),
         F64 => format!("words_f64({value})"),
+        F8E4M3 | F8E5M2 => unreachable!("a kernel has their bytes"),
     }
 }
 
@@ -216,6 +218,7 @@ fn on_floats(op: MapOp, operands: &[String], dtype: DType) -> String {
         | MapOp::Le => call(op, operands, dtype),
         MapOp::QuickExp => call(MapOp::Exp, operands, dtype),
         MapOp::QuickErf => call(MapOp::Erf, operands, dtype),
+        MapOp::Encode(_) => unreachable!("the compiler spells it out"),
         MapOp::Cast | MapOp::Select | MapOp::Not | MapOp::And | MapOp::Or | MapOp::Xor | MapOp::Shl | MapOp::Shr => {
             unreachable!("{op:?} is no function of floats")
         }

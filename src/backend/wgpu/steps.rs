@@ -77,6 +77,8 @@ fn of_step(
             | Routine::Solver(_)
             | Routine::Fourier(_)
             | Routine::Matmul { .. }
+            | Routine::ScaledMatmul(_)
+            | Routine::Transpose
             | Routine::GroupedMatmul(_)
             | Routine::PackedMatmul { .. }
             | Routine::Convolution(..) => {

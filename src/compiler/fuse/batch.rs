@@ -6,8 +6,8 @@
 //! small result may move up by a few steps, as a token's projections to keys and values do.
 
 use super::{
-    budget::{Budget, Life, UNTOUCHED, peak},
-    bufferize::{Buffer, Role},
+    budget::Budget,
+    bufferize::{Buffer, Role, peak_of_temporaries},
 };
 use crate::{
     ir::{
@@ -172,13 +172,8 @@ impl<'a> Batcher<'a> {
 
     /// Of the temporaries.
     fn peak(&self, batches: &[Batch]) -> usize {
-        let mut lives: Vec<Life> = vec![UNTOUCHED; self.buffers.len()];
-        for (place, batch) in batches.iter().enumerate() {
-            for &at in batch.iter().flat_map(|&id| self.reads[id].iter().chain(&self.writes[id])) {
-                lives[at] = lives[at].start.min(place)..place + 1;
-            }
-        }
-        peak(lives.into_iter().enumerate().map(|(at, life)| (self.temporary_bytes([&at]), life)))
+        let used = |&id: &usize| self.reads[id].iter().chain(&self.writes[id]).copied();
+        peak_of_temporaries(self.buffers, batches.iter().map(|batch| batch.iter().flat_map(used)))
     }
 }
 

@@ -17,7 +17,7 @@ const SLACK_SHARE: usize = 8;
 pub(super) type Life = Range<usize>;
 
 /// An empty life, which any first use starts sooner.
-pub(in crate::compiler) const UNTOUCHED: Life = Life { start: usize::MAX, end: 0 };
+pub(super) const UNTOUCHED: Life = Life { start: usize::MAX, end: 0 };
 
 pub(super) struct Budget {
     /// By node. Only a temporary that owns its memory has any: inputs and outputs are there for the whole plan.
@@ -139,12 +139,17 @@ fn eager_lives(graph: &Graph) -> Vec<Life> {
 }
 
 /// The most bytes that are alive at once.
-pub(in crate::compiler) fn peak(temporaries: impl Iterator<Item = (usize, Life)>) -> usize {
+pub(super) fn peak(temporaries: impl Iterator<Item = (usize, Life)>) -> usize {
+    highest(temporaries).1
+}
+
+/// The last moment at which the most bytes are alive, and those.
+pub(in crate::compiler) fn highest(temporaries: impl Iterator<Item = (usize, Range<usize>)>) -> (usize, usize) {
     let alive = changes(temporaries).into_iter().scan(0, |alive, change| {
         *alive += change;
-        Some(*alive)
+        Some(as_bytes(*alive))
     });
-    as_bytes(alive.max().unwrap_or(0))
+    alive.enumerate().max_by_key(|(_, bytes)| *bytes).unwrap_or_default()
 }
 
 /// By moment: how many more bytes are alive than at the one before.

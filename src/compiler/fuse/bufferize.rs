@@ -1,6 +1,7 @@
 //! Takes the groups in order, and gives their steps on numbered buffers, none of which has a place in memory yet.
 
 use super::{
+    budget::{UNTOUCHED, peak},
     groups::{Groups, SizedDomain},
     lower::{Argument, Lowering},
 };
@@ -24,6 +25,19 @@ pub(in crate::compiler) enum Role {
     Scalar(usize),
     Temporary,
     Output(usize),
+}
+
+/// The most bytes that they take at once, given the buffers that are used at each moment.
+pub(in crate::compiler) fn peak_of_temporaries(
+    buffers: &[Buffer],
+    moments: impl Iterator<Item = impl Iterator<Item = usize>>,
+) -> usize {
+    let mut lives = vec![UNTOUCHED; buffers.len()];
+    for (moment, used) in moments.enumerate() {
+        used.for_each(|at| lives[at] = lives[at].start.min(moment)..moment + 1);
+    }
+    let temporaries = buffers.iter().zip(lives).filter(|(buffer, _)| buffer.role == Role::Temporary);
+    peak(temporaries.map(|(buffer, life)| (buffer.bytes, life)))
 }
 
 struct Builder<'a> {

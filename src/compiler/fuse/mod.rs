@@ -22,8 +22,8 @@ mod lower;
 mod order;
 mod partition;
 
-pub(super) use budget::{UNTOUCHED, peak};
-pub(super) use bufferize::{Buffer, Role};
+pub(super) use budget::highest;
+pub(super) use bufferize::{Buffer, Role, peak_of_temporaries};
 
 use super::choices::Choices;
 use crate::{

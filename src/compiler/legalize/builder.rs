@@ -44,7 +44,8 @@ impl Builder {
         Builder { graph, origin: Origin::current(), merges_calls: true, view_depths: Vec::with_capacity(nodes), known }
     }
 
-    pub fn finish(self, outputs: Vec<Stored>) -> Graph {
+    pub fn finish(mut self, outputs: Vec<Stored>) -> Graph {
+        self.graph.nodes.iter_mut().filter(|node| node.dtype.fp8().is_some()).for_each(|node| node.dtype = DType::U8);
         Graph { outputs, ..self.graph }
     }
 

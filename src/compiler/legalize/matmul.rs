@@ -59,6 +59,10 @@ impl Legalizer<'_> {
             (Support::Aligned(line), _) => (Routine::Matmul { tf32 }, line),
             (Support::None | Support::Widened, _) => return self.in_f32(tf32, inputs, dtype),
         };
+        // A generated product adds a matrix in its epilogue.
+        if matches!(routine, Routine::Generated(_)) && has_bias && self.graph[inputs[2]].shape.len() > 1 {
+            return self.with_bias_apart(tf32, inputs, dtype);
+        }
         let (operands, wide) = self.matrices(inputs, shape, sizes, line);
         if (has_bias || source.is_half()) && self.is_refused(routine, &operands) {
             return if has_bias { self.with_bias_apart(tf32, inputs, dtype) } else { self.in_f32(tf32, inputs, dtype) };
@@ -139,7 +143,16 @@ impl Legalizer<'_> {
             operands.push(self.readable_matrices(padded, line));
         }
         if let Some(&bias) = inputs.get(2) {
-            let padded = self.expand(&[bias], |bias| cut(&bias[0], &[wide_n]));
+            let wide = &[wide_m, wide_n][2 - self.graph[bias].shape.len()..];
+            // The sum of earlier products is still there with its padding.
+            let padded = match self.graph[bias].strided {
+                Some((base, 0))
+                    if *self.graph[base].shape == *wide && self.graph[base].strides == self.graph[bias].strides =>
+                {
+                    base
+                }
+                _ => self.expand(&[bias], |bias| cut(&bias[0], wide)),
+            };
             operands.push(self.readable(padded, is_aligned_row_major));
         }
         (operands, sized(wide_m, wide_n))

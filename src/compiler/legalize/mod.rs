@@ -5,6 +5,7 @@ mod builder;
 mod calls;
 mod cast;
 mod concat;
+mod fp8;
 mod library;
 mod matmul;
 mod reduce;
@@ -56,13 +57,7 @@ struct Legalizer<'a> {
 
 /// `stored` says by recorded node whether it is an output.
 pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choices: &Choices) -> Legalized {
-    let mut needed = stored.to_vec();
-    for (id, node) in program.nodes.iter().enumerate().rev() {
-        if needed[id] {
-            node.inputs.iter().for_each(|&input| needed[input] = true);
-        }
-    }
-
+    let needed = program.needed_by(stored);
     let (graph, (rounded, padded, attended, tile_maps, loops, unrolled, refusals)) =
         (Builder::new(program.nodes.len()), Default::default());
     let mut legalizer =
@@ -100,6 +95,14 @@ pub(super) fn legalize(program: &Program, stored: &[bool], target: &Target, choi
 impl Legalizer<'_> {
     fn op(&mut self, op: graph::Op, inputs: &[NodeId], shape: &[usize], dtype: DType) -> NodeId {
         use graph::Op as Recorded;
+        if let Some(id) = self.fp8(op, inputs, shape, dtype) {
+            return id;
+        }
+        if matches!((op, inputs.len()), (Recorded::Gather { .. }, 2) | (Recorded::Scatter { .. }, 3)) {
+            // An expansion's indices are its own and in range, so nothing is ever reported under this ticket.
+            let ticket = self.graph.generate(Op::Constant(0), &[], &[], DType::I64);
+            return self.op(op, &[inputs, &[ticket]].concat(), shape, dtype);
+        }
         let graph = &mut self.graph;
         match op {
             Recorded::Constant(bits) => graph.generate(Op::Constant(bits), inputs, shape, dtype),
@@ -152,11 +155,7 @@ impl Legalizer<'_> {
             return id;
         }
         let (op, inputs) = value.pending().expect("an expansion is built from stand-ins and constants");
-        let mut inputs: NodeIds = inputs.iter().map(|input| self.splice(input, spliced)).collect();
-        if matches!(op, graph::Op::Gather { .. } | graph::Op::Scatter { .. }) {
-            // An expansion's indices are its own and in range, so nothing is ever reported under this ticket.
-            inputs.push(self.graph.generate(Op::Constant(0), &[], &[], DType::I64));
-        }
+        let inputs: NodeIds = inputs.iter().map(|input| self.splice(input, spliced)).collect();
         let id = self.op(op, &inputs, &value.shape, value.dtype);
         spliced.insert(value.sequence, id);
         id

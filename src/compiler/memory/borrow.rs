@@ -5,7 +5,7 @@
 //! one gradient, so the gradients lie side by side in one block, the slab.
 
 use crate::{
-    compiler::fuse::Buffer,
+    compiler::fuse::{Buffer, highest},
     ir::{
         plan::{Allocation, Output},
         tensor::Stored,
@@ -52,7 +52,7 @@ pub(super) fn borrow(
     let mut borrowers = vec![Vec::new(); buffers.len()];
     let lived = || lives.iter().enumerate().filter_map(|(id, life)| Some((id, (*life)?)));
     let all: Vec<(usize, [usize; 2])> = lived().filter(|(id, _)| allocations[*id].is_none()).collect();
-    let Some((peak, _)) = peak_of(&all, buffers) else { return borrowers };
+    let (peak, _) = peak_of(&all, buffers);
     let mut temporaries = all.clone();
     temporaries.retain(|(_, [first, last])| (*first..=*last).contains(&peak));
     temporaries.sort_by_key(|(id, _)| Reverse(buffers[*id].bytes));
@@ -61,7 +61,11 @@ pub(super) fn borrow(
         Some(Allocation::Output(output)) if first_step > peak => Some(Lender { buffer, output, first_step }),
         _ => None,
     };
-    let lots = lots(lived().filter_map(lender).collect(), outputs, stored);
+    let lenders: Vec<Lender> = lived().filter_map(lender).collect();
+    if lenders.is_empty() || temporaries.is_empty() {
+        return borrowers;
+    }
+    let lots = lots(lenders, outputs, stored);
     let by_size = lend(&lots, &temporaries, buffers);
     // The large ones may be gone by the time of another peak, which is nearly as high.
     temporaries.sort_by_key(|(_, [_, last])| Reverse(*last));
@@ -69,7 +73,7 @@ pub(super) fn borrow(
     let [size, life] = [&by_size, &by_life].map(|loans| {
         let lent: FxHashSet<usize> = loans.iter().map(|loan| loan.borrower).collect();
         let rest: Vec<_> = all.iter().copied().filter(|(id, _)| !lent.contains(id)).collect();
-        peak_of(&rest, buffers).map_or(0, |(_, bytes)| bytes)
+        peak_of(&rest, buffers).1
     });
     for Loan { borrower, lot, offset, bytes } in if life + life / 64 < size { by_life } else { by_size } {
         allocations[borrower] = Some(Allocation::Borrowed { output: lots[lot].lenders[0].0.output, offset });
@@ -124,15 +128,6 @@ impl Lot {
 }
 
 /// The step during which the temporaries take the most bytes, and those.
-fn peak_of(temporaries: &[(usize, [usize; 2])], buffers: &[Buffer]) -> Option<(usize, isize)> {
-    let mut changes = vec![0isize; temporaries.iter().map(|(_, [_, last])| last + 2).max()?];
-    for &(id, [first, last]) in temporaries {
-        changes[first] += buffers[id].bytes as isize;
-        changes[last + 1] -= buffers[id].bytes as isize;
-    }
-    let alive = changes.iter().scan(0, |bytes, change| {
-        *bytes += change;
-        Some(*bytes)
-    });
-    alive.enumerate().max_by_key(|(_, bytes)| *bytes)
+fn peak_of(temporaries: &[(usize, [usize; 2])], buffers: &[Buffer]) -> (usize, usize) {
+    highest(temporaries.iter().map(|&(id, [first, last])| (buffers[id].bytes, first..last + 1)))
 }

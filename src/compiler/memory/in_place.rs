@@ -54,6 +54,15 @@ pub(super) fn overwrite_in_place(steps: &mut Vec<Step>, buffers: &[Buffer]) -> V
                 !(overwrote && kernel.values.len() == 1 && kernel.stores.len() == 1)
             });
         }
+        // Not over an input, as a call is timed on its own memory before the plan runs.
+        if let Some((source, target)) = step.work.call().and_then(|call| Some((call.addend()?, call.outputs[0].slice)))
+            && (source.offset, buffers[source.buffer].bytes) == (0, buffers[target.buffer].bytes)
+            && buffers[owners[source.buffer]].role == Role::Temporary
+            && dies_here(source.buffer)
+            && !taken[source.buffer]
+        {
+            (owners[target.buffer], taken[source.buffer]) = (owners[source.buffer], true);
+        }
         accesses.iter().filter(|access| access.1).for_each(|access| written[access.0.buffer] = true);
     }
     steps.retain(|step| !matches!(&step.work, Work::Kernel(_, items) if items.is_empty()));

@@ -5,7 +5,7 @@
 
 use super::dependencies::History;
 use crate::{
-    compiler::fuse::{Buffer, Role, UNTOUCHED, peak},
+    compiler::fuse::{Buffer, peak_of_temporaries},
     ir::plan::Step,
 };
 
@@ -72,12 +72,6 @@ fn moments(steps: &[Step], buffers: usize) -> Vec<usize> {
 }
 
 fn peak_of(steps: &[Step], order: &[usize], buffers: &[Buffer]) -> usize {
-    let mut lives = vec![UNTOUCHED; buffers.len()];
-    for (place, &id) in order.iter().enumerate() {
-        for (slice, _) in steps[id].work.accesses() {
-            lives[slice.buffer] = lives[slice.buffer].start.min(place)..place + 1;
-        }
-    }
-    let temporaries = buffers.iter().zip(lives).filter(|(buffer, _)| buffer.role == Role::Temporary);
-    peak(temporaries.map(|(buffer, life)| (buffer.bytes, life)))
+    let used = |&id: &usize| steps[id].work.accesses().into_iter().map(|(slice, _)| slice.buffer);
+    peak_of_temporaries(buffers, order.iter().map(used))
 }

@@ -34,6 +34,8 @@ fn dtype_named(name: &str) -> Option<DType> {
         "int16" | "ShortStorage" => DType::I16,
         "int32" | "IntStorage" => DType::I32,
         "int64" | "LongStorage" => DType::I64,
+        "float8_e4m3fn" => DType::F8E4M3,
+        "float8_e5m2" => DType::F8E5M2,
         "float16" | "HalfStorage" => DType::F16,
         "bfloat16" | "BFloat16Storage" => DType::BF16,
         "float32" | "FloatStorage" => DType::F32,

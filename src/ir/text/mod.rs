@@ -25,7 +25,7 @@ fn names(ids: &[usize]) -> String {
 fn constant(bits: u64, dtype: DType) -> String {
     match dtype {
         DType::Bool => (bits != 0).to_string(),
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 => bits.to_string(),
+        DType::F8E4M3 | DType::F8E5M2 | DType::U8 | DType::U16 | DType::U32 | DType::U64 => bits.to_string(),
         DType::I8 | DType::I16 | DType::I32 | DType::I64 => (bits as i64).to_string(),
         DType::F16 | DType::BF16 | DType::F32 => format!("{:?}", f32::from_bits(bits as u32)),
         DType::F64 => format!("{:?}", f64::from_bits(bits)),
@@ -96,6 +96,8 @@ impl Display for Routine {
             Routine::Select { rank } => write!(f, "select {rank}"),
             Routine::Solver(solver) => f.write_str(&format!("{solver:?}").to_lowercase()),
             Routine::Fourier(fourier) => write!(f, "fourier {}", snake_case(fourier)),
+            Routine::ScaledMatmul([a, b]) => write!(f, "scaled_matmul {a:?} {b:?}"),
+            Routine::Transpose => f.write_str("transpose"),
             Routine::KeptBits => f.write_str("kept_bits"),
             Routine::Custom(_) => f.write_str("custom"),
         }

@@ -29,6 +29,7 @@ fn map_types(op: MapOp, operands: &[DType], result: DType) -> Verdict {
     let like_result = |operands: &[DType]| operands.iter().all(|&operand| agree(operand, result));
     let fits = match op {
         Cast => operands.len() == 1,
+        Encode(_) => operands == [DType::F32] && result == DType::U8,
         Neg | Abs | Not | Floor | Ceil | Trunc | Round => operands.len() == 1 && like_result(operands),
         Sqrt | Rsqrt | Exp | QuickExp | Exp2 | Expm1 | Log | Log2 | Log10 | Log1p | Sin | Cos | Tan | Asin | Acos
         | Atan | Sinh | Cosh | Tanh | Sigmoid | Erf | QuickErf => {

@@ -149,10 +149,16 @@ impl<'a> Memory<'a> {
             ensure!(written.insert((slice.buffer, slice.offset)), "it writes {slice} twice");
             for former in self.write(step, slice.buffer)?.into_iter().filter(|former| reads.contains_key(former)) {
                 let is_in_place = reads[&former] == 1
-                    && matches!(work, Work::Kernel(kernel, items) if {
-                        let count = kernel.arguments.len();
-                        self.is_in_place(kernel, &items[at / count], at % count, former)
-                    });
+                    && match work {
+                        Work::Kernel(kernel, items) => {
+                            let count = kernel.arguments.len();
+                            self.is_in_place(kernel, &items[at / count], at % count, former)
+                        }
+                        Work::Call(call) => {
+                            call.addend() == Some(Slice { buffer: former, ..slice })
+                                && self.spans[former] == self.spans[slice.buffer]
+                        }
+                    };
                 ensure!(is_in_place, "it writes {slice} over b{former}, which it reads elsewhere");
             }
         }

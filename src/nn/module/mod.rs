@@ -10,11 +10,13 @@ use super::{
     hooks::{HookKey, Hooks},
     mode::TRAINING,
     packed_state::{fold, spread},
+    state::Variable,
     state_dict::{self, Variables},
 };
 use crate::{
     DType, Device, Result, Tensor,
     error::OrPanic,
+    graph::Value,
     origin::{enter, require},
     tensor::Packed,
 };
@@ -293,7 +295,9 @@ pub(crate) fn variables(module: &(impl Module + ?Sized)) -> Variables {
 
 /// Its state dict, with each quantised weight as a pending unpacking.
 pub(crate) fn folded_state(module: &(impl Module + ?Sized)) -> StateDict {
-    variables(module).into_iter().map(|(name, variable)| (name, variable.tensor().detach())).collect()
+    let elsewhere = |like: Tensor| Tensor::untracked(Value::elsewhere(like.shape(), like.dtype(), like.device()));
+    let stored = |variable: &Variable| variable.stored().unwrap_or_else(|| elsewhere(variable.tensor()));
+    variables(module).into_iter().map(|(name, variable)| (name, stored(&variable))).collect()
 }
 
 /// All that `state` should give: an optional buffer only if it is there.

@@ -1,11 +1,6 @@
 //! A graph on its way to a file. Its sizes are numbers, until drafts at several sizes show how each varies.
 
-use crate::{
-    DType, Tensor,
-    dtype::{Number, with_element},
-    graph::Value,
-    onnx::proto,
-};
+use crate::{DType, Tensor, dtype::Number, graph::Value, onnx::proto};
 
 /// An item's place in its draft.
 pub(super) type Id = usize;
@@ -82,7 +77,7 @@ pub(super) fn text(name: &str, value: &'static str) -> proto::Attribute {
 /// Row-major. This computes the value.
 pub(super) fn bytes(value: &Value) -> crate::Result<Vec<u8>> {
     let tensor = Tensor::untracked(value.clone());
-    with_element!(value.dtype, T => Ok(bytemuck::cast_slice(&tensor.try_to_data::<T>()?).to_vec()))
+    tensor.try_to_bytes()
 }
 
 impl Item {

@@ -118,6 +118,9 @@ impl Lowering<'_> {
     }
 
     fn lower(&mut self, value: &Value) -> Id {
+        if value.dtype.fp8().is_some() {
+            return self.unsupported("8-bit floats", value);
+        }
         let Some((op, x)) = self.pending(value) else { return self.leaf(value) };
         if let Some(large) = large::recognize(value) {
             return self.large(large, value);
@@ -277,6 +280,7 @@ impl Lowering<'_> {
             Tanh => "Tanh",
             Sigmoid => "Sigmoid",
             Erf | QuickErf => "Erf",
+            Encode(_) => unreachable!("only the compiler makes it"),
             Add => "Add",
             Sub => "Sub",
             Mul => "Mul",

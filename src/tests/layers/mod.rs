@@ -10,7 +10,7 @@ use std::{
 
 /// Each imports only from those before it, and from those in its own row.
 const LAYERS: &[&[&str]] = &[
-    &["device", "dtype", "error", "layout", "memory", "origin", "shield"],
+    &["device", "dtype", "error", "fp8", "layout", "memory", "origin", "shield"],
     &["ir"],
     &["target"],
     &["graph"],

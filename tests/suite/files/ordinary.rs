@@ -55,13 +55,13 @@ fn a_checkpoint_gives_its_tensors_whatever_lies_beside_them() {
 fn a_tensor_that_cannot_be_read_is_an_error_to_whoever_asks_for_it() {
     let causes = [
         ("complex", "is torch.ComplexFloat, which oxyfuse has no dtype for"),
-        ("fp8", "is torch.float8_e4m3fn, which oxyfuse has no dtype for"),
         ("sparse", "is sparse"),
         ("quantised", "is quantised"),
         ("meta", "was on the meta device"),
     ];
     for name in CHECKPOINTS {
         let state = load_tensors(fixture(name)).unwrap();
+        assert_eq!((state["unreadable.fp8"].dtype(), state["unreadable.fp8"].to_vec()), (DType::F8E4M3, vec![1.0; 6]));
         for (key, cause) in causes.map(|(key, cause)| (format!("unreadable.{key}"), cause)) {
             let cause = format!("{name}: {key} {cause}");
             assert_says(state[&key].try_to_data::<f32>(), &cause);
@@ -72,11 +72,11 @@ fn a_tensor_that_cannot_be_read_is_an_error_to_whoever_asks_for_it() {
             assert_same(&layer.weight.tensor(), &before, 0.0);
         }
     }
-    let header = br#"{"a": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]},
+    let header = br#"{"a": {"dtype": "F8_E8M0", "shape": [2], "data_offsets": [0, 2]},
         "b": {"dtype": "U8", "shape": [1], "data_offsets": [2, 3]}}"#;
     let state = reading("x.safetensors", &safetensors(header, &[0, 0, 7])).unwrap();
     assert_eq!(state["b"].to_data::<u8>(), [7]);
-    assert_says(state["a"].try_to_data::<f32>(), "a is F8_E4M3, which oxyfuse has no dtype for");
+    assert_says(state["a"].try_to_data::<f32>(), "a is F8_E8M0, which oxyfuse has no dtype for");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::{
     super::{element::with_lane, math, simd::widest},
     folds::Lane,
 };
-use crate::{dtype::DType, ir::op::MapOp};
+use crate::{dtype::DType, fp8::Fp8, ir::op::MapOp};
 use half::{bf16, f16};
 use std::{hint::select_unpredictable, slice};
 
@@ -123,10 +123,13 @@ fn integer_power(base: i128, exponent: i128) -> u64 {
 pub(in super::super) fn map(op: MapOp, source: DType, target: DType) -> Map {
     match source {
         _ if op == MapOp::Cast => cast(source, target),
+        _ if op == MapOp::Encode(Fp8::E4M3) => map!(|x: f32| -> u8 { Fp8::E4M3.nearest_finite(x) }),
+        _ if op == MapOp::Encode(Fp8::E5M2) => map!(|x: f32| -> u8 { Fp8::E5M2.nearest_finite(x) }),
         DType::F16 | DType::BF16 | DType::F32 => {
             floats!(op, f32, math::exp, math::log, math::log1p, math::tanh, math::sigmoid, math::erf)
         }
         DType::F64 => floats!(op, f64, f64::exp, f64::ln, f64::ln_1p, f64::tanh, wide_sigmoid, libm::erf),
+        DType::F8E4M3 | DType::F8E5M2 => unreachable!("a kernel has their bytes"),
         DType::U64 => integers!(op, u64),
         DType::Bool => ordered!(op, u8,
             MapOp::Not => map!(|x: u8| -> u8 { x ^ 1 }),
@@ -180,6 +183,7 @@ pub(in super::super) fn narrowing(dtype: DType) -> Option<Map> {
         DType::I8 => map!(|x: i64| -> i64 { (x as i8).into() }),
         DType::I16 => map!(|x: i64| -> i64 { (x as i16).into() }),
         DType::I32 => map!(|x: i64| -> i64 { (x as i32).into() }),
+        DType::F8E4M3 | DType::F8E5M2 => unreachable!("a kernel has their bytes"),
         DType::Bool | DType::U64 | DType::I64 | DType::F32 | DType::F64 => return None,
     })
 }

@@ -1,11 +1,19 @@
 //! Groups whose ranks are threads on the CPU.
 
+mod sharding;
+
 use super::{DataParallel, ProcessGroup, ReduceOp, buckets, group::Membership};
-use crate::{backend::collective::Collective, graph::Value, prelude::*, runtime::Peers, tensor::random::with_seed};
+use crate::{
+    backend::collective::Collective,
+    graph::{Node, Value},
+    prelude::*,
+    runtime::Peers,
+    tensor::random::with_seed,
+};
 use parking_lot::Mutex;
 use std::{
     ops::ControlFlow,
-    sync::{Arc, mpsc},
+    sync::{Arc, Weak, mpsc},
     thread,
     time::Duration,
 };
@@ -21,7 +29,10 @@ struct Threads {
 }
 
 #[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<(Collective, usize)>>>);
+struct Log(Arc<Mutex<Vec<(Collective, usize)>>>, Arc<Mutex<Option<Watched>>>);
+
+/// A value, and whether it was still pending at each collective.
+type Watched = (Weak<Node>, Vec<bool>);
 
 impl Log {
     fn take(&self) -> Vec<(Collective, usize)> {
@@ -30,11 +41,18 @@ impl Log {
 }
 
 impl Peers for Threads {
-    fn exchange(&self, collective: Collective, sources: &[Value]) -> Result<Vec<Value>> {
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn begin(&self, collective: Collective, sources: &[Value]) -> Result<Vec<Value>> {
         let lost = || Error::Distributed { reason: "a rank has ended".into() };
         let one = |source: &Value| {
             assert!(source.computed().is_some() && source.rank() == 1);
             self.log.0.lock().push((collective, source.numel()));
+            if let Some((watched, states)) = &mut *self.log.1.lock() {
+                states.push(Value::upgrade(watched).is_some_and(|value| value.pending_op().is_some()));
+            }
             self.to.iter().for_each(|rank| drop(rank.send((collective, Tensor::untracked(source.clone())))));
             let mut all = Vec::new();
             for rank in self.from.lock().iter() {
@@ -52,6 +70,8 @@ impl Peers for Threads {
             let result = match collective {
                 Collective::AllReduce(op) => reduced(op),
                 Collective::Broadcast { root } => all[root].clone(),
+                Collective::Mean { root } if root == self.rank => reduced(ReduceOp::Mean),
+                Collective::Mean { .. } => Tensor::full_like(&all[0], f64::NAN),
                 Collective::AllGather => Tensor::cat(&all, 0),
                 Collective::ReduceScatter(op) => reduced(op).chunk(all.len(), 0).swap_remove(self.rank),
             };

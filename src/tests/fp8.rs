@@ -1,0 +1,26 @@
+//! What a GPU runs for 8-bit floats.
+
+use super::*;
+use crate::{fp8::Fp8, ir::op::Routine};
+
+/// Forward and backward.
+pub(super) fn plan(rows: usize) -> Plan {
+    let (x, layer) = (input(&[rows, 1024]).with_grad(), Linear::new(1024, 2048));
+    let loss = autocast(DType::F8E4M3, || layer.forward(&x).square().mean());
+    loss.backward();
+    gpu_plan(&[&loss, &x.grad().unwrap(), &layer.weight.grad().unwrap()])
+}
+
+#[test]
+fn a_layer_is_three_scaled_products_and_each_operand_is_rounded_once() {
+    for rows in [2048, 1030] {
+        let plan = plan(rows);
+        let routines: Vec<Routine> = plan.calls().map(|call| call.routine).collect();
+        let count = |wanted: Routine| routines.iter().filter(|&&routine| routine == wanted).count();
+        let [forward, backward] = [Fp8::E4M3, Fp8::E5M2].map(|left| count(Routine::ScaledMatmul([left, Fp8::E4M3])));
+        assert_eq!((forward, backward, count(Routine::Transpose), routines.len()), (1, 2, 3, 6));
+        if rows % 16 == 0 {
+            assert_eq!(plan.to_string().to_lowercase().matches("encode").count(), 3, "{plan}");
+        }
+    }
+}
