@@ -299,6 +299,16 @@ mod tests {
     }
 
     #[test]
+    fn runs_of_many_sizes_borrow_the_largest_block_but_make_no_new_peak() {
+        let (pool, ..) = card();
+        drop(pool.lend(8 * GIB));
+        (1..8).for_each(|gibibytes| drop(pool.lend(gibibytes * GIB)));
+        assert_eq!(pool.add_to(Stats::default()).allocations, 1);
+        let _held = pool.allocate(GIB);
+        assert_eq!(pool.lend(2 * GIB).unwrap().bytes, 2 * GIB);
+    }
+
+    #[test]
     fn a_slow_loop_that_fills_the_card_comes_to_allocate_nothing() {
         let (pool, ..) = card();
         let step = || {

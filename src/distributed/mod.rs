@@ -8,7 +8,7 @@ mod owners;
 mod parallel;
 mod replicas;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod weights;
 
 pub use crate::backend::collective::ReduceOp;

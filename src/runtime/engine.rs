@@ -43,7 +43,7 @@ pub(super) enum Goal {
     Values,
     /// The roots are state, which must change all together or not at all.
     Step,
-    /// It is part of a graph that does not repeat, so it is neither cut again nor captured.
+    /// It is part of a graph that was cut, so it is neither cut again nor captured.
     Piece,
 }
 

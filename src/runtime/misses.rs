@@ -33,8 +33,6 @@ struct History {
     keys: LruCache<u64, (usize, u64), FxBuildHasher>,
     /// The signatures of the ops that it has missed on a GPU: the latest, and those before.
     ops: [FxHashSet<u64>; 2],
-    /// Those of the last such miss alone.
-    last_ops: FxHashSet<u64>,
     clock: u64,
 }
 
@@ -43,6 +41,8 @@ struct Loop {
     misses: usize,
     /// The latest that were planned whole, until they are seen to be used again.
     plans: Vec<Weak<Compiled>>,
+    /// The signatures of the ops in its last miss on a GPU.
+    last_ops: FxHashSet<u64>,
 }
 
 thread_local! {
@@ -50,7 +50,6 @@ thread_local! {
         loops: LruCache::with_hasher(REMEMBERED_LOOPS, FxBuildHasher),
         keys: LruCache::with_hasher(REMEMBERED_KEYS, FxBuildHasher),
         ops: Default::default(),
-        last_ops: Default::default(),
         clock: 0,
     });
 }
@@ -71,17 +70,16 @@ impl Miss {
         if ops.len() < FEWEST_OPS || made.fold(0, usize::saturating_add) / ops.len() > most {
             return None;
         }
+        let line = FxBuildHasher.hash_one(ops.iter().find(|node| node.is_root)?.value.origin);
         // Where a length is new, the pieces would all miss too, and a GPU would compile kernels for them.
-        if is_gpu && !HISTORY.with_borrow_mut(|history| history.knows(ops.iter().map(|node| trace.signature(node)))) {
-            return None;
-        }
-        Some(Miss { line: FxBuildHasher.hash_one(ops.iter().find(|node| node.is_root)?.value.origin) })
+        let knows = |history: &mut History| history.knows(line, ops.iter().map(|node| trace.signature(node)).collect());
+        (!is_gpu || HISTORY.with_borrow_mut(knows)).then_some(Miss { line })
     }
 
     /// Counts the miss, and says whether a whole plan for this key would likely go unused.
     pub fn is_one_off(self, key: u64) -> bool {
         HISTORY.with_borrow_mut(|History { loops, keys, clock, .. }| {
-            let Loop { misses, plans } = loops.get_or_insert_mut(self.line, Loop::default);
+            let Loop { misses, plans, .. } = loops.get_or_insert_mut(self.line, Loop::default);
             let is_reused =
                 |plan: &mut Weak<Compiled>| plan.upgrade().is_some_and(|plan| plan.is_reused.load(Ordering::Relaxed));
             *misses = (misses.saturating_sub(WARM_UP * plans.extract_if(.., is_reused).count()) + 1).min(MOST_MISSES);
@@ -109,16 +107,35 @@ impl Miss {
 impl History {
     /// Whether three in four of these have been seen before, or else sizes come back in new combinations, as experts' do.
     /// Now they all have been seen.
-    fn knows(&mut self, signatures: impl Iterator<Item = u64>) -> bool {
-        let (signatures, [latest, before]): (Vec<u64>, _) = (signatures.collect(), &mut self.ops);
+    fn knows(&mut self, line: u64, signatures: Vec<u64>) -> bool {
+        let ([latest, before], Loop { last_ops, .. }) =
+            (&mut self.ops, self.loops.get_or_insert_mut(line, Loop::default));
         let known = || signatures.iter().filter(|&op| latest.contains(op) || before.contains(op));
         let (new, come_back) =
-            (signatures.len() - known().count(), known().filter(|&op| !self.last_ops.contains(op)).count());
-        self.last_ops = signatures.iter().copied().collect();
+            (signatures.len() - known().count(), known().filter(|&op| !last_ops.contains(op)).count());
         if latest.len() > REMEMBERED_OPS {
             *before = std::mem::take(latest);
         }
         latest.extend(&signatures);
+        *last_ops = signatures.iter().copied().collect();
         4 * new <= signatures.len() || 8 * come_back >= new
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_in_new_combinations_are_known_and_new_lengths_are_not() {
+        let knows = |line: u64, sizes: &[u64]| {
+            let fixed = (0..8).map(|op| line << 32 | op);
+            HISTORY.with_borrow_mut(|history| {
+                history.knows(line, fixed.chain(sizes.iter().map(|size| size << 8)).collect())
+            })
+        };
+        assert!((1..20).all(|length| !knows(1 + length % 2, &[length; 8])));
+        let experts = [[31, 32, 33, 34], [35, 36, 37, 38], [39, 31, 40, 41]];
+        assert_eq!(experts.map(|sizes| knows(3, &sizes.repeat(4))), [false, false, true]);
     }
 }

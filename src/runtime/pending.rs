@@ -62,18 +62,18 @@ pub(crate) fn track(value: &Value) {
     }
     if let Some(values) = RECORDING.with_borrow_mut(|recording| recording.add(value)) {
         // What fails here stays pending, and fails again where there is a caller to tell.
-        let _ = start_held(&values);
+        let _ = start_held(Goal::Values, &values);
     }
 }
 
-/// Starts all that this thread holds and has not yet started.
+/// Starts all that this thread holds and has not yet started. It is never captured, which would keep its outputs' memory.
 pub(crate) fn flush() -> Result<()> {
-    start_held(&RECORDING.take().values)
+    start_held(Goal::Piece, &RECORDING.take().values)
 }
 
 /// One device's failure holds up no other.
-fn start_held(values: &[Pending]) -> Result<()> {
-    let start = |device| start_on(Engine::of(device)?, Goal::Values, &[], &on(values, device));
+fn start_held(goal: Goal, values: &[Pending]) -> Result<()> {
+    let start = |device| start_on(Engine::of(device)?, goal, &[], &on(values, device));
     let outcomes: Vec<Result<()>> =
         devices_of(values.iter().map(|pending| pending.device)).into_iter().map(start).collect();
     outcomes.into_iter().collect()

@@ -88,6 +88,8 @@ pub fn grad(output: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
     if let Some(at) = inputs.iter().position(|input| !input.requires_grad()) {
         fail!("input {at} is not tracked. Call `with_grad` on it before computing the output");
     }
+    // Each use of one is a leaf of its own, so this would find none of them.
+    require!(!inputs.iter().any(|input| input.value.is_absent), "only `backward` gives a sharded weight's gradient");
     pull_back(output, &Tensor::ones_like(output), inputs)
 }
 

@@ -8,8 +8,8 @@ use crate::{
     layout,
 };
 
-/// With a smaller side, the casts take longer than the faster product saves.
-const LEAST_SIDE: usize = 1024;
+/// With a smaller side, the casts take longer than the faster product saves. Unit tests reach it with small models.
+const LEAST_SIDE: usize = if cfg!(test) { 32 } else { 1024 };
 const WIDTH_MULTIPLE: usize = 16;
 /// Stands in for the largest of a tensor of zeros.
 const LEAST_MAGNITUDE: f64 = 1e-25;

@@ -2,6 +2,7 @@
 
 mod attention;
 mod chunks;
+mod combinations;
 mod decoding;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod dynamic;

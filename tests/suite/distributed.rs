@@ -81,9 +81,9 @@ fn a_group_trains_as_one_rank_does() -> Result<()> {
 fn overlapped_and_sharded_groups_have_the_losses_of_one_rank() -> Result<()> {
     let group = ProcessGroup::join()?;
     let (device, ranks) = (group.device(), group.world_size());
-    let width = if ranks > 1 { 2200 } else { 32 };
+    let width = if ranks > 1 { 1500 } else { 32 };
     let build = || {
-        let layers = [(); 5].map(|()| Linear::new(width, width));
+        let layers = [(); 12].map(|()| Linear::new(width, width));
         for (parameter, seed) in layers.parameters().iter().zip(1..) {
             let positions = Tensor::arange(0, parameter.tensor().numel(), 1).to_dtype(DType::I64);
             let numbers = (positions.square().remainder(9973) * seed).remainder(101) - 50;
@@ -92,11 +92,11 @@ fn overlapped_and_sharded_groups_have_the_losses_of_one_rank() -> Result<()> {
         layers
     };
     let (x, y) = (noise(&[BATCH, width], 1).to_dtype(DType::F32), noise(&[BATCH, width], 2).to_dtype(DType::F32));
-    let train = |model: &[Linear; 5], optimizer: &mut dyn Optimizer, [part, parts]: [usize; 2]| {
+    let train = |model: &[Linear; 12], optimizer: &mut dyn Optimizer, [part, parts]: [usize; 2]| {
         let [x, y] = [&x, &y].map(|all| all.chunk(parts, 0)[part].to(device));
         let step = |_| {
             optimizer.zero_grad();
-            let loss = mse_loss(&model.iter().fold(x.clone(), |x, layer| layer.forward(&x).tanh()), &y);
+            let loss = mse_loss(&model.iter().fold(x.clone(), |x, layer| layer.forward(&x).tanh() * 0.2 + x), &y);
             loss.backward();
             let _ = clip_grad_norm(&model.parameters(), 1.0);
             optimizer.try_step()?;
@@ -104,11 +104,11 @@ fn overlapped_and_sharded_groups_have_the_losses_of_one_rank() -> Result<()> {
         };
         (0..8).map(step).collect::<Result<Vec<f64>>>()
     };
-    let sgd = |model: &[Linear; 5]| Sgd::new(model.parameters(), 0.5).momentum(0.5);
+    let sgd = |model: &[Linear; 12]| Sgd::new(model.parameters(), 0.5).momentum(0.5);
     let alone = build().to(device);
     let wanted = train(&alone, &mut sgd(&alone), [0, 1])?;
     assert!(wanted[7] < 0.9 * wanted[0], "{wanted:?}");
-    let ways = [(None, false), (None, true), (Some(Sharding::Optimizer), false), (Some(Sharding::All), false)];
+    let ways = [(Some(Sharding::All), false), (Some(Sharding::Optimizer), false), (None, false), (None, true)];
     for (sharding, is_narrow) in ways {
         let (model, before) = (build(), device.stats().bytes_in_use);
         let optimizer = match sharding {
@@ -118,8 +118,11 @@ fn overlapped_and_sharded_groups_have_the_losses_of_one_rank() -> Result<()> {
         let mut optimizer = if is_narrow { optimizer.reduce_in(DType::BF16) } else { optimizer };
         let losses = train(&model, &mut optimizer, [group.rank(), ranks])?;
         let error = losses.iter().zip(&wanted).map(|(own, wanted)| (own / wanted - 1.0).abs()).fold(0.0, f64::max);
-        let mebibytes = device.stats().bytes_in_use.saturating_sub(before) >> 20;
-        println!("{sharding:?}, bf16 {is_narrow}, of {ranks}: losses differ by {error:e}; {mebibytes} MiB");
+        // Of the weights, their gradients and their velocities.
+        let share =
+            device.stats().bytes_in_use.saturating_sub(before) as f64 / (3 * 4 * 12 * width * (width + 1)) as f64;
+        println!("{sharding:?}, bf16 {is_narrow}, of {ranks}: losses differ by {error:e}; {share:.2} of the state");
+        assert!(sharding != Some(Sharding::All) || ranks < 4 || share < 1.0 / 3.0);
         assert!(error < if is_narrow { 1e-2 } else { 1e-4 });
         if let Some(whole) = Checkpoint::new(&model, &optimizer, 8).gather(&group)?.filter(|_| !is_narrow) {
             assert_same(&whole.get("model")?["4.weight"], &alone[4].weight.tensor(), 1e-4);

@@ -65,13 +65,15 @@ impl Grid {
                 && operands.iter().all(|x| has_its_rows(x.0))
         };
         let is_like_the_product = leading.is_some() && node.numel() == self.rows * self.columns;
+        // As a product: of two matrices, with at most a row added.
+        let is_plain = rank == 2 && operands.get(2).is_none_or(|bias| bias.0.shape.len() == 1);
         let are_rows = forms.iter().all(|form| matches!(form, Free | Rows));
         match (node.op(), &*forms) {
-            (Some(Op::Matmul { .. }), [Free, Free] | [Free, Free, Free]) if rank == 2 && is_like_the_product => Rows,
+            (Some(Op::Matmul { .. }), [Free, Free] | [Free, Free, Free]) if is_plain && is_like_the_product => Rows,
             // The gradient of a pick from each row.
             (Some(Op::Scatter { dim, .. }), _) if are_rows && is_like_the_product && is_along_rows(dim) => Rows,
             _ if forms.iter().all(|&form| form == Free) => Free,
-            (Some(Op::Matmul { .. }), _) if rank != 2 || !takes_huge => Later,
+            (Some(Op::Matmul { .. }), _) if !is_plain || !takes_huge => Later,
             (Some(Op::Matmul { .. }), [Rows, Free] | [Rows, Free, Free]) if node.shape[0] == self.rows => Stacked,
             (Some(Op::Matmul { .. }), [Columns, Free | Rows] | [Free, Rows]) if operands[1].0.shape[0] == self.rows => {
                 Sum

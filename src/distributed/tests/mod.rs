@@ -29,7 +29,7 @@ struct Threads {
 }
 
 #[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<(Collective, usize)>>>, Arc<Mutex<Option<Watched>>>);
+pub(crate) struct Log(Arc<Mutex<Vec<(Collective, usize)>>>, Arc<Mutex<Option<Watched>>>);
 
 /// A value, and whether it was still pending at each collective.
 type Watched = (Weak<Node>, Vec<bool>);
@@ -84,7 +84,7 @@ impl Peers for Threads {
 }
 
 /// What `body` gives on each rank. They draw different random numbers.
-fn on_ranks<R: Send>(world_size: usize, body: impl Fn(&ProcessGroup, &Log) -> R + Sync) -> Vec<R> {
+pub(crate) fn on_ranks<R: Send>(world_size: usize, body: impl Fn(&ProcessGroup, &Log) -> R + Sync) -> Vec<R> {
     let mut to: Vec<Vec<_>> = (0..world_size).map(|_| Vec::new()).collect();
     let connect = |_| {
         let open = |senders: &mut Vec<_>| {

@@ -37,8 +37,16 @@ const LAYERS: &[&[&str]] = &[
 ];
 
 /// Likewise.
-const COMPILER_PARTS: &[&[&str]] =
-    &[&["choices", "tiling"], &["outputs"], &["legalize"], &["fuse"], &["memory"], &["generalize"], &["schedule"]];
+const COMPILER_PARTS: &[&[&str]] = &[
+    &["choices", "tiling"],
+    &["outputs"],
+    &["chunks"],
+    &["legalize"],
+    &["fuse"],
+    &["memory"],
+    &["generalize"],
+    &["schedule"],
+];
 
 fn rank(order: &[&[&str]], name: &str) -> usize {
     order.iter().position(|row| row.contains(&name)).unwrap_or_else(|| panic!("give `{name}` its place in the order"))

@@ -67,7 +67,7 @@ impl Subject {
 }
 
 /// `RANDOM_PROGRAMS=first..last` runs other seeds.
-fn seeds(default: Range<u64>) -> Range<u64> {
+pub(super) fn seeds(default: Range<u64>) -> Range<u64> {
     std::env::var("RANDOM_PROGRAMS").map_or(default, |range| {
         let (first, last) = range.split_once("..").expect("RANDOM_PROGRAMS is first..last");
         first.parse().unwrap()..last.parse().unwrap()
