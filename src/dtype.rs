@@ -66,6 +66,11 @@ impl DType {
         }
     }
 
+    /// A kernel sees an 8-bit float as its code.
+    pub(crate) const fn in_kernels(self) -> DType {
+        if self.fp8().is_some() { U8 } else { self }
+    }
+
     pub(crate) const fn is_unsigned(self) -> bool {
         matches!(self, U8 | U16 | U32 | U64)
     }

@@ -16,4 +16,4 @@ pub use group::ProcessGroup;
 pub use owners::Sharding;
 pub use parallel::DataParallel;
 
-pub(crate) use replicas::{group_of, is_sharded};
+pub(crate) use replicas::{group_of, is_sharded, mixing_group_of};

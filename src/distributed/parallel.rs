@@ -1,6 +1,10 @@
 //! Data parallelism: every rank runs the whole model on a part of each batch.
 
-use super::{ProcessGroup, Sharding, buckets, owners, replicas::Replicas, weights::ShardedWeights};
+use super::{
+    ProcessGroup, Sharding, buckets, owners,
+    replicas::{Replicas, is_sharded},
+    weights::ShardedWeights,
+};
 use crate::{
     DType, Device, Error, Module, Optimizer, Param, Result, StateDict, Tensor,
     backend::collective::Collective,
@@ -36,6 +40,7 @@ impl<O: Optimizer> DataParallel<O> {
     #[track_caller]
     pub fn new(inner: O, model: &(impl Module + ?Sized), group: &ProcessGroup) -> Result<DataParallel<O>> {
         let _op = enter("DataParallel::new");
+        require_whole(&inner, model);
         DataParallel::join(inner, model, group, None)
     }
 
@@ -50,6 +55,7 @@ impl<O: Optimizer> DataParallel<O> {
         sharding: Sharding,
     ) -> Result<DataParallel<O>> {
         let _op = enter("DataParallel::sharded");
+        require_whole(&inner, model);
         let is_on_cpu = model.parameters().iter().all(|parameter| parameter.tensor().device() == Device::Cpu);
         match sharding {
             Sharding::All if group.world_size() > 1 => {
@@ -135,6 +141,14 @@ impl<O: Optimizer> DataParallel<O> {
     }
 }
 
+#[track_caller]
+fn require_whole(optimizer: &impl Optimizer, model: &(impl Module + ?Sized)) {
+    let own = optimizer.parameters();
+    let is_shared_out =
+        is_sharded(&own) || model.parameters().iter().chain(&own).any(|one| one.tensor().value.is_absent);
+    require!(!is_shared_out, "these parameters are sharded already. Wrap several optimizers as one `Combined`");
+}
+
 fn is_quantised(parameter: &Param) -> bool {
     Packed::behind(&parameter.tensor()).is_some()
 }
@@ -211,7 +225,6 @@ impl<O: Optimizer> Optimizer for DataParallel<O> {
 
     fn zero_grad(&mut self) {
         self.replicas.iter().for_each(|replicas| replicas.forget());
-        self.replicas.iter().flat_map(|replicas| &replicas.weights).for_each(|weights| weights.forget_gradients());
         self.inner.zero_grad();
     }
 

@@ -41,18 +41,33 @@ pub(super) struct Averaging {
     is_behind: bool,
 }
 
+/// What `look` gives for the first of the groups that train these parameters.
+fn find<R>(parameters: &[Param], look: impl Fn(&Replicas) -> Option<R>) -> Option<R> {
+    hooks_of(parameters).iter().find_map(|hook| look((&**hook as &dyn Any).downcast_ref()?))
+}
+
 /// The group that trains these parameters.
 pub(crate) fn group_of(parameters: &[Param]) -> ProcessGroup {
-    let group = |hook: &Arc<dyn GradientHook>| Some((&**hook as &dyn Any).downcast_ref::<Replicas>()?.group.clone());
-    hooks_of(parameters).iter().find_map(group).unwrap_or(ProcessGroup::ALONE)
+    find(parameters, |own| Some(own.group.clone())).unwrap_or(ProcessGroup::ALONE)
 }
 
 /// Whether their state is shared out among ranks.
 pub(crate) fn is_sharded(parameters: &[Param]) -> bool {
-    let shards = |hook: &Arc<dyn GradientHook>| {
-        (&**hook as &dyn Any).downcast_ref::<Replicas>().is_some_and(|own| !own.owned.is_empty())
-    };
-    hooks_of(parameters).iter().any(shards)
+    find(parameters, |own| own.owned.first().map(drop)).is_some()
+}
+
+/// Their group, if its ranks' gradients are mixed as each `backward` makes them.
+pub(crate) fn mixing_group_of(parameters: &[Param]) -> Option<ProcessGroup> {
+    find(parameters, |own| own.weights.as_ref().map(|_| own.group.clone()))
+}
+
+/// The next optimizer's state is whole, unless the weights stay sharded.
+impl Drop for Replicas {
+    fn drop(&mut self) {
+        for (parameter, _) in &self.owned {
+            parameter.variable.with_placement(|placement| placement.is_foreign &= placement.weights.is_some());
+        }
+    }
 }
 
 impl GradientHook for Replicas {

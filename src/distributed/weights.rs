@@ -11,7 +11,7 @@ use super::{
 use crate::{
     DType, Error, Param, Result, Tensor,
     backend::collective::Collective,
-    graph::Value,
+    graph::{Value, is_fetching_together},
     nn::{Variable, Weights},
     runtime,
     tensor::GradCell,
@@ -102,7 +102,7 @@ impl ShardedWeights {
             return Ok(resident.clone());
         }
         let own = variable.stored().unwrap_or_else(|| Tensor::zeros_like(&variable.tensor()));
-        if window.bytes > 0 && window.bytes + own.value.bytes() > self.room {
+        if window.bytes > 0 && window.bytes + own.value.bytes() > self.room && !is_fetching_together() {
             runtime::flush()?;
             self.turn(window)?;
         }
@@ -155,10 +155,6 @@ impl ShardedWeights {
             let history = std::mem::take(&mut window.history);
             self.group.all_have((history ^ history >> 32) as u32)?.then_some(()).ok_or(Error::Distributed { reason })
         })
-    }
-
-    pub fn forget_gradients(&self) {
-        self.members.iter().for_each(|member| *member.unsent.lock() = None);
     }
 
     /// Runs `body` while each parameter shows what this rank has of it. If that `changes` them, all are counted as new.

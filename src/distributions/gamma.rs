@@ -17,6 +17,8 @@ fn log_draws(concentration: &Tensor, shape: &[usize]) -> Tensor {
 fn margins(dtype: DType) -> [f64; 2] {
     match dtype {
         DType::F64 => [f64::MIN_POSITIVE, f64::EPSILON / 2.0],
+        DType::F8E4M3 => [2f64.powi(-6), 2f64.powi(-4)],
+        DType::F8E5M2 => [2f64.powi(-14), 2f64.powi(-3)],
         DType::F16 => [2f64.powi(-14), 2f64.powi(-11)],
         DType::BF16 => [f32::MIN_POSITIVE.into(), 2f64.powi(-8)],
         _ => [f32::MIN_POSITIVE.into(), 2f64.powi(-24)],

@@ -29,6 +29,7 @@ pub(crate) use node::{Computed, Inputs, Node, Remote, Value, Verdict};
 pub(crate) use op::{Attention, Body, Formula, Interned, Op};
 pub(crate) use program::{Program, Recorded, Source};
 pub(crate) use recipe::Recipe;
+pub(crate) use remote::{fetch_together, is_fetching_together};
 
 use std::hash::{Hash, Hasher};
 

@@ -1,6 +1,6 @@
 //! Doing recorded work a second time, in a way that the compiler neither merges with the first nor moves early.
 
-use super::{Inputs, Op, Value};
+use super::{Inputs, Op, Value, remote::fetch_together};
 use crate::{device::Device, dtype::DType, ir::op::MapOp, layout::Sizes, origin::Origin};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -22,6 +22,8 @@ impl Value {
 /// How some values were recorded. It holds none of them, so no plan stores them on its account.
 pub(crate) struct Recipe {
     steps: Vec<Step>,
+    /// All that was fetched the first time. Ranks fetch these again alike, though their steps differ by what they have read.
+    absent: Vec<Value>,
 }
 
 enum Step {
@@ -31,7 +33,7 @@ enum Step {
 
 impl Recipe {
     /// The recipe, and each wanted value's place in it. It starts from the values that are computed or `is_given`.
-    pub fn new(wanted: &[Value], is_given: impl Fn(&Value) -> bool) -> (Recipe, Vec<usize>) {
+    pub fn new(wanted: &[Value], absent: Vec<Value>, is_given: impl Fn(&Value) -> bool) -> (Recipe, Vec<usize>) {
         let (mut found, mut frontier) = (FxHashMap::default(), wanted.to_vec());
         while let Some(value) = frontier.pop() {
             found.entry(value.sequence).or_insert_with(|| {
@@ -58,11 +60,19 @@ impl Recipe {
                 origin: value.origin,
             },
         });
-        (Recipe { steps: steps.collect() }, wanted.iter().map(place).collect())
+        (Recipe { steps: steps.collect(), absent }, wanted.iter().map(place).collect())
     }
 
     /// Records every step anew, to run no sooner than `trigger` is computed.
     pub fn redo(&self, trigger: &Value) -> Vec<Value> {
+        let redo = || {
+            self.absent.iter().for_each(|absent| _ = absent.present());
+            self.record(trigger)
+        };
+        fetch_together(redo).0
+    }
+
+    fn record(&self, trigger: &Value) -> Vec<Value> {
         let signal = trigger.signal();
         // Each value, and whether it is behind the barrier.
         let mut redone: Vec<(Value, bool)> = Vec::with_capacity(self.steps.len());

@@ -10,10 +10,33 @@ use crate::{
     ir::op::MapOp,
     layout::{self, Sizes},
 };
-use std::sync::Arc;
+use std::{cell::RefCell, sync::Arc};
 
 const ELSEWHERE: &str =
     "this tensor is sharded, and is not on this rank. To save it, call `gather` on every rank first";
+
+thread_local! {
+    /// What has been fetched within the outermost [`fetch_together`].
+    static TOGETHER: RefCell<Option<Vec<Value>>> = const { RefCell::new(None) };
+}
+
+/// Runs `body`, and gives the absent values that it has fetched. All of them stay until it ends.
+pub(crate) fn fetch_together<R>(body: impl FnOnce() -> R) -> (R, Vec<Value>) {
+    struct Outermost;
+    impl Drop for Outermost {
+        fn drop(&mut self) {
+            TOGETHER.take();
+        }
+    }
+    let _outermost = TOGETHER.with_borrow(Option::is_none).then(|| Outermost);
+    let start = TOGETHER.with_borrow_mut(|all| all.get_or_insert_default().len());
+    (body(), TOGETHER.with_borrow(|all| all.iter().flatten().skip(start).cloned().collect()))
+}
+
+/// Whether what was fetched before must stay for now.
+pub(crate) fn is_fetching_together() -> bool {
+    TOGETHER.with_borrow(|all| all.as_ref().is_some_and(|all| !all.is_empty()))
+}
 
 impl Value {
     /// Stands for a tensor that another rank has, and is an error to whatever needs it.
@@ -37,14 +60,26 @@ impl Value {
 
     /// The same, fetched if it is absent.
     pub fn present(&self) -> Value {
+        self.fetched(true)
+    }
+
+    /// Likewise, for something that keeps it: no checkpoint will fetch it again.
+    pub fn present_for_good(&self) -> Value {
+        self.fetched(false)
+    }
+
+    fn fetched(&self, may_go_back: bool) -> Value {
         let Some(remote) = self.remote.clone().filter(|_| self.is_absent) else { return self.clone() };
         let new = |op, source| Value::new(op, Inputs::from_iter([source]), self.shape.clone(), self.dtype, self.device);
-        match self.pending() {
-            Some((op, inputs)) => new(op, inputs[0].present()),
-            None => match (remote.0)() {
-                Ok(elements) => new(Op::Reshape, elements).tagged(remote, false),
-                Err(error) => Value::settled(Err(error), self.shape.clone(), self.dtype, self.device),
-            },
+        if let Some((op, inputs)) = self.pending() {
+            return new(op, inputs[0].fetched(may_go_back));
+        }
+        let elements = (remote.0)();
+        TOGETHER.with_borrow_mut(|all| all.iter_mut().for_each(|all| all.push(self.clone())));
+        match elements {
+            Ok(elements) if may_go_back => new(Op::Reshape, elements).tagged(remote, false),
+            Ok(elements) => new(Op::Reshape, elements),
+            Err(error) => Value::settled(Err(error), self.shape.clone(), self.dtype, self.device),
         }
     }
 

@@ -39,14 +39,18 @@ use std::{collections::BTreeSet, path::Path};
 ///
 /// It is an error, and the file stays, if the model has NaN or infinities that the file has not. A buffer may gain -∞.
 pub fn save(model: &(impl Module + ?Sized), path: impl AsRef<Path>) -> Result<()> {
-    let (state, path) = (model.state_dict(), path.as_ref());
+    save_as(model, &model.state_dict(), path.as_ref())
+}
+
+/// [`save`], with this state in the place of the model's own.
+pub(crate) fn save_as(model: &(impl Module + ?Sized), state: &StateDict, path: &Path) -> Result<()> {
     if path.is_file() {
         let buffers = finite::buffer_names(model, "");
-        NonFinite::of(&state, &buffers)?.spare(path, || load_tensors(path).map(checkpoint::weights), &buffers)?;
+        NonFinite::of(state, &buffers)?.spare(path, || load_tensors(path).map(checkpoint::weights), &buffers)?;
     }
     let transposed = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_saved_transposed);
     let transposed = transposed.map(|(name, _)| name).filter(|name| state[name].dtype().is_float()).collect();
-    safetensors::write(&state, &transposed, path)
+    safetensors::write(state, &transposed, path)
 }
 
 /// Writes any tensors as safetensors. The file is replaced whole or not at all.

@@ -108,7 +108,7 @@ impl Current {
 
 impl Variable {
     fn new(value: &Tensor, sink: Option<Arc<GradCell>>) -> Arc<Variable> {
-        let (value, (fallback, placement)) = (&Tensor::untracked(value.value.present()), Default::default());
+        let (value, (fallback, placement)) = (&Tensor::untracked(value.value.present_for_good()), Default::default());
         let mut current = Current { tensor: value.clone(), packed: None, sink, fallback, journal: None, placement };
         current.hold(value);
         Arc::new(Variable(Mutex::new(current)))
@@ -138,7 +138,7 @@ impl Variable {
     fn set(self: &Arc<Self>, value: &Tensor, can_be_undone: bool) {
         let _op = enter("set");
         // Not under the lock, as recording may start work, which may look at the journal.
-        let value = &Tensor::untracked(value.value.present());
+        let value = &Tensor::untracked(value.value.present_for_good());
         let chosen = condition().map(|holds| {
             let old = self.tensor();
             require_same_type(value, &old);
@@ -159,7 +159,7 @@ impl Variable {
 
     /// Takes a value of any dtype and device, for good. A pending unpacking makes it quantised, and frozen.
     pub fn replace(&self, value: &Tensor) {
-        let value = &Tensor::untracked(value.value.present());
+        let value = &Tensor::untracked(value.value.present_for_good());
         let mut current = self.0.lock();
         match Packed::behind(value) {
             Some(packed) => (current.tensor, current.packed, current.sink) = (packed.tensor(), Some(packed), None),
@@ -261,6 +261,10 @@ impl Param {
         let _op = enter("set_grad");
         if let Some(grad) = &grad {
             require_same_type(grad, &self.tensor());
+        }
+        if grad.is_none() {
+            self.variable
+                .with_placement(|placement| placement.weights.iter().for_each(|own| *own.unsent.lock() = None));
         }
         *self.grad.lock() = grad.as_ref().map(Tensor::detach);
     }

@@ -221,7 +221,9 @@ impl<O: Optimizer> Ema<O> {
                 self.0.iter().for_each(|(parameter, weight)| parameter.replace(weight));
             }
         }
-        let weights = Weights(self.parameters().into_iter().map(|own| (own.clone(), own.tensor())).collect());
+        // Of a sharded weight, each rank puts back what it had.
+        let stored = |own: &Param| own.variable.stored().unwrap_or_else(|| Tensor::zeros_like(&own.tensor()));
+        let weights = Weights(self.parameters().iter().map(|own| (own.clone(), stored(own))).collect());
         for ((parameter, weight), average) in weights.0.iter().zip(self.averages.values(&self.parameters())) {
             parameter.replace(&average.to_dtype(weight.dtype()).to(weight.device()));
         }

@@ -18,7 +18,7 @@ macro_rules! comparisons {
         #[track_caller]
         pub fn $name(&self, other: impl Operand) -> Tensor {
             let _op = enter(stringify!($name));
-            let [$a, $b] = self.promoted([self.argument(), other.argument()]);
+            let [$a, $b] = self.comparable([self.argument(), other.argument()]);
             Tensor::new($left.value.binary(MapOp::$op, &$right.value))
         }
     )+};

@@ -4,7 +4,7 @@ use super::{
     Tensor,
     tape::{Saved, TapeNode},
 };
-use crate::graph::{Recipe, Value};
+use crate::graph::{Recipe, Value, fetch_together};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ use std::sync::Arc;
 /// ```
 pub fn checkpoint(body: impl FnOnce() -> Tensor) -> Tensor {
     let (first_value, first_node) = (Value::next_sequence(), TapeNode::next_sequence());
-    let output = body();
+    let (output, fetched) = fetch_together(body);
 
     let (mut nodes, mut seen) = (Vec::new(), FxHashSet::default());
     let mut frontier: Vec<Arc<TapeNode>> = output.tape.iter().cloned().collect();
@@ -43,7 +43,7 @@ pub fn checkpoint(body: impl FnOnce() -> Tensor) -> Tensor {
     let wanted: Vec<Value> = saved.iter().flat_map(|saved| saved.held()).map(|tensor| tensor.value.clone()).collect();
     // Whatever takes the output will keep it anyway.
     let is_given = |value: &Value| value.sequence < first_value || value.sequence == output.value.sequence;
-    let (recipe, places) = Recipe::new(&wanted, is_given);
+    let (recipe, places) = Recipe::new(&wanted, fetched, is_given);
     let (recipe, mut places) = (Arc::new(recipe), places.into_iter());
     for saved in saved.into_iter().filter(|saved| !saved.held().is_empty()) {
         let entries = saved.held().iter().zip(&mut places).map(|(tensor, place)| (place, tensor.tape.clone()));

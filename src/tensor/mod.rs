@@ -156,6 +156,11 @@ impl Tensor {
         Tensor { value, tape: None }
     }
 
+    /// The same, fetched now if it is a sharded weight.
+    pub(crate) fn present(self) -> Tensor {
+        Tensor { value: self.value.present(), ..self }
+    }
+
     /// A composite of these operands, with the dtype of the first. It has no derivative.
     #[track_caller]
     pub(crate) fn composite_map<const N: usize>(composite: &'static Composite, operands: [&Tensor; N]) -> Tensor {

@@ -90,7 +90,18 @@ impl Tensor {
     /// The arguments in their common dtype, checked to broadcast with each other and with this tensor.
     #[track_caller]
     pub(super) fn promoted<const N: usize>(&self, arguments: [Argument; N]) -> [Tensor; N] {
+        self.all_as(result_type(&arguments), arguments)
+    }
+
+    /// Likewise, but not as 8-bit floats, among which a large number or an infinity might become the greatest finite one.
+    #[track_caller]
+    pub(super) fn comparable(&self, arguments: [Argument; 2]) -> [Tensor; 2] {
         let dtype = result_type(&arguments);
+        self.all_as(if dtype.fp8().is_some() { DType::F32 } else { dtype }, arguments)
+    }
+
+    #[track_caller]
+    fn all_as<const N: usize>(&self, dtype: DType, arguments: [Argument; N]) -> [Tensor; N] {
         let tensors = arguments.map(|argument| self.adopt(argument, dtype));
         common_shape(&[self].into_iter().chain(&tensors).collect::<SmallVec<[&Tensor; 4]>>());
         tensors

@@ -1,7 +1,10 @@
 //! What a GPU runs for 8-bit floats.
 
 use super::*;
-use crate::{fp8::Fp8, ir::op::Routine};
+use crate::{
+    fp8::Fp8,
+    ir::{op::Routine, plan::Refusal},
+};
 
 /// Forward and backward.
 pub(super) fn plan(rows: usize) -> Plan {
@@ -23,4 +26,19 @@ fn a_layer_is_three_scaled_products_and_each_operand_is_rounded_once() {
             assert_eq!(plan.to_string().to_lowercase().matches("encode").count(), 3, "{plan}");
         }
     }
+}
+
+#[test]
+fn a_refused_product_and_a_gradient_in_eight_bits_are_decomposed() {
+    let (x, weight) = (input(&[64, 64]), input(&[64, 64]).to_dtype(DType::F8E4M3).with_grad());
+    let y = autocast(DType::F8E4M3, || linear(&x, &weight, None));
+    y.square().sum().backward();
+    let scaled = |plan: &Plan| {
+        let calls = plan.calls().filter(|call| matches!(call.routine, Routine::ScaledMatmul(_)));
+        calls.map(|call| Refusal { call: call.signature(), reason: String::new() }).collect::<Vec<_>>()
+    };
+    let program = program_of(&[&weight.grad().unwrap()]);
+    let refusals = scaled(&plan_for(&program, &H200));
+    assert_eq!(refusals.len(), 1);
+    assert!(scaled(&compile(&program, &H200, &Choices { refusals, ..Choices::default() })).is_empty());
 }

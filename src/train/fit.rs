@@ -13,10 +13,10 @@ use crate::{
     Checkpoint, Error, Loader, Pass, Result, StateDict, Tensor, Tensors,
     data::{Source, sealed::Loader as _},
     distributed::{ProcessGroup, ReduceOp, group_of, is_sharded},
-    io::{NonFinite, prepare_folder},
+    io::{NonFinite, prepare_folder, save_as},
     nn::{buffers, check_fit, eval_until_trained, train_unless_held},
     origin::{enter, require},
-    save, save_tensors,
+    save,
 };
 use std::{sync::atomic::Ordering, time::Instant};
 
@@ -317,7 +317,7 @@ impl<T: Tensors> Run<'_, '_, T> {
         let is_best = self.leads() && self.history.best().is_some_and(|best| best.step == self.step);
         match is_sharded(&model.parameters()) {
             true if self.on_any_rank(is_best)? => {
-                self.group.gather(model.state_dict())?.map_or(Ok(()), |all| save_tensors(&all, path))
+                self.group.gather(model.state_dict())?.map_or(Ok(()), |all| save_as(model, &all, path))
             }
             _ if is_best => save(model, path),
             _ => Ok(()),

@@ -3,7 +3,8 @@
 use super::{Scores, Trainer, totals::Totals};
 use crate::{
     Buffer, DType, Device, Loader, Pass, Result, Tensor, Tensors, autocast, clip_grad_norm,
-    nn::{in_eval, with_condition},
+    distributed::{ReduceOp, mixing_group_of},
+    nn::{hooks_of, in_eval, with_condition},
     no_grad,
     origin::{enter, fail, require},
     runtime,
@@ -99,6 +100,10 @@ impl<T: Tensors> Trainer<'_, T> {
     ) -> Result<Tensor> {
         self.optimizer.zero_grad();
         let (last, parameters, mut so_far) = (batches.len() - 1, self.optimizer.parameters(), None::<Accumulated>);
+        // Gradients that are already mixed can only be scaled alike.
+        let group = (last > 0).then(|| mixing_group_of(&parameters)).flatten();
+        let common =
+            |count: Tensor| group.as_ref().map_or(Ok(count.clone()), |group| group.all_reduce(&count, ReduceOp::Mean));
         for (at, batch) in batches.into_iter().enumerate() {
             totals.make_room()?;
             let earlier: Vec<Tensor> = buffers.iter().map(Buffer::tensor).collect();
@@ -116,7 +121,10 @@ impl<T: Tensors> Trainer<'_, T> {
                 self.backward(&loss);
                 return self.descend(counts.filter(|_| may_skip), loss.detach());
             }
-            let sums = so_far.get_or_insert_with(|| Accumulated::new(&count, loss.device()));
+            let sums = match &mut so_far {
+                Some(sums) => sums,
+                none => none.insert(Accumulated::new(&common(count.tensor(loss.device()))?)),
+            };
             self.backward(&sums.weigh(&loss, count));
             if at < last {
                 let gradients = parameters.iter().filter_map(|parameter| Some(parameter.grad()?.value));
@@ -124,7 +132,10 @@ impl<T: Tensors> Trainer<'_, T> {
             }
         }
         let Accumulated { unit, count, loss } = so_far.expect("a step has batches");
-        let total = count.tensor(loss.device());
+        let total = common(count.tensor(loss.device()))?;
+        if group.is_some() {
+            hooks_of(&parameters).iter().try_for_each(|hook| hook.try_prepare())?;
+        }
         let factor = total.eq(0).if_else(0.0, unit / &total);
         for (parameter, gradient) in parameters.iter().filter_map(|parameter| Some((parameter, parameter.grad()?))) {
             parameter.set_grad(Some((gradient.widened() * factor.to(gradient.device())).to_dtype(gradient.dtype())));
@@ -161,12 +172,8 @@ struct Accumulated {
 }
 
 impl Accumulated {
-    fn new(first: &Count, device: Device) -> Accumulated {
-        Accumulated {
-            unit: first.tensor(device).clamp_min(1.0),
-            count: Count::Known(0),
-            loss: Tensor::scalar(0.0).to(device),
-        }
+    fn new(first: &Tensor) -> Accumulated {
+        Accumulated { unit: first.clamp_min(1.0), count: Count::Known(0), loss: Tensor::scalar(0.0).to(first.device()) }
     }
 
     fn weigh(&mut self, loss: &Tensor, count: Count) -> Tensor {

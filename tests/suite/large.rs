@@ -83,6 +83,13 @@ fn ops_on_eight_bit_floats_are_computed_wide_and_rounded() {
     }
 }
 
+#[test]
+fn the_greatest_eight_bit_float_is_finite() {
+    let x = vector(&[448f32, -448.0, f32::NAN]).to_dtype(DType::F8E4M3);
+    assert_eq!([x.isfinite(), x.isinf(), x.lt(500)].map(|x| x.to_vec()), [[1.0, 1.0, 0.0], [0.0; 3], [1.0, 1.0, 0.0]]);
+    assert_eq!(x.nan_to_num(0.0, 0.0, 0.0).to_vec(), [448.0, -448.0, 0.0]);
+}
+
 fn drawn<const RANK: usize>(shape: [usize; RANK]) -> Tensor {
     let x = Tensor::randn_like(&Tensor::zeros(shape).to(Device::best()));
     realize(&[&x]);

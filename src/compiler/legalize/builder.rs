@@ -45,7 +45,7 @@ impl Builder {
     }
 
     pub fn finish(mut self, outputs: Vec<Stored>) -> Graph {
-        self.graph.nodes.iter_mut().filter(|node| node.dtype.fp8().is_some()).for_each(|node| node.dtype = DType::U8);
+        self.graph.nodes.iter_mut().for_each(|node| node.dtype = node.dtype.in_kernels());
         Graph { outputs, ..self.graph }
     }
 

@@ -22,7 +22,7 @@ impl Legalizer<'_> {
     /// Whether the library has turned this call down. Its operands are then left unread.
     pub(super) fn is_refused(&mut self, routine: Routine, operands: &[NodeId]) -> bool {
         let signature = || {
-            let operands = operands.iter().map(|&id| (self.graph[id].dtype, self.graph[id].shape.clone()));
+            let operands = operands.iter().map(|&id| (self.graph[id].dtype.in_kernels(), self.graph[id].shape.clone()));
             Signature { routine, operands: operands.collect() }
         };
         let refusal = self.choices.refusals.iter().find(|refusal| refusal.call == signature());

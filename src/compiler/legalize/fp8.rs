@@ -73,7 +73,7 @@ impl Legalizer<'_> {
     fn scaled_matmul(&mut self, inputs: &[NodeId], shape: &[usize], dtype: DType) -> Option<NodeId> {
         let formats = [self.graph[inputs[0]].dtype.fp8()?, self.graph[inputs[1]].dtype.fp8()?];
         let takes_bias = inputs.get(3).is_none_or(|&bias| dtype.is_half() && self.graph[bias].dtype == dtype);
-        let fits = takes_bias && formats != [Fp8::E5M2; 2] && shape[1].is_multiple_of(LINE);
+        let fits = takes_bias && dtype.fp8().is_none() && formats != [Fp8::E5M2; 2] && shape[1].is_multiple_of(LINE);
         if !fits || !self.target.libraries.has_fp8() {
             return None;
         }

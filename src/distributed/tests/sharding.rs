@@ -71,10 +71,10 @@ fn each_of_four_ranks_holds_under_a_third_of_the_state() {
         let gradients = model.parameters().into_iter().filter_map(|parameter| parameter.grad());
         let held: usize = state.chain(gradients).filter(|x| !x.value.is_elsewhere()).map(|x| x.numel()).sum();
         assert!(3 * held < 4 * size, "{held} of {size}");
-        // Weights are fetched again for the backward pass, and gradients leave before that has ended.
+        // Each of the two passes fetches most weights again for its backward half, and gradients leave before that has ended.
         let log = log.take();
         let is_fetch = |entry: &(Collective, usize)| matches!(entry.0, Collective::Broadcast { .. });
-        assert!(log.iter().filter(|entry| is_fetch(entry)).map(|entry| entry.1).sum::<usize>() > 2 * 2 * size);
+        assert!(log.iter().filter(|entry| is_fetch(entry)).map(|entry| entry.1).sum::<usize>() > 3 * size);
         let first = log.iter().position(|entry| matches!(entry.0, Collective::Mean { .. })).unwrap();
         assert!(is_fetch(
             &log[first..].iter().find(|entry| !matches!(entry.0, Collective::Mean { .. })).copied().unwrap()
@@ -157,8 +157,11 @@ fn a_trainer_saves_and_resumes_a_sharded_run() {
                     .unwrap();
             let loader =
                 DataLoader::new(TensorDataset::new(x, y), 12 / ranks).seed(1).shuffle(true).shard(group).unwrap();
-            let trainer =
-                Trainer::new(&model, &mut optimizer, mse_loss).epochs(epochs).progress(false).validation_split(0.25);
+            let trainer = Trainer::new(&model, &mut optimizer, mse_loss)
+                .epochs(epochs)
+                .accumulate(2)
+                .progress(false)
+                .validation_split(0.25);
             trainer
                 .checkpoint(folder.path().join(name))
                 .save_best(folder.path().join(format!("{name}-best")))
@@ -196,4 +199,48 @@ fn gradients_leave_while_the_backward_pass_has_work_left() {
     assert_eq!((wide.0, narrow.0.len()), (vec![true, true, false], 1));
     let error = ((&wide.1 - narrow.1).abs().max() / wide.1.abs().max()).item();
     assert!(error > 0.0 && error < 1e-2, "{error}");
+}
+
+#[test]
+fn an_average_leaves_sharded_weights_as_they_were_and_clears_their_gradients() {
+    let run = |group: &ProcessGroup, _: &Log| {
+        let (model, (x, y)) = (model(), data(4));
+        let sharded = DataParallel::sharded(sgd(&model), &model, group, Sharding::All).unwrap();
+        let (mut optimizer, loss) = (Ema::new(sharded, 0.5), || mse_loss(&model.forward(&x), &y));
+        (loss() * 100).backward();
+        optimizer.zero_grad();
+        loss().backward();
+        optimizer.step();
+        [optimizer.with_averages(|| loss().item()) as f32, loss().item() as f32]
+    };
+    assert_close(&on_ranks(2, run)[1], &on_ranks(1, run)[0]);
+}
+
+#[test]
+fn ranks_stay_in_step_with_other_lengths_and_other_reads() {
+    on_ranks(2, |group, _| {
+        let parts = (Gru::new(6, 6).batch_first(true), [(); 3].map(|()| Linear::new(6, 6)));
+        let mut optimizer = DataParallel::sharded(sgd(&parts), &parts, group, Sharding::All).unwrap();
+        let x = parts.0.forward(&Tensor::randn([2, 3 + group.rank(), 6]));
+        let y = checkpoint(|| {
+            let hidden = parts.1[0].forward(&x).tanh();
+            assert!(group.rank() > 0 || hidden.abs().max().item() <= 1.0);
+            parts.1[1].forward(&hidden).tanh()
+        });
+        parts.1[2].forward(&y).sum().backward();
+        optimizer.try_step().unwrap();
+    });
+}
+
+#[test]
+fn parameters_are_sharded_once_and_a_dropped_optimizer_leaves_them_whole() {
+    on_ranks(2, |group, _| {
+        let model = model();
+        let shard = |how| DataParallel::sharded(sgd(&model), &model, group, how).unwrap();
+        drop(shard(Sharding::Optimizer));
+        assert!(sgd(&model).state_dict().values().all(|state| !state.value.is_elsewhere()));
+        drop(shard(Sharding::All));
+        let refusal = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| shard(Sharding::All))).unwrap_err();
+        assert!(refusal.downcast_ref::<String>().unwrap().contains("sharded already"));
+    });
 }

@@ -28,7 +28,7 @@ fn step<const N: usize>(config: &Config, weights: &Weights, x: &Tensor, state: O
         require!(part.shape() == shape, "the state is {:?}, but it must be {shape:?}", part.shape());
     }
     let zeros = || [(); N].map(|()| Tensor::zeros(&shape).to(x.device()).to_dtype(x.dtype()));
-    weights.step(&weights.of_input(x), state.map_or_else(zeros, |parts| parts.map(Tensor::clone)))
+    weights.recurrence().step(&weights.of_input(x), state.map_or_else(zeros, |parts| parts.map(Tensor::clone)))
 }
 
 macro_rules! cell {

@@ -99,8 +99,9 @@ impl Stack {
                 });
                 let options =
                     lengths.into_iter().fold(ScanOptions::new().reverse(direction == 1), ScanOptions::lengths);
-                let (last, [output]) = scan(first, [&weights.of_input(&x)], options, |state, [x]| {
-                    let next = weights.step(&x, state);
+                let (gates, recurrence) = (weights.of_input(&x), weights.recurrence());
+                let (last, [output]) = scan(first, [&gates], options, |state, [x]| {
+                    let next = recurrence.step(&x, state);
                     let output = next[0].clone();
                     (next, [output])
                 });

@@ -66,11 +66,28 @@ impl Weights {
         linear(x, &self.matrices[0].tensor(), bias.as_ref())
     }
 
-    /// `x` is from [`of_input`](Weights::of_input). Only an LSTM's state has two parts.
+    /// Sharded weights are fetched here, once for any number of steps.
+    pub fn recurrence(&self) -> Recurrence {
+        let bias = self.biases.as_ref().filter(|_| matches!(self.kind, Kind::Gru)).map(|biases| &biases[1]);
+        let present = |weight: &Param| weight.tensor().present();
+        let (bias, projection) = (bias.map(present), self.projection.as_ref().map(present));
+        Recurrence { kind: self.kind, matrix: present(&self.matrices[1]), bias, projection }
+    }
+}
+
+/// What each step takes of the weights.
+pub(super) struct Recurrence {
+    kind: Kind,
+    matrix: Tensor,
+    bias: Option<Tensor>,
+    projection: Option<Tensor>,
+}
+
+impl Recurrence {
+    /// `x` is from [`Weights::of_input`]. Only an LSTM's state has two parts.
     #[track_caller]
     pub fn step<const N: usize>(&self, x: &Tensor, mut state: [Tensor; N]) -> [Tensor; N] {
-        let bias = self.biases.as_ref().filter(|_| matches!(self.kind, Kind::Gru)).map(|biases| biases[1].tensor());
-        let h = linear(&state[0], &self.matrices[1].tensor(), bias.as_ref());
+        let h = linear(&state[0], &self.matrix, self.bias.as_ref());
         state[0] = match self.kind {
             Kind::Rnn(nonlinearity) => nonlinearity(&(x + h)),
             Kind::Gru => {
@@ -83,7 +100,7 @@ impl Weights {
                 let gates = (x + h).chunk(4, -1);
                 state[N - 1] = gates[1].sigmoid() * &state[N - 1] + gates[0].sigmoid() * gates[2].tanh();
                 let hidden = gates[3].sigmoid() * state[N - 1].tanh();
-                self.projection.iter().fold(hidden, |hidden, weight| linear(&hidden, &weight.tensor(), None))
+                self.projection.iter().fold(hidden, |hidden, weight| linear(&hidden, weight, None))
             }
         };
         state
