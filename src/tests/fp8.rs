@@ -22,8 +22,10 @@ fn a_layer_is_three_scaled_products_and_each_operand_is_rounded_once() {
         let count = |wanted: Routine| routines.iter().filter(|&&routine| routine == wanted).count();
         let [forward, backward] = [Fp8::E4M3, Fp8::E5M2].map(|left| count(Routine::ScaledMatmul([left, Fp8::E4M3])));
         assert_eq!((forward, backward, count(Routine::Transpose), routines.len()), (1, 2, 3, 6));
+        // A debug build verifies each kernel as it is scheduled.
+        assert!(!launches(&plan, &H200).kernels.is_empty());
         if rows % 16 == 0 {
-            assert_eq!(plan.to_string().to_lowercase().matches("encode").count(), 3, "{plan}");
+            assert_eq!(plan.to_string().matches("encode_").count(), 3, "{plan}");
         }
     }
 }

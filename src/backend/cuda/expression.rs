@@ -26,7 +26,7 @@ pub(super) fn map(op: MapOp, operands: &[String], source: DType, target: DType) 
         MapOp::Cast if target == Bool => format!("({a} != 0)"),
         MapOp::Cast if source.is_float() && target.is_integer() && target != U64 => format!("(i64){a}"),
         MapOp::Cast => a.clone(),
-        MapOp::Encode(format) => call(&format!("encode_{format:?}").to_lowercase()),
+        MapOp::Encode(_) => call(&op.to_string()),
         MapOp::Select => format!("({a} ? {b} : {})", operands[2]),
         MapOp::Eq => infix("=="),
         MapOp::Ne => infix("!="),

@@ -51,7 +51,10 @@ fn snake_case(variant: impl fmt::Debug) -> String {
 
 impl Display for MapOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&snake_case(self))
+        match self {
+            MapOp::Encode(format) => f.write_str(&format!("encode_{format:?}").to_lowercase()),
+            _ => f.write_str(&snake_case(self)),
+        }
     }
 }
 

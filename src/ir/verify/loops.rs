@@ -306,7 +306,10 @@ impl Verifier<'_> {
                 let (conditions, values) = operands.split_at(usize::from(*op == MapOp::Select));
                 let source = self.loops.type_of(&operands[operands.len() - 1]).dtype;
                 let result = if op.is_comparison() { DType::Bool } else { register(source) };
-                require(*op == MapOp::Cast || result == register(*dtype), "the map gives another type")?;
+                require(
+                    matches!(op, MapOp::Cast | MapOp::Encode(_)) || result == register(*dtype),
+                    "the map gives another type",
+                )?;
                 let known = self.all(&Vec::from_iter(conditions), DType::Bool)?;
                 known.max(self.all(&Vec::from_iter(values), source)?)
             }
