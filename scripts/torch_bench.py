@@ -177,13 +177,15 @@ class Llama(nn.Module):
         features = width // heads
         angles = torch.arange(context).outer(10_000 ** (-torch.arange(0, features, 2) / features)).repeat(1, 2)
         self.cos, self.sin = angles.cos(), angles.sin()
+        self.head = nn.Linear(width, vocab, bias=False)
+        self.head.weight = self.tokens.weight
         init_matrices(self)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         x, cos, sin = self.tokens(ids), self.cos[positions], self.sin[positions]
         for block in self.blocks:
             x = block(x, cos, sin)
-        return F.linear(self.norm(x), self.tokens.weight)
+        return self.head(self.norm(x))
 
 
 def mlp(setup: Setup) -> Step:
@@ -220,10 +222,16 @@ def llama(setup: Setup) -> Step:
     return language_model(setup, Llama(12, 768, 12, 12, 2048, 1024, 50304), 16, 1024)
 
 
-def pretrain(setup: Setup) -> Step:
+def pretrain(setup: Setup, convert: Callable[[Llama], Llama] = lambda model: model) -> Step:
     if setup.gpu:
-        return language_model(setup, Llama(16, 2048, 32, 8, 8192, 2048, 128256), 4, 2048)
-    return language_model(setup, Llama(2, 256, 4, 1, 1024, 2048, 128256), 4, 128)
+        return language_model(setup, convert(Llama(16, 2048, 32, 8, 8192, 2048, 128256)), 4, 2048)
+    return language_model(setup, convert(Llama(2, 256, 4, 1, 1024, 2048, 128256)), 4, 128)
+
+
+def pretrain_fp8(setup: Setup) -> Step:
+    from torchao.float8 import convert_to_float8_training
+
+    return pretrain(setup, convert_to_float8_training)
 
 
 def resnet50(setup: Setup) -> Step:
@@ -362,4 +370,7 @@ def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -
 
 
 if __name__ == "__main__":
-    main([mlp, cnn, gpt_mini, gpt2, gpt2_spelled, llama, pretrain, resnet50, nnue, decode, chain, matmul], __doc__)
+    main(
+        [mlp, cnn, gpt_mini, gpt2, gpt2_spelled, llama, pretrain, pretrain_fp8, resnet50, nnue, decode, chain, matmul],
+        __doc__,
+    )

@@ -148,6 +148,8 @@ impl ShardedWeights {
             if window.history == 0 && self.members.iter().all(|member| member.unsent.lock().is_none()) {
                 return Ok(());
             }
+            // A captured step would keep memory for its gradients. What fails here fails again in the step.
+            let _ = runtime::flush();
             let unsent = self.members.iter().filter_map(|member| Some(member.unsent.lock().as_ref()?.value.clone()));
             runtime::step_with(&unsent.collect::<Vec<_>>())?;
             self.turn(window)?;
