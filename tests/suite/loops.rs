@@ -26,6 +26,21 @@ fn padding_changes_nothing_in_either_direction() {
 }
 
 #[test]
+fn ctc_takes_one_launch_for_two_time_steps_each_way() {
+    alone(&[], || {
+        let launches = |times: i64| {
+            let x = Tensor::randn([times as usize, 2, 5]).to(Device::best()).with_grad();
+            let (targets, lengths) = (vector(&[1i64, 2, 3, 3]).reshape([2, 2]), vector(&[times, 7]));
+            let (counts, before) = (vector(&[2i64, 2]), Device::best().stats().launches);
+            realize(&[&grad(&ctc_loss(&x, &targets, &lengths, &counts), &[&x])[0]]);
+            Device::best().stats().launches - before
+        };
+        let (short, long) = (launches(40), launches(140));
+        assert!(long - short <= 105, "{short} and {long}");
+    });
+}
+
+#[test]
 fn mistakes_in_a_scan_are_named() {
     let (x, options) = (tensor(&[0.0; 6], [3, 2]), ScanOptions::new);
     let lengths = |lengths: &[i64]| options().lengths(&vector(lengths));

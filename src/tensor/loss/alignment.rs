@@ -46,20 +46,33 @@ impl CtcLoss {
         let places = Tensor::positions(states, log_probs.device());
         let spelled = Tensor::stack(&[blanks, own], 2).flatten(1, 2).shifted(1, 0, states);
         let spelled = spelled.masked_fill(&places.eq(states - 1), self.blank);
-        let may_skip = spelled.ne(spelled.shifted(1, -2, states)).both(&places.ge(2));
-        let emitted = log_probs.widened().gather(2, &spelled.broadcast(&[times, batch, states]));
-
-        let start = Tensor::zeros_like(&spelled).to_dtype(emitted.dtype()).masked_fill(&places.gt(0), never());
-        let may_step = places.ge(1);
-        let ([last], []) =
-            scan([start], [&emitted], ScanOptions::new().lengths(input_lengths), |[paths], [emitted]| {
-                let [stepped, skipped] = [(-1, &may_step), (-2, &may_skip)]
-                    .map(|(by, may)| may.if_else(paths.shifted(1, by, states), never()));
-                ([paths.logaddexp(stepped).logaddexp(skipped) + emitted], [])
-            });
         let counts = target_lengths.to_dtype(DType::I64).unsqueeze(1);
-        let [blank, label] = [&counts * 2, (&counts * 2 - 1).maximum(0)].map(|state| last.gather(1, &state));
-        let mut losses = -blank.logaddexp(counts.gt(0).if_else(label, never()));
+
+        // Each time step is a launch. So the second half runs backwards beside the first, as further samples, and they meet.
+        let (half, is_real) = (times.div_ceil(2), real_times(input_lengths, times).unsqueeze(2));
+        let is_late = is_real.both(&Tensor::positions(times, log_probs.device()).ge(half).view(&[times, 1, 1]));
+        let is_real = Tensor::cat(&[is_real.narrow(0, 0, half), is_late.narrow(0, times - half, half).flip(0)], 1);
+        let emit = |start: usize, spelled: &Tensor| {
+            log_probs.narrow(0, start, half).widened().gather(2, &spelled.broadcast(&[half, batch, states]))
+        };
+        let emitted = Tensor::cat(&[emit(0, &spelled), emit(times - half, &spelled.flip(1)).flip(0)], 1);
+        let spelled = Tensor::cat(&[&spelled, &spelled.flip(1)], 0);
+        let (may_step, may_skip) = (places.ge(1), spelled.ne(spelled.shifted(1, -2, states)).both(&places.ge(2)));
+        let moved = |paths: &Tensor| {
+            let [stepped, skipped] =
+                [(-1, &may_step), (-2, &may_skip)].map(|(by, may)| may.if_else(paths.shifted(1, by, states), never()));
+            paths.logaddexp(stepped).logaddexp(skipped)
+        };
+        let first = Tensor::cat(&[Tensor::zeros_like(&counts), &counts * -2 + 2 * labels], 0);
+        let start = Tensor::zeros_like(&spelled).to_dtype(emitted.dtype()).masked_fill(&places.ne(first), never());
+        let ([paths], []) = scan([start], [&emitted, &is_real], ScanOptions::new(), |[paths], [emitted, is_real]| {
+            ([is_real.if_else(moved(&paths) + emitted, paths)], [])
+        });
+        let met = moved(&paths).narrow(0, 0, batch) + paths.narrow(0, batch, batch).flip(1);
+        // With no path at all, the sum's gradient would be NaN.
+        let is_impossible = met.eq(never()).all_keepdim(1);
+        let total = met.zero_where(&is_impossible).logsumexp_keepdim(1);
+        let mut losses = -total.masked_fill(&is_impossible, never());
         if self.zero_infinity {
             losses = losses.zero_where(&losses.isinf());
         }
