@@ -173,8 +173,12 @@ fn dropout_has_the_decompositions_mask() {
     }
 }
 
-/// Forward and backward at a size that is only planned.
 fn plan_of(sizes: Sizes, dtype: DType, options: AttentionOptions, target: &Target) -> Plan {
+    plan_for(&program(sizes, dtype, options), target)
+}
+
+/// Forward and backward at a size that is only planned.
+fn program(sizes: Sizes, dtype: DType, options: AttentionOptions) -> Program {
     let Sizes { batch, heads, lengths, features } = sizes;
     let operand = |side: usize, width: usize| {
         let seed = input(&[features[width]]).to_dtype(dtype);
@@ -184,13 +188,29 @@ fn plan_of(sizes: Sizes, dtype: DType, options: AttentionOptions, target: &Targe
     let output = scaled_dot_product_attention(&leaves[0], &leaves[1], &leaves[2], options.enable_gqa(true));
     output.backward_with(&output.detach());
     let gradients: Vec<Tensor> = leaves.iter().filter_map(Tensor::grad).collect();
-    plan_for(&program_of(&gradients.iter().collect::<Vec<_>>()), target)
+    program_of(&gradients.iter().collect::<Vec<_>>())
+}
+
+/// Each way to multiply, to hide tiles and to share out the keys.
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(super) fn programs() -> [Program; 4] {
+    let long = Sizes { batch: 2, heads: [4, 2], lengths: [1000, 1000], features: [64, 64] };
+    let causal = || AttentionOptions::new().causal(true);
+    [
+        program(long, BF16, causal().mask(&padding(long)).dropout(0.1)),
+        program(Sizes { features: [256, 256], ..long }, F16, causal().sliding_window(100).soft_cap(50.0)),
+        program(long, F32, causal()),
+        program(
+            Sizes { lengths: [1, 4000], features: [128, 128], ..long },
+            BF16,
+            AttentionOptions::new().soft_cap(50.0),
+        ),
+    ]
 }
 
 #[test]
 fn every_width_fits_every_card() {
-    let cards = [(75, 64), (80, 163), (86, 99), (90, 227), (120, 99)];
-    for (architecture, shared_kib) in cards {
+    for (architecture, shared_kib) in CARDS {
         let target = rules::target(architecture, 100, shared_kib << 10, 1 << 20, &Rules { cudnn: 0, fp8: false });
         for (features, dtype) in [[8, 8], [64, 64], [80, 128], [192, 128], [256, 256]]
             .into_iter()

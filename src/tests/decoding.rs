@@ -6,6 +6,10 @@ use crate::models::{Llama, LlamaConfig};
 const CACHED: usize = 600;
 
 pub(super) fn plan(layers: usize, batch: usize, bits: Option<u8>) -> Plan {
+    plan_for(&program(layers, batch, bits), &H200)
+}
+
+pub(super) fn program(layers: usize, batch: usize, bits: Option<u8>) -> Program {
     let config = LlamaConfig::new().layers(layers).width(2048).heads(32).kv_heads(4).hidden(2048).vocab(64);
     let model = Llama::new(config.context(2 * CACHED));
     model.parameters().iter().for_each(|weight| weight.set(input(weight.tensor().shape())));
@@ -17,7 +21,7 @@ pub(super) fn plan(layers: usize, batch: usize, bits: Option<u8>) -> Plan {
         let x = input(&[batch, 4, CACHED, 64]).to_dtype(DType::BF16);
         (0..layers).for_each(|layer| drop(cache.attend(layer, &x, &x, &x)));
         realize(&[&model.next_logits(&labels(&[batch, 1]), &mut cache)]);
-        gpu_plan(&[&model.next_logits(&labels(&[batch, 1]), &mut cache)])
+        program_of(&[&model.next_logits(&labels(&[batch, 1]), &mut cache)])
     })
 }
 

@@ -6,12 +6,16 @@ use crate::{
     ir::{op::Routine, plan::Refusal},
 };
 
+fn plan(rows: usize) -> Plan {
+    plan_for(&program(rows), &H200)
+}
+
 /// Forward and backward.
-pub(super) fn plan(rows: usize) -> Plan {
+pub(super) fn program(rows: usize) -> Program {
     let (x, layer) = (input(&[rows, 1024]).with_grad(), Linear::new(1024, 2048));
     let loss = autocast(DType::F8E4M3, || layer.forward(&x).square().mean());
     loss.backward();
-    gpu_plan(&[&loss, &x.grad().unwrap(), &layer.weight.grad().unwrap()])
+    program_of(&[&loss, &x.grad().unwrap(), &layer.weight.grad().unwrap()])
 }
 
 #[test]

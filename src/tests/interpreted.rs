@@ -81,7 +81,7 @@ fn normalised(shape: [usize; 2]) -> Vec<Tensor> {
 
 type Case = (&'static str, fn() -> Vec<Tensor>);
 
-const CASES: &[Case] = &[
+pub(super) const CASES: &[Case] = &[
     ("a map with a tail", || vec![noise(&[2051]).tanh() * 2.0]),
     ("narrow elements", || vec![stored(noise(&[2053]).to_dtype(DType::BF16)).relu(), noise(&[2054]).gt(0.0)]),
     ("a transpose and a broadcast", || vec![noise(&[6, 20, 24]).transpose(0, 1).reshape((20, 144)) + noise(&[144])]),

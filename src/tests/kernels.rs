@@ -13,34 +13,30 @@ pub(super) fn sources(plans: impl IntoIterator<Item = Plan>) -> BTreeSet<String>
     plans.into_iter().flat_map(|plan| launches(&plan, &H200).kernels).map(|loops| print(&loops)).collect()
 }
 
-fn compile_all(sources: &BTreeSet<String>, architectures: &[u32]) {
+fn compile_all(sources: &BTreeSet<String>, architecture: u32) {
     assert!(!sources.is_empty());
+    let sources = Vec::from_iter((0..).zip(sources.iter().map(String::as_str)));
     // On the stack of a rayon thread NVRTC may overflow.
-    let pool = rayon::ThreadPoolBuilder::new().stack_size(16 << 20).build().unwrap();
-    for &architecture in architectures {
-        pool.install(|| {
-            Vec::from_iter((0..).zip(sources.iter().map(String::as_str))).par_chunks(4).map(nvrtc::joined).for_each(
-                |source| {
-                    if let Err(failure) = nvrtc::compile(&source, architecture) {
-                        panic!("sm_{architecture}: {}\n{source}", failure.0);
-                    }
-                },
-            );
+    rayon::ThreadPoolBuilder::new().stack_size(16 << 20).build().unwrap().install(|| {
+        sources.par_chunks(4).map(nvrtc::joined).for_each(|source| {
+            if let Err(failure) = nvrtc::compile(&source, architecture) {
+                panic!("sm_{architecture}: {}\n{source}", failure.0);
+            }
         });
-    }
+    });
 }
 
-/// The plan of a sum over bags of 32 rows from a table of 768, and of its gradient.
-fn bags_plan() -> Plan {
+/// A sum over bags of 32 rows from a table of 768, and its gradient.
+fn bags_program() -> Program {
     let table = input(&[768, 256]).with_grad();
     let sums = embedding_bag(&labels(&[16384, 32]), &table, EmbeddingBagOptions::new().mode(EmbeddingBagMode::Sum));
     sums.backward_with(&sums.detach());
-    gpu_plan(&[&sums, &table.grad().unwrap()])
+    program_of(&[&sums, &table.grad().unwrap()])
 }
 
 #[test]
 fn a_small_table_is_read_and_added_to_by_tiles() {
-    let kernels = launches(&bags_plan(), &H200).kernels;
+    let kernels = launches(&plan_for(&bags_program(), &H200), &H200).kernels;
     let gathers = kernels.iter().filter(|loops| loops.resident_threads == Some(512));
     let sums = kernels.iter().filter(|loops| loops.shared_bytes() == 4 * 768 * 32);
     assert_eq!((gathers.count(), sums.count()), (1, 1));
@@ -71,23 +67,34 @@ fn large_kernels_start_where_the_last_one_ended_and_stream_what_is_not_needed_ne
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_compiles_the_kernels_of_the_examples() {
+fn nvrtc_compiles_each_kind_of_kernel_for_each_card() {
     let gpt = |layers, width, heads| Gpt2Config::new().layers(layers).width(width).heads(heads);
-    compile_all(&sources([mlp_plan(), chain_plan(), bags_plan()]), &[75, 90, 120]);
-    compile_all(&sources([fp8::plan(1030)]), &[89, 90]);
-    let programs = [
+    let mut programs = vec![
         gpt_program(gpt(2, 128, 4).vocab(256), [12, 64], DType::F32),
         gpt_program(gpt(2, 384, 6).vocab(256).dropout(0.2), [64, 256], DType::BF16),
         gpt_program(gpt(2, 384, 6).vocab(128), [64, 256], DType::BF16),
         gpt_program(gpt(2, 768, 12).vocab(50304), [16, 1024], DType::BF16),
         products_program(),
+        bags_program(),
         program_of(&Vec::from_iter(&packed::every_kernel())),
+        decoding::program(1, 1, None),
+        fp8::program(1030),
     ];
-    // The templates' kernels depend on the card's tensor cores and shared memory.
-    for (architecture, shared_kib) in [(75, 64), (90, 227), (120, 99)] {
-        let target = rules::target(architecture, 132, shared_kib << 10, 60 << 20, &Rules { cudnn: 91900, fp8: false });
+    programs.extend(attention::programs());
+    programs.extend(interpreted::CASES.iter().map(|(_, case)| program_of(&Vec::from_iter(&case()))));
+
+    // The three differ in their tensor cores, and the rest from one of them only in their shared memory and FP8.
+    let is_tried = |architecture| std::env::var_os("EVERY_CARD").is_some() || [75, 90, 120].contains(&architecture);
+    for (architecture, shared_kib) in CARDS.into_iter().filter(|card| is_tried(card.0)) {
+        let libraries = match architecture {
+            ..80 => &Rules { cudnn: 0, fp8: false },
+            80..89 => &Rules { cudnn: 91900, fp8: false },
+            _ => &Rules { cudnn: 91900, fp8: true },
+        };
+        let target = rules::target(architecture, 132, shared_kib << 10, 60 << 20, libraries);
         let kernels = programs.iter().flat_map(|program| launches(&plan_for(program, &target), &target).kernels);
-        compile_all(&kernels.map(|loops| print(&loops)).collect(), &[architecture]);
+        let kernels = kernels.inspect(|loops| assert!(loops.shared_bytes() <= shared_kib << 10, "{loops}"));
+        compile_all(&kernels.map(|loops| print(&loops)).collect(), architecture);
     }
 }
 
@@ -149,7 +156,7 @@ fn nvrtc_compiles_each_kind_of_kernel_in_every_dtype() {
         }
         gpu_plan(&results.iter().collect::<Vec<_>>())
     });
-    compile_all(&sources(plans), &[75]);
+    compile_all(&sources(plans), 75);
 }
 
 #[test]
@@ -159,5 +166,5 @@ fn nvrtc_compiles_the_kernels_of_random_programs() {
         let choices = Choices { baseline: (seed % 2 == 1).then(Default::default), ..Choices::default() };
         compile(&super::random_programs::gradients_of(seed), &H200, &choices)
     };
-    compile_all(&sources((0..20).map(plan)), &[90]);
+    compile_all(&sources((0..20).map(plan)), 90);
 }

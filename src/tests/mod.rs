@@ -45,6 +45,9 @@ use crate::{
 /// An H200 with cuDNN.
 const H200: Target = rules::target(90, 132, 227 << 10, 60 << 20, &Rules { cudnn: 91900, fp8: true });
 
+/// NVIDIA's architectures, and the KiB of shared memory that a block may have on each.
+const CARDS: [(u32, usize); 7] = [(75, 64), (80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)];
+
 fn plan_for(program: &Program, target: &Target) -> Plan {
     compile(program, target, &Choices::default())
 }

@@ -32,7 +32,11 @@ pub(super) const METAL: Hardware =
 const DIRECTX: Hardware = Hardware { subgroup: 32, float_atomics: false, ..METAL };
 
 fn modules(results: &[Tensor], hardware: Hardware) -> Result<BTreeSet<String>, String> {
-    let plan = plan_for(&program_of(&results.iter().collect::<Vec<_>>()), &target(hardware));
+    modules_of(&program_of(&Vec::from_iter(results)), hardware)
+}
+
+fn modules_of(program: &Program, hardware: Hardware) -> Result<BTreeSet<String>, String> {
+    let plan = plan_for(program, &target(hardware));
     Ok(dispatches(&plan, &launches(&plan, &target(hardware)), hardware)?.iter().flatten().map(module_of).collect())
 }
 
@@ -121,6 +125,9 @@ fn every_kind_of_kernel_translates_to_metal_and_hlsl() {
         portable.iter().map(|&dtype| primitives(dtype, portable)).chain([training_steps(), packed::every_kernel()])
     {
         programs.extend([BASELINE, METAL, DIRECTX].map(|hardware| (modules(&results, hardware).unwrap(), hardware)));
+    }
+    for program in attention::programs().into_iter().chain([decoding::program(1, 1, None)]) {
+        programs.extend([METAL, DIRECTX].map(|hardware| (modules_of(&program, hardware).unwrap(), hardware)));
     }
     let vulkan = Hardware { f64: true, ..METAL };
     programs.push((modules(&primitives(F64, &dtypes), vulkan).unwrap(), vulkan));
