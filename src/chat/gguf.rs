@@ -21,8 +21,6 @@ const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 /// In bytes. Finding a token's merges takes the square of its length.
 const LONGEST_PIECE: usize = 1024;
-/// A file names at most three tokens that end a turn, and often not the one that its template writes.
-const ENDS: [&str; 6] = ["<end_of_turn>", "<|end_of_text|>", "<|endoftext|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>"];
 
 type Parsed<T> = tokenizers::Result<T>;
 
@@ -45,7 +43,8 @@ struct Pipeline {
 
 pub(super) fn open(path: &Path) -> Result<Tokenizer> {
     let file = Gguf::open(path)?;
-    let parts = Vocabulary::new(file.metadata()).and_then(|own| Ok((own.tokenizer()?, own.settings())));
+    let parts =
+        Vocabulary::new(file.metadata()).and_then(|own| Ok((own.tokenizer()?, own.settings(file.stop_tokens()))));
     let (inner, settings) = parts.map_err(|cause| blame(path, cause))?;
     Tokenizer::new(inner, path, settings)
 }
@@ -198,15 +197,10 @@ impl<'a> Vocabulary<'a> {
         Ok(merges)
     }
 
-    fn settings(&self) -> Settings {
+    fn settings(&self, stop_tokens: Vec<u32>) -> Settings {
         let template = |key: &str| Some(self.metadata.get(key)?.as_str()?.to_owned());
         let names = [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")];
         let texts = names.into_iter().filter_map(|(own, name)| Some((name.to_owned(), self.special(own)?.1.into())));
-        let named = ["eos", "eot", "eom"].into_iter().filter_map(|name| Some(self.special(name)?.0));
-        let usual = ENDS.iter().filter_map(|&text| self.ids.get(text).copied());
-        let mut stop_tokens: Vec<u32> = named.chain(usual).collect();
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
         Settings {
             template: template("tokenizer.chat_template"),
             tool_template: template("tokenizer.chat_template.tool_use"),

@@ -1,7 +1,9 @@
 //! Batches that are built and uploaded on other threads while the training thread records a step.
 
 use super::{
-    Dataset, Pass, Tensors, random_split,
+    Dataset, Pass, Tensors,
+    place::{Place, placed},
+    random_split,
     sampler::Sampler,
     seeded,
     transforms::{Transforms, transforms},
@@ -57,17 +59,6 @@ impl Settings {
     }
 }
 
-/// Where the next batch comes from.
-#[derive(Clone, Copy, Debug)]
-struct Place {
-    seed: u64,
-    epoch: u64,
-    /// The samples of this epoch that have been given out, on all ranks.
-    offset: usize,
-    /// An iterator has this epoch, so the next one starts another.
-    is_taken: bool,
-}
-
 const STATE: [&str; 4] = ["seed", "epoch", "offset", "samples"];
 
 impl<T: Tensors> DataLoader<T> {
@@ -87,7 +78,7 @@ impl<T: Tensors> DataLoader<T> {
             world_size: 1,
             pass: Pass::Training,
         };
-        let place = Place { seed: random::next_key(), epoch: 0, offset: 0, is_taken: false };
+        let place = Place::first(random::next_key());
         let (sampler, transforms) = (Sampler::default(), Transforms(Vec::new()));
         DataLoader { dataset: Arc::new(dataset), settings, sampler, transforms, place: Arc::new(Mutex::new(place)) }
     }
@@ -126,12 +117,7 @@ impl<T: Tensors> DataLoader<T> {
 
     transforms!();
 
-    /// Whether a last batch that is not full is left out.
-    #[must_use]
-    pub fn drop_last(mut self, drop_last: bool) -> DataLoader<T> {
-        self.settings.drop_last = drop_last;
-        self
-    }
+    placed!();
 
     /// The threads that build batches. With zero, the iterator builds each when it is asked for.
     #[must_use]
@@ -147,25 +133,6 @@ impl<T: Tensors> DataLoader<T> {
         let _op = enter("prefetch_factor");
         require!(batches > 0, "a worker must be allowed one batch. For none, say `num_workers(0)`");
         self.settings.prefetch_factor = batches;
-        self
-    }
-
-    /// The device that the workers move each batch to.
-    ///
-    /// # Panics
-    /// If it cannot be used.
-    #[must_use]
-    #[track_caller]
-    pub fn device(mut self, device: Device) -> DataLoader<T> {
-        device.check().or_panic();
-        self.settings.device = Some(device);
-        self
-    }
-
-    /// What decides the order of every epoch, and the dataset's random draws.
-    #[must_use]
-    pub fn seed(self, seed: u64) -> DataLoader<T> {
-        self.place.lock().seed = seed;
         self
     }
 
@@ -189,11 +156,6 @@ impl<T: Tensors> DataLoader<T> {
     /// Whether an epoch has no batches.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
-    }
-
-    /// The number of epochs that have been finished or abandoned.
-    pub fn epoch(&self) -> usize {
-        self.place.lock().epoch as usize
     }
 
     /// The samples in an epoch.
@@ -274,8 +236,15 @@ impl<T: Tensors> DataLoader<T> {
 
     /// The same loader over its whole dataset in order, with a place of its own: each pass is the same.
     pub(crate) fn for_evaluation(&self, device: Device) -> DataLoader<T> {
-        let (own, place) = (self.onto(device), Place { seed: 0, epoch: 0, offset: 0, is_taken: false });
-        let settings = Settings { shuffle: false, rank: 0, world_size: 1, pass: Pass::Evaluation, ..own.settings };
+        let (own, place) = (self.onto(device), Place::first(0));
+        let settings = Settings {
+            shuffle: false,
+            drop_last: false,
+            rank: 0,
+            world_size: 1,
+            pass: Pass::Evaluation,
+            ..own.settings
+        };
         DataLoader { settings, sampler: Sampler::default(), place: Arc::new(Mutex::new(place)), ..own }
     }
 
@@ -394,14 +363,7 @@ impl<T: Tensors> Batches<T> {
             }),
         };
         self.given += 1;
-        let (start, mut place) = (self.epoch.start, self.place.lock());
-        // A later iterator, or a loaded state, may have moved the loader on.
-        if place.is_taken && place.epoch == start.epoch {
-            *place = match self.len() {
-                0 => Place { epoch: start.epoch + 1, offset: 0, is_taken: false, ..start },
-                _ => Place { offset: self.epoch.offset_of(self.given), ..start },
-            };
-        }
+        self.place.lock().advance(self.epoch.start, (self.len() > 0).then(|| self.epoch.offset_of(self.given)));
         batch.map(Some)
     }
 }

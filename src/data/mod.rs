@@ -5,6 +5,7 @@ mod dataset;
 mod loader;
 mod mnist;
 mod padded;
+mod place;
 mod rows;
 mod sampler;
 mod seeded;

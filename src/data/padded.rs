@@ -48,10 +48,12 @@ impl<D: Dataset> Dataset for Padded<D> {
         self.dataset.get(index)
     }
 
+    #[track_caller]
     fn batch(&self, indices: &[usize]) -> D::Item {
         self.try_batch(indices, Pass::Training).or_panic()
     }
 
+    #[track_caller]
     fn try_batch(&self, indices: &[usize], pass: Pass) -> Result<D::Item> {
         let samples = indices.iter().map(|&index| self.dataset.try_get(index, pass)).collect::<Result<Vec<_>>>()?;
         let (_op, samples) = (enter("Padded::batch"), Vec::from_iter(samples.iter().map(Tensors::parts)));

@@ -42,6 +42,9 @@ impl Rows {
         if row.dtype() != self.dtype || row.shape().get(1..) != self.shape.get(1..) || row.ndim() == 0 {
             return self.push(row, index);
         }
+        let (least, most) = self.dtype.extremes();
+        let is_outside = value < least.to_f64() || value > most.to_f64();
+        require!(!is_outside, "a tensor of {} cannot hold the padding {value}. Make it i64", self.dtype);
         let (start, fill) = (self.bytes.len(), Number::Float(value).to_bits(self.dtype).to_le_bytes());
         self.bytes.extend(fill[..self.dtype.size()].repeat(layout::numel(&self.shape)));
         runtime::read(&row.value, &mut self.bytes[start..][..row.value.bytes()]).or_panic();

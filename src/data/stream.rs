@@ -3,6 +3,7 @@
 use super::{
     Pass, Tensors,
     dataset::shuffled,
+    place::{Place, placed},
     transforms::{Transforms, transforms},
 };
 use crate::{
@@ -60,16 +61,6 @@ struct Settings {
     pass: Pass,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Place {
-    seed: u64,
-    epoch: u64,
-    /// The records of this epoch that have been given out, on all ranks.
-    offset: usize,
-    /// An iterator has this epoch, so the next one starts another.
-    is_taken: bool,
-}
-
 impl Place {
     fn seed_at(self, offset: usize) -> u64 {
         random::mix(random::mix(random::mix(self.seed).wrapping_add(self.epoch)).wrapping_add(offset as u64))
@@ -117,7 +108,7 @@ impl<T: Tensors> StreamLoader<T> {
             world_size: 1,
             pass: Pass::Training,
         };
-        let place = Arc::new(Mutex::new(Place { seed: random::next_key(), epoch: 0, offset: 0, is_taken: false }));
+        let place = Arc::new(Mutex::new(Place::first(random::next_key())));
         StreamLoader { producer: Arc::new(producer), settings, transforms: Transforms(Vec::new()), place }
     }
 
@@ -128,32 +119,7 @@ impl<T: Tensors> StreamLoader<T> {
         self
     }
 
-    /// Whether a last batch that is not full is left out.
-    #[must_use]
-    pub fn drop_last(mut self, drop_last: bool) -> StreamLoader<T> {
-        self.settings.drop_last = drop_last;
-        self
-    }
-
-    /// The device that each batch is moved to.
-    ///
-    /// # Panics
-    /// If it cannot be used.
-    #[must_use]
-    #[track_caller]
-    pub fn device(mut self, device: Device) -> StreamLoader<T> {
-        device.check().or_panic();
-        self.settings.device = Some(device);
-        self
-    }
-
-    /// What decides the shuffling and the random draws.
-    #[must_use]
-    pub fn seed(self, seed: u64) -> StreamLoader<T> {
-        self.place.lock().seed = seed;
-        self
-    }
-
+    placed!();
     transforms!();
 
     /// Gives this rank its part of each step's `batch_size × world_size` records. Every rank must call it, and takes rank 0's
@@ -163,11 +129,6 @@ impl<T: Tensors> StreamLoader<T> {
         (self.settings.rank, self.settings.world_size) = (group.rank(), group.world_size());
         let seed = self.place.lock().seed;
         Ok(self.seed(group.of_rank_zero(vec![seed])?[0]))
-    }
-
-    /// The number of epochs that have been finished or abandoned.
-    pub fn epoch(&self) -> usize {
-        self.place.lock().epoch as usize
     }
 
     /// A new epoch or, the first time after [`load_state_dict`](StreamLoader::load_state_dict), the rest of the saved one.
@@ -220,8 +181,8 @@ impl<T: Tensors> StreamLoader<T> {
     pub(crate) fn onto(&self, device: Device, pass: Pass) -> StreamLoader<T> {
         let (mut settings, mut place) = (Settings { device: Some(device), pass, ..self.settings }, self.place.clone());
         if pass == Pass::Evaluation {
-            settings = Settings { block: None, rank: 0, world_size: 1, ..settings };
-            place = Arc::new(Mutex::new(Place { seed: 0, epoch: 0, offset: 0, is_taken: false }));
+            settings = Settings { block: None, drop_last: false, rank: 0, world_size: 1, ..settings };
+            place = Arc::new(Mutex::new(Place::first(0)));
         }
         StreamLoader { producer: self.producer.clone(), settings, transforms: self.transforms.clone(), place }
     }
@@ -282,15 +243,7 @@ impl<T> StreamBatches<T> {
             return outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)).map(|()| None);
         };
         self.thread.take_if(|_| is_last);
-        let (start, mut place) = (self.start, self.place.lock());
-        // A later iterator, or a loaded state, may have moved the loader on.
-        if place.is_taken && place.epoch == start.epoch {
-            *place = if is_last {
-                Place { epoch: start.epoch + 1, offset: 0, is_taken: false, ..start }
-            } else {
-                Place { offset, ..start }
-            };
-        }
+        self.place.lock().advance(self.start, (!is_last).then_some(offset));
         Ok(Some(batch))
     }
 

@@ -3,6 +3,7 @@
 use crate::{Error, Result, Tensor, io::blame};
 use regex_lite::Regex;
 use std::{
+    cmp::Ordering,
     collections::{BTreeMap, BTreeSet},
     fmt, fs,
     path::{Path, PathBuf},
@@ -164,7 +165,11 @@ impl Table {
         // Excel takes a first line such as `sep=;` for the delimiter.
         let told = text.trim_start_matches('"').strip_prefix("sep=").and_then(|rest| rest.bytes().next());
         let delimiter = options.delimiter.or(told).unwrap_or_else(|| find_delimiter(&text));
-        let mut rows = Vec::from_iter(rows(&text, delimiter).skip(told.is_some().into()));
+        // The reader lets an open quote run to the end, so a last row of our own must come out whole.
+        let mut rows = Vec::from_iter(rows(&format!("{text}\n\0"), delimiter).skip(told.is_some().into()));
+        if let Some((line, _)) = rows.pop().filter(|(_, cells)| *cells != ["\0"]) {
+            return Err(blame(path, format_args!("line {line} opens a quote that is never closed")));
+        }
         let names = match options.names {
             Some(names) => names,
             None => {
@@ -264,8 +269,9 @@ impl Table {
         let mut names = Vec::from_iter(
             BTreeSet::from_iter(self.texts(column)?).into_iter().filter(|name| !name.is_empty()).map(str::to_owned),
         );
-        if names.iter().all(|name| name.parse::<i64>().is_ok()) {
-            names.sort_by_key(|name| name.parse::<i64>().ok());
+        let value = |name: &String| number(name, self.decimal_comma.unwrap_or(true));
+        if names.iter().all(|name| value(name).is_some()) {
+            names.sort_by(|a, b| value(a).partial_cmp(&value(b)).unwrap_or(Ordering::Equal));
         }
         Ok((self.classes_among(column, &names)?, names))
     }

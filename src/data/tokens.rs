@@ -3,7 +3,7 @@
 use super::Dataset;
 use crate::{
     DType, Error, Result, Tensor,
-    io::map_file,
+    io::{NPY_MAGIC, map_file, npy_elements},
     origin::{enter, require},
 };
 use memmap2::Mmap;
@@ -34,16 +34,20 @@ impl TokenFiles {
         let (mut files, mut windows, id_bytes) = (Vec::new(), 0, dtype.size());
         for path in paths {
             let (path, bytes) = (path.as_ref(), map_file(path.as_ref())?);
-            let start = first_id(&bytes, id_bytes).ok_or_else(|| {
+            let (start, claimed) = header(&bytes, id_bytes).ok_or_else(|| {
                 Error::file(path, format_args!("its header is cut short, or is not for a row of {dtype}"))
             })?;
+            let found = (bytes.len() - start) / id_bytes;
+            if let Some(claimed) = claimed.filter(|&claimed| claimed != found) {
+                return Err(Error::file(path, format_args!("it has {found} ids, but its header says {claimed}")));
+            }
             if !(bytes.len() - start).is_multiple_of(id_bytes) {
                 return Err(Error::file(
                     path,
                     format_args!("its {} bytes are no whole number of {dtype}", bytes.len() - start),
                 ));
             }
-            windows += ((bytes.len() - start) / id_bytes).saturating_sub(1) / context;
+            windows += found.saturating_sub(1) / context;
             files.push((bytes, start, windows));
         }
         Ok(TokenFiles { files, id_bytes, context })
@@ -70,21 +74,18 @@ impl TokenFiles {
     }
 }
 
-/// `None` if it has a header that does not fit.
-fn first_id(bytes: &[u8], id_bytes: usize) -> Option<usize> {
-    if let Some(rest) = bytes.strip_prefix(b"\x93NUMPY") {
-        let start = match *rest.first_chunk()? {
-            [1, _, a, b, _, _] => 10 + usize::from(u16::from_le_bytes([a, b])),
-            [_, _, a, b, c, d] => 12 + u32::from_le_bytes([a, b, c, d]) as usize,
-        };
-        let header = String::from_utf8_lossy(bytes.get(..start)?);
-        let fits = header.contains(&format!("'<u{id_bytes}'")) || (id_bytes == 4 && header.contains("'<i4'"));
-        return (fits && header.contains("'fortran_order': False")).then_some(start);
+/// The byte of the first id, and the number of ids if a header gives it. `None` if it has a header that does not fit.
+fn header(bytes: &[u8], id_bytes: usize) -> Option<(usize, Option<usize>)> {
+    if bytes.starts_with(NPY_MAGIC) {
+        let dtypes: &[DType] = if id_bytes == 2 { &[DType::U16] } else { &[DType::U32, DType::I32] };
+        return npy_elements(bytes, dtypes).map(|(start, count)| (start, Some(count)));
     }
-    match HEADERS.iter().find(|(magic, _)| bytes.starts_with(&magic.to_le_bytes())) {
-        Some(&(_, size)) => (size == id_bytes && bytes.len() >= HEADER_BYTES).then_some(HEADER_BYTES),
-        None => Some(0),
-    }
+    let Some(&(_, size)) = HEADERS.iter().find(|(magic, _)| bytes.starts_with(&magic.to_le_bytes())) else {
+        return Some((0, None));
+    };
+    // The number of ids follows the magic number and the version.
+    let count: u32 = bytemuck::pod_read_unaligned(&bytes.get(..HEADER_BYTES)?[8..12]);
+    (size == id_bytes).then_some((HEADER_BYTES, Some(count as usize)))
 }
 
 impl Dataset for TokenFiles {

@@ -163,7 +163,8 @@ impl Distribution for MultivariateNormal {
     }
 
     fn entropy(&self) -> Tensor {
-        self.half_log_determinant() + self.size() * (TAU.ln() + 1.0) / 2.0
+        let entropy = self.half_log_determinant() + self.size() * (TAU.ln() + 1.0) / 2.0;
+        entropy.expand(&self.loc.shape()[..self.loc.ndim() - 1])
     }
 
     fn kl_divergence(&self, other: &MultivariateNormal) -> Tensor {

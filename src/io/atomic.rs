@@ -15,7 +15,12 @@ use tempfile::NamedTempFile;
 const PREFIX: &str = ".oxyfuse-";
 const SUFFIX: &str = ".draft";
 
-fn folder_of(path: &Path) -> &Path {
+/// A folder of new files, which is swept with the draft that it is named after.
+pub(super) fn folder_beside(draft: &Path) -> PathBuf {
+    draft.with_extension("drafts")
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
@@ -32,6 +37,7 @@ fn sweep(folder: &Path) {
             entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX));
         // NFS locks only a file that is open for writing.
         if is_draft && File::options().write(true).open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok()) {
+            let _ = fs::remove_dir_all(folder_beside(&entry.path()));
             let _ = fs::remove_file(entry.path());
         }
     }

@@ -1,6 +1,6 @@
 //! The values of a JSON file that Python wrote, each checked as it is asked for.
 
-use super::fallible::blame;
+use super::{fallible::blame, gguf::Gguf};
 use crate::{Error, Result};
 use jiter::{JsonObject, JsonValue, PartialMode};
 use std::{
@@ -8,6 +8,7 @@ use std::{
     fs::File,
     io::Read,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 /// Parsed JSON can be a hundred times the size of its text. This is an index of some 40,000 tensors.
@@ -25,7 +26,7 @@ pub(crate) struct Config {
     /// It is a program's own, and no file. So it may ask for any size.
     is_trusted: bool,
     /// Its file holds a whole model, so the files beside it are not its own.
-    is_embedded: bool,
+    container: Option<Arc<Gguf>>,
 }
 
 impl Config {
@@ -47,7 +48,7 @@ impl Config {
     /// Another file of the folder, if it is there.
     pub fn beside(&self, name: &str) -> Result<Option<Config>> {
         let path = self.folder().join(name);
-        (!self.is_embedded && path.exists()).then(|| Config::read(&path)).transpose()
+        (self.container.is_none() && path.exists()).then(|| Config::read(&path)).transpose()
     }
 
     /// From the text of an object that this crate wrote.
@@ -57,25 +58,21 @@ impl Config {
     }
 
     /// The settings within a model's file. In messages the `prefix` goes before each key.
-    pub fn embedded(path: &Path, prefix: String, entries: &serde_json::Map<String, serde_json::Value>) -> Config {
+    pub fn embedded(file: &Arc<Gguf>, prefix: String, entries: &serde_json::Map<String, serde_json::Value>) -> Config {
         let own = Config::own(&serde_json::json!(entries).to_string());
-        Config { path: path.to_owned(), prefix, is_trusted: false, is_embedded: true, ..own }
+        Config { path: file.path().to_owned(), prefix, is_trusted: false, container: Some(file.clone()), ..own }
     }
 
     /// The model's file, if it is in one.
-    pub fn container(&self) -> Option<&Path> {
-        self.is_embedded.then_some(&self.path)
+    pub fn container(&self) -> Option<&Arc<Gguf>> {
+        self.container.as_ref()
     }
 
     fn object(path: &Path, json: Json) -> Result<Config> {
         match json {
-            Json::Object(entries) => Ok(Config {
-                path: path.to_owned(),
-                prefix: String::new(),
-                entries,
-                is_trusted: false,
-                is_embedded: false,
-            }),
+            Json::Object(entries) => {
+                Ok(Config { path: path.to_owned(), prefix: String::new(), entries, is_trusted: false, container: None })
+            }
             other => Err(blame(path, format_args!("not a JSON object: it is {}", shown(&other)))),
         }
     }
@@ -115,10 +112,13 @@ impl Config {
 
     /// The class of `transformers` that wrote it, or nothing.
     pub fn architecture(&self) -> Result<String> {
-        let names = self.list("architectures", "a list of names", |name| {
-            if let Json::Str(name) = name { Some(name.to_string()) } else { None }
-        })?;
-        Ok(names.into_iter().flatten().next().unwrap_or_default())
+        Ok(self.names("architectures")?.into_iter().next().unwrap_or_default())
+    }
+
+    /// None if the key is absent.
+    pub fn names(&self, key: &str) -> Result<Vec<String>> {
+        let text = |name: &Json| if let Json::Str(name) = name { Some(name.to_string()) } else { None };
+        Ok(self.list(key, "a list of names", text)?.unwrap_or_default())
     }
 
     pub fn to_value(&self) -> serde_json::Value {

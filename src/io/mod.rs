@@ -26,10 +26,14 @@ pub(crate) use config::{Config, Json};
 pub(crate) use fallible::{blame, reserve};
 pub(crate) use finite::{NonFinite, buffer_names};
 pub(crate) use gguf::Gguf;
+pub(crate) use numpy::{MAGIC as NPY_MAGIC, npy_elements};
 pub(crate) use safetensors::{Safetensors, map_file};
 pub(crate) use staging::Staging;
 #[cfg(feature = "onnx")]
-pub(crate) use {atomic::stream_atomically, fallible::tensor as tensor_from_bytes};
+pub(crate) use {
+    atomic::{folder_of, stream_atomically},
+    fallible::tensor as tensor_from_bytes,
+};
 
 use crate::{LoadOptions, LoadReport, Module, Result, StateDict};
 use foreign::Contents;

@@ -8,7 +8,7 @@ use super::{
 use crate::{DType, Device, Tensor};
 use std::io::Read;
 
-pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
+pub(crate) const MAGIC: &[u8; 6] = b"\x93NUMPY";
 
 /// NumPy's own limit is 10,000, and only records need more than 200.
 const LONGEST_HEADER: u32 = 1 << 16;
@@ -50,7 +50,15 @@ pub(super) fn zipped(archive: &mut Archive, names: &[String]) -> Parsed<Found> {
     }
 }
 
-fn array(stream: &mut Stream<impl Read>) -> Parsed<Array> {
+struct Header {
+    /// Such as `<u2`.
+    code: String,
+    shape: Vec<usize>,
+    is_fortran: bool,
+}
+
+/// Records have none that we read.
+fn header(stream: &mut Stream<impl Read>) -> Parsed<Option<Header>> {
     if stream.array("the header")? != *MAGIC {
         refuse!("not a .npy file: it does not start as one");
     }
@@ -68,15 +76,30 @@ fn array(stream: &mut Stream<impl Read>) -> Parsed<Array> {
         value.map(str::trim_start).ok_or_else(|| format!("it is corrupt: its header has no {name}"))
     };
     let Some((code, _)) = field("descr")?.strip_prefix('\'').and_then(|rest| rest.split_once('\'')) else {
-        return pass_over(stream, Array::Other("records"));
+        return Ok(None);
     };
-    let Some(mut shape) = sizes(field("shape")?) else { refuse!("it is corrupt: its shape is not a tuple of sizes") };
+    let Some(shape) = sizes(field("shape")?) else { refuse!("it is corrupt: its shape is not a tuple of sizes") };
     let is_fortran = match field("fortran_order")? {
         order if order.starts_with("True") => true,
         order if order.starts_with("False") => false,
         _ => refuse!("it is corrupt: its fortran_order is neither True nor False"),
     };
+    Ok(Some(Header { code: code.to_owned(), shape, is_fortran }))
+}
 
+/// Where the elements of a .npy file start, and how many it claims, if they are row-major and of one of these dtypes.
+pub(crate) fn npy_elements(file: &[u8], dtypes: &[DType]) -> Option<(usize, usize)> {
+    let mut stream = Stream::new(file, file.len() as u64);
+    let Header { code, shape, is_fortran } = header(&mut stream).ok()??;
+    let count = shape.into_iter().try_fold(1, usize::checked_mul)?;
+    let fits = !is_fortran && dtypes.contains(&dtype_coded(code.strip_prefix('<')?)?);
+    fits.then(|| (file.len() - stream.most as usize, count))
+}
+
+fn array(stream: &mut Stream<impl Read>) -> Parsed<Array> {
+    let Some(Header { code, mut shape, is_fortran }) = header(stream)? else {
+        return pass_over(stream, Array::Other("records"));
+    };
     let bare = code.trim_start_matches(['<', '>', '|', '=']);
     let Some(dtype) = dtype_coded(bare) else {
         let array = match bare.as_bytes().first() {

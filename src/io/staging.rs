@@ -1,7 +1,7 @@
 //! Replacing several files of a folder, none before all are whole.
 
 use super::{
-    atomic::{prepare_folder, write_atomically},
+    atomic::{draft, folder_beside, prepare_folder, write_atomically},
     safetensors,
 };
 use crate::{Error, Result, StateDict};
@@ -10,20 +10,22 @@ use std::{
     fs,
     path::{Path, PathBuf},
 };
-use tempfile::TempDir;
+use tempfile::NamedTempFile;
 
 /// New files, in a hidden folder that goes when this is dropped.
 pub(crate) struct Staging {
     folder: PathBuf,
-    drafts: TempDir,
+    /// Its lock keeps the hidden folder from being swept.
+    anchor: NamedTempFile,
     names: Vec<String>,
 }
 
 impl Staging {
     pub fn new(folder: &Path) -> Result<Staging> {
-        let drafts = fs::create_dir_all(folder).and_then(|()| TempDir::with_prefix_in(".oxyfuse-", folder));
-        let drafts = drafts.map_err(|error| Error::file(folder, error))?;
-        Ok(Staging { folder: folder.to_owned(), drafts, names: Vec::new() })
+        let anchor = fs::create_dir_all(folder).and_then(|()| draft(&folder.join("anchor")));
+        let anchor = anchor.and_then(|anchor| fs::create_dir(folder_beside(anchor.path())).map(|()| anchor));
+        let anchor = anchor.map_err(|error| Error::file(folder, error))?;
+        Ok(Staging { folder: folder.to_owned(), anchor, names: Vec::new() })
     }
 
     pub fn folder(&self) -> &Path {
@@ -45,13 +47,17 @@ impl Staging {
     fn draft(&mut self, name: &str) -> Result<PathBuf> {
         prepare_folder(&self.folder.join(name))?;
         self.names.push(name.to_owned());
-        Ok(self.drafts.path().join(self.names.len().to_string()))
+        Ok(self.numbered(self.names.len()))
+    }
+
+    fn numbered(&self, number: usize) -> PathBuf {
+        folder_beside(self.anchor.path()).join(number.to_string())
     }
 
     /// Puts the files in their places, with the permissions of any that they replace. Then deletes the other `outdated` ones.
     pub fn commit(self, outdated: &[String]) -> Result<()> {
         for (number, name) in (1..).zip(&self.names) {
-            let (draft, path) = (self.drafts.path().join(format!("{number}")), self.folder.join(name));
+            let (draft, path) = (self.numbered(number), self.folder.join(name));
             let kept = fs::metadata(&path).map_or(Ok(()), |old| fs::set_permissions(&draft, old.permissions()));
             kept.and_then(|()| fs::rename(&draft, &path)).map_err(|error| Error::file(&path, error))?;
         }
@@ -59,5 +65,11 @@ impl Staging {
             fs::remove_file(&path).map_err(|error| Error::file(&path, error))?;
         }
         Ok(())
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(folder_beside(self.anchor.path()));
     }
 }

@@ -15,6 +15,7 @@ pub(super) struct Trained {
     pub name: String,
     /// The path of the module that was chosen.
     pub module: String,
+    pub is_saved_transposed: bool,
     state: State,
     /// From before the adapters.
     original: Tensor,
@@ -53,6 +54,7 @@ fn chosen(model: &(impl Module + ?Sized), module: impl Fn(&str) -> Option<&str>)
             (Some((module, original)), state) => heads.push(Trained {
                 name: name.to_owned(),
                 module: module.to_owned(),
+                is_saved_transposed: matches!(&state, State::Param(own) if own.is_saved_transposed),
                 state,
                 original: original.clone(),
             }),
@@ -104,7 +106,7 @@ impl Trained {
     /// One that no model shares.
     pub fn copy(&self) -> Trained {
         let state = State::Buffer(Buffer::new(self.value()));
-        Trained { name: self.name.clone(), module: self.module.clone(), state, original: self.value() }
+        Trained { name: self.name.clone(), module: self.module.clone(), state, original: self.value(), ..*self }
     }
 
     pub fn take_value(&self, other: &Trained) {

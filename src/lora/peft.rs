@@ -56,8 +56,7 @@ pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict, sites: 
     let config = Config::read(&path.with_file_name(ADAPTER_CONFIG_FILE))?;
     check(&config)?;
     let (mut converted, mut layers) = (StateDict::new(), Vec::new());
-    let text = |name: &Json| if let Json::Str(name) = name { Some(name.to_string()) } else { None };
-    let trained = config.list("modules_to_save", "a list of names", text)?.unwrap_or_default();
+    let trained = config.names("modules_to_save")?;
     for (stored_as, value) in state {
         let name = stored_as.strip_prefix(PREFIX).unwrap_or(stored_as);
         let matrix = [Adapter::DOWN, Adapter::UP]
@@ -68,7 +67,9 @@ pub(super) fn convert(state: &StateDict, path: &Path, model: &StateDict, sites: 
                 let reason =
                     format_args!("modules_to_save has {module}, which the model lacks. Give it that head first");
                 let own = find(name, model).ok_or_else(|| config.error(reason))?;
-                converted.insert(format!("{}{own}", heads::PREFIX), value.clone());
+                let is_turned = |site: &Site| site.weight.is_saved_transposed && site.name("weight") == own;
+                let value = if sites.iter().any(is_turned) && value.ndim() == 2 { value.t() } else { value.clone() };
+                converted.insert(format!("{}{own}", heads::PREFIX), value);
                 continue;
             }
             // With an adapter on the head, the head's own weight is saved too.

@@ -27,7 +27,14 @@ pub(super) fn write(sites: &[Site], heads: &[Trained], staging: &mut Staging) ->
         let alpha = adapter.scale.tensor().try_to_data::<f32>()?[0] * rank as f32;
         layers.push((name, rank, alpha, adapter.dropout));
     }
-    state.extend(heads.iter().map(|head| (format!("{PREFIX}{}", head.name), head.value())));
+    // GPT-2's trunk has a name there, and none here.
+    let of_gpt2 = sites.iter().find(|site| site.weight.is_saved_transposed);
+    let trunk = of_gpt2.and_then(|site| Some(site.peft_name()?.strip_suffix(&site.path)?.to_owned()));
+    for head in heads {
+        let trunk = trunk.as_deref().filter(|_| !head.name.starts_with("lm_head.")).unwrap_or_default();
+        let value = if head.is_saved_transposed { head.value().t() } else { head.value() };
+        state.insert(format!("{PREFIX}{trunk}{}", head.name), value);
+    }
     if path.is_file() {
         NonFinite::of(&state, &BTreeSet::new())?.spare(&path, || load_tensors(&path), &BTreeSet::new())?;
     }

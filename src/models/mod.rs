@@ -30,8 +30,8 @@ pub use text::{AutoTextModel, Head, SentenceEncoder};
 #[cfg(feature = "hub")]
 pub(crate) use {
     pretrained::{
-        CONFIG_FILE, GENERATION_FILE, PREPROCESSOR_FILE, TOKENIZER_FILES, WEIGHTS_FILES, is_index, named_weights,
-        shard_names,
+        CONFIG_FILE, GENERATION_FILE, MODULES_FILE, PREPROCESSOR_FILE, TOKENIZER_FILES, WEIGHTS_FILES, is_index,
+        named_weights, shard_names,
     },
-    text::{MODULES_FILE, sentence_files},
+    text::sentence_files,
 };

@@ -1,6 +1,6 @@
 //! The convolution layers.
 
-use super::reparameterized::Weighted;
+use super::{init, reparameterized::Weighted};
 use crate::{
     ConvOptions, ConvTransposeOptions, Dims, Forward, Module, PadMode, Param, Tensor, conv_transpose1d,
     conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d,
@@ -39,7 +39,7 @@ macro_rules! convolution {
             pub fn new(inputs: usize, outputs: usize, kernel: impl Dims) -> $name {
                 let _op = enter(concat!(stringify!($name), "::new"));
                 let shape = [&$weight(inputs, outputs, 1)[..], &PerAxis::new(kernel).get("kernel", $axes, 1)].concat();
-                let (weight, channels) = (Param::new(initial(&shape, &shape)), [inputs, outputs]);
+                let (weight, channels) = (initial(&shape, &shape), [inputs, outputs]);
                 $name { weight, bias: None, channels, options: $options::new(), $($field: $default),* }.bias(true)
             }
 
@@ -77,7 +77,7 @@ macro_rules! convolution {
                 if old.shape() == shape {
                     return self;
                 }
-                self.weight = Param::new(initial(&shape, &shape).to(old.device()).to_dtype(old.dtype()));
+                self.weight = initial(&shape, &shape).to(old.device()).to_dtype(old.dtype());
                 let has_bias = self.bias.take().is_some();
                 self.bias(has_bias)
             }
@@ -87,7 +87,7 @@ macro_rules! convolution {
             pub fn bias(self, present: bool) -> $name {
                 let (weight, outputs) = (self.weight.tensor(), self.channels[1]);
                 let fresh =
-                    || Param::new(initial(&[outputs], weight.shape()).to(weight.device()).to_dtype(weight.dtype()));
+                    || initial(&[outputs], weight.shape()).to(weight.device()).to_dtype(weight.dtype());
                 $name { bias: present.then(|| self.bias.unwrap_or_else(fresh)), ..self }
             }
         }
@@ -121,10 +121,8 @@ const fn transposed_weight(inputs: usize, outputs: usize, groups: usize) -> [usi
 }
 
 #[track_caller]
-fn initial(shape: &[usize], weight: &[usize]) -> Tensor {
-    let fan_in: f64 = weight[1..].iter().map(|&size| size as f64).product();
-    let bound = if fan_in == 0.0 { 0.0 } else { fan_in.sqrt().recip() };
-    Tensor::uniform(shape, -bound, bound)
+fn initial(shape: &[usize], weight: &[usize]) -> Param {
+    init::within(shape, weight[1..].iter().fold(1, |fan, &size| size.saturating_mul(fan)))
 }
 
 convolution! {

@@ -16,6 +16,8 @@ pub struct Embedding {
     pub weight: Param,
     #[module(skip)]
     options: EmbeddingOptions,
+    #[module(skip)]
+    is_pretrained: bool,
 }
 
 impl Embedding {
@@ -32,22 +34,24 @@ impl Embedding {
         require!(embeddings.ndim() == 2, "the embeddings are {:?}, not a matrix", embeddings.shape());
         let weight = Param::new(embeddings);
         weight.set_requires_grad(false);
-        Embedding::with_weight(weight)
+        Embedding { is_pretrained: true, ..Embedding::with_weight(weight) }
     }
 
     pub(crate) fn with_weight(weight: Param) -> Embedding {
-        Embedding { weight, options: EmbeddingOptions::new() }
+        Embedding { weight, options: EmbeddingOptions::new(), is_pretrained: false }
     }
 
     pub(crate) fn with_options(self, options: EmbeddingOptions) -> Embedding {
         Embedding { options, ..self }
     }
 
-    /// A row that is set to zero now, and gets no gradient. A negative one counts from the end.
+    /// A row that gets no gradient, and is set to zero now unless it is pretrained. A negative one counts from the end.
     #[must_use]
     #[track_caller]
     pub fn padding_idx(self, index: impl Dim) -> Embedding {
-        clear_row(&self.weight, index);
+        if !self.is_pretrained {
+            clear_row(&self.weight, index);
+        }
         Embedding { options: self.options.padding_idx(index), ..self }
     }
 }

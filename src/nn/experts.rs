@@ -102,7 +102,8 @@ impl MixtureOfExperts {
         let weighted = (&gated * weights).to_dtype(gated.dtype());
         let outputs = shuffled(&through(&weighted, &self.experts.down_proj), &places, &order);
         let mixed = outputs.reshape([count, *top_k, *width]).sum_dim(1);
-        (mixed.to_dtype(outputs.dtype()).reshape(x.shape()), [probabilities, choices], loads)
+        let output = Hooks::of(self.hook_key()).apply(mixed.to_dtype(outputs.dtype()).reshape(x.shape()));
+        (output, [probabilities, choices], loads)
     }
 }
 
@@ -124,6 +125,6 @@ settings! {
 
 impl Forward for MixtureOfExperts {
     fn forward(&self, x: &Tensor) -> Tensor {
-        Hooks::of(self.hook_key()).apply(self.route(x).0)
+        self.route(x).0
     }
 }

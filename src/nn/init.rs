@@ -189,6 +189,6 @@ fn fill(parameter: &Param, draw: impl FnOnce(&Tensor) -> Tensor) {
 /// A parameter that is uniform within ±1/√`fan`.
 #[track_caller]
 pub(super) fn within(shape: &[usize], fan: usize) -> Param {
-    let bound = (fan as f64).sqrt().recip();
+    let bound = if fan == 0 { 0.0 } else { (fan as f64).sqrt().recip() };
     Param::new(Tensor::uniform(shape, -bound, bound))
 }

@@ -1,6 +1,6 @@
 //! The basic layers, with PyTorch's parameter names and initial values.
 
-use super::{adapter::AdapterSlot, module::Leaf, reparameterized::Weighted};
+use super::{adapter::AdapterSlot, init, module::Leaf, reparameterized::Weighted};
 use crate::{
     Forward, Mode, Module, Param, Tensor, Visitor, dropout, layer_norm, linear,
     nn::hooks::Hooks,
@@ -22,22 +22,15 @@ impl Linear {
     /// With a bias. Both parameters start uniform within ±1/√inputs.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize) -> Linear {
-        Linear { weight: Linear::initial(&[outputs, inputs], inputs), bias: None, lora: AdapterSlot::default() }
-            .bias(true)
+        Linear { weight: init::within(&[outputs, inputs], inputs), bias: None, lora: AdapterSlot::default() }.bias(true)
     }
 
     /// With a bias or without one.
     #[must_use]
     pub fn bias(self, present: bool) -> Linear {
         let weight = self.weight.tensor();
-        let fresh = || Linear::initial(&[weight.size(0)], weight.size(1)).to(weight.device()).to_dtype(weight.dtype());
+        let fresh = || init::within(&[weight.size(0)], weight.size(1)).to(weight.device()).to_dtype(weight.dtype());
         Linear { bias: present.then(|| self.bias.unwrap_or_else(fresh)), ..self }
-    }
-
-    #[track_caller]
-    fn initial(shape: &[usize], inputs: usize) -> Param {
-        let bound = if inputs == 0 { 0.0 } else { (inputs as f64).sqrt().recip() };
-        Param::new(Tensor::uniform(shape, -bound, bound))
     }
 }
 

@@ -47,13 +47,13 @@ impl SinusoidalPositions {
     pub fn forward_at(&self, x: &Tensor, offset: usize) -> Tensor {
         let (_op, angles) = (enter("sinusoidal_positions"), angles(x, self.features, self.base, offset));
         let waves = Tensor::stack(&[angles.sin(), angles.cos()], 2).flatten(1, 2).narrow(1, 0, self.features);
-        (x.widened() + waves).to_dtype(x.dtype())
+        Hooks::of(self.hook_key()).apply((x.widened() + waves).to_dtype(x.dtype()))
     }
 }
 
 impl Forward for SinusoidalPositions {
     fn forward(&self, x: &Tensor) -> Tensor {
-        Hooks::of(self.hook_key()).apply(self.forward_at(x, 0))
+        self.forward_at(x, 0)
     }
 }
 
@@ -97,12 +97,13 @@ impl RotaryPositions {
         let (split, dim) = if self.interleaved { ([pairs, 2], -1) } else { ([2, pairs], -2) };
         let paired = x.widened().reshape([&x.shape()[..x.ndim() - 1], &split].concat());
         let (a, b) = (paired.select(dim, 0), paired.select(dim, 1));
-        Tensor::stack(&[&a * &cos - &b * &sin, a * sin + b * cos], dim).reshape(x.shape()).to_dtype(x.dtype())
+        let turned = Tensor::stack(&[&a * &cos - &b * &sin, a * sin + b * cos], dim);
+        Hooks::of(self.hook_key()).apply(turned.reshape(x.shape()).to_dtype(x.dtype()))
     }
 }
 
 impl Forward for RotaryPositions {
     fn forward(&self, x: &Tensor) -> Tensor {
-        Hooks::of(self.hook_key()).apply(self.forward_at(x, 0))
+        self.forward_at(x, 0)
     }
 }

@@ -8,11 +8,18 @@ use super::{
 /// Gives `new` the mode, dtype and device of `old`, and the values of the parameters whose name and shape stay.
 #[track_caller]
 pub(super) fn succeeding<M: Module>(new: M, old: &M) -> M {
-    let earlier = old.named_parameters();
-    for (name, parameter) in new.named_parameters() {
+    let (earlier, later) = (old.named_parameters(), new.named_parameters());
+    let same = |name: &str| {
+        let [old, new] = [&earlier, &later].map(|all| all.iter().find(|(own, _)| own == name).map(|(_, own)| own));
+        old.filter(|old| new.is_some_and(|new| new.tensor().shape() == old.tensor().shape()))
+    };
+    for (name, parameter) in &later {
         let fresh = parameter.tensor().detach();
-        match earlier.iter().find(|(known, kept)| *known == name && kept.tensor().shape() == fresh.shape()) {
-            Some((_, kept)) => {
+        // A bias is drawn for its weight's number of inputs.
+        let weight = name.strip_suffix("bias").map(|layer| format!("{layer}weight"));
+        let is_stale = weight.is_some_and(|weight| later.iter().any(|own| own.0 == weight) && same(&weight).is_none());
+        match same(name).filter(|_| !is_stale) {
+            Some(kept) => {
                 parameter.variable.replace(&kept.tensor());
                 parameter.set_requires_grad(kept.tensor().requires_grad());
             }

@@ -325,6 +325,6 @@ impl Transformer {
     /// With no masks, so not even a causal one.
     #[track_caller]
     pub fn forward(&self, src: &Tensor, tgt: &Tensor) -> Tensor {
-        self.decoder.forward(tgt, &self.encoder.forward(src))
+        Hooks::of(self.hook_key()).apply(self.decoder.forward(tgt, &self.encoder.forward(src)))
     }
 }

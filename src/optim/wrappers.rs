@@ -60,6 +60,10 @@ macro_rules! delegate {
             self.$inner.set_lr(lr);
         }
 
+        fn zero_grad(&mut self) {
+            self.$inner.zero_grad();
+        }
+
         fn set_momentum(&mut self, momentum: f64) {
             self.$inner.set_momentum(momentum);
         }

@@ -104,7 +104,7 @@ pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
 
 /// Runs `body` in mixed precision, as PyTorch's CUDA autocast does, on any device.
 ///
-/// Matmuls and attention run in `dtype`, which is `BF16` or `F16`. Sums, exponentials, norms and losses give `f32`.
+/// Matmuls, convolutions and attention run in `dtype`, which is `BF16` or `F16`. Sums, exponentials, norms and losses give `f32`.
 /// `DType::F32` turns it off. `DType::F8E4M3` is `BF16` with 8-bit operands in the linear layers that have at least
 /// 1,024 rows, inputs and outputs, the last two being multiples of 16.
 #[track_caller]
@@ -121,7 +121,7 @@ pub fn autocast<R>(dtype: DType, body: impl FnOnce() -> R) -> R {
         .run(body)
 }
 
-/// Lets the `f32` matmuls recorded in `body`, and their derivatives, round operands to TF32's ten bits on CUDA.
+/// Lets the `f32` matmuls and convolutions recorded in `body`, and their derivatives, round operands to TF32's ten bits on CUDA.
 pub fn allow_tf32<R>(body: impl FnOnce() -> R) -> R {
     Modes { tf32: true, ..Modes::current() }.run(body)
 }

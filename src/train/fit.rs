@@ -156,13 +156,10 @@ impl<T: Tensors> Run<'_, '_, T> {
     }
 
     fn has_stalled(&self) -> bool {
-        let since_best = self
-            .history
-            .reports
-            .iter()
-            .filter(|report| self.history.best().is_none_or(|best| report.step > best.step))
-            .count();
-        self.trainer.patience.is_some_and(|patience| since_best >= patience)
+        self.trainer.patience.is_some_and(|patience| {
+            let best = self.history.best().map(|best| best.step);
+            self.history.reports.iter().filter(|report| Some(report.step) > best).count() >= patience
+        })
     }
 
     /// Gives whether it reached the end of the epoch.

@@ -1,7 +1,7 @@
 //! Metrics. A batch's score is a tensor, so taking one does not wait for the device.
 
 use super::{
-    classes::{is_binary, labels},
+    classes::{is_binary, labels, predictions},
     tally::{Average, Statistic},
 };
 use crate::{
@@ -15,12 +15,13 @@ use std::fmt;
 /// The share of samples whose greatest logit is their target's: [`top_k_accuracy`] with a `k` of one.
 ///
 /// One logit for each sample, `[batch]` or `[batch, 1, ..]`, is a yes or no: it must be positive exactly where the target
-/// is above one half.
+/// is above one half. An integer other than 0 and 1 is left out.
 #[track_caller]
 pub fn accuracy(logits: &Tensor, targets: &Tensor) -> Tensor {
     let _op = enter("accuracy");
     if is_binary(logits, targets) {
-        return logits.gt(0.0).eq(targets.reshape(logits.shape()).gt(0.5)).to_dtype(DType::F32).mean();
+        let (logits, labels) = predictions(logits, targets);
+        return top_k_accuracy(&logits, &labels, 1);
     }
     top_k_accuracy(logits, targets, 1)
 }

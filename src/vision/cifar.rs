@@ -41,10 +41,12 @@ fn read(folder: &Path, of_ten: &[String], of_hundred: &str) -> Result<TensorData
     let (mut pixels, mut labels) = (Vec::new(), Vec::new());
     for path in names.iter().map(|name| folder.join(name)) {
         let bytes = fs::read(&path).map_err(|error| Error::file(&path, error))?;
-        for record in bytes.chunks(label_bytes + IMAGE_BYTES) {
-            if record.len() < label_bytes + IMAGE_BYTES || record[label_bytes - 1] >= classes {
-                return Err(Error::file(path, format_args!("it is cut short, or is not a file of CIFAR-{classes}")));
-            }
+        let size = label_bytes + IMAGE_BYTES;
+        let records = bytes.chunks(size);
+        if bytes.is_empty() || records.clone().any(|record| record.len() < size || record[label_bytes - 1] >= classes) {
+            return Err(Error::file(path, format_args!("it is cut short, or is not a file of CIFAR-{classes}")));
+        }
+        for record in records {
             labels.push(i64::from(record[label_bytes - 1]));
             pixels.extend_from_slice(&record[label_bytes..]);
         }

@@ -93,6 +93,13 @@ fn draws_have_their_moments_and_follow_the_seed() {
 }
 
 #[test]
+fn normals_that_share_a_covariance_each_have_an_entropy() {
+    let [loc, scale] = [Tensor::zeros([8, 2]), Tensor::eye(2)].map(|part| part.to(Device::best()));
+    let entropy = MultivariateNormal::from_scale_tril(&loc, &scale).entropy();
+    assert_close(&entropy, &[std::f64::consts::TAU.ln() + 1.0; 8], 1e-6);
+}
+
+#[test]
 fn certain_and_impossible_outcomes_make_no_nan() {
     let logits = vector(&[0.0, f32::NEG_INFINITY, 0.0]).with_grad();
     let entropy = Categorical::from_logits(&logits).entropy();

@@ -89,6 +89,25 @@ fn hooks_capture_and_replace_outputs_and_one_that_never_runs_says_so() {
 }
 
 #[test]
+fn a_layer_runs_its_hooks_by_whichever_method_it_is_called() {
+    fn check<M: Module>(layer: M, call: impl Fn(&M) -> Tensor) {
+        let layer = layer.to(Device::best());
+        layer.eval();
+        assert_same(&layer.with_forward_hook("", |y| y + 1.0, || call(&layer)), &(call(&layer) + 1.0), 1e-5);
+    }
+    let (x, lengths) = (Tensor::randn([2, 2, 4]).to(Device::best()), vector(&[2i64, 1]));
+    check(Transformer::new(4, 2), |layer| layer.forward(&x, &x));
+    check(Lstm::new(4, 3), |layer| layer.forward_with(&x, None).0);
+    check(Lstm::new(4, 3), |layer| layer.forward_padded(&x, &lengths, None).0);
+    check(Gru::new(4, 3), |layer| layer.forward(&x));
+    check(Rnn::new(4, 3), |layer| layer.forward_padded(&x, &lengths, None).0);
+    check(LstmCell::new(4, 3), |layer| layer.forward_with(&x.select(0, 0), None).0);
+    check(MixtureOfExperts::new(4, 8, 2, 1), |layer| layer.forward_with(&x).0);
+    check(SinusoidalPositions::new(4), |layer| layer.forward_at(&x, 1));
+    check(RotaryPositions::new(4), |layer| layer.forward_at(&x, 1));
+}
+
+#[test]
 fn a_deep_copy_shares_nothing() {
     let model = net().to(Device::best());
     let lora = Lora::attach(&model, LoraOptions::new(1).targets(&["heads.a"]));

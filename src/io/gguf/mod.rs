@@ -18,10 +18,15 @@ use blocks::Kind;
 use header::{Entry, Header};
 use serde_json::{Map, Value};
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::BufReader,
     path::{Path, PathBuf},
 };
+
+/// A file names at most three tokens that end a turn, and often not the one that its template writes.
+const ENDS: [&str; 7] =
+    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"];
 
 /// An open file whose header has been checked.
 pub(crate) struct Gguf {
@@ -75,6 +80,15 @@ impl Gguf {
     }
 
     /// By keys such as `general.architecture`.
+    /// In order. As in llama.cpp, the usual ones count whatever type the file gives them.
+    pub fn stop_tokens(&self) -> Vec<u32> {
+        let get = |key: &str| self.metadata().get(&format!("tokenizer.ggml.{key}")).unwrap_or(&Value::Null);
+        let named = ["eos", "eot", "eom"].map(|end| get(&format!("{end}_token_id")).as_u64()?.try_into().ok());
+        let tokens = get("tokens").as_array().into_iter().flatten().zip(0..);
+        let usual = tokens.filter(|(token, _)| ENDS.iter().any(|end| *token == end)).map(|(_, id)| id);
+        BTreeSet::from_iter(named.into_iter().flatten().chain(usual)).into_iter().collect()
+    }
+
     pub fn metadata(&self) -> &Map<String, Value> {
         &self.header.metadata
     }

@@ -10,13 +10,12 @@ use crate::{
     models::{
         Inputs, ModelConfig, PretrainedOptions,
         parts::{Init, Named, module_of, named},
-        pretrained::{loadable, read_config, savable, stop_tokens},
+        pretrained::{loadable, savable, stop_tokens},
         transformer::Pass,
         vocabulary::TokenHead,
     },
     prelude::*,
 };
-use std::path::Path;
 
 /// A decoder-only transformer from `[batch, time]` token ids to `[batch, time, vocab]` logits, of the family that its
 /// `config.json` names.
@@ -49,8 +48,8 @@ savable!(AutoLanguageModel, |model, state| {
 });
 
 impl AutoLanguageModel {
-    pub(super) fn open(folder: &Path, options: PretrainedOptions) -> Result<AutoLanguageModel> {
-        let design = Design::read(&read_config(folder)?)?;
+    pub(super) fn open(file: &Config, options: PretrainedOptions) -> Result<AutoLanguageModel> {
+        let design = Design::read(file)?;
         let (config, stop_tokens) = (design.config()?, stop_tokens(&design.file)?);
         let (trunk, embedding) =
             if design.family.kind == Kind::Gpt2 { ("", "wte.weight") } else { ("model", "model.embed_tokens.weight") };

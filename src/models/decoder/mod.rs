@@ -33,9 +33,9 @@ macro_rules! one_family {
                 }
             }
 
-            fn open(folder: &std::path::Path, options: $crate::models::PretrainedOptions) -> Result<$model> {
-                $crate::models::pretrained::read_config(folder)?.one_of("model_type", None, &[$model_type])?;
-                AutoLanguageModel::open(folder, options).map($model)
+            fn open(file: &$crate::io::Config, options: $crate::models::PretrainedOptions) -> Result<$model> {
+                file.one_of("model_type", None, &[$model_type])?;
+                AutoLanguageModel::open(file, options).map($model)
             }
         }
 

@@ -7,12 +7,11 @@ use crate::{
         Inputs, ModelConfig, PretrainedOptions,
         inputs::pick,
         parts::STD,
-        pretrained::{Role, Weights, loadable, read_config, savable},
+        pretrained::{Role, Weights, loadable, savable},
         transformer::{Norm, Pass, Stack},
     },
     prelude::*,
 };
-use std::path::Path;
 
 const TEXT_DEFAULTS: &str = r#"{"vocab_size": 49408, "hidden_size": 512, "intermediate_size": 2048, "eos_token_id": 49407,
     "num_hidden_layers": 12, "num_attention_heads": 8, "max_position_embeddings": 77, "hidden_act": "quick_gelu",
@@ -54,17 +53,17 @@ loadable!(Clip);
 savable!(Clip, |_, state| state);
 
 impl Clip {
-    fn open(folder: &Path, options: PretrainedOptions) -> Result<Clip> {
-        let (file, init) = (read_config(folder)?, options.blank());
+    fn open(file: &Config, options: PretrainedOptions) -> Result<Clip> {
+        let init = options.blank();
         file.one_of("model_type", None, &["clip"])?;
         let (text, vision, features) =
-            (tower(&file, "text")?, tower(&file, "vision")?, file.size("projection_dim")?.unwrap_or(512));
+            (tower(file, "text")?, tower(file, "vision")?, file.size("projection_dim")?.unwrap_or(512));
         let (spec, layers) = (vit::spec(Variant::Clip, &text)?, text.count(&["num_hidden_layers"])?);
         let role =
             |name: &str| if name.ends_with(".position_ids") { Role::Unused } else { Role::Plain(name.to_owned()) };
-        let weights = Weights::open(&file, layers + vision.count(&["num_hidden_layers"])?, role)?;
+        let weights = Weights::open(file, layers + vision.count(&["num_hidden_layers"])?, role)?;
         let (mut text_model, mut config) =
-            (Stack::new("encoder.layers", (0..layers).map(|_| spec), init), ModelConfig::read(&file)?);
+            (Stack::new("encoder.layers", (0..layers).map(|_| spec), init), ModelConfig::read(file)?);
         text_model.norm = Some(Norm::new("final_layer_norm", spec.width, &spec));
         config.set_architecture("CLIP", "Model");
         let vision_model = VisionTransformer::new(Variant::Clip, &vision, false, init)?;

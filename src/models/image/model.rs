@@ -8,16 +8,16 @@ use super::{
     vit::{self, Variant, VisionTransformer},
 };
 use crate::{
+    io::Config,
     models::{
         ModelConfig, PretrainedOptions,
         parts::{Init, Named, STD, beside, module_of, named},
-        pretrained::{Family, Role, Weights, family_of, label_count, loadable, read_config, savable},
+        pretrained::{Family, Role, Weights, family_of, label_count, loadable, savable},
         transformer::Pass,
     },
     origin::{enter, require},
     prelude::*,
 };
-use std::path::Path;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -134,8 +134,8 @@ impl Family<Kind> {
 }
 
 impl AutoImageModel {
-    fn open(folder: &Path, options: PretrainedOptions) -> Result<AutoImageModel> {
-        let (given, init) = (read_config(folder)?, options.blank());
+    fn open(given: &Config, options: PretrainedOptions) -> Result<AutoImageModel> {
+        let init = options.blank();
         // `timm`'s files name no type.
         let is_timm = given.keys().any(|key| key == "architecture");
         let (family, file) = family_of(
@@ -168,7 +168,7 @@ impl AutoImageModel {
             )?)),
             _ => Trunk::ConvNext(Box::new(ConvNext::new(&file, init)?)),
         };
-        let mut config = ModelConfig::read(&given)?;
+        let mut config = ModelConfig::read(given)?;
         let projection = match &trunk {
             Trunk::Transformer(trunk) if !is_classified && weights.has("visual_projection.weight") => Some(named(
                 "visual_projection",

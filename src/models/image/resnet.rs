@@ -6,11 +6,10 @@ use crate::{
     models::{
         ModelConfig, PretrainedOptions,
         parts::Init,
-        pretrained::{Role, Weights, loadable, read_config},
+        pretrained::{Role, Weights, loadable},
     },
     prelude::*,
 };
-use std::path::Path;
 
 /// Each depth, whether its blocks are bottlenecks, and how many of them each stage has.
 const DEPTHS: [(usize, bool, [usize; 4]); 5] = [
@@ -131,11 +130,10 @@ impl ResNet {
         ResNet { fc: Linear::new(trunk.width, config.classes), trunk }
     }
 
-    fn open(folder: &Path, options: PretrainedOptions) -> Result<ResNet> {
-        let file = read_config(folder)?;
-        let config = ResNetConfig::read(&file)?;
+    fn open(file: &Config, options: PretrainedOptions) -> Result<ResNet> {
+        let config = ResNetConfig::read(file)?;
         let (weights, trunk) =
-            (Weights::open(&file, config.design().blocks(), role)?, Residual::new(&config.design(), options.blank()));
+            (Weights::open(file, config.design().blocks(), role)?, Residual::new(&config.design(), options.blank()));
         weights.load(ResNet { fc: options.blank().linear(trunk.width, config.classes, 0.0, true), trunk }, options)
     }
 

@@ -56,7 +56,7 @@ impl Stored {
 impl Files {
     pub fn open(config: &Config) -> Result<Files> {
         let (path, shards, gguf) = match config.container() {
-            Some(path) => (path.to_owned(), Vec::new(), Some(Converted::open(path)?)),
+            Some(file) => (file.path().to_owned(), Vec::new(), Some(Converted::new(file)?)),
             None => shards::open(config).map(|(path, shards)| (path, shards, None))?,
         };
         let plain = shards.iter().enumerate().flat_map(|(at, shard)| {

@@ -4,15 +4,15 @@ use crate::{
     Device, Result, Tensor,
     io::{Config, Gguf, blame},
 };
-use serde_json::{Map, Value, json};
-use std::path::Path;
+use serde_json::{Value, json};
+use std::{path::Path, sync::Arc};
 
 /// `general.architecture`, which is `llama` for Mistral too, and the `model_type` for each.
 const FAMILIES: [(&str, &str); 5] =
     [("llama", "llama"), ("qwen2", "qwen2"), ("qwen3", "qwen3"), ("gemma2", "gemma2"), ("gemma3", "gemma3_text")];
 
 /// The keys under an architecture's name that `config.json` has under another.
-const RENAMED: [(&str, &str); 11] = [
+const RENAMED: [(&str, &str); 12] = [
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("feed_forward_length", "intermediate_size"),
@@ -22,13 +22,13 @@ const RENAMED: [(&str, &str); 11] = [
     ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
     ("attention.causal", "is_causal"),
     ("attention.sliding_window_pattern", "sliding_window_pattern"),
+    ("pooling_type", "pooling_type"),
     ("rope.freq_base", "rope_theta"),
     ("rope.freq_base_swa", "rope_local_base_freq"),
 ];
 /// Those that are looked at one by one, or change nothing. Any other is refused.
-const OTHERS: [&str; 14] = [
+const OTHERS: [&str; 13] = [
     "vocab_size",
-    "pooling_type",
     "attention.key_length",
     "attention.value_length",
     "attention.sliding_window",
@@ -42,15 +42,12 @@ const OTHERS: [&str; 14] = [
     "rope.scaling.yarn_beta_fast",
     "rope.scaling.yarn_beta_slow",
 ];
-/// A file names only one end, where a chat model may have several.
-const ENDS: [&str; 7] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"];
 const EMBEDDING: &str = "token_embd.weight";
 /// A divisor for each rotary frequency, which is how Llama 3's scaling is kept.
 const FREQUENCIES: &str = "rope_freqs.weight";
 
 /// What the file says under its architecture's name.
-fn own_keys(file: &Gguf) -> Result<(&'static str, Config)> {
+fn own_keys(file: &Arc<Gguf>) -> Result<(&'static str, Config)> {
     let name = file.metadata().get("general.architecture").and_then(Value::as_str).unwrap_or_default();
     let Some((_, family)) = FAMILIES.iter().find(|family| family.0 == name) else {
         let known = FAMILIES.map(|family| family.0);
@@ -59,7 +56,7 @@ fn own_keys(file: &Gguf) -> Result<(&'static str, Config)> {
     let prefix = format!("{name}.");
     let own =
         file.metadata().iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone())));
-    Ok((family, Config::embedded(file.path(), prefix.clone(), &own.collect())))
+    Ok((family, Config::embedded(file, prefix.clone(), &own.collect())))
 }
 
 fn head_size(keys: &Config) -> Result<usize> {
@@ -68,7 +65,7 @@ fn head_size(keys: &Config) -> Result<usize> {
 }
 
 pub(super) fn config(path: &Path) -> Result<Config> {
-    let file = Gguf::open(path)?;
+    let file = Arc::new(Gguf::open(path)?);
     if file.metadata().get("split.count").and_then(Value::as_u64).is_some_and(|count| count > 1) {
         return Err(blame(path, "it is one part of a split model. Join the parts with `llama-gguf-split --merge`"));
     }
@@ -99,7 +96,7 @@ pub(super) fn config(path: &Path) -> Result<Config> {
         "tie_word_embeddings": file.shape("output.weight").is_none(),
         "attention_bias": file.shape("blk.0.attn_output.bias").is_some(),
         "mlp_bias": file.shape("blk.0.ffn_up.bias").is_some(),
-        "eos_token_id": stop_tokens(file.metadata()),
+        "eos_token_id": file.stop_tokens(),
         "bos_token_id": file.metadata().get("tokenizer.ggml.bos_token_id"),
         "rope_scaling": scaling(&file, &keys)?,
     });
@@ -127,7 +124,7 @@ pub(super) fn config(path: &Path) -> Result<Config> {
         }
         (config["model_type"], config["sliding_window"]) = ("mistral".into(), window.into());
     }
-    Ok(Config::embedded(path, String::new(), config.as_object().expect("it is one")))
+    Ok(Config::embedded(&file, String::new(), config.as_object().expect("it is one")))
 }
 
 fn scaling(file: &Gguf, keys: &Config) -> Result<Value> {
@@ -159,31 +156,17 @@ fn scaling(file: &Gguf, keys: &Config) -> Result<Value> {
     Ok(scaling)
 }
 
-fn stop_tokens(metadata: &Map<String, Value>) -> Vec<u64> {
-    const CONTROL: u64 = 3;
-    let get = |key: &str| metadata.get(&format!("tokenizer.ggml.{key}")).unwrap_or(&Value::Null);
-    let mut ids =
-        Vec::from_iter(["eos", "eot", "eom"].iter().filter_map(|end| get(&format!("{end}_token_id")).as_u64()));
-    for (id, token) in get("tokens").as_array().into_iter().flatten().enumerate() {
-        if ENDS.iter().any(|end| token == end) && get("token_type")[id] == CONTROL && !ids.contains(&(id as u64)) {
-            ids.push(id as u64);
-        }
-    }
-    ids
-}
-
 /// The file's tensors under `transformers`' names, and as it has them.
 pub(super) struct Converted {
-    pub file: Gguf,
+    pub file: Arc<Gguf>,
     family: &'static str,
     head_size: usize,
 }
 
 impl Converted {
-    pub fn open(path: &Path) -> Result<Converted> {
-        let file = Gguf::open(path)?;
-        let (family, keys) = own_keys(&file)?;
-        Ok(Converted { head_size: head_size(&keys)?, family, file })
+    pub fn new(file: &Arc<Gguf>) -> Result<Converted> {
+        let (family, keys) = own_keys(file)?;
+        Ok(Converted { head_size: head_size(&keys)?, family, file: file.clone() })
     }
 
     /// Each with its name in the file.

@@ -27,6 +27,7 @@ use std::path::Path;
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+pub(crate) const MODULES_FILE: &str = "modules.json";
 pub(crate) const PREPROCESSOR_FILE: &str = "preprocessor_config.json";
 /// The first of these that a folder has is used.
 pub(crate) const WEIGHTS_FILES: [&str; 4] =
@@ -40,7 +41,7 @@ pub(super) fn with_adapter<M: Module>(model: M, folder: &Path) -> Result<M> {
     Ok(model)
 }
 
-/// `from_pretrained`, for a type with `fn open(&Path, PretrainedOptions)`.
+/// `from_pretrained`, for a type with `fn open(&Config, PretrainedOptions)`.
 macro_rules! loadable {
     ($model:ident) => {
         impl $model {
@@ -55,7 +56,8 @@ macro_rules! loadable {
                 folder: impl AsRef<std::path::Path>,
                 options: $crate::models::PretrainedOptions,
             ) -> $crate::Result<$model> {
-                $crate::models::pretrained::with_adapter($model::open(folder.as_ref(), options)?, folder.as_ref())
+                let file = $crate::models::pretrained::read_config(folder.as_ref())?;
+                $crate::models::pretrained::with_adapter($model::open(&file, options)?, folder.as_ref())
             }
         }
     };

@@ -1,8 +1,11 @@
 //! Writing a model's folder.
 
-use super::{CONFIG_FILE, WEIGHTS_FILES, config::ModelConfig, gptq::OWN_METHOD, shards};
+use super::{
+    CONFIG_FILE, GENERATION_FILE, MODULES_FILE, PREPROCESSOR_FILE, WEIGHTS_FILES, config::ModelConfig,
+    gptq::OWN_METHOD, shards,
+};
 use crate::{
-    io::{NonFinite, Staging, buffer_names},
+    io::{Config, NonFinite, Staging, buffer_names},
     lora::ADAPTER_CONFIG_FILE,
     nn::{folded_state, packed_state::spread},
     prelude::*,
@@ -13,8 +16,9 @@ use std::{collections::BTreeSet, path::Path};
 
 pub(in crate::models) const SHARD_BYTES: usize = 5_000_000_000;
 
-pub(crate) const TOKENIZER_FILES: [&str; 12] = [
+pub(crate) const TOKENIZER_FILES: [&str; 13] = [
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "merges.txt",
     "normalizer.json",
@@ -84,18 +88,30 @@ pub(in crate::models) fn save(
     }
     staging.json(CONFIG_FILE, &settings)?;
     config.companions.iter().try_for_each(|(name, json)| staging.json(name, json))?;
-    for name in TOKENIZER_FILES {
-        // One that is there already may have gained tokens.
-        let source = config.folder.as_ref().map(|source| source.join(name));
-        source
-            .filter(|source| source.is_file() && !folder.join(name).exists())
-            .map(|x| staging.copy(name, &x))
-            .transpose()?;
+    let is_other = holds_another_model(folder, config);
+    let sources = TOKENIZER_FILES.into_iter().filter_map(|name| Some((name, config.folder.as_ref()?.join(name))));
+    let sources = Vec::from_iter(sources.filter(|(_, source)| source.is_file()));
+    // This model's own, if it is there already, may have gained tokens.
+    for (name, source) in sources.iter().filter(|(name, _)| is_other || !folder.join(name).exists()) {
+        staging.copy(name, source)?;
     }
     lora.map(|lora| lora.stage(&mut staging)).transpose()?;
     // An earlier file under another name could be read in place of the new ones. PyTorch's come last, so they stay.
     earlier.retain(|name| name.contains(".safetensors"));
+    let replaced = TOKENIZER_FILES.into_iter().filter(|_| !sources.is_empty());
+    let stale = replaced.chain([GENERATION_FILE, MODULES_FILE, PREPROCESSOR_FILE]);
+    earlier.extend(stale.filter(|name| is_other && folder.join(name).exists()).map(str::to_owned));
     staging.commit(&earlier)
+}
+
+/// Whether the folder's tokenizer and settings cannot be this model's.
+fn holds_another_model(folder: &Path, config: &ModelConfig) -> bool {
+    let read = |folder: &Path| Config::read(&folder.join(CONFIG_FILE)).ok().map(|file| file.to_value());
+    let (Some(held), Some(source)) = (read(folder), config.folder.as_deref().and_then(read)) else { return false };
+    // A vocabulary that has grown may grow to another size in each run.
+    let has_grown = source["vocab_size"] != config.json["vocab_size"];
+    let differs = |key: &str| held[key] != config.json[key] && held[key] != source[key];
+    differs("model_type") || (differs("vocab_size") && !has_grown)
 }
 
 fn write_shards(staging: &mut Staging, state: StateDict, most: usize) -> Result<()> {

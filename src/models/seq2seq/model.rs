@@ -3,17 +3,17 @@
 use super::{side::Parts, t5, whisper};
 use crate::{
     generate::refusal,
+    io::Config,
     io::Json,
     models::{
         Inputs, ModelConfig, PretrainedOptions,
         parts::module_of,
-        pretrained::{Family, GENERATION_FILE, Weights, family_of, loadable, read_config, savable, stop_tokens},
+        pretrained::{Family, GENERATION_FILE, Weights, family_of, loadable, savable, stop_tokens},
         transformer::{Memory, Pass},
         vocabulary::TokenHead,
     },
     prelude::*,
 };
-use std::path::Path;
 
 /// Whether each is T5.
 const FAMILIES: &[Family<bool>] = &[
@@ -60,9 +60,8 @@ savable!(AutoSeq2Seq, |model, mut state| {
 });
 
 impl AutoSeq2Seq {
-    pub(super) fn open(folder: &Path, options: PretrainedOptions) -> Result<AutoSeq2Seq> {
-        let given = read_config(folder)?;
-        let ((family, file), mut config) = (family_of(&given, FAMILIES)?, ModelConfig::read(&given)?);
+    pub(super) fn open(given: &Config, options: PretrainedOptions) -> Result<AutoSeq2Seq> {
+        let ((family, file), mut config) = (family_of(given, FAMILIES)?, ModelConfig::read(given)?);
         let is_t5 = family.kind;
         file.get("is_causal", "left out, as a decoder is causal", |causal| {
             (*causal == Json::Bool(true)).then_some(())

@@ -7,12 +7,12 @@ use crate::{
     models::{
         Inputs, PretrainedOptions,
         parts::module_of,
-        pretrained::{GENERATION_FILE, loadable, read_config},
+        pretrained::{GENERATION_FILE, loadable},
     },
     origin::{enter, require},
     prelude::*,
 };
-use std::{collections::BTreeMap, ops::Deref, path::Path};
+use std::{collections::BTreeMap, ops::Deref};
 
 /// An [`AutoSeq2Seq`] for speech, with its front end and its way of decoding.
 ///
@@ -95,10 +95,10 @@ pub struct Segment {
 }
 
 impl Whisper {
-    fn open(folder: &Path, options: PretrainedOptions) -> Result<Whisper> {
-        let file = read_config(folder)?.with_defaults(whisper::DEFAULTS);
+    fn open(given: &Config, options: PretrainedOptions) -> Result<Whisper> {
+        let file = given.with_defaults(whisper::DEFAULTS);
         file.one_of("model_type", None, &["whisper"])?;
-        let (front, model) = (LogMel::read(&file)?, AutoSeq2Seq::open(folder, options)?);
+        let (front, model) = (LogMel::read(&file)?, AutoSeq2Seq::open(given, options)?);
         let generation = file.beside(GENERATION_FILE)?.unwrap_or(file.clone());
         let known = |id: &Json| {
             if let Json::Int(id) = id {

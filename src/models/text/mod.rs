@@ -11,4 +11,4 @@ pub use model::AutoTextModel;
 pub use sentence::SentenceEncoder;
 
 #[cfg(feature = "hub")]
-pub(crate) use sentence::{MODULES_FILE, sentence_files};
+pub(crate) use sentence::sentence_files;

@@ -11,13 +11,12 @@ use crate::{
         decoder::{self, Decoder},
         inputs::pick_last,
         parts::{Init, Named, beside, module_of, named},
-        pretrained::{Weights, family_of, label_count, loadable, read_config, savable},
+        pretrained::{Weights, family_of, label_count, loadable, savable},
         transformer::Pass,
     },
     nn::eval_until_trained,
     prelude::*,
 };
-use std::path::Path;
 
 /// An encoder such as BERT, or any decoder of an [`AutoLanguageModel`](crate::models::AutoLanguageModel), under the
 /// [`Head`] that its `config.json` names. It takes `[batch, time]` token ids.
@@ -78,19 +77,19 @@ fn decoder_class(design: &decoder::Design, head: Head) -> &'static str {
 }
 
 impl AutoTextModel {
-    fn open(folder: &Path, options: PretrainedOptions) -> Result<AutoTextModel> {
-        AutoTextModel::open_as(folder, None, options)
+    fn open(file: &Config, options: PretrainedOptions) -> Result<AutoTextModel> {
+        AutoTextModel::open_as(file, None, options)
     }
 
     /// With this head, in place of the one that the folder names.
-    pub(super) fn open_as(folder: &Path, head: Option<Head>, options: PretrainedOptions) -> Result<AutoTextModel> {
-        let (file, init) = (read_config(folder)?, options.blank());
-        let (encoder, labels) = (encoder_in(&file)?, label_count(&file)?);
-        let head = head.map_or_else(|| Head::read(&file, encoder.is_some()), Ok)?;
+    pub(super) fn open_as(file: &Config, head: Option<Head>, options: PretrainedOptions) -> Result<AutoTextModel> {
+        let init = options.blank();
+        let (encoder, labels) = (encoder_in(file)?, label_count(file)?);
+        let head = head.map_or_else(|| Head::read(file, encoder.is_some()), Ok)?;
         let name = |prefix| if head == Head::None { "" } else { prefix };
         let (model, weights) = if let Some((class, design)) = encoder {
-            let (kind, name, mut config) = (design.kind, name(design.kind.prefix()), ModelConfig::read(&file)?);
-            let mut weights = Weights::open(&file, design.layers, |stored| kind.role(name, stored))?;
+            let (kind, name, mut config) = (design.kind, name(design.kind.prefix()), ModelConfig::read(file)?);
+            let mut weights = Weights::open(file, design.layers, |stored| kind.role(name, stored))?;
             let is_stored = weights.has(format!("{name}.pooler.dense.weight").trim_start_matches('.'));
             let mut encoder = Encoder::new(&design, is_stored || (kind, head) == (Kind::Bert, Head::Sequence), init)?;
             let mut layers = Layers::of_encoder(head, labels, &design, init)?;
@@ -104,7 +103,7 @@ impl AutoTextModel {
                 (named(name, Trunk::Encoder(Box::new(encoder), kind)), design.file.integer("pad_token_id")?);
             (AutoTextModel { trunk, layers, head, padding, config }, weights)
         } else {
-            let design = decoder::Design::read(&file)?;
+            let design = decoder::Design::read(file)?;
             let (name, mut config, padding) =
                 (name(design.prefix()), design.config()?, design.file.integer("pad_token_id")?);
             let (weights, layers) = (design.weights(name)?, decoder_head(&design, head, labels, init)?);
@@ -212,8 +211,10 @@ impl AutoTextModel {
     pub(super) fn stored(&self, mut state: StateDict) -> StateDict {
         match &*self.trunk {
             Trunk::Decoder(decoder) => return decoder.stored(state),
-            Trunk::Encoder(_, kind) => {
-                state.retain(|name, _| uses_pooler(*kind, self.head) || !name.contains("pooler.dense."));
+            Trunk::Encoder(encoder, kind) => {
+                // An adapter that is saved beside the weights needs its layer.
+                let is_adapted = encoder.pooler.as_ref().is_some_and(|pooler| Lora::on(pooler).is_some());
+                state.retain(|name, _| uses_pooler(*kind, self.head) || is_adapted || !name.contains("pooler.dense."));
                 self.layers.add_aliases(*kind, &mut state);
             }
         }

@@ -12,13 +12,13 @@ use crate::{
         Inputs, ModelConfig, PretrainedOptions,
         activation::{self, Activation},
         parts::{Named, STD, module_of, named},
-        pretrained::{CONFIG_FILE, Role, Weights, is_inside, loadable, read_config, savable},
+        pretrained::{CONFIG_FILE, MODULES_FILE, Role, Weights, is_inside, loadable, savable},
     },
     prelude::*,
 };
+use serde_json::{Value, json};
 use std::{cmp::Reverse, path::Path};
 
-pub(crate) const MODULES_FILE: &str = "modules.json";
 const SETTINGS_FILES: [&str; 2] = ["sentence_bert_config.json", "config_sentence_transformers.json"];
 /// The tokens in a batch of [`SentenceEncoder::embed`]: on the CPU its states stay in the cache, and a GPU it fills.
 const BATCH_TOKENS: [usize; 2] = [1 << 10, 1 << 14];
@@ -98,13 +98,40 @@ pub(crate) fn sentence_files(folder: &Path) -> Vec<String> {
     SETTINGS_FILES.map(str::to_owned).into_iter().chain(modules(folder).into_iter().flatten().flat_map(own)).collect()
 }
 
+/// Of a model that lists no modules.
+fn takes_last_token(file: &Config) -> Result<bool> {
+    let is_decoder = file.container().is_some() || file.architecture()?.ends_with("ForCausalLM");
+    // As llama.cpp numbers them.
+    match file.integer("pooling_type").ok().flatten().filter(|_| file.container().is_some()) {
+        None | Some(0) => Ok(is_decoder && file.flag("is_causal")? != Some(false)),
+        Some(1) => Ok(false),
+        Some(3) => Ok(true),
+        Some(other) => Err(file.error(format_args!("pooling_type is {other}, not the mean (1) or the last token (3)"))),
+    }
+}
+
+fn last_token_files(width: usize) -> [(String, Value); 2] {
+    let module = |at: usize, path: &str, kind: &str| json!({"idx": at, "name": at.to_string(), "path": path, "type": format!("sentence_transformers.models.{kind}")});
+    let pooling =
+        json!({"word_embedding_dimension": width, "pooling_mode_lasttoken": true, "pooling_mode_mean_tokens": false});
+    [
+        (MODULES_FILE.to_owned(), json!([module(0, "", "Transformer"), module(1, "1_Pooling", "Pooling")])),
+        (format!("1_Pooling/{CONFIG_FILE}"), pooling),
+    ]
+}
+
 impl SentenceEncoder {
-    fn open(folder: &Path, options: PretrainedOptions) -> Result<SentenceEncoder> {
-        let file = read_config(folder)?;
-        let listed = folder.join(MODULES_FILE).exists().then(|| modules(folder)).transpose()?;
-        let text = AutoTextModel::open_as(folder, Some(Head::None), options)?;
-        let is_causal = file.architecture()?.ends_with("ForCausalLM") && file.flag("is_causal")? != Some(false);
-        let (poolings, config) = (vec![if is_causal { pooling::LAST } else { pooling::MEAN }], text.config.clone());
+    fn open(file: &Config, options: PretrainedOptions) -> Result<SentenceEncoder> {
+        let folder = file.folder();
+        let is_listed = file.container().is_none() && folder.join(MODULES_FILE).exists();
+        let listed = is_listed.then(|| modules(folder)).transpose()?;
+        let text = AutoTextModel::open_as(file, Some(Head::None), options)?;
+        let (mut config, takes_last) = (text.config.clone(), !is_listed && takes_last_token(file)?);
+        if takes_last {
+            // It is saved without its head, so nothing else would tell that it is a language model.
+            config.companions.extend(last_token_files(text.embedding().weight.tensor().size(1)));
+        }
+        let poolings = vec![if takes_last { pooling::LAST } else { pooling::MEAN }];
         let mut model = SentenceEncoder { context: text.context(), text, poolings, steps: Vec::new(), config };
         let mut longest =
             file.beside("tokenizer_config.json")?.and_then(|tokenizer| tokenizer.size("model_max_length").ok()?);

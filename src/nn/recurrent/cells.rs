@@ -92,13 +92,14 @@ impl LstmCell {
     #[track_caller]
     pub fn forward_with(&self, input: &Tensor, state: Option<(&Tensor, &Tensor)>) -> (Tensor, Tensor) {
         let _op = enter("lstm_cell");
-        step(&self.config, &self.weights, input, state.map(<[&Tensor; 2]>::from)).into()
+        let [hidden, cell] = step(&self.config, &self.weights, input, state.map(<[&Tensor; 2]>::from));
+        (Hooks::of(self.hook_key()).apply(hidden), cell)
     }
 }
 
 impl Forward for LstmCell {
     fn forward(&self, x: &Tensor) -> Tensor {
-        Hooks::of(self.hook_key()).apply(self.forward_with(x, None).0)
+        self.forward_with(x, None).0
     }
 }
 

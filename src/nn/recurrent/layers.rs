@@ -60,7 +60,7 @@ macro_rules! recurrent {
 
         impl Forward for $name {
             fn forward(&self, x: &Tensor) -> Tensor {
-                Hooks::of(self.hook_key()).apply(self.forward_with(x, None).0)
+                self.forward_with(x, None).0
             }
         }
     };
@@ -96,7 +96,7 @@ impl Lstm {
     pub fn forward_with(&self, input: &Tensor, state: Option<(&Tensor, &Tensor)>) -> (Tensor, (Tensor, Tensor)) {
         let _op = enter("lstm");
         let (output, last) = self.stack.run(&self.config, input, state.map(Into::into), None);
-        (output, last.into())
+        (Hooks::of(self.hook_key()).apply(output), last.into())
     }
 
     /// The same for a padded batch, given its `[batch]` lengths. Each sample gets what it would alone, in both directions,
@@ -110,7 +110,7 @@ impl Lstm {
     ) -> (Tensor, (Tensor, Tensor)) {
         let _op = enter("lstm");
         let (output, last) = self.stack.run(&self.config, input, state.map(Into::into), Some(lengths));
-        (output, last.into())
+        (Hooks::of(self.hook_key()).apply(output), last.into())
     }
 }
 
@@ -132,7 +132,7 @@ macro_rules! with_one_state {
             pub fn forward_with(&self, input: &Tensor, state: Option<&Tensor>) -> (Tensor, Tensor) {
                 let _op = enter($op);
                 let (output, [last]) = self.stack.run(&self.config, input, state.map(|state| [state]), None);
-                (output, last)
+                (Hooks::of(self.hook_key()).apply(output), last)
             }
 
             /// The same for a padded batch, as [`Lstm::forward_padded`].
@@ -140,7 +140,7 @@ macro_rules! with_one_state {
             pub fn forward_padded(&self, input: &Tensor, lengths: &Tensor, state: Option<&Tensor>) -> (Tensor, Tensor) {
                 let _op = enter($op);
                 let (output, [last]) = self.stack.run(&self.config, input, state.map(|state| [state]), Some(lengths));
-                (output, last)
+                (Hooks::of(self.hook_key()).apply(output), last)
             }
         }
     )+};

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Device, Forward, Module, Result, StateDict, Tensor,
-    io::blame,
+    io::{blame, folder_of},
     no_grad,
     onnx::Model,
     origin::{Origin, enter},
@@ -61,8 +61,7 @@ fn save(subject: &Subject, path: &Path, options: &ExportOptions) -> Result<()> {
 
     // Where a trace recorded other ops, the merged graph must be seen to give the same values.
     if !odd.is_empty() {
-        let beside = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let folder = tempfile::tempdir_in(beside).map_err(|error| blame(path, error))?;
+        let folder = tempfile::tempdir_in(folder_of(path)).map_err(|error| blame(path, error))?;
         let trial = folder.path().join("trial.onnx");
         write(&merged, &labels, &trial, true)?;
         let device = subject.inputs.values().next().map_or(Device::Cpu, Tensor::device);

@@ -2,7 +2,7 @@
 
 use crate::{
     DType, Device, Tensor,
-    io::{map_file, tensor_from_bytes},
+    io::{folder_of, map_file, tensor_from_bytes},
     layout::{self, MAX_RANK},
     onnx::proto,
 };
@@ -23,8 +23,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub fn beside(model: &Path) -> Reader {
-        let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Reader { folder: folder.to_owned(), files: HashMap::new(), known: HashMap::new() }
+        Reader { folder: folder_of(model).to_owned(), files: HashMap::new(), known: HashMap::new() }
     }
 
     pub fn read(&mut self, tensor: &proto::Tensor, dtype: DType) -> Result<Tensor, String> {

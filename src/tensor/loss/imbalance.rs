@@ -31,7 +31,11 @@ impl FocalLoss {
         let log_p = logits.log_softmax(usize::from(logits.ndim() > 1));
         let picker = NllLoss::new().ignore_index(self.ignore_index).reduction(self.reduction);
         let picker = self.weight.iter().fold(picker, NllLoss::weight);
-        picker.forward(&(log_p.expm1().abs_pow(self.gamma) * log_p), targets).to_dtype(dtype)
+        // A masked class would give its row a gradient of `0 · -inf`, so it counts only where it is the target.
+        let is_masked = log_p.eq(f64::NEG_INFINITY);
+        let finite = log_p.masked_fill(&is_masked, lit(-1.0));
+        let each = is_masked.if_else(&log_p, finite.expm1().abs_pow(self.gamma) * finite);
+        picker.forward(&each, targets).to_dtype(dtype)
     }
 }
 

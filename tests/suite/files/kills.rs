@@ -68,8 +68,12 @@ fn a_save_clears_away_abandoned_drafts_and_nothing_else() {
     let paths = paths.map(|name| folder.path().join(name));
     let files = paths.each_ref().map(|path| File::create(path).unwrap());
     files[1].lock().unwrap();
+    // Those of a model's folder.
+    let staged = [&paths[0], &paths[1]].map(|draft| draft.with_extension("drafts").join("1"));
+    staged.iter().for_each(|path| fs::create_dir_all(path).unwrap());
     checkpoint(1).save(folder.path().join("run")).unwrap();
     assert_eq!(paths.map(|path| path.exists()), [false, true, true, true]);
+    assert_eq!(staged.map(|path| path.parent().unwrap().exists()), [false, true]);
 }
 
 #[test]

@@ -234,3 +234,15 @@ fn a_trained_head_is_saved_with_the_adapters_and_comes_off_with_them() {
     let (tied, options) = (small("llama"), LoraOptions::new(1).modules_to_save(&["embed_tokens"]));
     assert!(panic_of(|| Lora::attach(&tied, options)).contains("model.embed_tokens.weight is tied"));
 }
+
+#[test]
+fn gpt2s_trained_projections_have_pefts_names_and_layout() {
+    let (model, twin, folder) = (small("gpt2"), small("gpt2"), tempfile::tempdir().unwrap());
+    let lora = Lora::attach(&model, LoraOptions::new(1).targets(&["c_attn"]).modules_to_save(&["attn.c_proj"]));
+    lora.save_pretrained(&folder).unwrap();
+    let (name, before) = ("h.0.attn.c_proj.weight", logits(&*twin));
+    let saved = load_tensors(folder.path().join("adapter_model.safetensors")).unwrap();
+    assert_same(&saved[&format!("base_model.model.transformer.{name}")], &model.state_dict()[name].t(), 0.0);
+    Lora::load(&twin, &folder).unwrap();
+    assert_same(&logits(&*twin), &before, 1e-5);
+}

@@ -65,7 +65,7 @@ fn quantized_files_give_the_logits_of_their_models_and_are_saved_as_they_are() {
         let again = AutoLanguageModel::from_pretrained_with(&saved, on_best()).unwrap();
         assert!(again.state_dict().keys().eq(model.state_dict().keys()));
         assert_same(&again.forward(&ids), &model.forward(&ids), 0.0);
-        assert_eq!(model.stop_tokens(), [2]);
+        assert_eq!([model.stop_tokens(), again.stop_tokens()], [[2]; 2]);
     }
 }
 

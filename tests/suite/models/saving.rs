@@ -96,3 +96,40 @@ fn the_error_for_an_unknown_architecture_lists_the_known_ones() {
         assert!(error.to_string().contains("model_type is \"mamba\"") && error.to_string().contains(known), "{error}");
     }
 }
+
+#[test]
+fn another_models_tokenizer_and_settings_do_not_outlast_it() {
+    let (sources, folder) = (["llama", "gpt2"].map(copy_of), tempfile::tempdir().unwrap());
+    let tools = "additional_chat_templates/tool_use.jinja";
+    fs::create_dir(sources[1].path().join("additional_chat_templates")).unwrap();
+    let _ = fs::remove_file(sources[1].path().join("generation_config.json"));
+    let own = [["tokenizer.json", "vocab.txt", "generation_config.json"], ["tokenizer.json", "merges.txt", tools]];
+    for (at, source) in sources.iter().enumerate() {
+        own[at].iter().for_each(|name| fs::write(source.path().join(name), format!("{{\"own\": {at}}}")).unwrap());
+        AutoLanguageModel::from_pretrained(source).unwrap().save_pretrained(&folder).unwrap();
+    }
+    let wanted = ["additional_chat_templates", "config.json", "merges.txt", "model.safetensors", "tokenizer.json"];
+    assert_eq!(files(folder.path()), wanted);
+    own[1].iter().for_each(|name| assert_eq!(fs::read_to_string(folder.path().join(name)).unwrap(), "{\"own\": 1}"));
+}
+
+#[test]
+fn a_language_model_embeds_by_its_last_token_from_any_file_and_once_saved() {
+    for source in [&format!("{FIXTURES}/llama"), "tests/fixtures/quantized/qwen3.gguf"] {
+        let (model, folder) = (SentenceEncoder::from_pretrained(source).unwrap(), tempfile::tempdir().unwrap());
+        let last = model.hidden_states(&ids()).pop().unwrap().select(1, -1);
+        model.save_pretrained(&folder).unwrap();
+        for model in [model, SentenceEncoder::from_pretrained(&folder).unwrap()] {
+            assert_same(&model.forward(&ids()), &last, 1e-5);
+        }
+    }
+}
+
+#[test]
+fn an_adapter_on_a_pooler_that_the_head_ignores_opens_again() {
+    let model = AutoTextModel::from_pretrained(format!("{FAMILIES}/text-bert-0")).unwrap();
+    let model = model.with_head(Head::Sequence, &["a", "b"]).unwrap().with_head(Head::Tokens, &["a", "b"]).unwrap();
+    let (_lora, folder) = (Lora::attach(&model, LoraOptions::new(2)), tempfile::tempdir().unwrap());
+    model.save_pretrained(&folder).unwrap();
+    assert_same(&AutoTextModel::from_pretrained(&folder).unwrap().forward(&ids()), &model.forward(&ids()), 1e-5);
+}

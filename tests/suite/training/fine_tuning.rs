@@ -81,6 +81,21 @@ fn reports_by_steps_pick_the_best_by_a_metric_and_predictions_keep_their_order()
     assert_close(&logits.abs().mean(), &[size(history.best().unwrap())], 1e-5);
 }
 
+#[test]
+fn evaluation_keeps_the_last_batch_that_training_drops() {
+    let model = classifier(0.0);
+    let mut optimizer = Sgd::new(model.parameters(), 0.1);
+    let trainer = Trainer::new(&model, &mut optimizer, cross_entropy).progress(false);
+    assert_eq!(trainer.predict(&DataLoader::new(sectors(10, 1), 4).drop_last(true)).unwrap().size(0), 10);
+    assert_eq!(trainer.predict(&stream(10).drop_last(true)).unwrap().size(0), 10);
+}
+
+#[test]
+fn padding_that_a_dtype_cannot_hold_is_refused() {
+    let bytes = Padded::new(Samples(Vec::from([1, 2].map(|len| Tensor::ones([len]).to_dtype(DType::U8)))), &[-100]);
+    assert!(panic_of(|| bytes.batch(&[0, 1])).contains("u8 cannot hold the padding -100"));
+}
+
 fn stream(count: usize) -> StreamLoader {
     let data = sectors(count, 1);
     StreamLoader::new(move || Ok((0..count).map(Ok)), 4, move |indices: &[usize]| Ok(data.batch(indices)))

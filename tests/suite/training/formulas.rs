@@ -73,6 +73,9 @@ fn focal_and_dice_losses() {
     assert_same(&FocalLoss::new().gamma(0.0).forward(&logits, &labels), &cross_entropy(&logits, &labels), 1e-6);
     let certain = tensor(&[200.0, 0.0], [1, 2]).with_grad();
     assert_close(&grad(&FocalLoss::new().gamma(0.5).forward(&certain, &vector(&[0])), &[&certain])[0], &[0.0; 2], 1e-6);
+    let slope = |logits: Tensor| grad(&focal_loss(&logits, &vector(&[0])), &[&logits]).remove(0);
+    let unmasked = pad(&slope(tensor(&[1.0, 2.0], [1, 2]).with_grad()), [0, 1], PadMode::Constant(0.0));
+    assert_same(&slope(tensor(&[1.0, 2.0, f32::NEG_INFINITY], [1, 3]).with_grad()), &unmasked, 1e-6);
     check_gradients(&[noise(&[4, 3], 1)], |x| focal_loss(&x[0], &labels.to(x[0].device())));
 
     let (x, t) = (tensor(&[0.9, 0.2, 0.0, 0.0], [2, 1, 2]), tensor(&[1.0, 1.0, 0.0, 0.0], [2, 1, 2]));

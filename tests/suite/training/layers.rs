@@ -48,6 +48,14 @@ fn linear_and_lookup_layers() {
     let bag = EmbeddingBag::new(5, 3).mode(EmbeddingBagMode::Sum);
     check_with("embedding_bag_runs", bag, |bag, x| vec![bag.forward_with(&x[0], Some(&x[1]), Some(&x[2]))]);
     assert_eq!(Embedding::new(3, 2).padding_idx(-1).weight.tensor().to_vec()[4..], [0.0; 2]);
+    assert_eq!(Embedding::from_pretrained(Tensor::ones([3, 2])).padding_idx(0).weight.tensor().to_vec(), [1.0; 6]);
+}
+
+#[test]
+fn a_bias_is_drawn_anew_with_its_weight() {
+    // Of 64 draws within ±1/2, and not within the ±1/45 of the default width.
+    let bias = &TransformerEncoderLayer::new(64, 4).dim_feedforward(4).state_dict()["linear2.bias"];
+    assert!(bias.abs().max().item() > 0.1);
 }
 
 #[test]

@@ -110,6 +110,7 @@ fn a_label_that_is_no_class_counts_in_no_accuracy() {
 #[test]
 fn one_logit_is_a_yes_or_no_for_a_vector_of_labels_too() {
     assert_close(&accuracy(&tensor(&[2.0, -1.0, 3.0, 1.0], [4, 1]), &vector(&[1, 0, 1, 0])), &[0.75], 0.0);
+    assert_close(&accuracy(&vector(&[2f32, 2.0, -2.0]), &vector(&[1, -100, 255])), &[1.0], 0.0);
 }
 
 #[test]

@@ -88,8 +88,10 @@ fn cifar_gives_the_fine_classes() {
     fs::write(folder.path().join("test.bin"), [&[3, 77][..], &[1; 1024], &[2; 2048]].concat()).unwrap();
     let (image, class) = Cifar::test(&folder).unwrap().get(0);
     assert_eq!((image.slice((.., 31, 31)).to_vec(), class.item()), (vec![1.0, 2.0, 2.0], 77.0));
-    fs::write(folder.path().join("test_batch.bin"), [0; 3074]).unwrap();
-    assert!(Cifar::test(&folder).unwrap_err().to_string().contains("cut short"));
+    for bytes in [3074, 0] {
+        fs::write(folder.path().join("test_batch.bin"), vec![0; bytes]).unwrap();
+        assert!(Cifar::test(&folder).unwrap_err().to_string().contains("cut short"));
+    }
 }
 
 #[test]
