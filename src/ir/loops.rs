@@ -180,7 +180,6 @@ pub(crate) enum Statement {
     /// Until only so many of a warpgroup's last batches are still running. The `sums` may then be used.
     WaitForProducts {
         pending: usize,
-        #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA's compiler must be told"))]
         sums: Vec<VariableId>,
     },
     Matrix(MatrixOp),
