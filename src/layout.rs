@@ -44,6 +44,11 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Sizes> {
     Some(sizes)
 }
 
+/// Whether `shape` broadcasts to `whole` and leaves it as it is.
+pub(crate) fn stretches_to(shape: &[usize], whole: &[usize]) -> bool {
+    broadcast(shape, whole).is_some_and(|common| *common == *whole)
+}
+
 /// These lists one after another.
 pub(crate) fn joined(parts: &[&[usize]]) -> Sizes {
     parts.iter().flat_map(|part| part.iter().copied()).collect()

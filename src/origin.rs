@@ -97,3 +97,9 @@ macro_rules! require {
 }
 
 pub(crate) use {fail, require};
+
+/// `what` says what the number is, such as "probability".
+#[track_caller]
+pub(crate) fn require_fraction(what: &str, value: f64) {
+    require!((0.0..=1.0).contains(&value), "the {what} {value} is not between 0 and 1");
+}

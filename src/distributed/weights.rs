@@ -18,6 +18,7 @@ use crate::{
 };
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use scopeguard::guard;
 use std::{
     hash::BuildHasher,
     sync::{Arc, OnceLock, Weak},
@@ -161,15 +162,10 @@ impl ShardedWeights {
 
     /// Runs `body` while each parameter shows what this rank has of it. If that `changes` them, all are counted as new.
     pub fn open<R>(&self, changes: bool, body: impl FnOnce() -> R) -> R {
-        struct Open<'a>(&'a ShardedWeights, bool);
-        impl Drop for Open<'_> {
-            fn drop(&mut self) {
-                self.0
-                    .each(|weights| (weights.is_open, weights.version) = (false, weights.version + u64::from(self.1)));
-            }
-        }
         self.each(|weights| weights.is_open = true);
-        let _open = Open(self, changes);
+        let _open = guard((), |()| {
+            self.each(|weights| (weights.is_open, weights.version) = (false, weights.version + u64::from(changes)))
+        });
         body()
     }
 

@@ -12,7 +12,7 @@ pub(crate) use peft::ADAPTER_FILES;
 use crate::{
     io::Staging,
     nn::{Adapter, AdapterSlot, eval_until_trained},
-    origin::{enter, require},
+    origin::{enter, require, require_fraction},
     prelude::*,
 };
 use heads::Trained;
@@ -231,7 +231,7 @@ impl Module for Lora {
 impl Adapter {
     #[track_caller]
     fn new(weight: &Tensor, options: &LoraOptions) -> Arc<Adapter> {
-        require!((0.0..=1.0).contains(&options.dropout), "the dropout {} is not between 0 and 1", options.dropout);
+        require_fraction("dropout", options.dropout);
         let (outputs, inputs, rank) = (weight.size(0), weight.size(1), options.rank);
         let beside = |x: Tensor| x.to(weight.device()).to_dtype(weight.dtype().computed_in());
         Arc::new(Adapter {

@@ -4,7 +4,7 @@ use super::{adapter::AdapterSlot, hooks::HookKey, init, module::Leaf, rebuild::s
 use crate::{
     AttentionOptions, DType, Forward, Linear, Mode, Module, Param, Tensor, Visitor, linear,
     nn::hooks::Hooks,
-    origin::{enter, fail, require},
+    origin::{enter, fail, require, require_fraction},
     scaled_dot_product_attention,
 };
 
@@ -166,7 +166,7 @@ impl MultiheadAttention {
             "{heads} heads do not divide {embed_dim} features"
         );
         require!(kv_heads > 0 && heads % kv_heads == 0, "{kv_heads} key and value heads do not divide {heads} heads");
-        require!((0.0..=1.0).contains(&dropout), "the probability {dropout} is not between 0 and 1");
+        require_fraction("probability", dropout);
         let weight = |rows, columns| Param::new(Tensor::xavier_uniform([rows, columns], columns, rows));
         let (widths, is_packed) = (config.widths(), [kdim, vdim] == [embed_dim; 2]);
         let (rows, out_proj) = (widths.iter().sum(), Linear::new(embed_dim, embed_dim).bias(bias));

@@ -3,7 +3,7 @@
 use crate::{
     Forward, Mode, Module, Param, Tensor, dropout, instance_norm,
     nn::hooks::Hooks,
-    origin::{enter, require},
+    origin::{enter, require, require_fraction},
     pixel_shuffle,
 };
 
@@ -104,7 +104,7 @@ macro_rules! whole_dropouts {
             #[track_caller]
             pub fn new(p: f64) -> $name {
                 let _op = enter(concat!(stringify!($name), "::new"));
-                require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
+                require_fraction("probability", p);
                 $name { p, mode: Mode::new() }
             }
         }

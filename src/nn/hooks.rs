@@ -1,6 +1,7 @@
 //! Forward hooks. They hold on one thread during a closure, which borrows the model, so a layer is known by its address.
 
 use crate::{Tensor, shield::shield};
+use scopeguard::guard;
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
@@ -44,13 +45,8 @@ thread_local! {
 }
 
 pub(super) fn with_hooks<R>(hooks: &[Rc<Hook>], body: impl FnOnce() -> R) -> R {
-    struct Outer(usize);
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            HOOKS.with_borrow_mut(|hooks| hooks.truncate(self.0));
-        }
-    }
-    let _outer = (Outer(HOOKS.with_borrow(Vec::len)), shield(&HOOKS));
+    let restore = |outer| HOOKS.with_borrow_mut(|hooks| hooks.truncate(outer));
+    let _outer = (guard(HOOKS.with_borrow(Vec::len), restore), shield(&HOOKS));
     HOOKS.with_borrow_mut(|all| all.extend_from_slice(hooks));
     body()
 }

@@ -4,7 +4,7 @@ use super::{adapter::AdapterSlot, init, module::Leaf, reparameterized::Weighted}
 use crate::{
     Forward, Mode, Module, Param, Tensor, Visitor, dropout, layer_norm, linear,
     nn::hooks::Hooks,
-    origin::{enter, require},
+    origin::{enter, require_fraction},
 };
 
 /// `x · weightᵀ + bias` on the last dimension.
@@ -116,7 +116,7 @@ impl Dropout {
     #[track_caller]
     pub fn new(p: f64) -> Dropout {
         let _op = enter("Dropout::new");
-        require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
+        require_fraction("probability", p);
         Dropout { p, mode: Mode::new() }
     }
 }

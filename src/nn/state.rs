@@ -13,6 +13,7 @@ use crate::{
     tensor::{GradCell, Packed},
 };
 use parking_lot::Mutex;
+use scopeguard::guard;
 use smallvec::SmallVec;
 use std::{
     cell::RefCell,
@@ -27,13 +28,7 @@ thread_local! {
 
 /// Runs `body` so that each `set` in it takes effect only if this one Bool turns out true.
 pub(crate) fn with_condition<R>(condition: Option<Tensor>, body: impl FnOnce() -> R) -> R {
-    struct Outer(Option<Tensor>);
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            CONDITION.set(self.0.take());
-        }
-    }
-    let _outer = (Outer(CONDITION.replace(condition)), shield(&CONDITION));
+    let _outer = (guard(CONDITION.replace(condition), |outer| CONDITION.set(outer)), shield(&CONDITION));
     body()
 }
 

@@ -1,10 +1,11 @@
 //! Switching a model's modes for a trainer, which leaves alone the parts that a user has set.
 
 use super::{
-    mode::{Mode, TRAINING},
+    mode::TRAINING,
     module::{Leaf, Module, modes, walk},
 };
 use rustc_hash::FxHashSet;
+use scopeguard::guard;
 
 /// The extent of an `eval` that no user asked for.
 const ANY_MODEL: usize = usize::MAX;
@@ -16,13 +17,8 @@ pub(crate) fn eval_until_trained(module: &(impl Module + ?Sized)) {
 
 /// Runs `body` in eval mode, and then gives each part the mode that it had.
 pub(crate) fn in_eval<R>(module: &(impl Module + ?Sized), body: impl FnOnce() -> R) -> R {
-    struct Earlier(Vec<(usize, Mode)>);
-    impl Drop for Earlier {
-        fn drop(&mut self) {
-            self.0.iter().for_each(|(extent, mode)| mode.set(*extent));
-        }
-    }
-    let _earlier = Earlier(modes(module).0.into_iter().map(|mode| (mode.get(), mode)).collect());
+    let earlier = Vec::from_iter(modes(module).0.into_iter().map(|mode| (mode.get(), mode)));
+    let _earlier = guard(earlier, |earlier| earlier.iter().for_each(|(extent, mode)| mode.set(*extent)));
     eval_until_trained(module);
     body()
 }

@@ -6,6 +6,7 @@ use crate::{
     nn::{check_fit, nested, section},
     origin::{enter, require},
 };
+use scopeguard::guard;
 
 /// A copy of each of an optimizer's parameters, in `f32` at least. It is made at the first update, so that weights which
 /// are loaded before that count as the initial ones.
@@ -219,16 +220,12 @@ impl<O: Optimizer> Ema<O> {
 
     /// Runs `body` with the averages in the parameters, to evaluate or save them, and then puts the weights back.
     pub fn with_averages<R>(&self, body: impl FnOnce() -> R) -> R {
-        struct Weights(Vec<(Param, Tensor)>);
-        impl Drop for Weights {
-            fn drop(&mut self) {
-                self.0.iter().for_each(|(parameter, weight)| parameter.replace(weight));
-            }
-        }
         // Of a sharded weight, each rank puts back what it had.
         let stored = |own: &Param| own.variable.stored().unwrap_or_else(|| Tensor::zeros_like(&own.tensor()));
-        let weights = Weights(self.parameters().iter().map(|own| (own.clone(), stored(own))).collect());
-        for ((parameter, weight), average) in weights.0.iter().zip(self.averages.values(&self.parameters())) {
+        let weights = Vec::from_iter(self.parameters().iter().map(|own| (own.clone(), stored(own))));
+        let weights =
+            guard(weights, |weights| weights.iter().for_each(|(parameter, weight)| parameter.replace(weight)));
+        for ((parameter, weight), average) in weights.iter().zip(self.averages.values(&self.parameters())) {
             parameter.replace(&average.to_dtype(weight.dtype()).to(weight.device()));
         }
         body()

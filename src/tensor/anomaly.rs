@@ -10,6 +10,7 @@ use crate::{
     runtime,
     shield::shield,
 };
+use scopeguard::guard;
 use std::cell::{Cell, RefCell};
 
 thread_local! {
@@ -41,15 +42,11 @@ pub(super) fn is_on() -> bool {
 
 #[track_caller]
 pub(super) fn detect_if<R>(is_on: bool, body: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_ON.set(self.0);
-            UNCHECKED.take();
-        }
-    }
     check_latest();
-    let _outer = Restore(IS_ON.replace(is_on));
+    let _outer = guard(IS_ON.replace(is_on), |outer| {
+        IS_ON.set(outer);
+        UNCHECKED.take();
+    });
     let _shields = (shield(&IS_ON), shield(&UNCHECKED));
     let result = body();
     check_latest();

@@ -86,7 +86,7 @@ impl Tensor {
         }
         let product = a.times(&b, a.dtype().computed_in());
         require!(
-            layout::broadcast(x.shape(), product.shape()).is_some_and(|common| *common == *product.shape()),
+            layout::stretches_to(x.shape(), product.shape()),
             "{:?} does not broadcast to the product's {:?}",
             x.shape(),
             product.shape()

@@ -6,10 +6,11 @@ use crate::{
     dtype::{DType, Number, Scalar},
     graph::{Op, Value},
     ir::op::MapOp,
-    origin::{enter, require},
+    origin::{enter, require, require_fraction},
     shield::shield,
 };
 use parking_lot::Mutex;
+use scopeguard::guard;
 use smallvec::smallvec;
 use std::{
     cell::{Cell, RefCell},
@@ -104,13 +105,8 @@ pub(crate) fn begin_training() {
 
 /// Runs `body` with draws that depend on `seed` alone, and that leave the process's generator where it is.
 pub(crate) fn with_seed<R>(seed: u64, body: impl FnOnce() -> R) -> R {
-    struct Outer(Option<Generator>);
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            OWN_GENERATOR.set(self.0);
-        }
-    }
-    let _outer = (Outer(OWN_GENERATOR.replace(Some(Generator::seeded(seed)))), shield(&OWN_GENERATOR));
+    let outer = OWN_GENERATOR.replace(Some(Generator::seeded(seed)));
+    let _outer = (guard(outer, |outer| OWN_GENERATOR.set(outer)), shield(&OWN_GENERATOR));
     body()
 }
 
@@ -132,14 +128,8 @@ thread_local! {
 
 /// Runs `body` with this added to the key of each draw.
 pub(super) fn with_keys_from<R>(zero: &Value, body: impl FnOnce() -> R) -> R {
-    struct Inner;
-    impl Drop for Inner {
-        fn drop(&mut self) {
-            SAMPLE_ZEROS.with_borrow_mut(Vec::pop);
-        }
-    }
     SAMPLE_ZEROS.with_borrow_mut(|zeros| zeros.push(zero.clone()));
-    let _inner = (Inner, shield(&SAMPLE_ZEROS));
+    let _inner = (guard((), |()| drop(SAMPLE_ZEROS.with_borrow_mut(Vec::pop))), shield(&SAMPLE_ZEROS));
     body()
 }
 
@@ -337,5 +327,5 @@ fn threshold(p: f64, device: Device) -> Value {
 
 #[track_caller]
 fn require_probability(p: f64) {
-    require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
+    require_fraction("probability", p);
 }

@@ -4,7 +4,7 @@ use super::{Dim, Dims, Tensor, arguments::checked};
 use crate::{
     dtype::DType,
     layout::resized,
-    origin::{enter, require},
+    origin::{enter, require, require_fraction},
 };
 
 /// What [`Tensor::quantile`] gives between two elements.
@@ -58,7 +58,7 @@ impl Tensor {
     pub fn quantile(&self, q: f64, dim: impl Dim, interpolation: QuantileInterpolation) -> Tensor {
         let (_op, dim, x) = (enter("quantile"), self.axis(dim), self.at_least_1d());
         self.require_float();
-        require!((0.0..=1.0).contains(&q), "the share {q} is not between 0 and 1");
+        require_fraction("share", q);
         require!(x.shape()[dim] > 0, "{:?} has no elements to choose from", self.shape());
         let (sorted, rank) = (x.sort(dim).0, q * (x.shape()[dim] - 1) as f64);
         let at = |rank: f64| sorted.select(dim, rank as usize);

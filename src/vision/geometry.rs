@@ -3,7 +3,7 @@
 use super::{draw, pixels, to_float};
 use crate::{
     DType, Dims, InterpolateMode, InterpolateOptions, PadMode, Tensor, interpolate,
-    origin::{enter, require},
+    origin::{enter, require, require_fraction},
     pad,
     tensor::PerAxis,
 };
@@ -70,7 +70,7 @@ pub fn random_horizontal_flip(images: &Tensor) -> Tensor {
 #[track_caller]
 pub fn random_erasing(images: &Tensor, p: f64) -> Tensor {
     let (_op, x) = (enter("random_erasing"), to_float(images));
-    require!((0.0..=1.0).contains(&p), "the probability {p} is not between 0 and 1");
+    require_fraction("probability", p);
     let (area, ratio) = (draw(&x, 0.02, 0.33) * (x.size(-2) * x.size(-1)), draw(&x, 0.3f64.ln(), 3.3f64.ln()).exp());
     let mut is_erased = draw(&x, 0.0, 1.0).lt(p);
     for ((place, square), dim) in pixels(&x).into_iter().zip([&area * &ratio, area / ratio]).zip([-2, -1]) {

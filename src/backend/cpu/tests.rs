@@ -1,3 +1,5 @@
+//! The CPU's kernels, for their values, their bits and their temporaries.
+
 use super::{
     fused::Program,
     simd::{FORCED_WIDTH, Width},

@@ -1,7 +1,12 @@
 //! Layers of one kind, each in one or both directions, run over a sequence.
 
 use super::steps::{Kind, Weights};
-use crate::{Mode, Module, ScanOptions, Tensor, Visitor, dropout, origin::require, scan, tensor::real_times};
+use crate::{
+    Mode, Module, ScanOptions, Tensor, Visitor, dropout,
+    origin::{require, require_fraction},
+    scan,
+    tensor::real_times,
+};
 
 #[derive(Clone, Debug)]
 pub(super) struct Config {
@@ -45,7 +50,7 @@ impl Stack {
         let (&Config { kind, inputs, hidden, num_layers, bias, dropout, .. }, directions) =
             (config, config.directions());
         require!(hidden > 0 && num_layers > 0, "the hidden size and the number of layers must be at least one");
-        require!((0.0..=1.0).contains(&dropout), "the probability {dropout} is not between 0 and 1");
+        require_fraction("probability", dropout);
         let inputs = |at: usize| if at < directions { inputs } else { kind.outputs(hidden) * directions };
         let weights = (0..num_layers * directions).map(|at| Weights::new(kind, inputs(at), hidden, bias)).collect();
         Stack { weights, directions, mode: Mode::new() }

@@ -212,7 +212,7 @@ impl AttentionOptions {
         }
         for mask in self.masks.iter().flatten() {
             q.require_same_device(mask);
-            let fits = layout::broadcast(scores, mask.shape()).is_some_and(|common| *common == *scores);
+            let fits = layout::stretches_to(mask.shape(), scores);
             require!(fits, "the mask {:?} does not broadcast to the scores' {scores:?}", mask.shape());
             require!(!mask.dtype().is_integer(), "the mask must be bool or float, not {}", mask.dtype());
         }

@@ -56,7 +56,7 @@ impl ScoreMod {
             "the `score_mod` closure gave bools, not scores. To hide keys, give `visible.if_else(score, f64::NEG_INFINITY)`"
         );
         require!(
-            layout::broadcast(scores.shape(), changed.shape()).is_some_and(|common| *common == *scores.shape()),
+            layout::stretches_to(changed.shape(), scores.shape()),
             "the `score_mod` closure gave {:?}, which does not broadcast to the scores' {:?}",
             changed.shape(),
             scores.shape()

@@ -6,7 +6,7 @@ use crate::{
     graph::Value,
     ir::op::Axes,
     layout::resized,
-    origin::{fail, require},
+    origin::{fail, require, require_fraction},
     tensor::{Tensor, composite::composition},
 };
 
@@ -43,7 +43,7 @@ impl CrossEntropyLoss {
     #[track_caller]
     fn compute(&self, logits: &Tensor, targets: &Tensor) -> Tensor {
         let smoothing = self.label_smoothing;
-        require!((0.0..=1.0).contains(&smoothing), "the label smoothing {smoothing} is not between 0 and 1");
+        require_fraction("label smoothing", smoothing);
         let is_plain = self.weight.is_none() && smoothing == 0.0 && self.reduction == Reduction::Mean;
         if is_plain && logits.numel() > 0 && !targets.dtype().is_float() {
             return mean_cross_entropy(logits, targets, self.ignore_index);

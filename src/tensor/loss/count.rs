@@ -1,6 +1,7 @@
 //! What a mean over labels divides by. A trainer needs it to weigh batches, and sees a loss only as a closure.
 
 use crate::{device::Device, dtype::DType, graph::Value, shield::shield, tensor::Tensor};
+use scopeguard::guard;
 use std::cell::RefCell;
 
 /// The labels that are not ignored, or the sum of their classes' weights. A tensor here is 0-d, in `f32`.
@@ -16,17 +17,9 @@ thread_local! {
     static NOTED: RefCell<Option<Vec<Count>>> = const { RefCell::new(None) };
 }
 
-struct Outer(Option<Vec<Count>>);
-
-impl Drop for Outer {
-    fn drop(&mut self) {
-        NOTED.set(self.0.take());
-    }
-}
-
 /// Runs `body`, and gives the sum of the counts that it noted. In it, a loss over no labels is zero and not NaN.
 pub(crate) fn counting(body: impl FnOnce() -> Tensor) -> (Tensor, Option<Count>) {
-    let (_outer, _shield) = (Outer(NOTED.replace(Some(Vec::new()))), shield(&NOTED));
+    let (_outer, _shield) = (guard(NOTED.replace(Some(Vec::new())), |outer| NOTED.set(outer)), shield(&NOTED));
     let score = body();
     let count = NOTED.take().into_iter().flatten().reduce(|a, b| a.plus(b, score.device()));
     (score, count)
@@ -34,7 +27,7 @@ pub(crate) fn counting(body: impl FnOnce() -> Tensor) -> (Tensor, Option<Count>)
 
 /// Runs `body` as if nothing were counting.
 pub(crate) fn uncounted<R>(body: impl FnOnce() -> R) -> R {
-    let _outer = Outer(NOTED.take());
+    let _outer = guard(NOTED.take(), |outer| NOTED.set(outer));
     body()
 }
 

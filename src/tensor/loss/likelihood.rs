@@ -76,16 +76,12 @@ pub(super) fn require_same_shape(input: &Tensor, target: &Tensor) {
 fn weighted(losses: Tensor, weight: Option<&Tensor>, name: &str) -> Tensor {
     let Some(weight) = weight else { return losses };
     require!(
-        broadcasts_to(weight, &losses),
+        layout::stretches_to(weight.shape(), losses.shape()),
         "the {name} {:?} does not broadcast to the input's {:?}",
         weight.shape(),
         losses.shape()
     );
     weight.to_dtype(losses.dtype()) * losses
-}
-
-fn broadcasts_to(x: &Tensor, target: &Tensor) -> bool {
-    layout::broadcast(x.shape(), target.shape()).is_some_and(|common| *common == *target.shape())
 }
 
 loss! {
@@ -127,7 +123,9 @@ impl GaussianNllLoss {
     fn compute(&self, input: &Tensor, target: &Tensor, var: &Tensor) -> Tensor {
         let lacks_last = input.shape().split_last().is_some_and(|(_, leading)| leading == var.shape());
         require!(
-            lacks_last || var.ndim() == 0 || (var.ndim() == input.ndim() && broadcasts_to(var, input)),
+            lacks_last
+                || var.ndim() == 0
+                || (var.ndim() == input.ndim() && layout::stretches_to(var.shape(), input.shape())),
             "the variance is {:?}. It must have the input's shape {:?}, with any sizes as one, or without the last",
             var.shape(),
             input.shape()

@@ -28,7 +28,7 @@ fn scores<'a>(c: &'a Call, input: usize) -> Option<(&'a Rc<Begun>, &'a Scores)> 
 
 /// Whether an op on the two has the shape and dtype of the first.
 fn keeps((shape, dtype): (&[usize], DType), other: &Tensor) -> bool {
-    other.dtype() == dtype && layout::broadcast(shape, other.shape()).is_some_and(|common| *common == *shape)
+    other.dtype() == dtype && layout::stretches_to(other.shape(), shape)
 }
 
 fn masked(scores: &Scores, mask: Tensor) -> Pattern {
