@@ -56,7 +56,7 @@ impl KvCache {
     }
 
     /// Takes the next `[batch, time]` tokens in hand, and gives their positions: `[batch, time]`, or `[1, time]` if all
-    /// sequences agree.
+    /// sequences agree. Padding comes first in a row, and has the position zero.
     #[track_caller]
     pub fn advance(&mut self, ids: &Tensor) -> Tensor {
         self.advance_with(ids, true)
@@ -103,7 +103,8 @@ impl KvCache {
 
     /// Stores a layer's keys and values for the tokens in hand, and gives their causal attention over all so far.
     ///
-    /// Each tensor is `[batch, heads, time, features]`. The keys and values may have fewer heads than the queries.
+    /// Each tensor is `[batch, heads, time, features]`. The keys and values may have fewer heads than the queries, and the
+    /// values another number of features.
     ///
     /// # Panics
     /// Unless [`advance`](KvCache::advance) was given this many tokens, and the layers come in order from zero.
@@ -177,7 +178,8 @@ impl KvCache {
     }
 
     /// How many tokens each sequence has so far, padding included. In an [`Engine`](crate::serve::Engine), whose sequences
-    /// differ, it is the longest one's count, with the tokens in hand.
+    /// differ, it is the longest one's count, with the tokens in hand. So it is no position: [`advance`](KvCache::advance)
+    /// gives those.
     pub fn len(&self) -> usize {
         self.end
     }

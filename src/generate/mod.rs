@@ -25,8 +25,9 @@ pub trait LanguageModel: Module {
     /// The `[batch, vocab]` logits of the token that follows `ids`, which are `[batch, time]` and follow all that the
     /// cache has seen.
     ///
-    /// An implementation calls [`KvCache::advance`] once, then [`KvCache::attend`] in each layer. If tokens meet in no
-    /// other way, the model also runs in an [`Engine`](crate::serve::Engine).
+    /// An implementation calls [`KvCache::advance`] once, then [`KvCache::attend`] in each layer. Tokens must meet in no
+    /// other way, and positions must come from `advance`. Otherwise a padded batch, or an
+    /// [`Engine`](crate::serve::Engine), gives wrong tokens and no error.
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor;
 
     /// The most tokens in a sequence.

@@ -60,6 +60,9 @@ impl Forward for SinusoidalPositions {
 /// Rotates pairs of the features of queries or keys, `[.., time, features]`, by their position (Su and others, 2021).
 ///
 /// Pair `i` turns by `position / base^(2i / features)`.
+///
+/// All rows of a batch have the same positions. In [`next_logits`](crate::LanguageModel::next_logits) they differ, so there
+/// compute the angles from what [`KvCache::advance`](crate::KvCache::advance) gives.
 #[derive(Debug, Module)]
 pub struct RotaryPositions {
     features: usize,
