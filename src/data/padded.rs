@@ -2,7 +2,7 @@
 
 use super::{Dataset, Pass, Tensors, rows::Rows};
 use crate::{
-    Result, Tensor,
+    Result,
     error::OrPanic,
     origin::{enter, require},
 };
@@ -66,13 +66,16 @@ impl<D: Dataset> Dataset for Padded<D> {
                 self.values.len()
             );
         }
-        let stack = |(at, &value): (usize, &f64)| {
+        let mut stacked = Vec::new();
+        for (at, &value) in self.values.iter().enumerate() {
             let longest = samples.iter().filter_map(|parts| parts[at].shape().first()).max();
             let mut rows =
                 Rows::like(samples[0][at]).lengthened(longest.map(|len| len.next_multiple_of(self.multiple)));
-            indices.iter().zip(&samples).for_each(|(&index, parts)| rows.push_padded(parts[at], value, index));
-            rows.into_tensor()
-        };
-        Ok(D::Item::from_parts(self.values.iter().enumerate().map(stack).collect::<Vec<Tensor>>().into_iter()))
+            for (&index, parts) in indices.iter().zip(&samples) {
+                rows.push_padded(parts[at], value, index);
+            }
+            stacked.push(rows.into_tensor());
+        }
+        Ok(D::Item::from_parts(stacked.into_iter()))
     }
 }
