@@ -2,7 +2,7 @@
 //!
 //! Under `torchrun --no-python`, `mpirun` or `srun`, each rank takes its own batches.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use oxyfuse::{
     distributed::{DataParallel, ProcessGroup, ReduceOp, Sharding},
@@ -32,6 +32,7 @@ struct Args {
     /// Scored at each checkpoint
     #[arg(long)]
     validation: Option<PathBuf>,
+    /// How wide the files' ids are
     #[arg(long, value_enum, default_value = "u32")]
     ids: Ids,
     #[arg(long, default_value = "128256")]
@@ -69,7 +70,7 @@ struct Args {
     #[arg(long, default_value = "500")]
     save_every: NonZero<usize>,
     /// The folder for checkpoint.safetensors
-    #[arg(long, default_value = "out")]
+    #[arg(long, default_value = "out/pretrain")]
     out: PathBuf,
 }
 
@@ -98,6 +99,14 @@ impl Args {
 
     fn loader(&self, files: &[PathBuf], device: Device) -> Result<DataLoader> {
         let dtype = if matches!(self.ids, Ids::U16) { DType::U16 } else { DType::U32 };
+        // A bare file does not say how wide its ids are, but read wrongly it soon has one that is too large.
+        for file in files {
+            let windows = TokenFiles::open([file], dtype, self.context.get())?;
+            let first = if windows.is_empty() { Vec::new() } else { windows.get(0).0.to_data::<i64>() };
+            if let Some(id) = first.into_iter().find(|&id| !(0..self.vocab.get() as i64).contains(&id)) {
+                bail!("read as {dtype}, {} has the id {id}. Check --ids and --vocab", file.display());
+            }
+        }
         let windows = TokenFiles::open(files, dtype, self.context.get())?;
         Ok(DataLoader::new(windows, self.batch.get()).device(device))
     }
