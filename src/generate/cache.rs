@@ -1,15 +1,16 @@
-//! The keys and values of the tokens that a model has seen.
+//! What a model keeps of the tokens that it has seen.
 
 use super::paged::Paged;
 use crate::{
     graph::{Attention, Value},
+    origin::{enter, fail, require},
     prelude::*,
 };
 
 /// Capacities are powers of two from this up, so that a long text needs few plans.
 const LEAST_CAPACITY: usize = 256;
 
-/// The keys and values that a [`LanguageModel`] keeps from one token to the next.
+/// The keys and values, and any other state, that a [`LanguageModel`] keeps from one token to the next.
 ///
 /// They are written in place, and the position is run-time data, so one plan serves every token until the capacity
 /// doubles. [`generate()`](crate::generate()) makes its own; a loop of yours needs one, and belongs under [`no_grad`].
@@ -19,6 +20,12 @@ const LEAST_CAPACITY: usize = 256;
 pub struct KvCache {
     /// Keys and values, each `[batch, heads, capacity, features]`.
     layers: Vec<[Tensor; 2]>,
+    /// For each call of `with_previous` in a step, `[batch, capacity, features]`.
+    histories: Vec<Tensor>,
+    /// For each call of `scan` in a step, its state after the last token.
+    states: Vec<Vec<Tensor>>,
+    /// How many of those two calls the tokens in hand have had.
+    calls: Calls,
     /// What a model works out once for each sequence, such as the keys and values of an encoder's output.
     remembered: Vec<Vec<Tensor>>,
     /// `0..capacity`, on the device.
@@ -39,6 +46,12 @@ pub struct KvCache {
     reached: usize,
     /// In an engine, this takes the place of all the rest.
     pub(crate) paged: Option<Paged>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Calls {
+    histories: usize,
+    scans: usize,
 }
 
 impl KvCache {
@@ -70,6 +83,7 @@ impl KvCache {
             shape.len() == 2 && shape[1] > 0,
             "KvCache::advance: the ids are {shape:?}, not [batch, time] with a time of at least one"
         );
+        self.calls = Calls::default();
         if let Some(paged) = &mut self.paged {
             return paged.advance(shape, causal);
         }
@@ -110,12 +124,29 @@ impl KvCache {
     /// Unless [`advance`](KvCache::advance) was given this many tokens, and the layers come in order from zero.
     #[track_caller]
     pub fn attend(&mut self, layer: usize, q: &Tensor, k: &Tensor, v: &Tensor) -> Tensor {
-        self.attend_with(layer, [q, k, v], AttentionOptions::new(), None)
+        self.attend_within(layer, [q, k, v], AttentionOptions::new(), None)
+    }
+
+    /// Likewise, with a scale, a soft cap or a sliding window. It is causal whatever the options say.
+    ///
+    /// # Panics
+    /// For an option that goes by where a key lies, which only the cache knows: a mask, an offset, packing or `score_mod`.
+    #[track_caller]
+    pub fn attend_with(
+        &mut self,
+        layer: usize,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        options: AttentionOptions,
+    ) -> Tensor {
+        let (_op, (options, window)) = (enter("KvCache::attend_with"), options.for_cache());
+        self.attend_within(layer, [q, k, v], options.causal(false), window)
     }
 
     /// With a scale, a dropout, a cap or one mask; and a sliding window.
     #[track_caller]
-    pub(crate) fn attend_with(
+    pub(crate) fn attend_within(
         &mut self,
         layer: usize,
         [q, k, v]: [&Tensor; 3],
@@ -162,6 +193,87 @@ impl KvCache {
         scaled_dot_product_attention(q, k, v, options)
     }
 
+    /// Stores `x`, which is `[batch, time, features]` for the tokens in hand, and gives it after its values for the `count`
+    /// tokens before them: `[batch, count + time, features]`. Zeros come before a sequence's first token.
+    ///
+    /// That is the input of a causal convolution with `count + 1` taps and no padding. Calls are told apart by their
+    /// order, so make the same ones in each step.
+    #[track_caller]
+    pub fn with_previous(&mut self, x: &Tensor, count: usize) -> Tensor {
+        let (_op, call) = (enter("KvCache::with_previous"), self.calls.histories);
+        self.calls.histories += 1;
+        if let Some(paged) = &mut self.paged {
+            return paged.with_previous(call, x, count);
+        }
+        let (time, capacity) = (self.end - self.start, self.capacity());
+        require!(
+            x.ndim() == 3 && x.size(1) == time && time > 0,
+            "{:?} is not [batch, {time}, features], for the tokens given to `advance`",
+            x.shape()
+        );
+        if call == self.histories.len() {
+            require!(self.start == 0, "the first tokens had fewer calls than these");
+            self.histories.push(empty(x, capacity));
+        }
+        let store = &mut self.histories[call];
+        require!(store.size(0) == x.size(0), "{:?} is not for a batch of {}", x.shape(), store.size(0));
+        if store.size(1) < capacity {
+            *store = empty(store, capacity).slice_assign((.., ..store.size(1)), &*store);
+        }
+        *store = store.slice_assign((.., self.start..self.end), x);
+        let slots = Tensor::positions(count + time, x.device()) + (self.start as i64 - count as i64);
+        let is_token = self.padding.as_ref().map_or_else(|| slots.ge(0), |padding| slots.ge(padding));
+        is_token.unsqueeze(-1).if_else(store.index_select(1, &slots.clamp_min(0)), 0.0)
+    }
+
+    /// Runs a recurrence over the tokens in hand, as [`scan`] does, and gives its outputs. It begins with the `initial`
+    /// state, then goes on from where the last tokens left it, and passes over padding.
+    ///
+    /// The inputs and outputs begin with `[time, batch]`, and the state with the batch. Calls are told apart by their order.
+    /// Only the latest state is kept, so an [`Engine`](crate::serve::Engine) refuses the model.
+    #[track_caller]
+    pub fn scan<const S: usize, const I: usize, const O: usize>(
+        &mut self,
+        initial: [Tensor; S],
+        inputs: [&Tensor; I],
+        step: impl Fn([Tensor; S], [Tensor; I]) -> ([Tensor; S], [Tensor; O]),
+    ) -> [Tensor; O] {
+        if let Some(paged) = &mut self.paged {
+            paged.is_recurrent = true;
+            return scan(initial, inputs, ScanOptions::new(), step).1;
+        }
+        let (op, call, time) = (enter("KvCache::scan"), self.calls.scans, self.end - self.start);
+        self.calls.scans += 1;
+        let batch = inputs.first().and_then(|x| x.shape().get(1).copied()).unwrap_or(0);
+        for x in inputs {
+            require!(
+                x.shape().starts_with(&[time, batch]),
+                "{:?} is not [{time}, batch, ..], for the tokens given to `advance`",
+                x.shape()
+            );
+        }
+        for x in &initial {
+            require!(
+                x.shape().starts_with(&[batch]),
+                "the state {:?} does not begin with the batch of {batch}",
+                x.shape()
+            );
+        }
+        if self.start == 0 {
+            self.states.truncate(call);
+            self.states.push(initial.into());
+        }
+        let state = self.states.get(call).and_then(|state| state.clone().try_into().ok());
+        let Some(state) = state else { fail!("the first tokens had other calls than these") };
+        let slots = |device| Tensor::positions(time, device).unsqueeze(1) + self.start;
+        let is_token = self.padding.as_ref().map(|padding| slots(padding.device()).ge(padding.t()));
+        // The step's own mistakes have the names of its ops.
+        drop(op);
+        let (state, outputs) = scan(state, inputs, ScanOptions::new().real(is_token), step);
+        self.states[call] = state.into();
+        outputs
+    }
+
     /// `[1, 1, time, keys]`: how far each key that is attended to lies after each token in hand.
     pub(crate) fn distances(&self) -> Tensor {
         let (slots, time) = (self.slots.as_ref().expect("tokens are in hand"), self.end - self.start);
@@ -177,20 +289,37 @@ impl KvCache {
         &mut self.remembered[key]
     }
 
-    /// How many tokens each sequence has so far, padding included. In an [`Engine`](crate::serve::Engine), whose sequences
-    /// differ, it is the longest one's count, with the tokens in hand. So it is no position: [`advance`](KvCache::advance)
+    /// How many tokens each sequence has so far, padding included. So it is no position: [`advance`](KvCache::advance)
     /// gives those.
+    ///
+    /// # Panics
+    /// In an [`Engine`](crate::serve::Engine), whose sequences differ. So does `is_empty`.
+    #[track_caller]
     pub fn len(&self) -> usize {
+        let _op = enter("KvCache::len");
+        require!(
+            self.paged.is_none(),
+            "the sequences in an engine differ in length. Take their positions from `advance`"
+        );
         self.end
     }
 
     /// Whether it has no tokens.
+    #[track_caller]
     pub fn is_empty(&self) -> bool {
-        self.end == 0
+        self.len() == 0
     }
 
     /// Keeps only the first `len` tokens of each sequence, so that others can follow them. The capacity stays.
+    ///
+    /// # Panics
+    /// If that needs an earlier state of a [`scan`](KvCache::scan). Keep a clone to go back to.
+    #[track_caller]
     pub fn truncate(&mut self, len: usize) {
+        assert!(
+            self.states.is_empty() || len == 0 || len >= self.end,
+            "KvCache::truncate: a recurrent state cannot be taken back to {len} tokens. Go on from a clone made then"
+        );
         self.end = self.end.min(len);
         self.start = self.start.min(len);
     }
@@ -202,7 +331,8 @@ impl KvCache {
 
     /// Makes these sequences the batch.
     pub(super) fn select(&mut self, rows: &Tensor) {
-        for x in self.layers.iter_mut().flatten().chain(self.remembered.iter_mut().flatten()).chain(&mut self.padding) {
+        let lists = self.remembered.iter_mut().chain(&mut self.states).flatten();
+        for x in self.layers.iter_mut().flatten().chain(&mut self.histories).chain(lists).chain(&mut self.padding) {
             *x = x.index_select(0, rows);
         }
     }
@@ -214,6 +344,7 @@ impl KvCache {
 
 /// Zeros, as a hidden slot's value may still be multiplied by its weight of zero.
 fn empty(like: &Tensor, capacity: usize) -> Tensor {
-    let shape = like.shape();
-    Tensor::zeros([shape[0], shape[1], capacity, shape[3]]).to_dtype(like.dtype()).to(like.device())
+    let mut shape = like.shape().to_vec();
+    shape[like.ndim() - 2] = capacity;
+    Tensor::zeros(shape).to_dtype(like.dtype()).to(like.device())
 }

@@ -90,7 +90,7 @@ impl<'a> Decoder<'a> {
 
     /// Adds `ids` to the sequences, and scores each token that may follow: `from_logits`, the penalty, and the hook.
     pub fn scores(&mut self, ids: &Tensor, from_logits: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
-        let mut scores = from_logits(no_grad(|| self.model.next_logits(ids, &mut self.cache)).to_dtype(DType::F32));
+        let mut scores = from_logits(next_logits(self.model, ids, &mut self.cache));
         if let Some(stop) = self.unchecked_stop.take().filter(|&stop| stop as usize >= scores.size(1)) {
             return Err(refusal(format!("stop token {stop} is not among the model's {} tokens", scores.size(1))));
         }
@@ -125,6 +125,18 @@ impl<'a> Decoder<'a> {
         self.cache.select(&rows);
         self.seen = self.seen.take().map(|seen| seen.index_select(0, &rows));
     }
+}
+
+/// In `f32`.
+pub(crate) fn next_logits(model: &dyn LanguageModel, ids: &Tensor, cache: &mut KvCache) -> Tensor {
+    let logits = no_grad(|| model.next_logits(ids, cache)).to_dtype(DType::F32);
+    assert!(
+        logits.ndim() == 2 && logits.size(0) == ids.size(0) && logits.size(1) > 0,
+        "next_logits gave {:?} for the ids {:?}, not [batch, vocab]",
+        logits.shape(),
+        ids.shape()
+    );
+    logits
 }
 
 pub(crate) fn device_of(model: &dyn LanguageModel) -> Device {

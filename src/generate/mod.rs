@@ -13,7 +13,7 @@ pub use cache::KvCache;
 pub use options::GenerateOptions;
 pub use stream::{Token, TokenStream};
 
-pub(crate) use decoder::{device_of, penalized, start};
+pub(crate) use decoder::{device_of, next_logits, penalized, start};
 pub(crate) use options::refusal;
 pub(crate) use paged::{PAGE, Paged, Placement, Pools, SPARE_PAGE};
 
@@ -25,9 +25,9 @@ pub trait LanguageModel: Module {
     /// The `[batch, vocab]` logits of the token that follows `ids`, which are `[batch, time]` and follow all that the
     /// cache has seen.
     ///
-    /// An implementation calls [`KvCache::advance`] once, then [`KvCache::attend`] in each layer. Tokens must meet in no
-    /// other way, and positions must come from `advance`. Otherwise a padded batch, or an
-    /// [`Engine`](crate::serve::Engine), gives wrong tokens and no error.
+    /// An implementation takes its positions from one call of [`KvCache::advance`]. It keeps nothing of its own between
+    /// calls, as rows are padded and change places: tokens meet through [`KvCache::attend`], [`KvCache::with_previous`]
+    /// and [`KvCache::scan`].
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor;
 
     /// The most tokens in a sequence.

@@ -1,14 +1,26 @@
 //! Attention over keys and values that lie in pages. Where they lie is data on the device, so one plan serves any placement.
 
-use crate::prelude::*;
+use crate::{origin::require, prelude::*};
 
 /// The tokens in a page.
 pub(crate) const PAGE: usize = 16;
 /// Padding writes here, and no token attends to it.
 pub(crate) const SPARE_PAGE: u32 = 0;
 
-/// Each layer's keys and values, as `[pages · PAGE, heads · features]`.
-pub(crate) type Pools = Vec<[Tensor; 2]>;
+/// What is kept of each token. All are `[pages · PAGE, features]`, with the heads side by side.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Pools {
+    /// Each layer's keys and values.
+    layers: Vec<[Tensor; 2]>,
+    /// One for each call of `with_previous` in a step.
+    histories: Vec<Tensor>,
+}
+
+impl Pools {
+    pub fn iter(&self) -> impl Iterator<Item = &Tensor> {
+        self.layers.iter().flatten().chain(&self.histories)
+    }
+}
 
 /// Where the tokens of a step are. All are `i32`.
 #[derive(Clone, Debug)]
@@ -33,12 +45,13 @@ pub(crate) struct Paged {
     /// The model may say that its sequences can share a step only up to this length.
     pub limit: Option<usize>,
     pub is_causal: bool,
+    pub is_recurrent: bool,
 }
 
 impl Paged {
     /// A layer that has no pools yet gets them, with so many pages.
     pub fn new(pools: Pools, pages: usize, placement: Placement, longest: usize) -> Paged {
-        Paged { pools, pages, placement, longest, limit: None, is_causal: true }
+        Paged { pools, pages, placement, longest, limit: None, is_causal: true, is_recurrent: false }
     }
 
     #[track_caller]
@@ -64,11 +77,11 @@ impl Paged {
                 x.shape()
             );
         }
-        if layer == self.pools.len() {
+        if layer == self.pools.layers.len() {
             let empty = |x: &Tensor| Tensor::zeros([self.pages * PAGE, x.size(1) * x.size(3)]).to_dtype(x.dtype());
-            self.pools.push([k, v].map(|x| empty(x).to(x.device())));
+            self.pools.layers.push([k, v].map(|x| empty(x).to(x.device())));
         }
-        let Some(pools) = self.pools.get_mut(layer) else {
+        let Some(pools) = self.pools.layers.get_mut(layer) else {
             panic!("KvCache::attend: layer {layer} is unknown. The first tokens must pass each, in order from zero")
         };
         let [k, v] = [(0, k), (1, v)].map(|(at, new)| {
@@ -90,5 +103,28 @@ impl Paged {
         let [queries, k, v] = [queries, k, v].map(|x| x.transpose(1, 2));
         let mixed = scaled_dot_product_attention(&queries, &k, &v, options.enable_gqa(true).and_mask(&visible));
         mixed.transpose(1, 2).reshape([q.size(0), q.size(2), q.size(1), v.size(3)]).transpose(1, 2)
+    }
+
+    /// A row's padding gets the tokens that really came before, so that no gap lies between them and the new ones.
+    #[track_caller]
+    pub(super) fn with_previous(&mut self, call: usize, x: &Tensor, count: usize) -> Tensor {
+        let Placement { positions, slots, table } = &self.placement;
+        require!(
+            x.ndim() == 3 && x.size(0) * x.size(1) == positions.numel(),
+            "{:?} is not [batch, time, features], for the tokens given to `advance`",
+            x.shape()
+        );
+        let (rows, span, features) = (x.size(0), count + x.size(1), x.size(2));
+        if call == self.pools.histories.len() {
+            self.pools.histories.push(Tensor::zeros([self.pages * PAGE, features]).to_dtype(x.dtype()).to(x.device()));
+        }
+        let (pool, new) = (&mut self.pools.histories[call], x.flatten(0, 1));
+        *pool = pool.scatter(0, &slots.unsqueeze(1).expand(new.shape()), &new);
+
+        let last = positions.reshape((rows, -1)).narrow(1, x.size(1) - 1, 1).to_dtype(DType::I64);
+        let wanted = (last + Tensor::positions(span, x.device()) - (span - 1)).reshape((table.size(0), -1));
+        let (is_token, wanted) = (wanted.ge(0).reshape((-1, 1)), wanted.clamp_min(0));
+        let slots = table.gather(1, &wanted.div_floor(PAGE)).to_dtype(DType::I64) * PAGE + wanted.remainder(PAGE);
+        is_token.if_else(pool.index_select(0, &slots.reshape(-1)), 0.0).reshape([rows, span, features])
     }
 }

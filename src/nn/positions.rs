@@ -7,18 +7,37 @@ use crate::{
     origin::{enter, require},
 };
 
-/// `[time, pairs]`: each position from `offset` on, times `base^(-2i / features)` for pair `i`.
+/// Where the tokens of an input are.
+#[derive(Clone, Copy)]
+enum Places<'a> {
+    From(usize),
+    Given(&'a Tensor),
+}
+
+/// `[.., time, pairs]`: each position times `base^(-2i / features)` for pair `i`.
 #[track_caller]
-fn angles(x: &Tensor, features: usize, base: f64, offset: usize) -> Tensor {
+fn angles(x: &Tensor, features: usize, base: f64, places: Places) -> Tensor {
     require!(
         x.ndim() >= 2 && x.size(-1) == features && x.dtype().is_float(),
         "the input is {}{:?}, not floats of [.., time, {features}]",
         x.dtype(),
         x.shape()
     );
-    let dtype = x.dtype().computed_in();
+    let (dtype, time) = (x.dtype().computed_in(), x.size(-2));
     let count = |size, dim| Tensor::new(Value::positions(size, dim, 2, x.device()).cast(dtype));
-    (count(x.size(-2), 0) + offset) * (count(features.div_ceil(2), 1) * (-2.0 * base.ln() / features as f64)).exp()
+    let positions = match places {
+        Places::From(offset) => count(time, 0) + offset,
+        Places::Given(positions) => {
+            let (shape, batch) = (positions.shape(), x.size(0));
+            require!(
+                x.ndim() > 2 && (shape == [batch, time] || shape == [1, time]),
+                "the positions {shape:?} are not [batch, time] or [1, time], for an input {:?} of [batch, .., time, features]",
+                x.shape()
+            );
+            positions.to_dtype(dtype).reshape([&shape[..1], &vec![1; x.ndim() - 3], &[time, 1]].concat())
+        }
+    };
+    positions * (count(features.div_ceil(2), 1) * (-2.0 * base.ln() / features as f64)).exp()
 }
 
 /// Adds the sines and cosines of "Attention Is All You Need" to `[.., time, features]`.
@@ -45,8 +64,20 @@ impl SinusoidalPositions {
     /// For an input whose first position is `offset`.
     #[track_caller]
     pub fn forward_at(&self, x: &Tensor, offset: usize) -> Tensor {
-        let (_op, angles) = (enter("sinusoidal_positions"), angles(x, self.features, self.base, offset));
-        let waves = Tensor::stack(&[angles.sin(), angles.cos()], 2).flatten(1, 2).narrow(1, 0, self.features);
+        self.encode(x, Places::From(offset))
+    }
+
+    /// For a `[batch, .., time, features]` input whose positions are `[batch, time]` or `[1, time]`, such as those that
+    /// [`KvCache::advance`](crate::KvCache::advance) gives.
+    #[track_caller]
+    pub fn forward_with(&self, x: &Tensor, positions: &Tensor) -> Tensor {
+        self.encode(x, Places::Given(positions))
+    }
+
+    #[track_caller]
+    fn encode(&self, x: &Tensor, places: Places) -> Tensor {
+        let (_op, angles) = (enter("sinusoidal_positions"), angles(x, self.features, self.base, places));
+        let waves = Tensor::stack(&[angles.sin(), angles.cos()], -1).flatten(-2, -1).narrow(-1, 0, self.features);
         Hooks::of(self.hook_key()).apply((x.widened() + waves).to_dtype(x.dtype()))
     }
 }
@@ -60,9 +91,6 @@ impl Forward for SinusoidalPositions {
 /// Rotates pairs of the features of queries or keys, `[.., time, features]`, by their position (Su and others, 2021).
 ///
 /// Pair `i` turns by `position / base^(2i / features)`.
-///
-/// All rows of a batch have the same positions. In [`next_logits`](crate::LanguageModel::next_logits) they differ, so there
-/// compute the angles from what [`KvCache::advance`](crate::KvCache::advance) gives.
 #[derive(Debug, Module)]
 pub struct RotaryPositions {
     features: usize,
@@ -95,7 +123,19 @@ impl RotaryPositions {
     /// For an input whose first position is `offset`.
     #[track_caller]
     pub fn forward_at(&self, x: &Tensor, offset: usize) -> Tensor {
-        let (_op, angles) = (enter("rotary_positions"), angles(x, self.features, self.base, offset));
+        self.encode(x, Places::From(offset))
+    }
+
+    /// For a `[batch, .., time, features]` input whose positions are `[batch, time]` or `[1, time]`, such as those that
+    /// [`KvCache::advance`](crate::KvCache::advance) gives.
+    #[track_caller]
+    pub fn forward_with(&self, x: &Tensor, positions: &Tensor) -> Tensor {
+        self.encode(x, Places::Given(positions))
+    }
+
+    #[track_caller]
+    fn encode(&self, x: &Tensor, places: Places) -> Tensor {
+        let (_op, angles) = (enter("rotary_positions"), angles(x, self.features, self.base, places));
         let (pairs, (sin, cos)) = (self.features / 2, (angles.sin(), angles.cos()));
         let (split, dim) = if self.interleaved { ([pairs, 2], -1) } else { ([2, pairs], -2) };
         let paired = x.widened().reshape([&x.shape()[..x.ndim() - 1], &split].concat());

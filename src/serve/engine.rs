@@ -31,7 +31,7 @@ impl Engine {
     /// [modes](ThreadModes), such as `autocast`. The model's mode is left alone: call `eval` to turn dropout off.
     ///
     /// # Errors
-    /// [`InvalidRequest`](Error::InvalidRequest) for an option out of range or a model that is not causal, and
+    /// [`InvalidRequest`](Error::InvalidRequest) for an option out of range or a model that is recurrent or not causal, and
     /// [`OutOfMemory`](Error::OutOfMemory) if the cache does not fit.
     pub fn new(model: Arc<dyn LanguageModel>, options: EngineOptions) -> Result<Engine> {
         let (pages, stop_tokens) = (options.pages(model.context())?, model.stop_tokens().to_vec());

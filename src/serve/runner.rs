@@ -1,7 +1,7 @@
 //! One model with its pools. It pads a step to one of a few shapes, so that plans and captured graphs recur.
 
 use crate::{
-    generate::{PAGE, Paged, Placement, Pools, SPARE_PAGE, device_of, refusal, start},
+    generate::{PAGE, Paged, Placement, Pools, SPARE_PAGE, device_of, next_logits, refusal, start},
     prelude::*,
     runtime,
 };
@@ -54,10 +54,15 @@ impl Runner {
     /// Runs one token of padding, which makes the pools and shows the model's sizes.
     pub fn new(model: Arc<dyn LanguageModel>, pages: usize) -> Result<Runner> {
         let (device, context) = (device_of(&*model), model.context().min(pages * PAGE));
-        let mut runner = Runner { model, pools: Pools::new(), pages: pages + 1, device, vocab: 1, context };
+        let mut runner = Runner { model, pools: Pools::default(), pages: pages + 1, device, vocab: 1, context };
         let (logits, paged) = runner.record(&[], Layout { rows: 1, time: 1, scores_each: false });
         if !paged.is_causal {
             return Err(refusal("an engine reads prompts in chunks, so it needs a causal model. Use `generate`"));
+        }
+        if paged.is_recurrent {
+            return Err(refusal(
+                "an engine shares and takes back tokens, which a recurrent state cannot do. Use `generate`",
+            ));
         }
         (runner.vocab, runner.context) = (logits.size(1), context.min(paged.limit.unwrap_or(context)));
         runner.pools = { paged }.pools;
@@ -75,12 +80,12 @@ impl Runner {
 
     /// Starts what has been recorded as one plan, with these results. Any other that is still held would be stored too.
     pub fn start(&self, results: &[&Tensor]) -> Result<()> {
-        start(&self.pools.iter().flatten().chain(results.iter().copied()).collect::<Vec<_>>())
+        start(&self.pools.iter().chain(results.iter().copied()).collect::<Vec<_>>())
     }
 
     /// After a failure, which the pools may have been made from.
     pub fn clear(&mut self) {
-        self.pools.clear();
+        self.pools = Pools::default();
     }
 
     fn record(&self, spans: &[Span], Layout { rows, time, scores_each }: Layout) -> (Tensor, Paged) {
@@ -107,13 +112,7 @@ impl Runner {
         };
         let ids = upload(&ids, &if scores_each { [rows * time, 1] } else { [rows, time] }, self.device);
         let mut cache = KvCache::over(Paged::new(self.pools.clone(), self.pages, placement, longest));
-        let logits = no_grad(|| self.model.next_logits(&ids, &mut cache)).to_dtype(DType::F32);
-        assert!(
-            logits.ndim() == 2 && logits.size(0) == ids.size(0) && logits.size(1) > 0,
-            "next_logits gave {:?} for the ids {:?}, not [batch, vocab]",
-            logits.shape(),
-            ids.shape()
-        );
+        let logits = next_logits(&*self.model, &ids, &mut cache);
         (logits, cache.paged.expect("a model keeps the cache that it is given"))
     }
 }

@@ -58,7 +58,7 @@ impl Attention {
         let [q, k, v] = self.project(x, pass.tokens, pass.rotations.get(self.spec.rotation));
         let options = self.options(pass.options.clone());
         self.merge(match &mut pass.cache {
-            Some(cache) => cache.attend_with(layer, [&q, &k, &v], options, self.spec.window),
+            Some(cache) => cache.attend_within(layer, [&q, &k, &v], options, self.spec.window),
             None => {
                 let options = self.spec.window.into_iter().fold(options, AttentionOptions::sliding_window);
                 scaled_dot_product_attention(&q, &k, &v, options.enable_gqa(true))

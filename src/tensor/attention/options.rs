@@ -194,6 +194,28 @@ impl AttentionOptions {
         AttentionOptions { score_mod: Some(ScoreMod(Arc::new(change))), ..self }
     }
 
+    /// The options without their window, and that window, which a cache places itself.
+    #[track_caller]
+    pub(crate) fn for_cache(self) -> (AttentionOptions, Option<usize>) {
+        let placed = [
+            (self.masks.iter().any(Option::is_some), "a mask"),
+            (self.past.is_some(), "an offset"),
+            (self.sequences.is_some(), "packing"),
+            (self.score_mod.is_some(), "`score_mod`"),
+        ];
+        if let Some((_, option)) = placed.into_iter().find(|(is_set, _)| *is_set) {
+            fail!("{option} goes by where the keys lie, which only the cache knows");
+        }
+        self.check_window();
+        let window = self.window;
+        (AttentionOptions { window: None, ..self }, window)
+    }
+
+    #[track_caller]
+    fn check_window(&self) {
+        require!(self.window != Some(0), "a sliding window of 0 has no key. One of 1 has the query's own");
+    }
+
     /// Panics unless they suit scores of this shape, from these queries.
     #[track_caller]
     pub(super) fn check(&self, q: &Tensor, scores: &[usize]) {
@@ -216,7 +238,7 @@ impl AttentionOptions {
             require!(fits, "the mask {:?} does not broadcast to the scores' {scores:?}", mask.shape());
             require!(!mask.dtype().is_integer(), "the mask must be bool or float, not {}", mask.dtype());
         }
-        require!(self.window != Some(0), "a sliding window of 0 has no key. One of 1 has the query's own");
+        self.check_window();
         if let Some(cap) = self.cap {
             require!(cap > 0.0 && (cap as f32).is_normal(), "the soft cap must be positive and finite, not {cap:?}");
         }

@@ -21,6 +21,7 @@ const FEWEST_TIMES: usize = 4;
 pub struct ScanOptions {
     reverse: bool,
     lengths: Option<Tensor>,
+    real: Option<Tensor>,
 }
 
 impl ScanOptions {
@@ -38,6 +39,11 @@ impl ScanOptions {
     /// stands still, and the outputs are zeros. The batch follows the time in the inputs, and comes first in the rest.
     pub fn lengths(self, lengths: &Tensor) -> ScanOptions {
         ScanOptions { lengths: Some(lengths.clone()), ..self }
+    }
+
+    /// For padding anywhere: `[times, batch]`, and false there.
+    pub(crate) fn real(self, real: Option<Tensor>) -> ScanOptions {
+        ScanOptions { real, ..self }
     }
 }
 
@@ -70,7 +76,7 @@ pub fn scan<const S: usize, const I: usize, const O: usize>(
         fail!("the inputs {shapes:?} have no time steps")
     };
     require!(shapes.iter().all(|shape| shape.first() == Some(&times)), "the inputs {shapes:?} differ in length");
-    let mut is_real = None;
+    let mut is_real = options.real.clone();
     if let Some(lengths) = &options.lengths {
         is_real = Some(real_times(lengths, times));
     }

@@ -7,6 +7,7 @@ mod families;
 mod folders;
 mod generation;
 mod lora;
+mod own;
 mod preparing;
 mod quantized;
 mod saving;
