@@ -79,7 +79,6 @@ impl Gguf {
         &self.path
     }
 
-    /// By keys such as `general.architecture`.
     /// In order. As in llama.cpp, the usual ones count whatever type the file gives them.
     pub fn stop_tokens(&self) -> Vec<u32> {
         let get = |key: &str| self.metadata().get(&format!("tokenizer.ggml.{key}")).unwrap_or(&Value::Null);
@@ -89,6 +88,7 @@ impl Gguf {
         BTreeSet::from_iter(named.into_iter().flatten().chain(usual)).into_iter().collect()
     }
 
+    /// By keys such as `general.architecture`.
     pub fn metadata(&self) -> &Map<String, Value> {
         &self.header.metadata
     }

@@ -107,7 +107,8 @@ pub(in crate::models) fn save(
 /// Whether the folder's tokenizer and settings cannot be this model's.
 fn holds_another_model(folder: &Path, config: &ModelConfig) -> bool {
     let read = |folder: &Path| Config::read(&folder.join(CONFIG_FILE)).ok().map(|file| file.to_value());
-    let (Some(held), Some(source)) = (read(folder), config.folder.as_deref().and_then(read)) else { return false };
+    let Some(held) = read(folder) else { return false };
+    let source = config.folder.as_deref().and_then(read).unwrap_or_else(|| config.json.clone());
     // A vocabulary that has grown may grow to another size in each run.
     let has_grown = source["vocab_size"] != config.json["vocab_size"];
     let differs = |key: &str| held[key] != config.json[key] && held[key] != source[key];

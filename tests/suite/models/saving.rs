@@ -111,6 +111,11 @@ fn another_models_tokenizer_and_settings_do_not_outlast_it() {
     let wanted = ["additional_chat_templates", "config.json", "merges.txt", "model.safetensors", "tokenizer.json"];
     assert_eq!(files(folder.path()), wanted);
     own[1].iter().for_each(|name| assert_eq!(fs::read_to_string(folder.path().join(name)).unwrap(), "{\"own\": 1}"));
+
+    fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [1, 2, 3]}"#).unwrap();
+    let from_gguf = AutoLanguageModel::from_pretrained("tests/fixtures/quantized/qwen3.gguf").unwrap();
+    from_gguf.save_pretrained(&folder).unwrap();
+    assert_eq!(AutoLanguageModel::from_pretrained(&folder).unwrap().stop_tokens(), from_gguf.stop_tokens());
 }
 
 #[test]
