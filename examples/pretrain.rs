@@ -99,13 +99,16 @@ impl Args {
 
     fn loader(&self, files: &[PathBuf], device: Device) -> Result<DataLoader> {
         let dtype = if matches!(self.ids, Ids::U16) { DType::U16 } else { DType::U32 };
-        // A bare file does not say how wide its ids are, but read wrongly it soon has one that is too large.
+        // A bare file does not say how wide its ids are. Read too wide they are huge, and too narrow every other is tiny.
         for file in files {
             let windows = TokenFiles::open([file], dtype, self.context.get())?;
             let first = if windows.is_empty() { Vec::new() } else { windows.get(0).0.to_data::<i64>() };
-            if let Some(id) = first.into_iter().find(|&id| !(0..self.vocab.get() as i64).contains(&id)) {
+            if let Some(id) = first.iter().find(|id| !(0..self.vocab.get() as i64).contains(id)) {
                 bail!("read as {dtype}, {} has the id {id}. Check --ids and --vocab", file.display());
             }
+            let are_tiny = |start: usize| first.iter().skip(start).step_by(2).all(|&id| id < 4);
+            let is_halved = dtype == DType::U16 && first.len() >= 32 && are_tiny(1) && !are_tiny(0);
+            ensure!(!is_halved, "{} seems to hold ids of 32 bits. Give --ids u32", file.display());
         }
         let windows = TokenFiles::open(files, dtype, self.context.get())?;
         Ok(DataLoader::new(windows, self.batch.get()).device(device))
