@@ -1,9 +1,6 @@
 //! Beam search. The device ranks each beam's continuations, and the host keeps the sequences.
 
-use super::{
-    decoder::{Decoder, start},
-    options::refusal,
-};
+use super::{decoder::Decoder, options::refusal};
 use crate::prelude::*;
 
 /// What the host ranks in one step, at 20 bytes each.
@@ -72,7 +69,7 @@ impl Ranking {
         let per_row = per_row.min(scores.size(1));
         let (log_probabilities, tokens) = scores.topk(per_row, 1);
         drop(scores);
-        start(&[&log_probabilities, &tokens])?;
+        decoder.start(&[&log_probabilities, &tokens])?;
         Ok(Ranking { per_row, tokens: tokens.try_to_data()?, log_probabilities: log_probabilities.try_to_data()? })
     }
 }

@@ -205,9 +205,9 @@ impl KvCache {
         if let Some(paged) = &mut self.paged {
             return paged.with_previous(call, x, count);
         }
-        let (time, capacity) = (self.end - self.start, self.capacity());
+        let (time, capacity) = (self.in_hand(), self.capacity());
         require!(
-            x.ndim() == 3 && x.size(1) == time && time > 0,
+            x.ndim() == 3 && x.size(1) == time,
             "{:?} is not [batch, {time}, features], for the tokens given to `advance`",
             x.shape()
         );
@@ -223,7 +223,7 @@ impl KvCache {
         *store = store.slice_assign((.., self.start..self.end), x);
         let slots = Tensor::positions(count + time, x.device()) + (self.start as i64 - count as i64);
         let is_token = self.padding.as_ref().map_or_else(|| slots.ge(0), |padding| slots.ge(padding));
-        is_token.unsqueeze(-1).if_else(store.index_select(1, &slots.clamp_min(0)), 0.0)
+        store.index_select(1, &slots.clamp_min(0)).only_where(&is_token.unsqueeze(-1))
     }
 
     /// Runs a recurrence over the tokens in hand, as [`scan`] does, and gives its outputs. It begins with the `initial`
@@ -242,7 +242,7 @@ impl KvCache {
             paged.is_recurrent = true;
             return scan(initial, inputs, ScanOptions::new(), step).1;
         }
-        let (op, call, time) = (enter("KvCache::scan"), self.calls.scans, self.end - self.start);
+        let (op, call, time) = (enter("KvCache::scan"), self.calls.scans, self.in_hand());
         self.calls.scans += 1;
         let batch = inputs.first().and_then(|x| x.shape().get(1).copied()).unwrap_or(0);
         for x in inputs {
@@ -335,6 +335,17 @@ impl KvCache {
         for x in self.layers.iter_mut().flatten().chain(&mut self.histories).chain(lists).chain(&mut self.padding) {
             *x = x.index_select(0, rows);
         }
+    }
+
+    /// The latest states of the recurrences.
+    pub(super) fn states(&self) -> impl Iterator<Item = &Tensor> {
+        self.states.iter().flatten()
+    }
+
+    #[track_caller]
+    fn in_hand(&self) -> usize {
+        require!(self.end > self.start, "no tokens are in hand. Call `advance` first, even if you need no positions");
+        self.end - self.start
     }
 
     fn capacity(&self) -> usize {

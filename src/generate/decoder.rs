@@ -115,6 +115,11 @@ impl<'a> Decoder<'a> {
         Ok(Tensor::from_vec(changed, scores.shape()).to(self.device))
     }
 
+    /// Starts the step that makes these. A recurrent state is asked for too, or it could be left as the sum that makes it.
+    pub fn start(&self, results: &[&Tensor]) -> Result<()> {
+        start(&Vec::from_iter(results.iter().copied().chain(self.cache.states())))
+    }
+
     /// Goes on with these sequences, which may repeat.
     pub fn select(&mut self, rows: Vec<i64>) {
         let count = rows.len();

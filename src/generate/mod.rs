@@ -25,7 +25,7 @@ pub trait LanguageModel: Module {
     /// The `[batch, vocab]` logits of the token that follows `ids`, which are `[batch, time]` and follow all that the
     /// cache has seen.
     ///
-    /// An implementation takes its positions from one call of [`KvCache::advance`]. It keeps nothing of its own between
+    /// An implementation first calls [`KvCache::advance`], which gives the positions. It keeps nothing of its own between
     /// calls, as rows are padded and change places: tokens meet through [`KvCache::attend`], [`KvCache::with_previous`]
     /// and [`KvCache::scan`].
     fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor;

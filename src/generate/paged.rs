@@ -125,6 +125,6 @@ impl Paged {
         let wanted = (last + Tensor::positions(span, x.device()) - (span - 1)).reshape((table.size(0), -1));
         let (is_token, wanted) = (wanted.ge(0).reshape((-1, 1)), wanted.clamp_min(0));
         let slots = table.gather(1, &wanted.div_floor(PAGE)).to_dtype(DType::I64) * PAGE + wanted.remainder(PAGE);
-        is_token.if_else(pool.index_select(0, &slots.reshape(-1)), 0.0).reshape([rows, span, features])
+        pool.index_select(0, &slots.reshape(-1)).only_where(&is_token).reshape([rows, span, features])
     }
 }

@@ -3,10 +3,7 @@
 //! A step takes its input from the device, so it can start before the host has seen the last one's tokens. A read waits
 //! for the device to go idle, so quick steps are read many at a time.
 
-use super::{
-    decoder::{Decoder, start},
-    sampler::Sampler,
-};
+use super::{decoder::Decoder, sampler::Sampler};
 use crate::prelude::*;
 use std::{
     collections::VecDeque,
@@ -88,7 +85,7 @@ impl<'a> Steps<'a> {
     fn start_step(&mut self) -> Result<()> {
         self.record_step()?;
         self.started += 1;
-        start(&[&self.recent])
+        self.decoder.start(&[&self.recent])
     }
 
     /// Apart from `start_step`, so that no intermediate is still held, and so stored, when the plan runs.

@@ -225,7 +225,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(super) fn only_where(&self, mask: &Tensor) -> Tensor {
+    pub(crate) fn only_where(&self, mask: &Tensor) -> Tensor {
         mask.if_else(self, self.adopt(lit(0.0), self.dtype()))
     }
 

@@ -144,6 +144,42 @@ fn an_engine_serves_convolutions_in_chunks_and_with_a_draft() {
     }
 }
 
+/// Linear attention over pairs of tokens, whose state is far larger than what a token adds to it.
+#[derive(Module)]
+struct Retention(Param);
+
+impl LanguageModel for Retention {
+    fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor {
+        let (_, table) = (cache.advance(ids), self.0.tensor());
+        let before = cache.with_previous(&ids.unsqueeze(2), 1).squeeze(2).narrow(1, 0, ids.size(1));
+        let [keys, values] = [&before, ids].map(|ids| embedding(&ids.t(), &table));
+        let initial = Tensor::zeros([ids.size(0), 64, 64]).to(ids.device());
+        let [y] = cache.scan([initial], [&keys, &values], |[state], [key, value]| {
+            let state = state * 0.9 + key.unsqueeze(2) * value.unsqueeze(1);
+            ([state.clone()], [(state * value.unsqueeze(2)).sum_dim(1)])
+        });
+        y.select(0, -1)
+    }
+
+    fn context(&self) -> usize {
+        256
+    }
+}
+
+#[test]
+fn one_plan_serves_every_token_of_a_recurrent_model() {
+    alone(FUSED, || {
+        let (device, model) = (Device::best(), Retention(Param::new(wave(&[64, 64], 1))).to(Device::best()));
+        let built_for = |count: usize| {
+            let before = device.stats().plans_built;
+            generate(&model, &[text(3)], tokens(count)).unwrap();
+            device.stats().plans_built - before
+        };
+        assert!(built_for(4) > 0);
+        assert_eq!(built_for(100), 0);
+    });
+}
+
 /// Gives these logits, whatever it is asked.
 #[derive(Module)]
 struct Mistaken(#[module(skip)] fn(&KvCache) -> Tensor);
@@ -166,6 +202,7 @@ fn what_would_give_wrong_tokens_is_refused() {
 
     let (mut cache, x) = (KvCache::new(), Tensor::zeros([1, 1, 3, 4]));
     drop(model.next_logits(&ids(&text(3)), &mut cache));
+    assert!(panic_of(|| KvCache::new().with_previous(&x, 1)).contains("Call `advance` first"));
     assert!(panic_of(|| cache.truncate(2)).contains("cannot be taken back"));
     assert!(panic_of(|| cache.attend_with(1, &x, &x, &x, attention().mask(&x))).contains("a mask goes by where"));
     assert!(panic_of(|| cache.with_previous(&x, 1)).contains("is not [batch, 3, features]"));
