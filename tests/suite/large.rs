@@ -134,7 +134,12 @@ fn a_small_layer_stays_in_bf16() {
 #[test]
 fn a_head_has_the_same_gradients_without_its_logits() {
     let is_cuda = matches!(Device::best(), Device::Cuda(_));
-    let ([rows, classes], dtype) = if is_cuda { ([9000, 128_001], DType::BF16) } else { ([1100, 32_001], DType::F32) };
+    let ([rows, classes], dtype) = match Device::best() {
+        Device::Cuda(_) => ([9000, 128_001], DType::BF16),
+        // An adapter need not bind over 128 MiB.
+        Device::Wgpu(_) => ([1100, 3_001], DType::F32),
+        _ => ([1100, 32_001], DType::F32),
+    };
     let (x, weight) = (drawn([rows, 32]), drawn([classes, 32]) * 0.2);
     let y = (Tensor::rand([rows]) * classes).to_dtype(DType::I64).to(Device::best());
     let run = |holds_logits: bool| {

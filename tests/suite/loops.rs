@@ -28,12 +28,15 @@ fn padding_changes_nothing_in_either_direction() {
 #[test]
 fn ctc_takes_one_launch_for_two_time_steps_each_way() {
     alone(&[], || {
+        // wgpu splits a kernel that has more tensors than its adapter can bind.
+        let device = if matches!(Device::best(), Device::Wgpu(_)) { Device::Cpu } else { Device::best() };
         let launches = |times: i64| {
-            let x = Tensor::randn([times as usize, 2, 5]).to(Device::best()).with_grad();
-            let (targets, lengths) = (vector(&[1i64, 2, 3, 3]).reshape([2, 2]), vector(&[times, 7]));
-            let (counts, before) = (vector(&[2i64, 2]), Device::best().stats().launches);
+            let x = Tensor::randn([times as usize, 2, 5]).to(device).with_grad();
+            let (targets, lengths) =
+                (vector(&[1i64, 2, 3, 3]).to(device).reshape([2, 2]), vector(&[times, 7]).to(device));
+            let (counts, before) = (vector(&[2i64, 2]).to(device), device.stats().launches);
             realize(&[&grad(&ctc_loss(&x, &targets, &lengths, &counts), &[&x])[0]]);
-            Device::best().stats().launches - before
+            device.stats().launches - before
         };
         let (short, long) = (launches(40), launches(140));
         assert!(long - short <= 105, "{short} and {long}");
