@@ -44,7 +44,7 @@ impl Compiled {
         for step in dispatches {
             let prepared = step.into_iter().zip(&mut pipelines).map(|(dispatch, pipeline)| {
                 let start = bytes.len();
-                bytes.extend(bytemuck::cast_slice(&dispatch.parameters));
+                bytes.extend_from_slice(bytemuck::cast_slice(&dispatch.parameters));
                 bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
                 let (bindings, groups) = (dispatch.bindings, dispatch.groups as u32);
                 Prepared { pipeline, parameters: start..bytes.len(), bindings, groups, latest: Mutex::default() }
