@@ -52,6 +52,10 @@ pub(crate) trait Libraries: Sync {
     fn selects(&self, _: usize, _: usize) -> bool {
         false
     }
+    /// Whether a sort can stop at the first few positions of each row.
+    fn sorts_in_part(&self) -> bool {
+        false
+    }
     /// Whether it rounds to 8-bit floats, transposes them and multiplies them.
     fn has_fp8(&self) -> bool {
         false

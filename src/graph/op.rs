@@ -85,7 +85,7 @@ pub(crate) enum Op {
     Convolution(Convolution, ConvolutionPart),
     /// The running sums or products along each row of a matrix.
     Scan(Combiner),
-    /// The positions that sort each row of a matrix, stably.
+    /// The positions that sort each row of a matrix, stably: as many of the first as the result has columns.
     Argsort {
         descending: bool,
     },

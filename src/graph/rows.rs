@@ -15,15 +15,20 @@ impl Value {
             return self.clone();
         }
         let wide = self.in_row_dtype();
-        wide.by_rows(Op::Scan(combiner), dim, wide.dtype).cast(self.dtype)
+        wide.by_rows(Op::Scan(combiner), dim, self.shape[dim], wide.dtype).cast(self.dtype)
     }
 
     /// The positions that sort `dim`. Equal elements keep their order, and NaN is the greatest.
     pub fn argsort(&self, dim: usize, descending: bool) -> Value {
-        if self.numel() == 0 || self.shape[dim] == 1 {
-            return Value::constant(0, &self.shape, DType::I64, self.device);
+        self.leading_positions(dim, descending, self.shape[dim])
+    }
+
+    /// The first `count` of those positions.
+    pub fn leading_positions(&self, dim: usize, descending: bool, count: usize) -> Value {
+        if self.numel() == 0 || count == 0 || self.shape[dim] == 1 {
+            return Value::constant(0, &layout::resized(&self.shape, dim, count), DType::I64, self.device);
         }
-        self.in_row_dtype().by_rows(Op::Argsort { descending }, dim, DType::I64)
+        self.in_row_dtype().by_rows(Op::Argsort { descending }, dim, count, DType::I64)
     }
 
     /// The one of those positions that is at this rank, in a dimension of size one.
@@ -31,7 +36,7 @@ impl Value {
         if self.numel() == 0 || self.shape[dim] == 1 {
             return Value::constant(0, &layout::resized(&self.shape, dim, 1), DType::I64, self.device);
         }
-        self.in_row_dtype().by_rows(Op::Select { rank }, dim, DType::I64)
+        self.in_row_dtype().by_rows(Op::Select { rank }, dim, 1, DType::I64)
     }
 
     /// The scan of a matrix's long rows as scans of short pieces, which can run side by side.
@@ -50,11 +55,10 @@ impl Value {
         if self.dtype.is_float() || self.dtype == DType::U64 { self.widened() } else { self.cast(DType::I64) }
     }
 
-    fn by_rows(&self, op: Op, dim: usize, dtype: DType) -> Value {
+    fn by_rows(&self, op: Op, dim: usize, len: usize, dtype: DType) -> Value {
         let order: Sizes = (0..self.rank()).filter(|&other| other != dim).chain([dim]).collect();
         let moved = self.permute(&order);
         let rows = moved.reshape(&[self.numel() / self.shape[dim], self.shape[dim]]);
-        let len = if let Op::Select { .. } = op { 1 } else { self.shape[dim] };
         let result = Value::record(op, smallvec![rows.clone()], smallvec![rows.shape[0], len], dtype);
         result.reshape(&layout::resized(&moved.shape, self.rank() - 1, len)).permute(&layout::inverse(&order))
     }

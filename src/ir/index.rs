@@ -326,8 +326,8 @@ impl Index {
         (!varies).then_some((first, step))
     }
 
-    #[cfg(test)]
-    fn evaluate(&self, leaf: &impl Fn(&Atom) -> i64) -> i64 {
+    /// Its value, where `leaf` gives those of the variables and registers.
+    pub fn evaluate(&self, leaf: &impl Fn(&Atom) -> i64) -> i64 {
         let value = |atom: &Atom| match atom {
             Atom::Var(..) | Atom::Value(..) => leaf(atom),
             Atom::Div(operand, divisor) => operand.evaluate(leaf) / divisor,

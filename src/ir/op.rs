@@ -319,6 +319,7 @@ pub(crate) enum Routine {
     Convolution(Convolution, ConvolutionPart),
     /// From a row-major matrix to another; likewise `Argsort`.
     Scan(Combiner),
+    /// Its result may have only the first positions of each row, where the target sorts in part.
     Argsort {
         descending: bool,
     },

@@ -68,7 +68,7 @@ impl Tensor {
         if self.ndim() == 0 {
             return (self.clone(), self.order(dim, descending));
         }
-        let positions = self.order(dim, descending).narrow(dim, 0, k);
+        let positions = Tensor::new(self.value.leading_positions(dim, descending, k));
         (self.gathered(dim, &positions), positions)
     }
 

@@ -133,6 +133,22 @@ fn scans_and_sorts() {
 }
 
 #[test]
+fn the_greatest_and_least_few_start_a_stable_sort() {
+    let tied = (noise(&[3, 700], 1) * 20.0).round();
+    let rising = Tensor::arange(0, 2100, 1).reshape([3, 700]).to_dtype(DType::F32);
+    let special = tied.masked_fill(&tied.eq(3.0), f64::NAN).masked_fill(&tied.eq(-2.0), f64::NEG_INFINITY);
+    for x in [tied.to_dtype(DType::I32), special, rising].map(|x| x.to(Device::best())) {
+        let [falling, rising] = [x.argsort_descending(1), x.argsort(1)].map(|order| order.to_data::<i64>());
+        for k in [0, 1, 9, 346, 700] {
+            let first = |order: &[i64]| Vec::from_iter(order.chunks(700).flat_map(|row| &row[..k]).copied());
+            assert_eq!(x.topk(k, 1).1.to_data::<i64>(), first(&falling));
+            assert_eq!(x.t().topk_smallest(k, 0).1.t().to_data::<i64>(), first(&rising));
+            assert_eq!(vmap(|row: &[Tensor]| vec![row[0].topk(k, 0).1], &[&x])[0].to_data::<i64>(), first(&falling));
+        }
+    }
+}
+
+#[test]
 fn convolutions_and_both_their_gradients() {
     let plain = ConvOptions::new;
     let cases: [(&[usize], &[usize], ConvOptions); 6] = [

@@ -1,6 +1,7 @@
 //! Moves elements between memory, where they have their dtype, and tiles, where they have one of five lane types.
 
 use super::{
+    math::{from_f16, to_f16},
     simd::{next_vector, prefetch, widest},
     transpose::transpose,
 };
@@ -9,11 +10,13 @@ use crate::{
     ir::op::Merge,
 };
 use half::{bf16, f16};
-use std::{hint::select_unpredictable, ptr};
+use std::{hint::select_unpredictable, mem::MaybeUninit, ptr, slice};
 
-/// How many runs ahead of a gather or a scatter their memory is asked for, and the most bytes of each.
-const RUNS_AHEAD: usize = 6;
+/// The most bytes of a run that are asked for ahead of a gather or a scatter, and about how many are on their way.
 const PREFETCHED_BYTES: usize = 256;
+const BYTES_AHEAD: usize = 1536;
+/// The runs that are listed at once.
+const LISTED_RUNS: usize = 256;
 
 /// Evaluates the body with `$lane` as the type that tiles of a dtype hold.
 macro_rules! with_lane {
@@ -49,12 +52,14 @@ trait Stored: Copy {
 }
 
 macro_rules! stored {
-    ($($element:ty),+ => $lane:ty: $narrow:expr, $add:expr) => {$(
+    ($($element:ty),+ => $lane:ty: $widen:expr, $narrow:expr, $add:expr) => {$(
         impl Stored for $element {
             type Lane = $lane;
+            #[inline(always)]
             fn widen(self) -> $lane {
-                self.into()
+                $widen(self)
             }
+            #[inline(always)]
             fn narrow(lane: $lane) -> Self {
                 $narrow(lane)
             }
@@ -65,12 +70,13 @@ macro_rules! stored {
     )+};
 }
 
-stored!(bool => u8: |lane| lane != 0, u8::max);
-stored!(u8, u16, u32, i8, i16, i32, i64 => i64: |lane| lane as Self, i64::wrapping_add);
-stored!(u64 => u64: std::convert::identity, u64::wrapping_add);
-stored!(f16, bf16 => f32: Self::from_f32, std::ops::Add::add);
-stored!(f32 => f32: std::convert::identity, std::ops::Add::add);
-stored!(f64 => f64: std::convert::identity, std::ops::Add::add);
+stored!(bool => u8: Into::into, |lane| lane != 0, u8::max);
+stored!(u8, u16, u32, i8, i16, i32, i64 => i64: Into::into, |lane| lane as Self, i64::wrapping_add);
+stored!(u64 => u64: Into::into, std::convert::identity, u64::wrapping_add);
+stored!(f16 => f32: from_f16, to_f16, std::ops::Add::add);
+stored!(bf16 => f32: Into::into, Self::from_f32, std::ops::Add::add);
+stored!(f32 => f32: Into::into, std::convert::identity, std::ops::Add::add);
+stored!(f64 => f64: Into::into, std::convert::identity, std::ops::Add::add);
 
 /// `count` runs of `len` elements that are `step` apart. Their lanes lie one after another.
 #[derive(Clone, Copy)]
@@ -117,16 +123,40 @@ impl Runs {
         self.mask.is_null() || unsafe { self.mask.add(run).read() } != 0
     }
 
-    /// Runs that an array places lie where the processor cannot guess.
+    /// Calls `visit(run, its first element)` for each run that is stored, in order.
     #[inline(always)]
-    unsafe fn prefetch_after<T>(&self, run: usize, memory: *const T) {
-        let ahead = run + RUNS_AHEAD;
-        // SAFETY: there is such a run.
-        if !self.starts.is_null() && ahead < self.count && unsafe { self.is_stored(ahead) } {
-            // SAFETY: likewise.
-            let start = memory.wrapping_offset(unsafe { self.start(ahead) });
-            let lines = (0..PREFETCHED_BYTES.min(self.len * size_of::<T>())).step_by(64);
-            lines.for_each(|byte| prefetch(start.wrapping_byte_add(byte).cast()));
+    unsafe fn each<T>(&self, memory: *mut T, mut visit: impl FnMut(usize, *mut T)) {
+        // Runs that an array places lie where the processor cannot guess.
+        let bytes = PREFETCHED_BYTES.min(self.len * size_of::<T>());
+        let is_scattered = self.count > 1 && !self.starts.is_null();
+        let ahead = if is_scattered { BYTES_AHEAD / bytes.max(64) } else { 0 };
+        let mut list = [MaybeUninit::uninit(); LISTED_RUNS];
+        for first in (0..self.count).step_by(LISTED_RUNS) {
+            // SAFETY: the caller vouches for the runs.
+            let list = unsafe { self.list(first, &mut list) };
+            for at in 0..list.len() + ahead {
+                if let Some(&(_, start)) = list.get(at).filter(|_| is_scattered) {
+                    let start = memory.wrapping_offset(start);
+                    (0..bytes).step_by(64).for_each(|byte| prefetch(start.wrapping_byte_add(byte).cast()));
+                }
+                if let Some(&(run, start)) = list.get(at.wrapping_sub(ahead)) {
+                    visit(run, memory.wrapping_offset(start));
+                }
+            }
+        }
+    }
+
+    /// The stored runs among the next few, with their starts. It has no branch, as a scatter's mask follows no pattern.
+    #[inline]
+    unsafe fn list<'a>(&self, first: usize, list: &'a mut [MaybeUninit<(usize, isize)>]) -> &'a [(usize, isize)] {
+        let mut len = 0;
+        // SAFETY: the caller vouches for the runs, and each entry below the length was written.
+        unsafe {
+            for run in first..self.count.min(first + list.len()) {
+                list[len].write((run, self.start(run)));
+                len += usize::from(self.is_stored(run));
+            }
+            list[..len].assume_init_ref()
         }
     }
 }
@@ -189,13 +219,17 @@ unsafe fn load<T: Stored>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
             if len == 1 {
                 return (0..count).for_each(|run| lanes.add(run).write(read(runs.start(run))));
             }
+            if step == 1 {
+                return runs.each(
+                    memory,
+                    #[inline(always)]
+                    |run, first| update(lanes.add(run * len), first, len, |_, element| element.widen()),
+                );
+            }
             for run in 0..count {
                 let (start, lanes) = (runs.start(run), lanes.add(run * len));
                 match step {
-                    1 => {
-                        runs.prefetch_after(run, memory);
-                        update(lanes, memory.offset(start), len, |_, element| element.widen());
-                    }
+                    0 => slice::from_raw_parts_mut(lanes, len).fill(read(start)),
                     _ => (0..len).for_each(|at| lanes.add(at).write(read(start + at as isize * step as isize))),
                 }
             }
@@ -221,21 +255,18 @@ unsafe fn store<T: Stored>(
                     element.write(stored(element, lanes.add(run).read()));
                 });
             }
-            for run in 0..count {
-                if step == 1 {
-                    runs.prefetch_after(run, memory);
-                }
-                if !runs.is_stored(run) {
-                    continue;
-                }
+            if step == 1 {
+                return runs.each(
+                    memory,
+                    #[inline(always)]
+                    |run, first| update(first, lanes.add(run * len), len, stored),
+                );
+            }
+            for run in (0..count).filter(|&run| runs.is_stored(run)) {
                 let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * len));
-                if step == 1 {
-                    update(first, lanes, len, stored);
-                } else {
-                    for at in 0..len {
-                        let element = first.offset(at as isize * step as isize);
-                        element.write(stored(element, lanes.add(at).read()));
-                    }
+                for at in 0..len {
+                    let element = first.offset(at as isize * step as isize);
+                    element.write(stored(element, lanes.add(at).read()));
                 }
             }
         },

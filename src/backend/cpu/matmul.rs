@@ -18,18 +18,33 @@ pub(super) const PARALLEL_PRODUCTS: usize = 1 << 19;
 /// Many threads differ in speed. To even that out each takes up to four tiles, of at least so many multiplications.
 const SHARED_TILE: usize = 1 << 24;
 const TILES_PER_THREAD: usize = 4;
+/// A product of up to so many multiplications is never cut, and none takes less time than the second number would.
+const SMALL_PRODUCT: usize = 1 << 15;
+const LEAST_COST: usize = 1 << 11;
 
 pub(super) fn run(call: &Call, bindings: &Bindings) {
     let shape = &call.outputs[0].shape;
-    let products = (0..layout::numel(&shape[..shape.len() - 2])).map(|batch| {
+    let batches = layout::numel(&shape[..shape.len() - 2]);
+    let product = |batch: usize| {
         let [a, b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(|x| Matrix::of(x, bindings, batch));
         let bias = call.inputs.get(2).map(|bias| match bias.shape.len() {
             1 => Matrix::flat(bias, bindings, c.columns).repeated(c.rows),
             _ => Matrix::of(bias, bindings, batch),
         });
         Product { a, b, bias, c }
+    };
+    let each = layout::numel(&shape[shape.len() - 2..]) * call.inputs[0].shape[shape.len() - 1].max(1);
+    if batches < 2 || each > SMALL_PRODUCT {
+        return multiply((0..batches).map(product).collect());
+    }
+    // Listing so many would take one thread as long as computing them.
+    let per_task = PARALLEL_PRODUCTS / 2 / each.max(LEAST_COST);
+    parallel::for_each(batches.div_ceil(per_task), parallel::threads(true), &|task| {
+        for batch in task * per_task..batches.min((task + 1) * per_task) {
+            // SAFETY: the matrices are the call's own, and no other task writes this result.
+            unsafe { product(batch).compute_small() }
+        }
     });
-    multiply(products.collect());
 }
 
 pub(super) fn run_grouped(grouping: Grouping, call: &Call, bindings: &Bindings) {

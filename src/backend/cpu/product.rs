@@ -22,6 +22,8 @@ const THIN_ROWS: usize = 2 * BLOCK_ROWS;
 const SCRATCH_SIDE: usize = 512;
 /// A right matrix of over this many elements does not stay in the L2 cache.
 const SMALL_MATRIX: usize = 1 << 17;
+/// And one of up to this many stays in the L1 cache.
+const SMALL_PANELS: usize = 1 << 12;
 
 /// `c = a · b + bias`
 #[derive(Clone, Copy)]
@@ -76,6 +78,20 @@ impl Product {
                     || if columns.end < b.columns { block(terms.start, columns.end) } else { block(terms.end, 0) };
                 Panels::pack(block(terms.start, columns.start), memory).before(prefetches.then(next))
             });
+        }
+    }
+
+    /// The same bits, with no choice of blocks where one holds it all.
+    pub unsafe fn compute_small(self) {
+        let Product { a, b, bias, c } = self;
+        let is_plain = |matrix: Matrix| matrix.dtype == DType::F32 && matrix.per_column == 1;
+        let fits = (1..=SMALL_PANELS).contains(&b.len()) && a.columns <= DEPTH;
+        // SAFETY: the caller vouches for the matrices.
+        unsafe {
+            if !(fits && a.dtype == DType::F32 && is_plain(c) && bias.is_none_or(is_plain)) {
+                return self.compute();
+            }
+            with_scratch([Panels::room(b.len())], |[panels]| Panels::pack(b, panels).multiply_onto(bias, a, c));
         }
     }
 

@@ -51,6 +51,10 @@ impl Libraries for Rules {
         true
     }
 
+    fn sorts_in_part(&self) -> bool {
+        true
+    }
+
     fn has_fourier(&self) -> bool {
         cfg!(feature = "linalg")
     }

@@ -19,10 +19,15 @@ fn rounded(weight: &Tensor, bits: u8) -> Tensor {
 type Case = (&'static str, &'static [&'static [usize]], fn(&[Tensor]) -> Tensor);
 
 /// Each is large enough to be shared among threads.
-const CASES: [Case; 21] = [
+const CASES: [Case; 24] = [
     ("a few rows times codes", &[&[3, 515], &[301, 515]], |x| linear(&x[0], &rounded(&x[1], 5), None)),
     ("unpacked panels", &[&[37, 515], &[301, 515]], |x| linear(&x[0], &rounded(&x[1], 4), None)),
     ("maps", &[&[30_011]], |x| x[0].tanh() * x[0].erf() + x[0].exp().log() * x[0].sigmoid()),
+    ("angles and powers", &[&[30_011]], |x| {
+        x[0].sin().asin() * x[0].tan().atan2(x[0].cosh()) + x[0].abs().pow(x[0].expm1()) * x[0].exp2().log10().fmod(0.3)
+    }),
+    ("tables", &[&[64, 301]], |x| Tensor::stack(&[x[0].roll(5, 1), x[0].tanh()], 2)),
+    ("many tiny matrices", &[&[700, 3, 4], &[700, 4, 5]], |x| x[0].matmul(&x[1])),
     ("rows and columns", &[&[531, 97], &[97]], |x| layer_norm(&x[0], [97], Some(&x[1]), None, 1e-5).softmax(-1)),
     ("long rows", &[&[3, 40_009]], |x| x[0].log_softmax(-1) * x[0].sum()),
     ("pooling", &[&[3, 19, 17, 24]], |x| max_pool2d(&x[0].permute((0, 3, 1, 2)), 3, MaxPoolOptions::new().stride(2))),
@@ -192,6 +197,13 @@ fn routines_of_random_sizes_agree_with_f64() {
         let (rows, inputs, outputs) = (up_to(if seed % 4 == 0 { 300 } else { 50 }), up_to(600), up_to(600));
         let shapes = [vec![rows, inputs], vec![outputs, inputs], vec![outputs]];
         assert!(agrees_with_f64(&shapes, |x| linear(&x[0], &x[1], Some(&x[2]))), "the matmul of seed {seed}");
+
+        let [batch, rows, terms, columns] = [300, 20, 20, 20].map(&mut up_to);
+        let shapes = [vec![batch, terms, rows], vec![batch, columns, terms]];
+        let multiply = |x: &[Tensor]| x[0].t().matmul(&x[1].t());
+        let by_maps = |x: &[Tensor]| (x[0].unsqueeze(3) * x[1].t().unsqueeze(2)).sum_dim(1);
+        let product = |x: &[Tensor]| if x[0].dtype() == DType::F64 { by_maps(x) } else { multiply(x) };
+        assert!(agrees_with_f64(&shapes, product), "the small matmuls of seed {seed}");
     }
 }
 
@@ -300,4 +312,55 @@ fn a_loop_does_two_ops_or_sums_products_and_keeps_their_bits() {
         assert_eq!(loops(&sums), 0);
         assert_eq!(sums.to_vec(), stored(&a * &b).sum_dim(dim).to_vec());
     }
+}
+
+/// How many loops of its kernels compute an index for each element of each tile.
+fn index_loops(result: &Tensor) -> usize {
+    let plan = explain(&[result]).plans.swap_remove(0).1;
+    let loops = plan.steps.iter().map(|step| match &step.work {
+        Work::Kernel(kernel, items) => Program::new(kernel, items).index_loops(),
+        Work::Call(_) => panic!("{plan}"),
+    });
+    loops.sum()
+}
+
+#[test]
+fn shifted_joined_and_interleaved_rows_need_no_index_for_each_element() {
+    /// With the column of the source that each column has, or `None` for a zero.
+    type Moved = (fn(&Tensor) -> Tensor, fn(usize, usize) -> Option<usize>);
+    let moves: [Moved; 5] = [
+        (|x| x.roll(5, 1), |at, width| Some((at + width - 5) % width)),
+        (|x| pad(x, (2, 1), PadMode::Constant(0.0)), |at, width| at.checked_sub(2).filter(|&at| at < width)),
+        (|x| Tensor::cat(&[&x.flip(1), x], 1), |at, width| Some(if at < width { width - 1 - at } else { at - width })),
+        (|x| Tensor::stack(&[x, &x.flip(1)], 2), |at, width| Some([at / 2, width - 1 - at / 2][at % 2])),
+        (|x| x.repeat_interleave(3, 1), |at, _| Some(at / 3)),
+    ];
+    for (width, dtype) in [(23, DType::F32), (301, DType::F16), (512, DType::I32), (2500, DType::F64)] {
+        let element = |row: usize, column: usize| ((31 * row + column) % 1000 + 1) as f32;
+        let x = Tensor::from_vec((0..96 * width).map(|at| element(at / width, at % width)).collect(), [96, width]);
+        let x = x.to_dtype(dtype);
+        realize(&[&x]);
+        for (case, (moved, source)) in moves.into_iter().enumerate() {
+            let result = moved(&x) * 2;
+            assert!(width > 512 || index_loops(&result) == 0, "case {case} of {width}");
+            let columns = result.numel() / 96;
+            let expected = |at: usize| source(at % columns, width).map_or(0.0, |own| 2.0 * element(at / columns, own));
+            assert!(result.to_vec() == Vec::from_iter((0..result.numel()).map(expected)), "case {case} of {width}");
+        }
+    }
+}
+
+#[test]
+fn a_small_window_is_pooled_with_no_index_for_each_element() {
+    let x = noise(&[2, 3, 40, 50], DType::F32).detach();
+    assert_eq!(index_loops(&avg_pool2d(&x, 3, AvgPoolOptions::new().stride(1).padding(1))), 0);
+    assert_eq!(index_loops(&max_pool2d(&x, 3, MaxPoolOptions::new().stride(2).padding(1))), 0);
+}
+
+#[test]
+fn the_greatest_few_are_found_with_no_room_for_the_order_of_all() {
+    let (values, _) = noise(&[4, 5000], DType::F32).detach().topk(3, 1);
+    let plan = explain(&[&values]).plans.swap_remove(0).1;
+    let Work::Call(sort) = &plan.steps[0].work else { panic!("{plan}") };
+    assert_eq!(sort.outputs[0].shape[..], [4, 3]);
 }

@@ -80,23 +80,25 @@ impl Legalizer<'_> {
     }
 
     pub(super) fn scan(&mut self, combiner: Combiner, source: NodeId) -> NodeId {
-        let (shape, dtype) = (&self.graph[source].shape, self.graph[source].dtype);
+        let (shape, dtype) = (self.graph[source].shape.clone(), self.graph[source].dtype);
         if let Some(piece) = self.target.libraries.scan_piece(shape[0], shape[1]) {
             return self.expand(&[source], |x| x[0].scan_in_pieces(combiner, piece));
         }
-        self.call_on_rows(Routine::Scan(combiner), source, dtype)
+        self.call_on_rows(Routine::Scan(combiner), source, &shape, dtype)
     }
 
-    pub(super) fn argsort(&mut self, descending: bool, source: NodeId) -> NodeId {
-        self.call_on_rows(Routine::Argsort { descending }, source, DType::I64)
+    pub(super) fn argsort(&mut self, descending: bool, source: NodeId, shape: &[usize]) -> NodeId {
+        if shape[1] < self.graph[source].shape[1] && !self.target.libraries.sorts_in_part() {
+            return self.expand(&[source], |x| x[0].argsort(1, descending).slice(1, 0, 1, shape[1]));
+        }
+        self.call_on_rows(Routine::Argsort { descending }, source, shape, DType::I64)
     }
 
     pub(super) fn select(&mut self, rank: usize, source: NodeId, shape: &[usize]) -> NodeId {
         if !self.target.libraries.selects(shape[0], self.graph[source].shape[1]) {
             return self.expand(&[source], |x| x[0].argsort(1, false).slice(1, rank as i64, 1, 1));
         }
-        let rows = self.readable(source, is_aligned_row_major);
-        self.call(Routine::Select { rank }, &[rows], &[(shape.into(), DType::I64, layout::row_major(shape))])[0]
+        self.call_on_rows(Routine::Select { rank }, source, shape, DType::I64)
     }
 
     pub(super) fn custom(&mut self, source: &'static str, inputs: &[NodeId], shape: &[usize], dtype: DType) -> NodeId {
@@ -104,8 +106,8 @@ impl Legalizer<'_> {
         self.call(Routine::Custom(source), &operands, &[(shape.into(), dtype, layout::row_major(shape))])[0]
     }
 
-    fn call_on_rows(&mut self, routine: Routine, source: NodeId, dtype: DType) -> NodeId {
-        let (shape, rows) = (self.graph[source].shape.clone(), self.readable(source, is_aligned_row_major));
-        self.call(routine, &[rows], &[(shape.clone(), dtype, layout::row_major(&shape))])[0]
+    fn call_on_rows(&mut self, routine: Routine, source: NodeId, shape: &[usize], dtype: DType) -> NodeId {
+        let rows = self.readable(source, is_aligned_row_major);
+        self.call(routine, &[rows], &[(shape.into(), dtype, layout::row_major(shape))])[0]
     }
 }

@@ -134,7 +134,7 @@ impl Legalizer<'_> {
             Recorded::Attention(attention, part) => self.attention(attention, part, inputs),
             Recorded::Convolution(convolution, part) => self.convolution(convolution, part, inputs, shape),
             Recorded::Scan(combiner) => self.scan(combiner, inputs[0]),
-            Recorded::Argsort { descending } => self.argsort(descending, inputs[0]),
+            Recorded::Argsort { descending } => self.argsort(descending, inputs[0], shape),
             Recorded::Select { rank } => self.select(rank, inputs[0], shape),
             Recorded::Solver(solver) => self.solver(solver, inputs, dtype),
             Recorded::Fourier(fourier) => self.fourier(fourier, inputs[0], shape),

@@ -6,7 +6,7 @@ use crate::{
     graph::Value,
     ir::{
         op::{Axes, Combiner},
-        tensor::{NodeId, Op},
+        tensor::{NodeId, Op, View},
     },
     layout::{self, Sizes},
 };
@@ -20,6 +20,7 @@ const SHORT_RUN: usize = 16;
 const FEW_ROWS: usize = 64;
 const LONG_ROW: usize = 1 << 15;
 const PIECE: usize = 4096;
+const WINDOW_DEPTH: usize = 6;
 
 impl Legalizer<'_> {
     pub(super) fn reduce(&mut self, combiner: Combiner, axes: Axes, source: NodeId) -> NodeId {
@@ -48,7 +49,10 @@ impl Legalizer<'_> {
         let order = [&kept[..], &reduced[..]].concat();
         let permuted = self.graph.permute(source, &order);
         let rows = self.graph.reshape(permuted, &[outputs, extent]);
-        let result = if along_rows || (small && !self.unrolls(extent)) {
+        // The CPU's vectors would run along a window of a few elements, with an index for each.
+        let across_windows =
+            self.target.gpu.is_none() && self.unrolls(extent) && self.has_windows(source, WINDOW_DEPTH);
+        let result = if (along_rows && !across_windows) || (small && !self.unrolls(extent)) {
             self.reduce_rows(combiner, rows)
         } else {
             self.reduce_columns(combiner, rows)
@@ -56,6 +60,18 @@ impl Legalizer<'_> {
         let sizes: Sizes = order.iter().map(|&dim| if axes.contains(dim) { 1 } else { shape[dim] }).collect();
         let result = self.graph.reshape(result, &sizes);
         self.graph.permute(result, &layout::inverse(&order))
+    }
+
+    /// Whether it is made of sliding windows, by at most so many maps and views.
+    fn has_windows(&self, id: NodeId, depth: usize) -> bool {
+        let node = &self.graph[id];
+        match node.op {
+            Op::View(View::Unfold { .. }) => true,
+            Op::View(_) | Op::Map(_) if depth > 0 => {
+                node.inputs.iter().any(|&input| self.has_windows(input, depth - 1))
+            }
+            _ => false,
+        }
     }
 
     fn unrolls(&self, length: usize) -> bool {

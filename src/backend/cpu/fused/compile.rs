@@ -197,12 +197,7 @@ impl Compiler<'_> {
         let (dtype, lane_size) = (kernel.values[reg].dtype, element::lane_size(kernel.values[reg].dtype));
         let array = match &kernel.values[reg].instr {
             &Instr::Constant(bits) => self.combine(Action::Fill(bits), dtype, &[]),
-            Instr::Load { argument, address } => {
-                let (walk, starts) = self.walk(&geometry.index(address), None);
-                let in_place = walk.level() > Level::Scalar && dtype.size() == lane_size && !self.stored[reg];
-                let load = Action::Load { memory: self.memory(*argument, walk, element::loader), in_place };
-                self.push(load, walk.level(), lane_size, starts.as_slice(), walk.moves(geometry))
-            }
+            Instr::Load { argument, address } => self.load(reg, *argument, &geometry.index(address)),
             Instr::Position(index) => self.integers(&geometry.index(index)),
             Instr::Random { key, position } => {
                 let (walk, starts) = self.walk(&geometry.index(position), None);
@@ -222,6 +217,20 @@ impl Compiler<'_> {
             Instr::Reduce(..) => unreachable!("a sweep accumulates each reduction"),
         };
         self.known.insert(Key::Value(reg), array);
+    }
+
+    fn load(&mut self, reg: Reg, argument: usize, address: &Index) -> Array {
+        let dtype = self.kernel.values[reg].dtype;
+        let lane_size = element::lane_size(dtype);
+        if let Some((starts, table)) = self.tabled(address) {
+            let memory = self.memory(argument, Walk::Stepped { level: Level::Row, step: 0 }, element::loader);
+            let moves = !self.geometry.keeps_columns();
+            return self.push(Action::LoadByTable(memory, table), Level::Element, lane_size, &[starts], moves);
+        }
+        let (walk, starts) = self.walk(address, None);
+        let in_place = walk.level() > Level::Scalar && dtype.size() == lane_size && !self.stored[reg];
+        let load = Action::Load { memory: self.memory(argument, walk, element::loader), in_place };
+        self.push(load, walk.level(), lane_size, starts.as_slice(), walk.moves(self.geometry))
     }
 
     /// `None` if it is left to its user.

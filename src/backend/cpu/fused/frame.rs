@@ -96,21 +96,28 @@ impl<'a> Frame<'a> {
 
     fn execute(&mut self, section: &[Array], levels: &[Tile; 4]) {
         let mut all = std::mem::take(&mut self.arrays);
-        let arrays = &mut all[..];
+        let (arrays, counts) = (&mut all[..], levels.each_ref().map(Tile::len));
         for &array in section {
             let instruction = &self.program.instructions[array];
+            let count = counts[instruction.level as usize];
             // SAFETY: each buffer holds its array's lanes, and an instruction's is apart from its operands'. The
             // compiler keeps every address within its storage, and tasks write disjoint elements.
-            arrays[array] = unsafe { self.perform(instruction, arrays, levels) };
+            arrays[array] = unsafe { self.perform(instruction, arrays, levels, count) };
         }
         self.arrays = all;
     }
 
     /// Gives where the result's lanes are.
     #[inline(always)]
-    unsafe fn perform(&self, instruction: &Instruction, arrays: &[*mut u8], levels: &[Tile; 4]) -> *mut u8 {
+    unsafe fn perform(
+        &self,
+        instruction: &Instruction,
+        arrays: &[*mut u8],
+        levels: &[Tile; 4],
+        count: usize,
+    ) -> *mut u8 {
         let (tile, size) = (&levels[instruction.level as usize], instruction.lane_size);
-        let (target, count) = (self.buffers.wrapping_add(instruction.buffer), tile.len());
+        let target = self.buffers.wrapping_add(instruction.buffer);
         let operand = |(array, per_row): (Array, usize)| arrays[array].wrapping_add(self.rows_before * per_row);
         let (a, b, c) = (operand(instruction.reads[0]), operand(instruction.reads[1]), operand(instruction.reads[2]));
         let runs = |walk: &Walk| walk.runs(levels, instruction.level, a);
@@ -132,6 +139,10 @@ impl<'a> Frame<'a> {
                         return start.offset(runs.start(0) * size as isize);
                     }
                     (memory.transfer)(target, start, &runs);
+                }
+                Action::LoadByTable(memory, table) => {
+                    let (start, rows) = locate(memory);
+                    table.load(memory.transfer, (target, size), start, &rows, &tile.columns);
                 }
                 Action::Position(linear) => {
                     let runs = linear.runs(tile);
@@ -191,7 +202,10 @@ impl<'a> Frame<'a> {
     }
 
     fn check(&self, valid: &mut [u8], indices: &[i64], size: i64, ticket: u64) {
-        valid.iter_mut().zip(indices).for_each(|(valid, index)| *valid = (0..size).contains(index).into());
+        widest(
+            #[inline(always)]
+            || valid.iter_mut().zip(indices).for_each(|(valid, &index)| *valid = ((index as u64) < size as u64).into()),
+        );
         if valid.contains(&0) {
             let fault = &self.faults[(ticket >> 32) as usize];
             let bad = indices.iter().find(|index| !(0..size).contains(index));

@@ -1,5 +1,6 @@
 //! How a kernel's domain is cut into tiles, and a tile's rows into runs along which its indices are linear.
 
+use super::table::{self, TABLED_COLUMNS};
 use crate::{
     ir::{
         index::{Atom, Index, Var},
@@ -77,7 +78,7 @@ impl Geometry {
     pub fn new(kernel: &Kernel, items: &[Item], threads: usize) -> Geometry {
         let extent = items[0].extent;
         let (shape, columns, period) = match kernel.domain {
-            Domain::Flat => match period(kernel, items.iter().fold(0, |all, item| common(all, item.extent))) {
+            Domain::Flat => match fold(kernel, items.iter().fold(0, |all, item| common(all, item.extent))) {
                 Some(period) => (Shape::Folded, period, period),
                 None => (Shape::OneRow, extent, extent),
             },
@@ -161,13 +162,7 @@ impl Geometry {
 
     /// A kernel's index in this geometry's rows and columns.
     pub fn index(&self, index: &Index) -> Index {
-        if self.shape != Shape::Folded {
-            return index.clone();
-        }
-        let columns = self.columns;
-        index.with_column(&|extent| {
-            Index::var(Var::Row, extent.div_ceil(columns)) * columns as i64 + Index::var(Var::Column, columns)
-        })
+        if self.shape == Shape::Folded { folded(index, self.columns) } else { index.clone() }
     }
 
     /// The tile's lanes at each level.
@@ -183,11 +178,33 @@ fn common(a: usize, b: usize) -> usize {
     gcd(a as i64, b as i64) as usize
 }
 
+fn folded(index: &Index, columns: usize) -> Index {
+    index.with_column(&|extent| {
+        Index::var(Var::Row, extent.div_ceil(columns)) * columns as i64 + Index::var(Var::Column, columns)
+    })
+}
+
+fn indices(kernel: &Kernel) -> impl Iterator<Item = &Index> {
+    let loads = kernel.values.iter().filter_map(|value| value.instr.index());
+    loads.chain(kernel.stores.iter().map(|store| &store.address))
+}
+
+/// The length of a flat domain's rows. Where a period is too short for that, a row has many, and loads go by tables.
+fn fold(kernel: &Kernel, length: usize) -> Option<usize> {
+    let is_short = |index: &Index| own_period(index).is_some_and(|own| own < SHORTEST_RUN);
+    let splits = |&columns: &usize| indices(kernel).all(|index| table::split(&folded(index, columns)).is_some());
+    let period = period(kernel, length);
+    let suffices = period.is_some_and(|period| TABLED_COLUMNS.contains(&period) && splits(&period));
+    if suffices || length < TILE || kernel.scatters() || !indices(kernel).any(is_short) {
+        return period;
+    }
+    let mut divisors = (*TABLED_COLUMNS.start()..=TILE).rev().filter(|&columns| length.is_multiple_of(columns));
+    divisors.find(splits).or(period)
+}
+
 /// A divisor of `length` within whose multiples the indices that divide or guard a column are linear, as far as may be.
 fn period(kernel: &Kernel, length: usize) -> Option<usize> {
-    let loads = kernel.values.iter().filter_map(|value| value.instr.index());
-    let periods = loads.chain(kernel.stores.iter().map(|store| &store.address)).filter_map(own_period);
-    periods.fold(None, |chosen, own| {
+    indices(kernel).filter_map(own_period).fold(None, |chosen, own| {
         Some(common(chosen.unwrap_or(length), own)).filter(|&period| period >= SHORTEST_RUN).or(chosen)
     })
 }

@@ -5,6 +5,7 @@ use super::{
     compile::{Compiler, Key},
     geometry::{Geometry, Level, Shape},
     instruction::{Action, Array, Integers},
+    table::{self, TABLED_COLUMNS, Table},
     walk::{Linear, Walk},
 };
 use crate::{
@@ -30,6 +31,17 @@ impl Compiler<'_> {
         let starts = self.integers(&first);
         let level = if step == 0 { self.level(starts).max(least) } else { level };
         (Walk::Stepped { level, step }, Some(self.spread(starts, level)))
+    }
+
+    /// Where each row starts, and the offsets from there, if that spares an index for each element.
+    pub fn tabled(&mut self, index: &Index) -> Option<(Array, Table)> {
+        let Geometry { shape, columns, .. } = *self.geometry;
+        if shape == Shape::OneRow || !TABLED_COLUMNS.contains(&columns) || self.in_runs(index).is_some() {
+            return None;
+        }
+        let [rest, of_column] = table::split(index).filter(|[_, of_column]| !of_column.terms.is_empty())?;
+        let starts = self.integers(&self.along(&rest, Level::Row)?.0);
+        Some((self.spread(starts, Level::Row), Table::new(&of_column, columns)))
     }
 
     /// The index at the start of each row or run, and its step, if that is constant.

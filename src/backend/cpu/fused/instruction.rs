@@ -5,6 +5,7 @@ use super::{
     folds::Folds,
     geometry::Level,
     loops::Map,
+    table::Table,
     walk::{Linear, Walk},
 };
 use smallvec::SmallVec;
@@ -51,6 +52,8 @@ pub(super) enum Action {
         memory: Memory,
         in_place: bool,
     },
+    /// `(starts)`: each row, at the table's offsets from its start.
+    LoadByTable(Memory, Table),
     Position(Linear),
     Integers(Integers, i64),
     /// `(starts?, key)`

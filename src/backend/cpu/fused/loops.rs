@@ -5,7 +5,7 @@ use super::{
     folds::Lane,
 };
 use crate::{dtype::DType, fp8::Fp8, ir::op::MapOp};
-use half::{bf16, f16};
+use half::bf16;
 use std::{hint::select_unpredictable, slice};
 
 /// `(target, operands, count)`. The target overlaps no operand; an operand that is not used may dangle.
@@ -33,6 +33,26 @@ macro_rules! map {
     }};
 }
 
+/// The loop of a quick function that takes only modest operands. Any other lane is redone by the slow one.
+macro_rules! mended {
+    (|$($operand:ident),+| $quick:expr, $is_modest:expr, $slow:expr) => {{
+        unsafe fn run(target: *mut u8, operands @ [$($operand),+, ..]: [*const u8; 3], count: usize) {
+            let quick = map!(|$($operand: f32),+| -> f32 { if $is_modest($($operand),+) { $quick($($operand),+) } else { f32::NAN } });
+            // SAFETY: the caller gives `count` lanes of each, and a target that is apart from them.
+            unsafe {
+                quick(target, operands, count);
+                let results = slice::from_raw_parts_mut(target.cast::<f32>(), count);
+                if results.iter().fold(false, |any, result| any | result.is_nan()) {
+                    for (at, result) in results.iter_mut().enumerate().filter(|(_, result)| result.is_nan()) {
+                        *result = $slow($($operand.cast::<f32>().add(at).read()),+);
+                    }
+                }
+            }
+        }
+        run as Map
+    }};
+}
+
 /// The ops whose spelling is the same for every lane type, then the given arms.
 macro_rules! ordered {
     ($op:expr, $T:ty, $($arms:tt)+) => {
@@ -53,8 +73,9 @@ macro_rules! ordered {
     };
 }
 
+/// Each op of one operand comes with its function, and then come the other arms.
 macro_rules! floats {
-    ($op:expr, $T:ty, $exp:expr, $log:expr, $log1p:expr, $tanh:expr, $sigmoid:expr, $erf:expr) => {
+    ($op:expr, $T:ty, [$($name:pat => $function:expr),+], $($arms:tt)+) => {
         ordered!($op, $T,
             MapOp::Neg => map!(|x: $T| -> $T { -x }),
             MapOp::Abs => map!(|x: $T| -> $T { x.abs() }),
@@ -64,29 +85,10 @@ macro_rules! floats {
             MapOp::Round => map!(|x: $T| -> $T { x.round_ties_even() }),
             MapOp::Sqrt => map!(|x: $T| -> $T { x.sqrt() }),
             MapOp::Rsqrt => map!(|x: $T| -> $T { 1.0 / x.sqrt() }),
-            MapOp::Exp | MapOp::QuickExp => map!(|x: $T| -> $T { $exp(x) }),
-            MapOp::Exp2 => map!(|x: $T| -> $T { x.exp2() }),
-            MapOp::Expm1 => map!(|x: $T| -> $T { x.exp_m1() }),
-            MapOp::Log => map!(|x: $T| -> $T { $log(x) }),
-            MapOp::Log2 => map!(|x: $T| -> $T { x.log2() }),
-            MapOp::Log10 => map!(|x: $T| -> $T { x.log10() }),
-            MapOp::Log1p => map!(|x: $T| -> $T { $log1p(x) }),
-            MapOp::Sin => map!(|x: $T| -> $T { x.sin() }),
-            MapOp::Cos => map!(|x: $T| -> $T { x.cos() }),
-            MapOp::Tan => map!(|x: $T| -> $T { x.tan() }),
-            MapOp::Asin => map!(|x: $T| -> $T { x.asin() }),
-            MapOp::Acos => map!(|x: $T| -> $T { x.acos() }),
-            MapOp::Atan => map!(|x: $T| -> $T { x.atan() }),
-            MapOp::Sinh => map!(|x: $T| -> $T { x.sinh() }),
-            MapOp::Cosh => map!(|x: $T| -> $T { x.cosh() }),
-            MapOp::Tanh => map!(|x: $T| -> $T { $tanh(x) }),
-            MapOp::Sigmoid => map!(|x: $T| -> $T { $sigmoid(x) }),
-            MapOp::Erf | MapOp::QuickErf => map!(|x: $T| -> $T { $erf(x) }),
             MapOp::Sub => map!(|a: $T, b: $T| -> $T { a - b }),
             MapOp::Div => map!(|a: $T, b: $T| -> $T { a / b }),
-            MapOp::Rem => map!(|a: $T, b: $T| -> $T { a % b }),
-            MapOp::Pow => map!(|a: $T, b: $T| -> $T { a.powf(b) }),
-            MapOp::Atan2 => map!(|a: $T, b: $T| -> $T { a.atan2(b) }),
+            $($name => map!(|x: $T| -> $T { $function(x) }),)+
+            $($arms)+
         )
     };
 }
@@ -125,10 +127,34 @@ pub(in super::super) fn map(op: MapOp, source: DType, target: DType) -> Map {
         _ if op == MapOp::Cast => cast(source, target),
         _ if op == MapOp::Encode(Fp8::E4M3) => map!(|x: f32| -> u8 { Fp8::E4M3.nearest_finite(x) }),
         _ if op == MapOp::Encode(Fp8::E5M2) => map!(|x: f32| -> u8 { Fp8::E5M2.nearest_finite(x) }),
-        DType::F16 | DType::BF16 | DType::F32 => {
-            floats!(op, f32, math::exp, math::log, math::log1p, math::tanh, math::sigmoid, math::erf)
-        }
-        DType::F64 => floats!(op, f64, f64::exp, f64::ln, f64::ln_1p, f64::tanh, wide_sigmoid, libm::erf),
+        DType::F16 | DType::BF16 | DType::F32 => floats!(op, f32,
+            [
+                MapOp::Exp | MapOp::QuickExp => math::exp, MapOp::Exp2 => math::exp2, MapOp::Expm1 => math::expm1,
+                MapOp::Log => math::log, MapOp::Log2 => math::log2, MapOp::Log10 => math::log10, MapOp::Log1p => math::log1p,
+                MapOp::Asin => math::asin, MapOp::Acos => math::acos, MapOp::Atan => math::atan,
+                MapOp::Sinh => math::sinh, MapOp::Cosh => math::cosh, MapOp::Tanh => math::tanh,
+                MapOp::Sigmoid => math::sigmoid, MapOp::Erf | MapOp::QuickErf => math::erf
+            ],
+            MapOp::Sin => mended!(|x| math::sin, math::is_modest_angle, f32::sin),
+            MapOp::Cos => mended!(|x| math::cos, math::is_modest_angle, f32::cos),
+            MapOp::Tan => mended!(|x| math::tan, math::is_modest_angle, f32::tan),
+            MapOp::Rem => mended!(|a, b| math::rem, math::is_modest_quotient, std::ops::Rem::rem),
+            MapOp::Pow => map!(|a: f32, b: f32| -> f32 { math::pow(a, b) }),
+            MapOp::Atan2 => map!(|a: f32, b: f32| -> f32 { math::atan2(a, b) }),
+        ),
+        DType::F64 => floats!(op, f64,
+            [
+                MapOp::Exp | MapOp::QuickExp => f64::exp, MapOp::Exp2 => f64::exp2, MapOp::Expm1 => f64::exp_m1,
+                MapOp::Log => f64::ln, MapOp::Log2 => f64::log2, MapOp::Log10 => f64::log10, MapOp::Log1p => f64::ln_1p,
+                MapOp::Sin => f64::sin, MapOp::Cos => f64::cos, MapOp::Tan => f64::tan,
+                MapOp::Asin => f64::asin, MapOp::Acos => f64::acos, MapOp::Atan => f64::atan,
+                MapOp::Sinh => f64::sinh, MapOp::Cosh => f64::cosh, MapOp::Tanh => f64::tanh,
+                MapOp::Sigmoid => wide_sigmoid, MapOp::Erf | MapOp::QuickErf => libm::erf
+            ],
+            MapOp::Rem => map!(|a: f64, b: f64| -> f64 { a % b }),
+            MapOp::Pow => map!(|a: f64, b: f64| -> f64 { a.powf(b) }),
+            MapOp::Atan2 => map!(|a: f64, b: f64| -> f64 { a.atan2(b) }),
+        ),
         DType::F8E4M3 | DType::F8E5M2 => unreachable!("a kernel has their bytes"),
         DType::U64 => integers!(op, u64),
         DType::Bool => ordered!(op, u8,
@@ -175,7 +201,7 @@ fn cast(source: DType, target: DType) -> Map {
 /// The loop that rounds or wraps lanes to a dtype that is narrower than they are.
 pub(in super::super) fn narrowing(dtype: DType) -> Option<Map> {
     Some(match dtype {
-        DType::F16 => map!(|x: f32| -> f32 { f16::from_f32(x).to_f32() }),
+        DType::F16 => map!(|x: f32| -> f32 { math::from_f16(math::to_f16(x)) }),
         DType::BF16 => map!(|x: f32| -> f32 { bf16::from_f32(x).to_f32() }),
         DType::U8 => map!(|x: i64| -> i64 { (x as u8).into() }),
         DType::U16 => map!(|x: i64| -> i64 { (x as u16).into() }),

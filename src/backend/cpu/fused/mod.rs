@@ -10,6 +10,7 @@ pub(super) mod loops;
 pub(super) mod philox;
 mod program;
 mod region;
+mod table;
 mod walk;
 
 pub(super) use folds::fold;

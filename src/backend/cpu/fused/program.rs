@@ -83,9 +83,17 @@ impl Program {
         self.instructions.iter().filter(|instruction| matches!(instruction.action, Action::Map(_))).count()
     }
 
-    /// Of its instructions, and the lists that name each.
+    #[cfg(test)]
+    pub fn index_loops(&self) -> usize {
+        let of_tiles = self.sweeps.iter().flat_map(|sweep| &sweep.tiles).map(|&array| &self.instructions[array]);
+        of_tiles.filter(|own| own.level == Level::Element && matches!(own.action, Action::Integers(..))).count()
+    }
+
+    /// Of its instructions, their tables, and the lists that name each.
     pub fn host_bytes(&self) -> usize {
+        let table = |own: &Instruction| if let Action::LoadByTable(_, table) = &own.action { table.bytes() } else { 0 };
         self.instructions.capacity() * (size_of::<Instruction>() + 2 * size_of::<Array>())
+            + self.instructions.iter().map(table).sum::<usize>()
     }
 
     pub(super) fn tiled(kernel: &Kernel, extent: usize, geometry: Geometry) -> Program {

@@ -72,6 +72,11 @@ impl Walk {
         };
         let count = levels[level as usize].len();
         let first = if level == Level::Row { step * tile.columns.start as i64 } else { 0 };
-        Runs { count, starts: starts.cast(), ..Runs::one(first, tile.len() / count, step) }
+        let len = match level {
+            _ if level == own => 1,
+            Level::Row => tile.columns.len(),
+            _ => tile.len() / count,
+        };
+        Runs { count, starts: starts.cast(), ..Runs::one(first, len, step) }
     }
 }

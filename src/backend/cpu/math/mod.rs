@@ -1,6 +1,19 @@
 //! Transcendental functions without branches or calls, so that loops over them vectorise. Each is within a few ulp.
 
-use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
+mod angles;
+mod halves;
+mod powers;
+#[cfg(test)]
+mod tests;
+
+pub(super) use angles::{acos, asin, atan, atan2, cos, is_modest_angle, sin, tan};
+pub(super) use halves::{from_f16, to_f16};
+pub(super) use powers::{is_modest_quotient, log2, log10, pow, rem};
+
+use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
+
+/// Adding this leaves the nearest integer in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
 
 /// ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -16,22 +29,76 @@ fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     sum
 }
 
+/// `(n, r)` such that `x = n ln 2 + r`, with the least `r`.
+#[inline(always)]
+fn in_doublings(x: f32) -> (i32, f32) {
+    let shifted = x.mul_add(LOG2_E, ROUNDER);
+    let n = shifted - ROUNDER;
+    (low_bits(shifted), n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x)))
+}
+
+#[inline(always)]
+fn low_bits(shifted: f32) -> i32 {
+    shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
+}
+
+#[inline(always)]
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits((exponent.wrapping_add(127) << 23) as u32)
+}
+
+/// `2ⁿ eʳ`, for a small `r`.
+#[inline(always)]
+fn doubled_exp(n: i32, r: f32) -> f32 {
+    let series = polynomial(r, [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
+    // In two factors, as 2ⁿ alone may be out of range when the result is not.
+    series * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
     // An underflowing product is slow on some processors, and masked scores are all -inf.
     let vanishes = x < -104.0;
     let x = if vanishes { 0.0 } else { x };
-    let x = if x > 89.0 { 89.0 } else { x };
-    let shifted = x.mul_add(LOG2_E, ROUNDER);
-    let (n, whole) = (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
-    let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x));
-    let series = polynomial(r, [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
-    // In two factors, as 2ⁿ alone may be out of range when the result is not.
-    let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) << 23) as u32);
-    let result = series * power(whole >> 1) * power(whole.wrapping_sub(whole >> 1));
+    let (n, r) = in_doublings(if x > 89.0 { 89.0 } else { x });
+    let result = doubled_exp(n, r);
     if vanishes { 0.0 } else { result }
+}
+
+#[inline(always)]
+pub(super) fn exp2(x: f32) -> f32 {
+    let x = x.clamp(-151.0, 129.0);
+    let shifted = x + ROUNDER;
+    doubled_exp(low_bits(shifted), (x - (shifted - ROUNDER)) * LN_2)
+}
+
+#[inline(always)]
+pub(super) fn expm1(x: f32) -> f32 {
+    let (n, r) = in_doublings(x.clamp(-20.0, 89.0));
+    let small = (r * r).mul_add(polynomial(r, [0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]), r);
+    // By halves, as 2ⁿ alone may be out of range when the result is not.
+    let half = power_of_two(n.wrapping_sub(1));
+    if x.abs() < 1e-8 { x } else { 2.0 * half.mul_add(small, half - 0.5) }
+}
+
+/// `exp(|x|) / 2`, which overflows later than the exponential.
+#[inline(always)]
+fn half_exp(x: f32) -> f32 {
+    let (n, r) = in_doublings(if x.abs() > 90.0 { 90.0 } else { x.abs() });
+    doubled_exp(n.wrapping_sub(1), r)
+}
+
+#[inline(always)]
+pub(super) fn sinh(x: f32) -> f32 {
+    let series = [1.0, 1.0 / 6.0, 1.0 / 120.0, 1.0 / 5040.0, 1.0 / 362_880.0];
+    let (near, half) = (x * polynomial(x * x, series), half_exp(x));
+    if x.abs() < 1.0 { near } else { (half - 0.25 / half).copysign(x) }
+}
+
+#[inline(always)]
+pub(super) fn cosh(x: f32) -> f32 {
+    let half = half_exp(x);
+    half + 0.25 / half
 }
 
 #[inline(always)]
@@ -94,33 +161,5 @@ pub(super) fn erf(x: f32) -> f32 {
         1f32.copysign(x)
     } else {
         far.copysign(x)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_function_is_within_a_few_ulp_over_all_magnitudes() {
-        type Pair = (&'static str, fn(f32) -> f32, fn(f64) -> f64);
-        let pairs: [Pair; 5] = [
-            ("exp", exp, f64::exp),
-            ("log", log, f64::ln),
-            ("log1p", log1p, f64::ln_1p),
-            ("tanh", tanh, f64::tanh),
-            ("erf", erf, libm::erf),
-        ];
-        let specials = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.7, 88.8, -103.0];
-        for (name, ours, exact) in pairs {
-            for x in (0..=u32::MAX).step_by(10_007).map(f32::from_bits).chain(specials) {
-                let (actual, expected) = (ours(x), exact(x.into()) as f32);
-                let close = (actual - expected).abs() <= 6e-7 * expected.abs() + 1e-44;
-                assert!(
-                    close || actual == expected || (actual.is_nan() && expected.is_nan()),
-                    "{name}({x}) = {actual}"
-                );
-            }
-        }
     }
 }
