@@ -326,13 +326,13 @@ impl Index {
         (!varies).then_some((first, step))
     }
 
-    /// Its value, where `leaf` gives those of the variables and registers.
+    /// Its value, where `leaf` gives those of the variables and registers. A guard wraps, so that it keeps its step.
     pub fn evaluate(&self, leaf: &impl Fn(&Atom) -> i64) -> i64 {
         let value = |atom: &Atom| match atom {
             Atom::Var(..) | Atom::Value(..) => leaf(atom),
             Atom::Div(operand, divisor) => operand.evaluate(leaf) / divisor,
             Atom::Mod(operand, size) => operand.evaluate(leaf) % size,
-            Atom::Guard(operand, size) => Some(operand.evaluate(leaf)).filter(|x| (0..*size).contains(x)).unwrap_or(0),
+            Atom::Guard(operand, size) => operand.evaluate(leaf).rem_euclid(*size),
         };
         self.constant + self.terms.iter().map(|(atom, coefficient)| value(atom) * coefficient).sum::<i64>()
     }

@@ -1,7 +1,7 @@
 //! Moves elements between memory, where they have their dtype, and tiles, where they have one of five lane types.
 
 use super::{
-    math::{from_f16, to_f16},
+    math::{from_bf16, from_f16, to_bf16, to_f16},
     simd::{next_vector, prefetch, widest},
     transpose::transpose,
 };
@@ -74,15 +74,17 @@ stored!(bool => u8: Into::into, |lane| lane != 0, u8::max);
 stored!(u8, u16, u32, i8, i16, i32, i64 => i64: Into::into, |lane| lane as Self, i64::wrapping_add);
 stored!(u64 => u64: Into::into, std::convert::identity, u64::wrapping_add);
 stored!(f16 => f32: from_f16, to_f16, std::ops::Add::add);
-stored!(bf16 => f32: Into::into, Self::from_f32, std::ops::Add::add);
+stored!(bf16 => f32: from_bf16, to_bf16, std::ops::Add::add);
 stored!(f32 => f32: Into::into, std::convert::identity, std::ops::Add::add);
 stored!(f64 => f64: Into::into, std::convert::identity, std::ops::Add::add);
 
-/// `count` runs of `len` elements that are `step` apart. Their lanes lie one after another.
+/// `count` runs of `len` elements that are `step` apart.
 #[derive(Clone, Copy)]
 pub(super) struct Runs {
     pub count: usize,
     pub len: usize,
+    /// How far apart the runs' first lanes are.
+    pub pitch: usize,
     pub step: i64,
     pub first: i64,
     pub per_run: i64,
@@ -94,7 +96,7 @@ pub(super) struct Runs {
 
 impl Runs {
     pub fn one(first: i64, len: usize, step: i64) -> Runs {
-        Runs { count: 1, len, step, first, per_run: 0, starts: ptr::null(), mask: ptr::null() }
+        Runs { count: 1, len, pitch: len, step, first, per_run: 0, starts: ptr::null(), mask: ptr::null() }
     }
 
     /// A run for each row, or one for all if the rows follow one another evenly.
@@ -180,8 +182,8 @@ unsafe fn load_transposing(lanes: *mut u8, memory: *mut u8, runs: &Runs) {
             let start = runs.start(run);
             let columns =
                 (run..runs.count).take_while(|&next| runs.start(next) == start + (next - run) as isize).count();
-            let (from, to) = (memory.cast::<f32>().offset(start), lanes.cast::<f32>().add(run * runs.len));
-            transpose((from, runs.step as isize), (to, runs.len as isize), [runs.len, columns]);
+            let (from, to) = (memory.cast::<f32>().offset(start), lanes.cast::<f32>().add(run * runs.pitch));
+            transpose((from, runs.step as isize), (to, runs.pitch as isize), [runs.len, columns]);
             run += columns;
         }
     }
@@ -210,24 +212,24 @@ pub(super) fn storer(dtype: DType, merge: Merge) -> Transfer {
 }
 
 unsafe fn load<T: Stored>(lanes: *mut u8, memory: *mut u8, &runs: &Runs) {
-    let (Runs { count, len, step, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
+    let (Runs { count, len, pitch, step, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
     // SAFETY: the caller vouches for both ranges.
     widest(
         #[inline(always)]
         move || unsafe {
             let read = |at: isize| memory.offset(at).read().widen();
-            if len == 1 {
+            if pitch == 1 {
                 return (0..count).for_each(|run| lanes.add(run).write(read(runs.start(run))));
             }
             if step == 1 {
                 return runs.each(
                     memory,
                     #[inline(always)]
-                    |run, first| update(lanes.add(run * len), first, len, |_, element| element.widen()),
+                    |run, first| update(lanes.add(run * pitch), first, len, |_, element| element.widen()),
                 );
             }
             for run in 0..count {
-                let (start, lanes) = (runs.start(run), lanes.add(run * len));
+                let (start, lanes) = (runs.start(run), lanes.add(run * pitch));
                 match step {
                     0 => slice::from_raw_parts_mut(lanes, len).fill(read(start)),
                     _ => (0..len).for_each(|at| lanes.add(at).write(read(start + at as isize * step as isize))),
@@ -244,12 +246,12 @@ unsafe fn store<T: Stored>(
     &runs: &Runs,
     stored: impl Fn(*mut T, T::Lane) -> T + Copy,
 ) {
-    let (Runs { count, len, step, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
+    let (Runs { count, len, pitch, step, .. }, lanes, memory) = (runs, lanes.cast::<T::Lane>(), memory.cast::<T>());
     // SAFETY: the caller vouches for both ranges.
     widest(
         #[inline(always)]
         move || unsafe {
-            if len == 1 {
+            if pitch == 1 {
                 return (0..count).filter(|&run| runs.is_stored(run)).for_each(|run| {
                     let element = memory.offset(runs.start(run));
                     element.write(stored(element, lanes.add(run).read()));
@@ -259,11 +261,11 @@ unsafe fn store<T: Stored>(
                 return runs.each(
                     memory,
                     #[inline(always)]
-                    |run, first| update(first, lanes.add(run * len), len, stored),
+                    |run, first| update(first, lanes.add(run * pitch), len, stored),
                 );
             }
             for run in (0..count).filter(|&run| runs.is_stored(run)) {
-                let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * len));
+                let (first, lanes) = (memory.offset(runs.start(run)), lanes.add(run * pitch));
                 for at in 0..len {
                     let element = first.offset(at as isize * step as isize);
                     element.write(stored(element, lanes.add(at).read()));

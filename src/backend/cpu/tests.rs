@@ -314,49 +314,6 @@ fn a_loop_does_two_ops_or_sums_products_and_keeps_their_bits() {
     }
 }
 
-/// How many loops of its kernels compute an index for each element of each tile.
-fn index_loops(result: &Tensor) -> usize {
-    let plan = explain(&[result]).plans.swap_remove(0).1;
-    let loops = plan.steps.iter().map(|step| match &step.work {
-        Work::Kernel(kernel, items) => Program::new(kernel, items).index_loops(),
-        Work::Call(_) => panic!("{plan}"),
-    });
-    loops.sum()
-}
-
-#[test]
-fn shifted_joined_and_interleaved_rows_need_no_index_for_each_element() {
-    /// With the column of the source that each column has, or `None` for a zero.
-    type Moved = (fn(&Tensor) -> Tensor, fn(usize, usize) -> Option<usize>);
-    let moves: [Moved; 5] = [
-        (|x| x.roll(5, 1), |at, width| Some((at + width - 5) % width)),
-        (|x| pad(x, (2, 1), PadMode::Constant(0.0)), |at, width| at.checked_sub(2).filter(|&at| at < width)),
-        (|x| Tensor::cat(&[&x.flip(1), x], 1), |at, width| Some(if at < width { width - 1 - at } else { at - width })),
-        (|x| Tensor::stack(&[x, &x.flip(1)], 2), |at, width| Some([at / 2, width - 1 - at / 2][at % 2])),
-        (|x| x.repeat_interleave(3, 1), |at, _| Some(at / 3)),
-    ];
-    for (width, dtype) in [(23, DType::F32), (301, DType::F16), (512, DType::I32), (2500, DType::F64)] {
-        let element = |row: usize, column: usize| ((31 * row + column) % 1000 + 1) as f32;
-        let x = Tensor::from_vec((0..96 * width).map(|at| element(at / width, at % width)).collect(), [96, width]);
-        let x = x.to_dtype(dtype);
-        realize(&[&x]);
-        for (case, (moved, source)) in moves.into_iter().enumerate() {
-            let result = moved(&x) * 2;
-            assert!(width > 512 || index_loops(&result) == 0, "case {case} of {width}");
-            let columns = result.numel() / 96;
-            let expected = |at: usize| source(at % columns, width).map_or(0.0, |own| 2.0 * element(at / columns, own));
-            assert!(result.to_vec() == Vec::from_iter((0..result.numel()).map(expected)), "case {case} of {width}");
-        }
-    }
-}
-
-#[test]
-fn a_small_window_is_pooled_with_no_index_for_each_element() {
-    let x = noise(&[2, 3, 40, 50], DType::F32).detach();
-    assert_eq!(index_loops(&avg_pool2d(&x, 3, AvgPoolOptions::new().stride(1).padding(1))), 0);
-    assert_eq!(index_loops(&max_pool2d(&x, 3, MaxPoolOptions::new().stride(2).padding(1))), 0);
-}
-
 #[test]
 fn the_greatest_few_are_found_with_no_room_for_the_order_of_all() {
     let (values, _) = noise(&[4, 5000], DType::F32).detach().topk(3, 1);

@@ -5,6 +5,8 @@ use std::slice;
 
 /// For this many queries of a group, transposing the keys would take longer than the products do.
 const FEW_QUERIES: usize = 8;
+/// Unless each query has under this many features to itself: a short product is mostly the folding of its lanes.
+const FEATURES_PER_QUERY: usize = 8;
 
 pub(super) enum Transposed<'a> {
     Packed(Panels<'a>),
@@ -14,11 +16,12 @@ pub(super) enum Transposed<'a> {
 
 impl<'a> Transposed<'a> {
     pub unsafe fn new(chunk: Matrix, queries: usize, memory: &'a mut [f32]) -> Transposed<'a> {
+        let are_few = queries <= FEW_QUERIES.min(chunk.columns / FEATURES_PER_QUERY);
         // SAFETY: the caller vouches for the chunk.
         unsafe {
-            match queries {
-                ..=FEW_QUERIES if chunk.per_column == 1 && chunk.per_row != 1 => Self::Rows(chunk.widened(memory)),
-                _ => Self::Packed(Panels::pack(chunk.t(), memory)),
+            match are_few && chunk.per_column == 1 && chunk.per_row != 1 {
+                true => Self::Rows(chunk.widened(memory)),
+                false => Self::Packed(Panels::pack(chunk.t(), memory)),
             }
         }
     }

@@ -15,6 +15,8 @@ use std::ops::Range;
 const TILE: usize = 2048;
 /// A shorter run is no faster than an index for each element.
 const SHORTEST_RUN: usize = 4;
+/// And a shorter one than this is slower than a table.
+const LONG_RUN: usize = *TABLED_COLUMNS.start();
 /// A scatter's columns are shared among threads in blocks of at least this many.
 pub(super) const SCATTER_COLUMNS: usize = 32;
 
@@ -85,7 +87,11 @@ impl Geometry {
             Domain::Rows { columns, chunks } => {
                 let within_a_few_tiles =
                     |period: usize| (1..=period.min(2 * TILE)).rfind(|part| period.is_multiple_of(*part));
-                let period = period(kernel, columns).filter(|&period| period < columns).and_then(within_a_few_tiles);
+                let is_tabled = |index: &Index| !has_short_runs(index) || table::split(index).is_some();
+                let has_tables =
+                    TABLED_COLUMNS.contains(&columns) && !kernel.scatters() && indices(kernel).all(is_tabled);
+                let period = period(kernel, columns, if has_tables { LONG_RUN } else { SHORTEST_RUN });
+                let period = period.filter(|&period| period < columns).and_then(within_a_few_tiles);
                 (Shape::Grid { chunks }, columns, period.unwrap_or(columns))
             }
         };
@@ -124,7 +130,8 @@ impl Geometry {
 
     /// For maps that run on patches of about this size, each from a multiple of `unit` columns to another, or to the end.
     pub fn of_patches(kernel: &Kernel, columns: usize, [rows, width]: [usize; 2], unit: usize) -> Geometry {
-        let (period, width) = (period(kernel, common(columns, unit)).unwrap_or(columns), width.min(columns));
+        let (period, width) =
+            (period(kernel, common(columns, unit), SHORTEST_RUN).unwrap_or(columns), width.min(columns));
         // What depends only on the column is redone for each patch, at the height of a tile.
         let height = (TILE / width).min(PATCH_HEIGHT).min(rows);
         let shape = Shape::Grid { chunks: None };
@@ -191,21 +198,24 @@ fn indices(kernel: &Kernel) -> impl Iterator<Item = &Index> {
 
 /// The length of a flat domain's rows. Where a period is too short for that, a row has many, and loads go by tables.
 fn fold(kernel: &Kernel, length: usize) -> Option<usize> {
-    let is_short = |index: &Index| own_period(index).is_some_and(|own| own < SHORTEST_RUN);
-    let splits = |&columns: &usize| indices(kernel).all(|index| table::split(&folded(index, columns)).is_some());
-    let period = period(kernel, length);
-    let suffices = period.is_some_and(|period| TABLED_COLUMNS.contains(&period) && splits(&period));
-    if suffices || length < TILE || kernel.scatters() || !indices(kernel).any(is_short) {
-        return period;
+    let plain = period(kernel, length, SHORTEST_RUN);
+    if length < TILE || kernel.scatters() || !indices(kernel).any(has_short_runs) {
+        return plain;
     }
-    let mut divisors = (*TABLED_COLUMNS.start()..=TILE).rev().filter(|&columns| length.is_multiple_of(columns));
-    divisors.find(splits).or(period)
+    let splits = |&columns: &usize| indices(kernel).all(|index| table::split(&folded(index, columns)).is_some());
+    let long = period(kernel, length, LONG_RUN).filter(|period| TABLED_COLUMNS.contains(period));
+    let divisors = (LONG_RUN..=TILE).rev().filter(|&columns| length.is_multiple_of(columns));
+    long.into_iter().chain(divisors).find(splits).or(plain)
+}
+
+fn has_short_runs(index: &Index) -> bool {
+    own_period(index).is_some_and(|own| own < LONG_RUN)
 }
 
 /// A divisor of `length` within whose multiples the indices that divide or guard a column are linear, as far as may be.
-fn period(kernel: &Kernel, length: usize) -> Option<usize> {
+fn period(kernel: &Kernel, length: usize, shortest: usize) -> Option<usize> {
     indices(kernel).filter_map(own_period).fold(None, |chosen, own| {
-        Some(common(chosen.unwrap_or(length), own)).filter(|&period| period >= SHORTEST_RUN).or(chosen)
+        Some(common(chosen.unwrap_or(length), own)).filter(|&period| period >= shortest).or(chosen)
     })
 }
 

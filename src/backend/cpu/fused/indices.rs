@@ -35,13 +35,13 @@ impl Compiler<'_> {
 
     /// Where each row starts, and the offsets from there, if that spares an index for each element.
     pub fn tabled(&mut self, index: &Index) -> Option<(Array, Table)> {
-        let Geometry { shape, columns, .. } = *self.geometry;
+        let Geometry { shape, columns, height, .. } = *self.geometry;
         if shape == Shape::OneRow || !TABLED_COLUMNS.contains(&columns) || self.in_runs(index).is_some() {
             return None;
         }
         let [rest, of_column] = table::split(index).filter(|[_, of_column]| !of_column.terms.is_empty())?;
         let starts = self.integers(&self.along(&rest, Level::Row)?.0);
-        Some((self.spread(starts, Level::Row), Table::new(&of_column, columns)))
+        Some((self.spread(starts, Level::Row), Table::new(&of_column, columns, height)))
     }
 
     /// The index at the start of each row or run, and its step, if that is constant.

@@ -5,7 +5,6 @@ use super::{
     folds::Lane,
 };
 use crate::{dtype::DType, fp8::Fp8, ir::op::MapOp};
-use half::bf16;
 use std::{hint::select_unpredictable, slice};
 
 /// `(target, operands, count)`. The target overlaps no operand; an operand that is not used may dangle.
@@ -202,7 +201,7 @@ fn cast(source: DType, target: DType) -> Map {
 pub(in super::super) fn narrowing(dtype: DType) -> Option<Map> {
     Some(match dtype {
         DType::F16 => map!(|x: f32| -> f32 { math::from_f16(math::to_f16(x)) }),
-        DType::BF16 => map!(|x: f32| -> f32 { bf16::from_f32(x).to_f32() }),
+        DType::BF16 => map!(|x: f32| -> f32 { math::from_bf16(math::to_bf16(x)) }),
         DType::U8 => map!(|x: i64| -> i64 { (x as u8).into() }),
         DType::U16 => map!(|x: i64| -> i64 { (x as u16).into() }),
         DType::U32 => map!(|x: i64| -> i64 { (x as u32).into() }),

@@ -11,6 +11,8 @@ pub(super) mod philox;
 mod program;
 mod region;
 mod table;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 pub(super) use folds::fold;

@@ -6,8 +6,9 @@ use std::ops::{Range, RangeInclusive};
 
 /// Fewer columns are not worth a transfer for each row, and more are not worth their table.
 pub(super) const TABLED_COLUMNS: RangeInclusive<usize> = 16..=1 << 14;
-/// Pieces that are shorter on average are no faster than an offset for each element.
-const LEAST_PIECE: usize = 64;
+/// Pieces with fewer columns on average, or fewer lanes in a tile, are no faster than an offset for each element.
+const LEAST_PIECE: usize = 16;
+const LEAST_LANES: usize = 64;
 
 pub(super) enum Table {
     Offsets(Box<[i64]>),
@@ -37,11 +38,12 @@ pub(super) fn split(index: &Index) -> Option<[Index; 2]> {
 }
 
 impl Table {
-    pub fn new(of_column: &Index, columns: usize) -> Table {
+    /// For tiles of this height.
+    pub fn new(of_column: &Index, columns: usize, height: usize) -> Table {
         let offsets: Box<[i64]> = (0..columns as i64).map(|column| of_column.evaluate(&|_| column)).collect();
         let (mut pieces, mut column) = (Vec::new(), 0);
         while let Some(&offset) = offsets.get(column) {
-            if (pieces.len() + 1) * LEAST_PIECE > columns {
+            if (pieces.len() + 1) * LEAST_PIECE.max(LEAST_LANES / height) > columns {
                 return Table::Offsets(offsets);
             }
             let step = offsets.get(column + 1).map_or(0, |next| next - offset);
@@ -68,23 +70,27 @@ impl Table {
         rows: &Runs,
         columns: &Range<usize>,
     ) {
-        for row in 0..rows.count {
-            // SAFETY: the caller vouches for the rows, for the memory at each offset from them, and for the lanes.
-            unsafe {
-                let (first, lanes) = (rows.start(row) as i64, lanes.add(row * columns.len() * size));
-                match self {
-                    Table::Offsets(offsets) => {
-                        let starts = offsets[columns.clone()].as_ptr();
-                        load(lanes, memory, &Runs { count: columns.len(), starts, ..Runs::one(first, 1, 0) });
+        let pitch = columns.len();
+        // SAFETY: the caller vouches for the rows, for the memory at each offset from them, and for the lanes.
+        unsafe {
+            match self {
+                Table::Offsets(offsets) => {
+                    for row in 0..rows.count {
+                        let (starts, first) = (offsets[columns.clone()].as_ptr(), rows.start(row) as i64);
+                        load(
+                            lanes.add(row * pitch * size),
+                            memory,
+                            &Runs { count: pitch, starts, ..Runs::one(first, 1, 0) },
+                        );
                     }
-                    Table::Pieces(pieces) => {
-                        for &Piece { column, len, offset, step } in pieces {
-                            let own = column.max(columns.start)..(column + len).min(columns.end);
-                            if !own.is_empty() {
-                                let run =
-                                    Runs::one(first + offset + (own.start - column) as i64 * step, own.len(), step);
-                                load(lanes.add((own.start - columns.start) * size), memory, &run);
-                            }
+                }
+                Table::Pieces(pieces) => {
+                    for &Piece { column, len, offset, step } in pieces {
+                        let own = column.max(columns.start)..(column + len).min(columns.end);
+                        if !own.is_empty() {
+                            let first = rows.first + offset + (own.start - column) as i64 * step;
+                            let runs = Runs { len: own.len(), pitch, step, first, ..*rows };
+                            load(lanes.add((own.start - columns.start) * size), memory, &runs);
                         }
                     }
                 }

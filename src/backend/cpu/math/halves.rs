@@ -1,6 +1,6 @@
-//! Conversions of `f16` that vectorise. Those of `half` ask for the processor's features at each element.
+//! Conversions of halves that vectorise. Those of `half` branch, or ask for the processor's features, at each element.
 
-use half::f16;
+use half::{bf16, f16};
 
 /// What moves an exponent from one format's bias to the other's.
 const REBIAS: u32 = (127 - 15) << 23;
@@ -23,4 +23,16 @@ pub(in super::super) fn to_f16(x: f32) -> f16 {
     let normal = (bits + 0xfff + (bits >> 13 & 1)).wrapping_sub(REBIAS) >> 13;
     let number = if size < LEAST_NORMAL { subnormal } else { normal.min(0x7c00) };
     f16::from_bits((if x.is_nan() { 0x7e00 | bits >> 13 & 0x3ff } else { number } | x.to_bits() >> 16 & 0x8000) as u16)
+}
+
+#[inline(always)]
+pub(in super::super) fn from_bf16(x: bf16) -> f32 {
+    f32::from_bits(u32::from(x.to_bits()) << 16)
+}
+
+#[inline(always)]
+pub(in super::super) fn to_bf16(x: f32) -> bf16 {
+    let bits = x.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    bf16::from_bits((if x.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16)
 }

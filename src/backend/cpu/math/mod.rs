@@ -7,7 +7,7 @@ mod powers;
 mod tests;
 
 pub(super) use angles::{acos, asin, atan, atan2, cos, is_modest_angle, sin, tan};
-pub(super) use halves::{from_f16, to_f16};
+pub(super) use halves::{from_bf16, from_f16, to_bf16, to_f16};
 pub(super) use powers::{is_modest_quotient, log2, log10, pow, rem};
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};

@@ -1,8 +1,8 @@
 //! The loops of the functions, against the standard library's in `f64`.
 
-use super::{super::fused::loops, from_f16, to_f16};
+use super::{super::fused::loops, from_bf16, from_f16, to_bf16, to_f16};
 use crate::{dtype::DType, ir::op::MapOp};
-use half::f16;
+use half::{bf16, f16};
 
 const SPECIALS: [f32; 14] =
     [0.0, 0.5, 1.0, 2.0, 3.0, 88.7, 88.8, 89.4, 103.0, 127.9, 1e-45, f32::MAX, f32::INFINITY, f32::NAN];
@@ -102,6 +102,12 @@ fn halves_convert_as_the_library_converts_them() {
         let tie = wide.midpoint(f16::from_bits(half.to_bits().wrapping_add(1)).to_f32());
         for x in [wide, tie, tie.next_up(), tie.next_down(), wide * 1.000_244_2, wide * 1e30, wide * 1e-30] {
             assert_eq!(to_f16(x).to_bits(), f16::from_f32(x).to_bits(), "{x:e}");
+        }
+    }
+    for half in (0..=u16::MAX).map(bf16::from_bits) {
+        assert!(half.is_nan() || from_bf16(half).to_bits() == half.to_f32().to_bits(), "{half}");
+        for x in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| f32::from_bits(from_bf16(half).to_bits() | low)) {
+            assert_eq!(to_bf16(x).to_bits(), bf16::from_f32(x).to_bits(), "{x:e}");
         }
     }
 }
