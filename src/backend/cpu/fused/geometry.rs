@@ -89,7 +89,7 @@ impl Geometry {
                     |period: usize| (1..=period.min(2 * TILE)).rfind(|part| period.is_multiple_of(*part));
                 let is_tabled = |index: &Index| !has_short_runs(index) || table::split(index).is_some();
                 let has_tables =
-                    TABLED_COLUMNS.contains(&columns) && !kernel.scatters() && indices(kernel).all(is_tabled);
+                    TABLED_COLUMNS.contains(&columns) && suits_tables(kernel) && indices(kernel).all(is_tabled);
                 let period = period(kernel, columns, if has_tables { LONG_RUN } else { SHORTEST_RUN });
                 let period = period.filter(|&period| period < columns).and_then(within_a_few_tiles);
                 (Shape::Grid { chunks }, columns, period.unwrap_or(columns))
@@ -199,13 +199,20 @@ fn indices(kernel: &Kernel) -> impl Iterator<Item = &Index> {
 /// The length of a flat domain's rows. Where a period is too short for that, a row has many, and loads go by tables.
 fn fold(kernel: &Kernel, length: usize) -> Option<usize> {
     let plain = period(kernel, length, SHORTEST_RUN);
-    if length < TILE || kernel.scatters() || !indices(kernel).any(has_short_runs) {
+    if length < TILE || !suits_tables(kernel) || !indices(kernel).any(has_short_runs) {
         return plain;
     }
     let splits = |&columns: &usize| indices(kernel).all(|index| table::split(&folded(index, columns)).is_some());
     let long = period(kernel, length, LONG_RUN).filter(|period| TABLED_COLUMNS.contains(period));
     let divisors = (LONG_RUN..=TILE).rev().filter(|&columns| length.is_multiple_of(columns));
     long.into_iter().chain(divisors).find(splits).or(plain)
+}
+
+/// Only loads have tables, so a store or a draw is better off with its short runs.
+fn suits_tables(kernel: &Kernel) -> bool {
+    let draws = kernel.values.iter().filter(|value| matches!(value.instr, Instr::Random { .. }));
+    let others = draws.filter_map(|value| value.instr.index()).chain(kernel.stores.iter().map(|store| &store.address));
+    !kernel.scatters() && !others.filter_map(own_period).any(|own| (SHORTEST_RUN..LONG_RUN).contains(&own))
 }
 
 fn has_short_runs(index: &Index) -> bool {
