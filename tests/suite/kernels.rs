@@ -134,7 +134,7 @@ fn scans_and_sorts() {
 
 #[test]
 fn the_greatest_and_least_few_start_a_stable_sort() {
-    let tied = (noise(&[3, 700], 1) * 20.0).round();
+    let tied = (noise(&[3, 700], 1) * 20.0).round().to_dtype(DType::F32);
     let rising = Tensor::arange(0, 2100, 1).reshape([3, 700]).to_dtype(DType::F32);
     let special = tied.masked_fill(&tied.eq(3.0), f64::NAN).masked_fill(&tied.eq(-2.0), f64::NEG_INFINITY);
     for x in [tied.to_dtype(DType::I32), special, rising].map(|x| x.to(Device::best())) {
