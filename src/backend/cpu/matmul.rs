@@ -4,7 +4,7 @@ use super::{
     matrix::Matrix,
     parallel::{self, cut},
     pointer,
-    product::Product,
+    product::{Product, SMALL_PRODUCT},
     scratch::LINE,
 };
 use crate::{
@@ -18,8 +18,7 @@ pub(super) const PARALLEL_PRODUCTS: usize = 1 << 19;
 /// Many threads differ in speed. To even that out each takes up to four tiles, of at least so many multiplications.
 const SHARED_TILE: usize = 1 << 24;
 const TILES_PER_THREAD: usize = 4;
-/// A product of up to so many multiplications is never cut, and none takes less time than the second number would.
-const SMALL_PRODUCT: usize = 1 << 15;
+/// No product takes less time than so many multiplications would.
 const LEAST_COST: usize = 1 << 11;
 
 pub(super) fn run(call: &Call, bindings: &Bindings) {
@@ -42,7 +41,7 @@ pub(super) fn run(call: &Call, bindings: &Bindings) {
     parallel::for_each(batches.div_ceil(per_task), parallel::threads(true), &|task| {
         for batch in task * per_task..batches.min((task + 1) * per_task) {
             // SAFETY: the matrices are the call's own, and no other task writes this result.
-            unsafe { product(batch).compute_small() }
+            unsafe { product(batch).compute() }
         }
     });
 }

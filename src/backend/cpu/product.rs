@@ -24,6 +24,8 @@ const SCRATCH_SIDE: usize = 512;
 const SMALL_MATRIX: usize = 1 << 17;
 /// And one of up to this many stays in the L1 cache.
 const SMALL_PANELS: usize = 1 << 12;
+/// A product of up to so many multiplications is never cut.
+pub(super) const SMALL_PRODUCT: usize = 1 << 15;
 
 /// `c = a · b + bias`
 #[derive(Clone, Copy)]
@@ -66,6 +68,11 @@ impl Product {
             // SAFETY: the caller vouches for the matrices.
             return unsafe { self.compute_in_f64() };
         }
+        if self.is_one_block() {
+            // SAFETY: the caller vouches for the matrices.
+            let multiply = |[panels]: [&mut [f32]; 1]| unsafe { Panels::pack(b, panels).multiply_onto(bias, a, c) };
+            return with_scratch([Panels::room(b.len())], multiply);
+        }
         let prefetches = is_thin(c) && b.len() > SMALL_MATRIX;
         // SAFETY: the caller vouches for the matrices.
         unsafe {
@@ -81,18 +88,12 @@ impl Product {
         }
     }
 
-    /// The same bits, with no choice of blocks where one holds it all.
-    pub unsafe fn compute_small(self) {
-        let Product { a, b, bias, c } = self;
+    /// Whether it is one block as it lies. The bits are the same either way.
+    fn is_one_block(&self) -> bool {
+        let Product { a, b, bias, c } = *self;
         let is_plain = |matrix: Matrix| matrix.dtype == DType::F32 && matrix.per_column == 1;
-        let fits = (1..=SMALL_PANELS).contains(&b.len()) && a.columns <= DEPTH;
-        // SAFETY: the caller vouches for the matrices.
-        unsafe {
-            if !(fits && a.dtype == DType::F32 && is_plain(c) && bias.is_none_or(is_plain)) {
-                return self.compute();
-            }
-            with_scratch([Panels::room(b.len())], |[panels]| Panels::pack(b, panels).multiply_onto(bias, a, c));
-        }
+        let fits = self.work() <= SMALL_PRODUCT && (1..=SMALL_PANELS).contains(&b.len()) && a.columns <= DEPTH;
+        fits && a.dtype == DType::F32 && is_plain(c) && bias.is_none_or(is_plain)
     }
 
     unsafe fn compute_in_f64(self) {

@@ -37,8 +37,8 @@ functions! {
             *mut rtc::nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
         ) -> rtc::nvrtcResult;
         nvrtcCompileProgram(rtc::nvrtcProgram, c_int, *const *const c_char) -> rtc::nvrtcResult;
-        nvrtcGetCUBINSize(rtc::nvrtcProgram, *mut usize) -> rtc::nvrtcResult;
-        nvrtcGetCUBIN(rtc::nvrtcProgram, *mut c_char) -> rtc::nvrtcResult;
+        nvrtcGetCUBINSize | nvrtcGetPTXSize(rtc::nvrtcProgram, *mut usize) -> rtc::nvrtcResult;
+        nvrtcGetCUBIN | nvrtcGetPTX(rtc::nvrtcProgram, *mut c_char) -> rtc::nvrtcResult;
         nvrtcGetProgramLogSize(rtc::nvrtcProgram, *mut usize) -> rtc::nvrtcResult;
         nvrtcGetProgramLog(rtc::nvrtcProgram, *mut c_char) -> rtc::nvrtcResult;
         nvrtcDestroyProgram(*mut rtc::nvrtcProgram) -> rtc::nvrtcResult;

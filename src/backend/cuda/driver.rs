@@ -37,6 +37,15 @@ unsafe impl<T> Send for Handle<T> {}
 // SAFETY: see above.
 unsafe impl<T> Sync for Handle<T> {}
 
+/// The architecture and the shared memory of the older card that a test holds this GPU to.
+pub(super) fn older_card() -> Option<(u32, usize)> {
+    match std::env::var("SUITE_CARD").ok().filter(|_| cfg!(feature = "test-switches"))?.as_str() {
+        "75" => Some((75, 64 << 10)),
+        "80" => Some((80, 163 << 10)),
+        other => panic!("SUITE_CARD must be 75 or 80, not {other}"),
+    }
+}
+
 /// Lives as long as the process.
 pub(super) struct Context {
     raw: Handle<sys::CUcontext>,
@@ -78,15 +87,19 @@ impl Context {
             let mut value = 0;
             driver!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
         };
+        let (architecture, shared_bytes) = older_card().unwrap_or((
+            10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+        ));
         Ok(Context {
             raw: Handle(raw),
             stream: Stream::new()?,
             recorder: Stream::new()?,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-            architecture: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            architecture,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            shared_bytes,
             cache_bytes: attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
         })
     }

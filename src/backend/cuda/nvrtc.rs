@@ -2,7 +2,7 @@
 
 use super::{
     api::Nvrtc,
-    driver::{Context, Failure, Function, Module, Outcome},
+    driver::{Context, Failure, Function, Module, Outcome, older_card},
     libraries::{self, NVRTC},
 };
 use cudarc::nvrtc::{result::NvrtcError, sys::nvrtcResult};
@@ -80,7 +80,12 @@ pub(crate) fn compile(source: &str, architecture: u32) -> Outcome<Vec<u8>> {
             copy(program, bytes.as_mut_ptr().cast()).result().map(|()| bytes)
         };
         let compiled = (api.nvrtcCompileProgram)(program, options.len() as i32, options.as_ptr()).result();
-        let cubin = compiled.and_then(|()| output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)).map_err(|error| {
+        // An older card's cubin would not load, but the driver compiles its PTX.
+        let (measure, copy) = match older_card() {
+            Some(_) => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
+            None => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
+        };
+        let cubin = compiled.and_then(|()| output(measure, copy)).map_err(|error| {
             let log = output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).unwrap_or_default();
             Failure(format!("{}: {}", failed(error).0, String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n'])))
         });
@@ -113,7 +118,8 @@ impl Kernels {
         }
         let chosen = env::var_os("OXYFUSE_CACHE").filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("oxyfuse"))).map(|folder| folder.join("cubins"));
-        let recipe = format!("named {version:?} {architecture} {OPTIONS:?} {}\n", PRELUDE.hash);
+        let form = if older_card().is_some() { "ptx" } else { "named" };
+        let recipe = format!("{form} {version:?} {architecture} {OPTIONS:?} {}\n", PRELUDE.hash);
         Ok(Kernels {
             context,
             recipe,

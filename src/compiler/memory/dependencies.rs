@@ -17,6 +17,10 @@ pub(super) fn may_overlap(steps: &[Step]) -> bool {
     steps.len() <= OVERLAPPED_STEPS && moved <= steps.len() * OVERLAPPED_BYTES
 }
 
+pub(super) fn chain(steps: &mut [Step]) {
+    steps.iter_mut().enumerate().for_each(|(id, step)| step.after = id.checked_sub(1).into_iter().collect());
+}
+
 /// `accesses` has by step each buffer that owns memory which it touches, and whether that is written. `borrowers` has by
 /// buffer the temporaries that are in its memory before it.
 pub(super) fn add_dependencies(
@@ -25,10 +29,6 @@ pub(super) fn add_dependencies(
     (buffers, allocations): (&[Buffer], &[Allocation]),
     borrowers: &[Vec<usize>],
 ) {
-    if !may_overlap(steps) {
-        steps.iter_mut().enumerate().for_each(|(id, step)| step.after = id.checked_sub(1).into_iter().collect());
-        return;
-    }
     let (mut histories, mut is_new) = (vec![History::default(); buffers.len()], vec![true; buffers.len()]);
     let mut occupants = Occupants::default();
     for (id, (step, accesses)) in steps.iter_mut().zip(accesses).enumerate() {

@@ -32,8 +32,8 @@ use arena::Life;
 const UNSHARED_BYTES: usize = 32 << 20;
 
 pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], target: &Target) -> Plan {
-    let is_interleaved =
-        target.overlaps_steps && dependencies::may_overlap(&steps) && interleave::interleave(&mut steps, buffers);
+    let may_overlap = dependencies::may_overlap(&steps);
+    let is_interleaved = target.overlaps_steps && may_overlap && interleave::interleave(&mut steps, buffers);
     let owners = in_place::overwrite_in_place(&mut steps, buffers);
     let (mut allocations, mut outputs) = inputs_and_outputs(buffers, &owners, stored);
 
@@ -71,7 +71,10 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
     if is_interleaved {
         interleave::start_rounds(&mut steps);
     }
-    dependencies::add_dependencies(&mut steps, &accesses, (buffers, &allocations), &borrowers);
+    match may_overlap {
+        true => dependencies::add_dependencies(&mut steps, &accesses, (buffers, &allocations), &borrowers),
+        false => dependencies::chain(&mut steps),
+    }
     let buffer_sizes = buffers.iter().map(|buffer| buffer.bytes).collect();
     Plan {
         steps,

@@ -8,6 +8,7 @@ use super::{
     },
     folds,
     geometry::{Level, Tile},
+    indices::INSIDE,
     instruction::{Action, Array, Instruction, Memory},
     philox,
     program::{OVERRUN, Program},
@@ -96,28 +97,21 @@ impl<'a> Frame<'a> {
 
     fn execute(&mut self, section: &[Array], levels: &[Tile; 4]) {
         let mut all = std::mem::take(&mut self.arrays);
-        let (arrays, counts) = (&mut all[..], levels.each_ref().map(Tile::len));
+        let arrays = &mut all[..];
         for &array in section {
             let instruction = &self.program.instructions[array];
-            let count = counts[instruction.level as usize];
             // SAFETY: each buffer holds its array's lanes, and an instruction's is apart from its operands'. The
             // compiler keeps every address within its storage, and tasks write disjoint elements.
-            arrays[array] = unsafe { self.perform(instruction, arrays, levels, count) };
+            arrays[array] = unsafe { self.perform(instruction, arrays, levels) };
         }
         self.arrays = all;
     }
 
     /// Gives where the result's lanes are.
     #[inline(always)]
-    unsafe fn perform(
-        &self,
-        instruction: &Instruction,
-        arrays: &[*mut u8],
-        levels: &[Tile; 4],
-        count: usize,
-    ) -> *mut u8 {
+    unsafe fn perform(&self, instruction: &Instruction, arrays: &[*mut u8], levels: &[Tile; 4]) -> *mut u8 {
         let (tile, size) = (&levels[instruction.level as usize], instruction.lane_size);
-        let target = self.buffers.wrapping_add(instruction.buffer);
+        let (target, count) = (self.buffers.wrapping_add(instruction.buffer), tile.len());
         let operand = |(array, per_row): (Array, usize)| arrays[array].wrapping_add(self.rows_before * per_row);
         let (a, b, c) = (operand(instruction.reads[0]), operand(instruction.reads[1]), operand(instruction.reads[2]));
         let runs = |walk: &Walk| walk.runs(levels, instruction.level, a);
@@ -155,9 +149,10 @@ impl<'a> Frame<'a> {
                     }
                 }
                 Action::Check(size) => {
-                    let (valid, indices) =
-                        (slice::from_raw_parts_mut(target, count), slice::from_raw_parts(a.cast(), count));
-                    self.check(valid, indices, *size, b.cast::<u64>().read());
+                    INSIDE(target, [a.cast(), a.cast()], *size, count);
+                    if let Some(lane) = first_zero(slice::from_raw_parts(target, count)) {
+                        self.report(a.cast::<u64>().add(lane).read(), b.cast::<u64>().read());
+                    }
                 }
                 Action::Owned => {
                     let (starts, mask) = (slice::from_raw_parts(a.cast(), count), slice::from_raw_parts(b, count));
@@ -201,18 +196,16 @@ impl<'a> Frame<'a> {
         }
     }
 
-    fn check(&self, valid: &mut [u8], indices: &[i64], size: i64, ticket: u64) {
-        widest(
-            #[inline(always)]
-            || valid.iter_mut().zip(indices).for_each(|(valid, &index)| *valid = ((index as u64) < size as u64).into()),
-        );
-        if valid.contains(&0) {
-            let fault = &self.faults[(ticket >> 32) as usize];
-            let bad = indices.iter().find(|index| !(0..size).contains(index));
-            fault.index.store(bad.map_or(0, |&index| index as u64), Ordering::Relaxed);
-            fault.site.store(ticket & u64::from(u32::MAX), Ordering::Release);
-        }
+    fn report(&self, bad_index: u64, ticket: u64) {
+        let fault = &self.faults[(ticket >> 32) as usize];
+        fault.index.store(bad_index, Ordering::Relaxed);
+        fault.site.store(ticket & u64::from(u32::MAX), Ordering::Release);
     }
+}
+
+/// `contains` goes by words, and there is seldom one.
+fn first_zero(bytes: &[u8]) -> Option<usize> {
+    bytes.contains(&0).then(|| bytes.iter().position(|&byte| byte == 0))?
 }
 
 fn count_up(lanes: &mut [i64], first: isize, step: i64) {

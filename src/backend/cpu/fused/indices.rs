@@ -143,7 +143,7 @@ macro_rules! integers {
     }};
 }
 
-const INSIDE: Integers = integers!(|x, _, n| -> u8 { (0..n).contains(&x).into() });
+pub(super) const INSIDE: Integers = integers!(|x, _, n| -> u8 { (0..n).contains(&x).into() });
 const GUARD: Integers = integers!(|x, _, n| -> i64 { if (0..n).contains(&x) { x } else { 0 } });
 const ADD_MULTIPLE: Integers = integers!(|x, y, n| -> i64 { x.wrapping_add(y.wrapping_mul(n)) });
 const QUOTIENT: Integers = integers!(|x, _, n| -> i64 { quotient(x, n) });

@@ -10,6 +10,7 @@ pub(super) use angles::{acos, asin, atan, atan2, cos, is_modest_angle, sin, tan}
 pub(super) use halves::{from_bf16, from_f16, to_bf16, to_f16};
 pub(super) use powers::{is_modest_quotient, log2, log10, pow, rem};
 
+use num_traits::Float;
 use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 /// Adding this leaves the nearest integer in the low bits.
@@ -21,7 +22,7 @@ const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
 
 /// Lowest power first.
 #[inline(always)]
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+fn polynomial<T: Float, const N: usize>(x: T, coefficients: [T; N]) -> T {
     let mut sum = coefficients[N - 1];
     for power in (0..N - 1).rev() {
         sum = sum.mul_add(x, coefficients[power]);

@@ -1,19 +1,10 @@
 //! Powers, logarithms and remainders. They work in `f64`, so that a result which `f32` can hold is exact.
 
+use super::polynomial;
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, LOG10_2};
 
 /// Adding this leaves the nearest integer in the low bits.
 const ROUNDER: f64 = 6_755_399_441_055_744.0;
-
-/// Lowest power first.
-#[inline(always)]
-fn polynomial<const N: usize>(x: f64, coefficients: [f64; N]) -> f64 {
-    let mut sum = coefficients[N - 1];
-    for power in (0..N - 1).rev() {
-        sum = sum.mul_add(x, coefficients[power]);
-    }
-    sum
-}
 
 #[inline(always)]
 fn wide_log2(x: f32) -> f64 {
