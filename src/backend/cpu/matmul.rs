@@ -15,9 +15,9 @@ use crate::{
 
 /// Below this many multiplications, sharing costs more than it saves.
 pub(super) const PARALLEL_PRODUCTS: usize = 1 << 19;
-/// Many threads differ in speed. To even that out each takes up to four tiles, of at least so many multiplications.
-const SHARED_TILE: usize = 1 << 24;
-const TILES_PER_THREAD: usize = 4;
+/// Many threads differ in speed. To even that out each takes up to eight tiles, of at least so many multiplications.
+const SHARED_TILE: usize = 1 << 23;
+const TILES_PER_THREAD: usize = 8;
 /// No product takes less time than so many multiplications would.
 const LEAST_COST: usize = 1 << 11;
 

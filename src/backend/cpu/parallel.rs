@@ -18,7 +18,7 @@ use std::{
 };
 
 /// How long a helper looks for the next loop. Waking one that sleeps takes longer than many kernels do.
-const LINGER: Duration = Duration::from_micros(200);
+const LINGER: Duration = Duration::from_millis(2);
 /// This often a helper runs the user's own jobs, if any wait. It keeps its seat: a successor would start on a cold core,
 /// or on the caller's.
 const SHIFT: Duration = Duration::from_millis(10);
