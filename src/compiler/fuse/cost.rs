@@ -26,7 +26,7 @@ const BROADCAST_OPS: usize = 2;
 const SPREAD: usize = 32;
 /// Not storing a node of this size is worth a few small kernels.
 const LARGE_BYTES: usize = 16 << 20;
-/// Where sizes vary, a long sum is cut after every so many terms.
+/// Where sizes vary, a sum of over twice so many terms is cut after every so many.
 const SUMMED_AT_ONCE: usize = 3;
 const KERNEL_VALUES: usize = 400;
 const KERNEL_ARGUMENTS: usize = 64;
@@ -179,7 +179,14 @@ pub(super) fn cuts_in_sums(graph: &Graph, demands: &[Demand]) -> FxHashSet<NodeI
             additions[id] = 1 + node.inputs.iter().map(|&input| additions[input]).max().unwrap_or(0);
         }
     }
-    (0..additions.len()).filter(|&id| additions[id] > 0 && additions[id].is_multiple_of(SUMMED_AT_ONCE)).collect()
+    // By node: the additions of the whole sum that it is in.
+    let mut whole = additions.clone();
+    for (id, node) in graph.nodes.iter().enumerate().rev().filter(|&(id, _)| additions[id] > 0) {
+        node.inputs.iter().filter(|&&input| additions[input] > 0).for_each(|&input| whole[input] = whole[id]);
+    }
+    (0..whole.len())
+        .filter(|&id| whole[id] > 2 * SUMMED_AT_ONCE && additions[id].is_multiple_of(SUMMED_AT_ONCE))
+        .collect()
 }
 
 /// Whether a root with this many elements gains by sharing its read of `source` with another. A broadcast source is
