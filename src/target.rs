@@ -14,7 +14,7 @@ pub(crate) struct Target {
     pub launch_cost: usize,
     /// The memory that any plan may spend on saving launches, beyond what an eager run needs.
     pub spare_bytes: usize,
-    /// A product of twice this size is made in chunks of about this, if it need never be whole.
+    /// A product of nearly twice this size is made in chunks of about this, if it need never be whole.
     pub chunk_bytes: usize,
     /// Steps that do not wait for each other run side by side.
     pub overlaps_steps: bool,

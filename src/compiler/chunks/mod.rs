@@ -24,7 +24,9 @@ const WIDENING: usize = 4;
 
 /// `stored` says by node whether it is an output.
 pub(super) fn in_chunks(program: &Program, stored: &[bool], target: &Target) -> Option<Draft> {
-    let is_huge = |node: &Recorded| node.op().is_some_and(|op| !op.is_view()) && node.bytes() / 2 >= target.chunk_bytes;
+    let is_huge = |node: &Recorded| {
+        node.op().is_some_and(|op| !op.is_view()) && is_nearly_twice(node.bytes(), target.chunk_bytes)
+    };
     if !program.nodes.iter().any(is_huge) {
         return None;
     }
@@ -39,12 +41,16 @@ pub(super) fn in_chunks(program: &Program, stored: &[bool], target: &Target) -> 
     is_changed.then_some(draft)
 }
 
+fn is_nearly_twice(whole: usize, chunk: usize) -> bool {
+    whole / 7 >= chunk / 4
+}
+
 fn grid_of(program: &Program, node: &Recorded, target: &Target) -> Option<Grid> {
     let (Some(Op::Matmul { .. }), &[rows, columns]) = (node.op(), &*node.shape) else { return None };
     let most = (target.chunk_bytes / (columns * node.dtype.size())).max(LEAST_ROWS);
     let chunk = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(ROW_MULTIPLE);
     let widens = columns >= WIDENING * program.nodes[node.inputs[0]].shape[1];
-    (widens && rows >= 2 * most).then_some(Grid { rows, columns, chunk })
+    (widens && is_nearly_twice(rows, most)).then_some(Grid { rows, columns, chunk })
 }
 
 /// What waits for the chunks' results moves behind them.
