@@ -19,7 +19,7 @@ use crate::{
     device::Device,
     error::Result,
     ir::{
-        loops::Launches,
+        launch::Launches,
         plan::{Plan, Refusal, Slice},
     },
     memory::{Address, Allocator},

@@ -8,7 +8,7 @@
 //! | `chunks` | Which huge products are made, and used, some rows at a time |
 //! | `legalize` | The tensor IR: composites expanded, repeats merged, layouts chosen, library calls made or decomposed |
 //! | `fuse` | The kernel IR: what is inlined, what shares a kernel, and which kernels share a launch |
-//! | `memory` | Each buffer's memory, what each step waits for, and the signal |
+//! | `memory` | Each buffer's memory, what each step waits for, the signal, and which matmuls may get `rivals` |
 //! | `generalize` | Which kernels take their sizes as parameters |
 //! | `schedule` | The loop IR: how each kernel is dealt out to a GPU's threads. It follows [`compile`], and only for a GPU |
 //!
@@ -21,6 +21,7 @@ mod generalize;
 mod legalize;
 mod memory;
 mod outputs;
+mod rivals;
 mod schedule;
 mod tiling;
 

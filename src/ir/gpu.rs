@@ -23,6 +23,8 @@ pub(crate) struct Gpu {
     pub unrolls: bool,
     /// Who multiplies halves on tensor cores, in registers whose layout is known. Such a GPU also copies in the background.
     pub tensor_cores: Option<Team>,
+    /// A workgroup can be crews, of which one copies panels for the others.
+    pub has_crews: bool,
     /// Its cooperative matrices: tensor cores whose registers are opaque.
     pub matrices: Option<Matrices>,
     /// One atomic access adds four `f32`s.

@@ -1,7 +1,7 @@
 //! Kernel IR: what one launch computes at each point of its domain, with no threads.
 
 use super::{
-    index::{Atom, Index, Reg},
+    index::{Atom, Index, Reg, Var},
     op::{Combiner, MapOp, Merge},
 };
 use crate::dtype::DType;
@@ -127,6 +127,16 @@ impl Index {
 }
 
 impl Instr {
+    fn index_mut(&mut self) -> Option<&mut Index> {
+        match self {
+            Instr::Load { address: index, .. }
+            | Instr::Position(index)
+            | Instr::Random { position: index, .. }
+            | Instr::Inside { index, .. } => Some(index),
+            Instr::Constant(_) | Instr::Check { .. } | Instr::Map(..) | Instr::Reduce(..) => None,
+        }
+    }
+
     pub fn index(&self) -> Option<&Index> {
         match self {
             Instr::Load { address: index, .. }
@@ -161,6 +171,13 @@ impl Store {
 }
 
 impl Domain {
+    pub fn chunks(self) -> Option<usize> {
+        match self {
+            Domain::Flat => None,
+            Domain::Rows { chunks, .. } => chunks,
+        }
+    }
+
     /// The length of a row, unless it is flat.
     pub fn columns(self) -> Option<usize> {
         match self {
@@ -183,8 +200,40 @@ impl Kernel {
         self.stores.iter().any(|store| matches!(store.effect, Effect::Scatter { .. }))
     }
 
+    /// Each one's argument, combiner and dtype.
+    pub fn split_reductions(&self) -> impl Iterator<Item = (usize, Combiner, DType)> {
+        self.stores.iter().filter_map(|store| match store.effect {
+            Effect::SplitReduce(combiner) => Some((store.argument, combiner, self.values[store.value].dtype)),
+            _ => None,
+        })
+    }
+
     pub fn reduces_rows(&self) -> bool {
         self.values.iter().any(|value| matches!(value.instr, Instr::Reduce(..)))
+    }
+
+    /// Of a flat epilogue: the product's own element, which it loads from its first argument.
+    pub fn given(&self) -> Reg {
+        let own = Instr::Load { argument: 0, address: Index::var(Var::Column, 1 << 30) };
+        self.values.iter().position(|value| value.instr == own).expect("an epilogue reads its product")
+    }
+
+    /// The same on so many rows, laid end to end. It reduces and stores nothing by row.
+    pub fn flattened(&self, rows: usize) -> Kernel {
+        let mut flat = Kernel { domain: Domain::Flat, ..self.clone() };
+        let Some(columns) = self.domain.columns() else { return flat };
+        let position = Index::var(Var::Column, rows * columns);
+        flat.values
+            .iter_mut()
+            .filter(|value| value.uniformity == Uniformity::Row)
+            .for_each(|value| value.uniformity = Uniformity::Element);
+        let indices = flat.values.iter_mut().filter_map(|value| value.instr.index_mut());
+        for index in indices.chain(flat.stores.iter_mut().map(|store| &mut store.address)) {
+            let replaced =
+                index.with_column(&|_| position.rem(columns as i64)).with(Var::Row, &|_| position.div(columns as i64));
+            *index = Index::linear(&[replaced], &[1]);
+        }
+        flat
     }
 
     /// The values that are the same throughout, in order.

@@ -3,43 +3,10 @@
 use super::{
     gpu::{Matrices, Team},
     op::MapOp,
-    plan::Slice,
 };
 use crate::dtype::DType;
 use smallvec::{SmallVec, smallvec};
-
-/// How a plan's kernels run on a GPU.
-#[derive(Default)]
-pub(crate) struct Launches {
-    /// Steps that do the same to other buffers share one.
-    pub kernels: Vec<Loops>,
-    /// By step. A call that the back end does itself has none.
-    pub steps: Vec<Vec<Launch>>,
-}
-
-#[derive(Clone)]
-#[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "only a GPU launches"))]
-pub(crate) struct Launch {
-    /// Its place among the kernels.
-    pub kernel: usize,
-    pub workgroups: usize,
-    pub parameters: Vec<Parameter>,
-}
-
-/// One 8-byte word that a launch is given.
-#[derive(Clone, Copy)]
-#[cfg_attr(
-    not(any(test, feature = "cuda", feature = "wgpu")),
-    expect(dead_code, reason = "only a GPU takes every kind")
-)]
-pub(crate) enum Parameter {
-    Number(u64),
-    Buffer(Slice),
-    /// So many bytes, which keep their values from one launch of a step to the next.
-    Scratch(usize),
-    /// The device's table of bad indices, which is always the first.
-    Faults,
-}
+use std::ops::Range;
 
 #[derive(Hash)]
 pub(crate) struct Loops {
@@ -52,6 +19,7 @@ pub(crate) struct Loops {
     pub parameters: usize,
     pub arguments: Vec<Argument>,
     pub shared: Vec<Shared>,
+    pub sources: Vec<Source>,
     pub variables: Vec<Variable>,
     pub body: Vec<Statement>,
 }
@@ -73,6 +41,46 @@ pub(crate) struct Shared {
     /// Set if [fragments](Fragment) are loaded from it or stored to it. It then holds only this dtype, `f16` or `f32`, and
     /// one of halves with four lanes can be stored to eight at a time too.
     pub fragments: Option<DType>,
+}
+
+/// A batch of row-major matrices of halves, from which [panels](Statement::CopyPanel) are copied.
+#[derive(Clone, Copy, Hash)]
+pub(crate) struct Source {
+    pub argument: usize,
+    /// Its buffer. The next five are its columns, rows and batches, and the strides of its rows and batches. The buffer and
+    /// the strides are multiples of 16 bytes.
+    pub parameter: usize,
+}
+
+/// Whole warpgroups with a job of their own. They meet the others only at queues, and never at a barrier.
+#[derive(Clone, Hash)]
+pub(crate) struct Crew {
+    pub threads: Range<usize>,
+    /// Of each thread. The crews share out those that the workgroup started with.
+    pub registers: usize,
+    /// The next crew empties it.
+    pub fills: Option<Queue>,
+    pub body: Vec<Statement>,
+}
+
+/// A shared array in equal slots. Turns are counted from zero, and turn `t` has slot `t % slots`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Queue {
+    pub array: usize,
+    pub slots: usize,
+    /// An array of two 8-byte words for each slot.
+    pub barriers: usize,
+}
+
+/// The four steps of a turn at a queue. All of a crew's threads take each, and end one turn before they start the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Handover {
+    /// The producers wait until the slot is free, and may then fill it.
+    Acquire,
+    Commit,
+    /// The consumers wait until the slot is committed and its panels have come, and may then read it.
+    Wait,
+    Release,
 }
 
 /// By its place in [`Loops::variables`].
@@ -175,7 +183,21 @@ pub(crate) enum Statement {
     WaitForCopies {
         pending: usize,
     },
-    /// Each team of the workgroup does these in order. A warpgroup only starts them.
+    /// One thread starts to copy 64 × 64 elements to the slot that its crew has acquired, as a [`SharedTile`] lies. Those
+    /// past the source's edges are zeros.
+    CopyPanel {
+        queue: Queue,
+        turn: Expr,
+        /// In the queue's array.
+        at: Expr,
+        source: usize,
+        /// The first column, row and batch.
+        corner: Box<[Expr; 3]>,
+    },
+    /// They run side by side, and have all the threads between them.
+    Crews(Vec<Crew>),
+    Handover(Handover, Queue, Expr),
+    /// Each team that gets here does these in order. A warpgroup only starts them.
     Multiply(Team, Vec<Product>),
     /// Until only so many of a warpgroup's last batches are still running. The `sums` may then be used.
     WaitForProducts {
@@ -312,6 +334,8 @@ pub(crate) enum Expr {
     FromBits(Box<Expr>),
     /// A `u32` of two `f32`s that are rounded to this half, the first in the low bits.
     Pair(Box<[Expr; 2]>, DType),
+    /// The same as a vector of two halves.
+    Rounded(Box<[Expr; 2]>, DType),
     /// Its operand, which the schedule knows to be the same throughout the workgroup.
     Uniform(Box<Expr>),
     Load {
@@ -371,21 +395,6 @@ impl From<DType> for Type {
     }
 }
 
-#[cfg(test)]
-impl Launches {
-    pub fn scratch_bytes(&self) -> usize {
-        let parameters = self.steps.iter().flatten().flat_map(|launch| &launch.parameters);
-        parameters.map(Parameter::scratch_bytes).max().unwrap_or(0)
-    }
-}
-
-#[cfg(any(test, feature = "cuda"))]
-impl Parameter {
-    pub fn scratch_bytes(&self) -> usize {
-        if let Parameter::Scratch(bytes) = self { *bytes } else { 0 }
-    }
-}
-
 impl Role {
     pub fn dtype(self) -> DType {
         if self == Role::Sum { DType::F32 } else { DType::F16 }
@@ -423,6 +432,11 @@ impl Shared {
 }
 
 impl Loops {
+    /// What each thread of a workgroup with crews starts with: it has a multiprocessor's to itself.
+    pub fn first_registers(&self) -> usize {
+        (1 << 16) / self.threads / 8 * 8
+    }
+
     pub fn shared_bytes(&self) -> usize {
         self.shared_offset(self.shared.len())
     }
@@ -451,6 +465,7 @@ impl Loops {
             Expr::Load { memory, lanes, .. } => Type { dtype: self.dtype_in(memory), lanes },
             Expr::Lane(vector, _) => self.variables[vector].ty.dtype.into(),
             Expr::Vector(ref lanes, dtype) => Type { dtype, lanes: lanes.len() },
+            Expr::Rounded(_, dtype) => Type { dtype, lanes: 2 },
             Expr::RandomBlock(_) => Type { dtype: DType::U32, lanes: 4 },
             Expr::RandomWord(_) | Expr::Pair(..) => DType::U32.into(),
         }
@@ -466,7 +481,10 @@ impl Expr {
             Expr::Load { address: only, .. } | Expr::QuickExp2(only) | Expr::FromBits(only) | Expr::Uniform(only) => {
                 std::slice::from_mut(only)
             }
-            Expr::Index(_, operands) | Expr::RandomBlock(operands) | Expr::Pair(operands, _) => &mut **operands,
+            Expr::Index(_, operands)
+            | Expr::RandomBlock(operands)
+            | Expr::Pair(operands, _)
+            | Expr::Rounded(operands, _) => &mut **operands,
             Expr::RandomWord(operands) | Expr::Fma(operands) => &mut **operands,
             Expr::Map(_, operands, _) | Expr::Vector(operands, _) => operands,
         }
@@ -489,6 +507,10 @@ impl Statement {
             Statement::LetNextKernelLaunch | Statement::WaitForEarlierKernels => Default::default(),
             Statement::WaitForCopies { .. } | Statement::WaitForProducts { .. } => Default::default(),
             Statement::Copy { at, address, is_there, .. } => (smallvec![at, address, is_there], smallvec![]),
+            Statement::CopyPanel { turn, at, corner, .. } => {
+                ([turn, at].into_iter().chain(&mut **corner).collect(), smallvec![])
+            }
+            Statement::Crews(crews) => (smallvec![], crews.iter_mut().map(|crew| &mut crew.body).collect()),
             Statement::Multiply(_, products) => {
                 let tiles = products.iter_mut().flat_map(|Product { left, right, .. }| match left {
                     Left::Shared(left) => [Some(left), Some(right)],
@@ -503,6 +525,7 @@ impl Statement {
             Statement::Bind { parameter: only, .. }
             | Statement::Matrix(MatrixOp::Zero(only))
             | Statement::Let(_, only)
+            | Statement::Handover(_, _, only)
             | Statement::Prefetch { address: only, .. } => (smallvec![only], smallvec![]),
             Statement::Set { at, value, .. } => (at.iter_mut().chain([value]).collect(), smallvec![]),
             Statement::Store { address, value, .. } => (smallvec![address, value], smallvec![]),

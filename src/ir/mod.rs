@@ -11,6 +11,7 @@ pub(crate) mod flash;
 pub(crate) mod gpu;
 pub(crate) mod index;
 pub(crate) mod kernel;
+pub(crate) mod launch;
 pub(crate) mod loops;
 pub(crate) mod op;
 pub(crate) mod packing;

@@ -23,6 +23,16 @@ pub(crate) struct Plan {
     pub unrolled: Unrolled,
     /// The calls that it decomposes because a library turned them down.
     pub refusals: Vec<Refusal>,
+    /// In order.
+    pub joins: Vec<Join>,
+}
+
+/// A library's matmul whose next step could be its epilogue. Its operands stay in memory until that step has run.
+#[derive(Clone, Copy)]
+pub(crate) struct Join {
+    pub step: usize,
+    /// Something after those two needs the product.
+    pub keeps_result: bool,
 }
 
 /// The counts that a plan's kernels spell out, a bit for each.
@@ -78,8 +88,8 @@ pub(crate) struct Call {
 pub(crate) struct Region {
     /// With no reduction. Attention's is of rows and columns.
     ///
-    /// A product's is its epilogue, which is flat and stores all that the call writes, so the call has no outputs. Its
-    /// first value is the result's element, from its first argument, and its positions go through the result's memory.
+    /// A product's is its epilogue, which is flat and stores all that the call writes, so the call has no outputs. It
+    /// loads the result's element from its first argument, and its positions go through the result's memory.
     pub kernel: Kernel,
     /// Its extent.
     pub rows: usize,
@@ -103,6 +113,7 @@ pub(crate) struct Refusal {
     pub reason: String,
 }
 
+#[derive(Clone)]
 pub(crate) struct Operand {
     pub slice: Slice,
     pub shape: Sizes,

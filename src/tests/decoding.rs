@@ -35,7 +35,7 @@ fn a_layer_takes_eleven_launches() {
 #[test]
 fn a_small_quantised_product_asks_for_its_weight_early() {
     let plan = plan(1, 1, Some(4));
-    let Launches { kernels, steps } = launches(&plan, &H200);
+    let Launches { kernels, steps, .. } = launches(&plan, &H200);
     let products = Vec::from_iter(plan.steps.iter().zip(steps).filter(|(step, _)| step.bytes > 2 << 20));
     assert_eq!(products.len(), 5, "{plan}");
     for text in products.iter().map(|(_, launches)| kernels[launches[0].kernel].to_string()) {

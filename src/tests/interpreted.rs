@@ -33,6 +33,7 @@ pub(super) fn webgpu<const SUBGROUP: usize>(target: &mut Target, _: &mut Choices
         tensor_cores: None,
         matrices: None,
         adds_vectors: false,
+        has_crews: false,
     };
     *target = Target { kernel_tensors: 6, ..Target::of_gpu(gpu, target.libraries) };
 }
@@ -201,7 +202,7 @@ fn spoilt(result: Tensor, spoil: impl Fn(&mut Statement)) -> [Result<(), String>
         }
     }
     let plan = gpu_plan(&[&result]);
-    let Launches { mut kernels, steps } = launches(&plan, &H200);
+    let Launches { mut kernels, steps, .. } = launches(&plan, &H200);
     visit(&mut kernels[0].body, &spoil);
     let mut memory = vec![vec![0u128; 1 << 12]; plan.allocations.len()];
     // A donated input is its output's memory too.

@@ -3,6 +3,7 @@
 mod attention;
 mod chunks;
 mod combinations;
+mod crews;
 mod decoding;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod dynamic;
@@ -34,7 +35,7 @@ use crate::{
     compiler::{Baseline, Choices, compile, schedule},
     graph::Program,
     ir::{
-        loops::Launches,
+        launch::Launches,
         plan::{Plan, Work},
     },
     models::{Gpt2, Gpt2Config},

@@ -1,6 +1,7 @@
 //! Writes out the plans and kernels of some models, so that two commits can be compared with `diff -r`.
 
 use super::*;
+use crate::ir::launch::Rival;
 use crate::models::{Llama, LlamaConfig, ResNet, ResNetConfig};
 use std::{fmt::Write, fs, path::Path};
 
@@ -61,7 +62,7 @@ fn print_plans_and_kernels() {
         let folder = Path::new(&folder).join(name);
         fs::create_dir_all(&folder).unwrap();
         let mut text = format!("arena {}\n", plan.arena_bytes);
-        let Launches { kernels, steps } = launches(&plan, &H200);
+        let Launches { kernels, steps, rivals } = launches(&plan, &H200);
         for (id, (step, launches)) in plan.steps.iter().zip(steps).enumerate() {
             write!(text, "{id}: {} bytes after {:?}", step.bytes, step.after).unwrap();
             for launch in launches {
@@ -71,6 +72,10 @@ fn print_plans_and_kernels() {
                 fs::write(folder.join(format!("{id:03}.loops")), loops.to_string()).unwrap();
             }
             text.push('\n');
+        }
+        for Rival { steps, launch } in rivals {
+            let text = crate::backend::cuda::print::print(&kernels[launch.kernel]);
+            fs::write(folder.join(format!("{:03}-rival-of-{}.cu", steps.start, steps.len())), text).unwrap();
         }
         fs::write(folder.join("plan.txt"), text).unwrap();
         fs::write(folder.join("plan.ir"), plan.to_string()).unwrap();

@@ -88,7 +88,7 @@ pub(super) fn assert_exact(gpu: Alter, case: impl Fn() -> Vec<Tensor>) -> String
 }
 
 /// Bit `side` of `layout` transposes that operand in memory.
-fn product([m, k, n]: [usize; 3], layout: usize, dtype: DType) -> Tensor {
+pub(super) fn product([m, k, n]: [usize; 3], layout: usize, dtype: DType) -> Tensor {
     let [a, b] = [(0, [m, k]), (1, [k, n])].map(|(side, [rows, columns])| match layout >> side & 1 {
         0 => whole(&[rows, columns], dtype),
         _ => whole(&[columns, rows], dtype).t(),

@@ -152,3 +152,47 @@ fn a_large_layer_in_f32_keeps_all_its_digits() {
         assert!(worst < 4e-6 && bias < 2e-7, "{worst} at worst, and {bias} in the mean");
     }
 }
+
+#[test]
+fn groups_that_fill_a_gpu_are_exact_and_keep_their_nans() {
+    for (dtype, is_transposed) in [(DType::BF16, true), (DType::F16, false)] {
+        let results = |device, has_nan: bool| {
+            let ends = Tensor::from_data(vec![131i64, 131, 1411, 1420, 2000, 2064, 3001, 4090], [8]).to(device);
+            let is_nan = Tensor::arange(0, 4100, 1).eq(if has_nan { 1411 } else { -1 }).unsqueeze(1).to(device);
+            with_gradients([&[4100, 536], &[8, 536, 536]], dtype, device, |[x, matrices]| {
+                let matrices = if is_transposed { matrices.transpose(1, 2) } else { matrices.clone() };
+                grouped_matmul(&x.masked_fill(&is_nan, f64::NAN), &matrices, &ends)
+            })
+        };
+        assert_as_on_the_cpu(&format!("{dtype}"), |device| results(device, false));
+        let is_spoilt = results(Device::best(), true)[1].isnan().flatten(1, 2).any_dim(1);
+        assert_eq!(is_spoilt.to_data::<bool>(), Vec::from_iter((0..8).map(|group| group == 3)));
+    }
+}
+
+#[test]
+fn a_replayed_network_of_halves_is_exact_when_generated_matmuls_replace_the_librarys() {
+    alone(&[("SUITE_RIVALS_WIN", "1")], || {
+        for (dtype, [m, k, n]) in [(DType::BF16, [8200, 264, 2056]), (DType::F16, [16384, 192, 1024])] {
+            assert_as_on_the_cpu(&format!("{dtype}, {m} × {k} × {n}"), |device| {
+                // Mostly zeros, so that every sum is exact.
+                let sparse = |shape: &[usize], seed| (noise(shape, seed) * 0.52).round().to_dtype(dtype).to(device);
+                let (x, gradient) = (whole(&[m, k], 1, dtype, device), whole(&[m, k], 2, dtype, device));
+                let weights = [sparse(&[n, k], 3), sparse(&[n], 4), sparse(&[n, k], 5), sparse(&[k, n], 6)];
+                let step = |_| {
+                    let [x, up, bias, gate, down] =
+                        [&x, &weights[0], &weights[1], &weights[2], &weights[3]].map(|x| x.detach().with_grad());
+                    let gates = linear(&x, &gate, None).detach().unflatten(1, (-1, 2, 4));
+                    let gates = (&gates + gates.flip(2)).sign().flatten(1, 3);
+                    let y = linear(&(linear(&x, &up, Some(&bias)).relu() * gates), &down, None);
+                    y.backward_with(&gradient);
+                    let results = [y.detach(), x.grad().unwrap(), bias.grad().unwrap(), up.grad().unwrap()];
+                    realize(&results.each_ref());
+                    results.to_vec()
+                };
+                // The steps from the third on are replayed.
+                (0..if matches!(device, Device::Cuda(_)) { 5 } else { 1 }).map(step).reduce(|_, last| last).unwrap()
+            });
+        }
+    });
+}

@@ -6,7 +6,7 @@ use crate::{
     device::Device,
     error::{Error, Result},
     ir::{
-        loops::{Launch, Launches},
+        launch::{Launch, Launches},
         plan::{Call, Refusal},
     },
 };
@@ -44,8 +44,13 @@ impl Executable for Hooked {
     }
 
     fn launch(&self, step: usize, bindings: &Bindings) -> Result<()> {
-        let Some(launches) = self.launches.steps.get(step).filter(|launches| !launches.is_empty()) else {
-            return self.compiled.launch(step, bindings);
+        // Here a rival always wins.
+        let launches = match self.launches.rivals.iter().find(|rival| rival.steps.contains(&step)) {
+            Some(rival) => &std::slice::from_ref(&rival.launch)[step - rival.steps.start..],
+            None if self.launches.steps.get(step).is_none_or(Vec::is_empty) => {
+                return self.compiled.launch(step, bindings);
+            }
+            None => &self.launches.steps[step],
         };
         let Compiled { plan, faults, .. } = &*self.compiled;
         let run = |launch: &Launch| {

@@ -35,7 +35,7 @@ use super::{Backend, Bindings, Captured, Executable, FAULT_ENTRIES, Fault, Readi
 use crate::{
     error::Result,
     ir::{
-        loops::Launches,
+        launch::Launches,
         op::Routine,
         plan::{Plan, Work},
     },

@@ -51,6 +51,7 @@ type Preference = lt::cublasLtMatmulPreference_t;
 
 functions! {
     CublasLt {
+        cublasLtGetVersion() -> usize;
         cublasLtCreate(*mut lt::cublasLtHandle_t) -> lt::cublasStatus_t;
         cublasLtMatmulDescCreate(*mut Operation, lt::cublasComputeType_t, lt::cudaDataType_t) -> lt::cublasStatus_t;
         cublasLtMatmulDescSetAttribute(

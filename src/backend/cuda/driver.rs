@@ -2,6 +2,7 @@
 
 use crate::memory::{Address, Allocator};
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
+use smallvec::SmallVec;
 use std::{
     ffi::{CStr, c_void},
     ptr::{null, null_mut},
@@ -322,6 +323,31 @@ impl Module {
     }
 }
 
+/// What the copy engine knows of a batch of matrices.
+pub(super) struct TensorMap(sys::CUtensorMap);
+
+impl TensorMap {
+    /// From the six parameters of a [source](crate::ir::loops::Source).
+    pub fn of_panels(words: &[u64]) -> Outcome<TensorMap> {
+        let (mut map, strides) = (sys::CUtensorMap { opaque: [0; 16] }, [words[4], words[5]].map(|halves| 2 * halves));
+        driver!(cuTensorMapEncodeTiled(
+            &mut map,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            3,
+            words[0] as _,
+            words[1..4].as_ptr(),
+            strides.as_ptr(),
+            [64, 64, 1].as_ptr(),
+            [1; 3].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+        ))
+        .map(|()| TensorMap(map))
+    }
+}
+
 impl Function {
     /// Past 48 KiB of shared memory, a launch needs this first.
     pub fn allow_shared(&self, bytes: u32) -> Outcome {
@@ -330,12 +356,13 @@ impl Function {
     }
 
     pub fn launch(&self, stream: Stream, blocks: [u32; 2], threads: u32, words: &mut [u64]) -> Outcome {
-        self.launch_as(Launch { blocks, threads, shared_bytes: 0, early: false }, stream, words)
+        self.launch_as(Launch { blocks, threads, shared_bytes: 0, early: false }, stream, (words, &mut []))
     }
 
-    pub fn launch_as(&self, launch: Launch, stream: Stream, words: &mut [u64]) -> Outcome {
+    pub fn launch_as(&self, launch: Launch, stream: Stream, (words, maps): (&mut [u64], &mut [TensorMap])) -> Outcome {
         let Launch { blocks, threads, shared_bytes, early } = launch;
-        let mut parameters = [words.as_mut_ptr().cast::<c_void>()];
+        let maps = maps.iter_mut().map(|map| (&raw mut map.0).cast());
+        let mut parameters: SmallVec<[*mut c_void; 3]> = [words.as_mut_ptr().cast()].into_iter().chain(maps).collect();
         let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],

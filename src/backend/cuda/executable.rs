@@ -3,30 +3,48 @@
 use super::{
     Cuda,
     call::{CallArguments, Prepared},
-    driver::{Failure, Function, Graph, Launch, Outcome, Stream},
+    driver::{Failure, Function, Graph, Launch, Outcome, Stream, TensorMap},
     nvrtc,
+    workspaces::{self, Lease, SMALL_WORKSPACES},
 };
 use crate::{
     backend::{Bindings, Captured, Executable, Post, Readied},
     error::Result,
     ir::{
-        loops::{self, Launches, Parameter},
+        launch::{self, Launches, Parameter},
+        loops::Source,
         op::Routine,
         plan::{Call, Plan, Refusal, Work},
     },
-    memory::{ALIGNMENT, Address},
+    memory::Address,
 };
-use std::sync::Arc;
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
-/// Calls with small workspaces take turns on this many, so that they can overlap. Those with large ones share one more.
-const SMALL_WORKSPACES: usize = 3;
-const SMALL_WORKSPACE_BYTES: usize = 4 << 20;
-/// A plan of up to so many steps has no long chains to keep apart.
-const FEW_STEPS: usize = 64;
+struct Kernel {
+    function: Arc<Function>,
+    launch: Launch,
+    parameters: Vec<Parameter>,
+    sources: Vec<Source>,
+}
+
+struct Rival {
+    steps: Range<usize>,
+    kernel: Kernel,
+    /// Of all that its time depends on.
+    key: u128,
+    /// Settled when the plan is captured.
+    wins: AtomicBool,
+}
 
 enum Launcher {
     /// One after another.
-    Kernels(Vec<(Arc<Function>, Launch, Vec<Parameter>)>),
+    Kernels(Vec<Kernel>),
     Call(Arc<dyn Prepared>),
 }
 
@@ -35,7 +53,7 @@ impl Launcher {
         match self {
             Launcher::Call(call) => call.workspace_bytes(),
             Launcher::Kernels(kernels) => {
-                kernels.iter().flat_map(|kernel| &kernel.2).map(Parameter::scratch_bytes).max().unwrap_or(0)
+                kernels.iter().flat_map(|kernel| &kernel.parameters).map(Parameter::scratch_bytes).max().unwrap_or(0)
             }
         }
     }
@@ -45,6 +63,8 @@ pub(super) struct Compiled {
     cuda: &'static Cuda,
     plan: Arc<Plan>,
     launchers: Vec<Launcher>,
+    /// In the order of their steps.
+    rivals: Vec<Rival>,
     /// By step.
     workspaces: Vec<Option<Lease>>,
     /// The kernel that posts the signal.
@@ -92,55 +112,27 @@ pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -
     let calls = prepared.into_iter().collect::<Outcome<Vec<_>>>()?;
     let post = post?;
 
-    let kernel = |launch: loops::Launch| {
+    let kernel = |launch: launch::Launch| {
         let loops = &launches.kernels[launch.kernel];
         let (threads, shared_bytes) = (loops.threads as u32, loops.shared_bytes() as u32);
         let grid = Launch { blocks: [launch.workgroups as u32, 1], threads, shared_bytes, early: false };
-        (functions[launch.kernel].clone(), grid, launch.parameters)
+        let (function, sources) = (functions[launch.kernel].clone(), loops.sources.clone());
+        Kernel { function, launch: grid, parameters: launch.parameters, sources }
     };
+    let rival = |launch::Rival { steps, launch }| {
+        let key = cuda.winners.key(&launches.kernels[launch.kernel], &launch);
+        Rival { steps, kernel: kernel(launch), key, wins: false.into() }
+    };
+    let rivals = launches.rivals.into_iter().map(rival).collect();
     let mut calls = calls.into_iter().map(Launcher::Call);
-    let next = |own: Vec<loops::Launch>| match own.is_empty() {
+    let next = |own: Vec<launch::Launch>| match own.is_empty() {
         true => calls.next(),
         false => Some(Launcher::Kernels(own.into_iter().map(kernel).collect())),
     };
     let launchers: Vec<Launcher> = launches.steps.into_iter().filter_map(next).collect();
-    let (plan, (workspaces, workspace_bytes)) = (plan.clone(), deal_workspaces(plan, &launchers));
-    Ok(Readied::Executable(Box::new(Compiled { cuda, plan, launchers, workspaces, post, workspace_bytes })))
-}
-
-/// A step's use of a workspace.
-#[derive(Clone, Copy)]
-struct Lease {
-    number: usize,
-    /// Its last user, if the graph is to have an edge from that.
-    after: Option<usize>,
-}
-
-/// Gives each step's workspace, and their sizes.
-///
-/// In a long plan a step prefers one whose last user it waits for in any case, so that independent chains stay so. In a short
-/// one calls take turns, and keep even the edges that others imply: the driver then runs the graph 3% faster.
-fn deal_workspaces(plan: &Plan, launchers: &[Launcher]) -> (Vec<Option<Lease>>, [usize; SMALL_WORKSPACES + 1]) {
-    let (mut sizes, mut last_users) = ([0; SMALL_WORKSPACES + 1], [None; SMALL_WORKSPACES + 1]);
-    let (is_short, mut turn) = (plan.steps.len() <= FEW_STEPS, 0);
-    // By step and by workspace: the last of its users that the step waits for, or is.
-    let mut awaited: Vec<[Option<usize>; SMALL_WORKSPACES + 1]> = Vec::new();
-    let each = plan.steps.iter().zip(launchers).enumerate().map(|(index, (step, launcher))| {
-        let mut own = std::array::from_fn(|at| step.after.iter().filter_map(|&earlier| awaited[earlier][at]).max());
-        let bytes = launcher.workspace_bytes().next_multiple_of(ALIGNMENT);
-        turn += usize::from(step.work.call().is_some());
-        let cost = |&at: &usize| (own[at] != last_users[at], last_users[at].is_none(), last_users[at]);
-        let small = if is_short { Some(turn % SMALL_WORKSPACES) } else { (0..SMALL_WORKSPACES).min_by_key(cost) };
-        let number = small.filter(|_| bytes <= SMALL_WORKSPACE_BYTES).unwrap_or(SMALL_WORKSPACES);
-        let after = last_users[number].filter(|&last| is_short || own[number] != Some(last));
-        let lease = (bytes > 0).then_some(Lease { number, after });
-        if let Some(Lease { number: at, .. }) = lease {
-            (sizes[at], last_users[at], own[at]) = (sizes[at].max(bytes), Some(index), Some(index));
-        }
-        awaited.push(own);
-        lease
-    });
-    (each.collect(), sizes)
+    let (plan, (workspaces, workspace_bytes)) =
+        (plan.clone(), workspaces::deal(plan, launchers.iter().map(Launcher::workspace_bytes)));
+    Ok(Readied::Executable(Box::new(Compiled { cuda, plan, launchers, rivals, workspaces, post, workspace_bytes })))
 }
 
 /// If the compiler has another way for the call.
@@ -168,20 +160,56 @@ impl Compiled {
         CallArguments { call, bindings, workspace: self.workspace(step, bindings) }
     }
 
-    fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
+    fn launch_kernel(
+        &self,
+        kernel: &Kernel,
+        stream: Stream,
+        (step, bindings): (usize, &Bindings),
+        early: bool,
+    ) -> Outcome {
+        let words = kernel.parameters.iter().map(|parameter| match *parameter {
+            Parameter::Number(number) => number,
+            Parameter::Buffer(slice) => bindings.address(slice),
+            Parameter::Scratch(_) => self.workspace(step, bindings),
+            Parameter::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
+        });
+        let mut words: Vec<u64> = words.collect();
+        let maps = kernel.sources.iter().map(|source| TensorMap::of_panels(&words[source.parameter..]));
+        let mut maps = maps.collect::<Outcome<Vec<_>>>()?;
+        let launch = Launch { early: early && self.cuda.context.architecture >= 90, ..kernel.launch };
+        kernel.function.launch_as(launch, stream, (&mut words, &mut maps))
+    }
+
+    fn launch_as_planned(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
         match &self.launchers[step] {
             Launcher::Call(call) => call.launch(self.arguments(step, bindings), stream),
-            Launcher::Kernels(kernels) => kernels.iter().try_for_each(|(function, launch, parameters)| {
-                let words = parameters.iter().map(|parameter| match *parameter {
-                    Parameter::Number(number) => number,
-                    Parameter::Buffer(slice) => bindings.address(slice),
-                    Parameter::Scratch(_) => self.workspace(step, bindings),
-                    Parameter::Faults => self.cuda.faults.as_ptr().expose_provenance() as u64,
-                });
-                let launch = Launch { early: early && self.cuda.context.architecture >= 90, ..*launch };
-                function.launch_as(launch, stream, &mut words.collect::<Vec<u64>>())
-            }),
+            Launcher::Kernels(kernels) => {
+                kernels.iter().try_for_each(|kernel| self.launch_kernel(kernel, stream, (step, bindings), early))
+            }
         }
+    }
+
+    /// A rival that won runs as the first of its steps.
+    fn launch_on(&self, stream: Stream, step: usize, bindings: &Bindings, early: bool) -> Outcome {
+        let rival = self.rivals.get(self.rivals.partition_point(|rival| rival.steps.end <= step));
+        match rival.filter(|rival| rival.steps.contains(&step) && rival.wins.load(Ordering::Relaxed)) {
+            Some(rival) if rival.steps.start == step => {
+                self.launch_kernel(&rival.kernel, stream, (step, bindings), early)
+            }
+            Some(_) => Ok(()),
+            None => self.launch_as_planned(stream, step, bindings, early),
+        }
+    }
+
+    /// It may overwrite what the steps write.
+    fn hold_contest(&self, Rival { steps, kernel, key, wins }: &Rival, bindings: &Bindings) -> Outcome {
+        let planned = |stream: Stream| {
+            steps.clone().try_for_each(|step| self.launch_as_planned(stream, step, bindings, stream.follows_kernels()?))
+        };
+        let generated = |stream: Stream| self.launch_kernel(kernel, stream, (steps.start, bindings), false);
+        let is_faster = self.cuda.winners.is_faster(*key, self.cuda.context, [&generated, &planned])?;
+        wins.store(is_faster, Ordering::Relaxed);
+        Ok(())
     }
 
     /// With nothing but the edges from each step to the next, a graph runs with the shortest gaps.
@@ -226,11 +254,14 @@ impl Executable for Compiled {
     fn host_bytes(&self) -> usize {
         let words = self.launchers.iter().map(|launcher| match launcher {
             Launcher::Kernels(kernels) => {
-                kernels.iter().map(|kernel| size_of_val(kernel) + size_of_val(&*kernel.2)).sum()
+                kernels.iter().map(|kernel| size_of_val(kernel) + size_of_val(&*kernel.parameters)).sum()
             }
             Launcher::Call(_) => 0,
         });
-        words.sum::<usize>() + self.launchers.capacity() * size_of::<Launcher>() + size_of_val(&*self.workspaces)
+        let rivals = self.rivals.iter().map(|rival| size_of_val(rival) + size_of_val(&*rival.kernel.parameters));
+        words.chain(rivals).sum::<usize>()
+            + self.launchers.capacity() * size_of::<Launcher>()
+            + size_of_val(&*self.workspaces)
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -248,6 +279,7 @@ impl Executable for Compiled {
                     call.tune(self.cuda.context, self.arguments(step, bindings))?;
                 }
             }
+            self.rivals.iter().try_for_each(|rival| self.hold_contest(rival, bindings))?;
             let graph = self.cuda.context.record(|stream| self.record(stream, bindings))?;
             Ok(Box::new(Replay { cuda: self.cuda, graph, posts: self.post.is_some() }) as _)
         })

@@ -26,6 +26,8 @@ mod search;
 mod solver;
 mod transfer;
 mod watchdog;
+mod winners;
+mod workspaces;
 
 pub(super) use libraries::has_gpu;
 
@@ -36,7 +38,7 @@ use super::{
 use crate::{
     device::Device,
     error::{Error, Result},
-    ir::{loops::Launches, plan::Plan},
+    ir::{launch::Launches, plan::Plan},
     memory::{Address, Allocator},
     target::Target,
 };
@@ -58,6 +60,7 @@ pub(super) struct Cuda {
     context: &'static Context,
     kernels: nvrtc::Kernels,
     generated: generated::Generated,
+    winners: winners::Winners,
     blas: blas::Blas,
     cudnn: Option<cudnn::Cudnn>,
     rules: &'static rules::Rules,
@@ -97,10 +100,12 @@ impl Cuda {
             let table = context.pinned(FAULT_ENTRIES * size_of::<Fault>())?;
             let cudnn = cudnn::Cudnn::find();
             let version = cudnn.as_ref().filter(|_| context.architecture >= 80).map_or(0, |cudnn| cudnn.version);
+            let kernels = nvrtc::Kernels::new(context)?;
             Ok(Cuda {
                 device,
                 context,
-                kernels: nvrtc::Kernels::new(context)?,
+                winners: winners::Winners::new(context, &kernels),
+                kernels,
                 generated: generated::Generated::new(),
                 blas: blas::Blas::new(),
                 cudnn,

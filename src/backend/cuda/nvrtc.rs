@@ -49,8 +49,8 @@ type Cubin = Arc<[u8]>;
 pub(super) struct Kernels {
     context: &'static Context,
     /// All but the source that a cubin depends on.
-    recipe: String,
-    folder: Option<PathBuf>,
+    pub recipe: String,
+    pub folder: Option<PathBuf>,
     loaded: Mutex<LruCache<u128, Arc<Function>>>,
     compiled: AtomicU64,
 }
@@ -224,7 +224,7 @@ pub(crate) fn joined(kernels: &[Keyed<'_>]) -> String {
 }
 
 /// The paths are links to one file.
-fn write(folder: &Path, paths: &[PathBuf], bytes: &[u8]) -> std::io::Result<()> {
+pub(super) fn write(folder: &Path, paths: &[PathBuf], bytes: &[u8]) -> std::io::Result<()> {
     static PRUNED: Once = Once::new();
     fs::create_dir_all(folder)?;
     PRUNED.call_once(|| prune(folder));
@@ -240,8 +240,9 @@ fn write(folder: &Path, paths: &[PathBuf], bytes: &[u8]) -> std::io::Result<()> 
 /// Removes the older half of a cache that is past its limit.
 fn prune(folder: &Path) {
     let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut files: Vec<PathBuf> =
-        files.filter(|path| path.extension().is_some_and(|extension| extension == "cubin")).collect();
+    let mut files: Vec<PathBuf> = files
+        .filter(|path| path.extension().is_some_and(|extension| extension == "cubin" || extension == "winner"))
+        .collect();
     if files.len() > CACHED_FILES {
         files.sort_by_cached_key(|path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok());
         files[..files.len() - CACHED_FILES / 2].iter().for_each(|path| drop(fs::remove_file(path)));

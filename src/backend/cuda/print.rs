@@ -1,9 +1,16 @@
-//! Spells loop IR in CUDA C, as a kernel named `fused` whose one parameter is an array of words.
+//! Spells loop IR in CUDA C, as a kernel named `fused`. It takes an array of words, and then a tensor map for each source.
 
-use super::{expression, nvrtc::TILES, products};
+use super::{
+    expression,
+    nvrtc::{QUEUES, TILES},
+    products,
+};
 use crate::{
     dtype::DType,
-    ir::loops::{Caching, Expr, IndexOp, Loops, Memory, SharedTile, Statement, Type, Unroll, Write, register},
+    ir::loops::{
+        Caching, Crew, Expr, Handover, IndexOp, Loops, Memory, Queue, SharedTile, Statement, Type, Unroll, Write,
+        register,
+    },
 };
 
 struct Printer<'a> {
@@ -11,22 +18,26 @@ struct Printer<'a> {
     text: String,
     depth: usize,
     has_tiles: bool,
+    has_queues: bool,
 }
 
 pub(crate) fn print(loops: &Loops) -> String {
     let Loops { threads, index, parameters, .. } = *loops;
     let unsigned = if index == DType::I64 { DType::U64 } else { DType::U32 };
     let resident = loops.resident_threads.map_or(String::new(), |resident| format!(", {}", resident / threads));
+    let maps: String =
+        (0..loops.sources.len()).map(|at| format!(", const __grid_constant__ TensorMap m{at}")).collect();
     // A function is allowed its shared memory once, so the amount is part of its text.
     let text = format!(
         "// {} bytes of shared memory\ntypedef {index} I;\ntypedef {unsigned} U;\n\
          extern \"C\" __global__ void __launch_bounds__({threads}{resident})\n\
-         fused(const __grid_constant__ Parameters<{parameters}> p) {{\n",
+         fused(const __grid_constant__ Parameters<{parameters}> p{maps}) {{\n",
         loops.shared_bytes()
     );
-    let mut printer = Printer { loops, text, depth: 0, has_tiles: false };
+    let mut printer = Printer { loops, text, depth: 0, has_tiles: false, has_queues: false };
     printer.block(&loops.body);
-    [if printer.has_tiles { TILES.text } else { "" }, &printer.text, "}\n"].concat()
+    let helpers = [(printer.has_tiles, TILES.text), (printer.has_queues, QUEUES.text)];
+    helpers.into_iter().filter_map(|(is_used, text)| is_used.then_some(text)).chain([&printer.text, "}\n"]).collect()
 }
 
 fn spell(ty: Type) -> String {
@@ -87,6 +98,24 @@ impl Printer<'_> {
                 format!("copy_async(&{to}, &{from}, {});", self.expr(is_there))
             }
             Statement::WaitForCopies { pending } => format!("wait_for_copies<{pending}>();"),
+            Statement::CopyPanel { queue, turn, at, source, corner } => {
+                let (to, turn) = (self.place(Memory::Shared(queue.array, DType::U16), at), self.expr(turn));
+                format!(
+                    "{}.copy_panel({turn}, &{to}, m{source}, {});",
+                    self.queue(queue),
+                    self.each(&**corner).join(", ")
+                )
+            }
+            Statement::Crews(crews) => self.crews(crews),
+            Statement::Handover(step, queue, turn) => {
+                let method = match step {
+                    Handover::Acquire => "acquire",
+                    Handover::Commit => "commit",
+                    Handover::Wait => "wait",
+                    Handover::Release => "release",
+                };
+                format!("{}.{method}({});", self.queue(queue), self.expr(turn))
+            }
             Statement::Multiply(team, each) => {
                 self.has_tiles = true;
                 let pointer = |tile: &SharedTile| self.place(Memory::Shared(tile.array, tile.dtype), &tile.first);
@@ -117,6 +146,32 @@ impl Printer<'_> {
             Statement::LetNextKernelLaunch => "let_next_kernel_launch();".to_owned(),
             Statement::WaitForEarlierKernels => "wait_for_earlier_kernels();".to_owned(),
         }
+    }
+
+    /// NVIDIA's compiler moves registers only among the branches of one `if`.
+    fn crews(&mut self, crews: &[Crew]) -> String {
+        (self.has_tiles, self.has_queues) = (true, true);
+        for (producers, consumers) in crews.iter().zip(&crews[1..]) {
+            let queue = self.queue(&producers.fills.expect("only the last crew fills no queue"));
+            self.line(&format!("{queue}.open({}, {});", producers.threads.len(), consumers.threads.len()));
+        }
+        self.line("__syncthreads();");
+        let mut crews: Vec<&Crew> = crews.iter().collect();
+        crews.sort_by_key(|crew| crew.threads.start);
+        for Crew { threads, registers, body, .. } in crews {
+            self.line(&match (threads.start, threads.end) {
+                (0, end) => format!("if (threadIdx.x < {end}) {{"),
+                (_, end) if end < self.loops.threads => format!("}} else if (threadIdx.x < {end}) {{"),
+                _ => "} else {".to_owned(),
+            });
+            self.line(&format!("  set_registers<{}, {registers}>();", self.loops.first_registers()));
+            self.block(body);
+        }
+        "}".to_owned()
+    }
+
+    fn queue(&self, queue: &Queue) -> String {
+        format!("Queue<{}, {}>()", queue.slots, self.loops.shared_offset(queue.barriers))
     }
 
     fn lines(&mut self, mut lines: Vec<String>) -> String {
@@ -191,6 +246,9 @@ impl Printer<'_> {
             Expr::FromBits(operand) => format!("__uint_as_float({})", self.expr(operand)),
             Expr::QuickExp2(operand) => format!("quick_exp2({})", self.expr(operand)),
             Expr::Pair(operands, dtype) => format!("pair_{dtype}({})", self.each(&**operands).join(", ")),
+            Expr::Rounded(operands, dtype) => {
+                format!("Vector<{dtype}, 2>{{{{pair_{dtype}({})}}}}", self.each(&**operands).join(", "))
+            }
             Expr::Uniform(operand) => self.expr(operand),
             Expr::Load { memory, address, lanes: 1, .. } => format!("widen({})", self.place(*memory, address)),
             Expr::Load { memory, address, lanes, caching } => {

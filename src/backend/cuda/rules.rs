@@ -45,6 +45,7 @@ pub(crate) const fn target(
         unrolls: true,
         matrices: None,
         adds_vectors: architecture >= 90,
+        has_crews: architecture == 90,
         tensor_cores: match architecture {
             ..80 => None,
             90 => Some(Team::Warpgroup),

@@ -20,6 +20,18 @@ pub(super) struct Background {
     pub products: VecDeque<Sums>,
 }
 
+/// What has passed through a queue.
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub slot_length: usize,
+    /// The elements of the slot that the producers hold.
+    pub acquired: std::ops::Range<usize>,
+    /// What each slot held when it was committed, until its turn is waited for.
+    pub committed: VecDeque<Vec<Value>>,
+    /// The steps that the producers have taken, and the consumers.
+    pub steps: [usize; 2],
+}
+
 impl Background {
     pub fn is_multiplying(&self) -> bool {
         !self.products.is_empty()

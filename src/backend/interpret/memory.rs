@@ -134,6 +134,19 @@ impl Memories {
         Ok(())
     }
 
+    /// Takes a half out of shared memory, which is then undefined there. Those who wrote it race with no one.
+    pub fn take_half(&mut self, location: Location) -> Value {
+        self.writes.remove(&location);
+        // SAFETY: regions are live memory.
+        Value { bits: unsafe { scalar::load(DType::U16, location.1) }, is_defined: self.defined.remove(&location) }
+    }
+
+    pub fn put_half(&mut self, location: Location, value: Value) {
+        self.defined.extend(value.is_defined.then_some(location));
+        // SAFETY: regions are live memory, and this launch is the only one that uses it.
+        unsafe { scalar::store(DType::U16, location.1, value.bits, Merge::Replace) };
+    }
+
     /// If so, puts memory back as it was, and keeps what is known of the stores.
     pub fn restart_if_loads_were_overwritten(&mut self) -> bool {
         let restarts = self.loaded.iter().any(|location| self.writes.contains_key(location));

@@ -5,13 +5,17 @@
 //! if it was never set, or was loaded while another thread could be writing it.
 
 mod background;
+mod crews;
 mod fragments;
 mod memory;
 mod tensor_cores;
 mod threads;
 
 use super::{Bindings, Fault};
-use crate::ir::loops::{Launch, Loops, Parameter};
+use crate::ir::{
+    launch::{Launch, Parameter},
+    loops::Loops,
+};
 use memory::{Memories, Region};
 use std::sync::atomic::Ordering;
 use threads::Workgroup;

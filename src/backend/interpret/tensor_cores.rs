@@ -14,6 +14,7 @@ impl Workgroup<'_> {
     pub(super) fn copy(&mut self, to: Memory, argument: usize, exprs: [&Expr; 3], thread: usize) -> Result<(), String> {
         let [at, address, is_there] = exprs.map(|expr| self.number(expr, thread));
         let (at, address, is_there, lanes) = (at?, address?, is_there?, 16 / self.loops.dtype_in(to).size());
+        self.require_a_turn(to, at)?;
         for lane in 0..lanes {
             let mut value = Value { bits: 0, is_defined: is_there.is_defined };
             if is_there.bits != 0 {
@@ -41,7 +42,7 @@ impl Workgroup<'_> {
     pub(super) fn multiply(&mut self, team: Team, products: &[Product]) -> Result<(), String> {
         let mut sums = Sums::default();
         for product in products {
-            for first in (0..self.loops.threads).step_by(team.threads()) {
+            for first in self.crew.clone().step_by(team.threads()) {
                 let right = self.read_right(product, first)?;
                 for warp in 0..team.threads() / 32 {
                     let left = self.read_left(product, first, warp)?;

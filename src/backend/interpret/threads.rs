@@ -1,26 +1,30 @@
 //! One workgroup's threads, which run each statement in turn before any goes on to the next.
 
+use super::background::Traffic;
 use super::background::{Background, pack};
 use super::memory::{Location, Memories, Region, Stamp, UNDEFINED, Value};
 use crate::{
     backend::cpu::scalar,
     dtype::DType,
     ir::{
-        loops::{Expr, Fragment, IndexOp, Launch, Loops, Memory, Parameter, Space, Statement, Variable, VariableId},
+        launch::{Launch, Parameter},
+        loops::{Expr, Fragment, IndexOp, Loops, Memory, Space, Statement, Variable, VariableId},
         op::MapOp,
     },
 };
+use rustc_hash::FxHashMap;
+use std::ops::Range;
 
 /// A thread that runs a block, and whether all the conditions that led it there were defined.
 #[derive(Clone, Copy)]
-struct Active {
-    thread: usize,
-    is_defined: bool,
+pub(super) struct Active {
+    pub thread: usize,
+    pub is_defined: bool,
 }
 
 pub(super) struct Workgroup<'a> {
     pub loops: &'a Loops,
-    launch: &'a Launch,
+    pub launch: &'a Launch,
     /// By parameter.
     regions: &'a [Option<Region>],
     id: usize,
@@ -29,10 +33,14 @@ pub(super) struct Workgroup<'a> {
     /// By variable: each thread's elements or lanes, one thread after another.
     pub variables: Vec<Vec<Value>>,
     /// How many it has passed, of shared memory and of global.
-    barriers: [usize; 2],
+    pub barriers: [usize; 2],
     /// The ticket and the index of each report.
     reports: Vec<(u64, u64)>,
     pub background: Background,
+    /// The threads of the crew that is running, or else all.
+    pub crew: Range<usize>,
+    /// By array.
+    pub queues: FxHashMap<usize, Traffic>,
 }
 
 fn defined(bits: u64) -> Value {
@@ -48,8 +56,22 @@ impl<'a> Workgroup<'a> {
         memories: &'a mut Memories,
     ) -> Workgroup<'a> {
         let (arguments, variables) = (vec![None; loops.arguments.len()], vec![Vec::new(); loops.variables.len()]);
-        let (barriers, reports, background) = Default::default();
-        Workgroup { loops, launch, regions, id, memories, arguments, variables, barriers, reports, background }
+        let (barriers, reports, background, queues) = Default::default();
+        let crew = 0..loops.threads;
+        Workgroup {
+            loops,
+            launch,
+            regions,
+            id,
+            memories,
+            arguments,
+            variables,
+            barriers,
+            reports,
+            background,
+            crew,
+            queues,
+        }
     }
 
     pub fn run(mut self) -> Result<Vec<(u64, u64)>, String> {
@@ -57,7 +79,7 @@ impl<'a> Workgroup<'a> {
         self.block(&self.loops.body, &all).map(|()| self.reports)
     }
 
-    fn block(&mut self, block: &[Statement], active: &[Active]) -> Result<(), String> {
+    pub fn block(&mut self, block: &[Statement], active: &[Active]) -> Result<(), String> {
         block.iter().take_while(|_| !active.is_empty()).try_for_each(|statement| self.statement(statement, active))
     }
 
@@ -94,6 +116,10 @@ impl<'a> Workgroup<'a> {
                     self.block(body, &active)?;
                 }
                 Ok(())
+            }
+            Statement::Crews(crews) => self.run_crews(crews),
+            Statement::Handover(step, queue, turn) => {
+                self.hand_over(*step, *queue, turn).map_err(|why| self.blame(statement, &active[0], &why))
             }
             Statement::Multiply(team, products) => self.multiply(*team, products),
             Statement::WaitForProducts { pending, .. } => {
@@ -180,12 +206,16 @@ impl<'a> Workgroup<'a> {
                     if !(is_defined && element.is_defined) {
                         return Err(UNDEFINED.to_owned());
                     }
+                    self.require_a_turn(*memory, element)?;
                     let (location, dtype, stamp) = self.locate(*memory, element, [lane, lanes], thread)?;
                     self.memories.store(location, dtype, stamp, *write, value)?;
                 }
             }
             Statement::Copy { to, at, argument, address, is_there } => {
                 self.copy(*to, *argument, [at, address, is_there], thread)?
+            }
+            Statement::CopyPanel { queue, turn, at, source, corner } => {
+                self.copy_panel((*queue, turn, at), self.loops.sources[*source], corner, thread)?
             }
             Statement::Prefetch { argument, address } => {
                 let element = self.number(address, thread)?;
@@ -201,6 +231,8 @@ impl<'a> Workgroup<'a> {
             | Statement::While { .. }
             | Statement::Barrier(_)
             | Statement::WaitForCopies { .. }
+            | Statement::Crews(_)
+            | Statement::Handover(..)
             | Statement::Multiply(..)
             | Statement::Matrix(_)
             | Statement::WaitForProducts { .. } => {
@@ -240,7 +272,7 @@ impl<'a> Workgroup<'a> {
         }
     }
 
-    fn int(&mut self, expr: &Expr, thread: usize) -> Result<i64, String> {
+    pub fn int(&mut self, expr: &Expr, thread: usize) -> Result<i64, String> {
         Ok(self.number(expr, thread)?.bits as i64)
     }
 
@@ -281,12 +313,13 @@ impl<'a> Workgroup<'a> {
             }
             Expr::FromBits(operand) => self.number(operand, thread)?,
             Expr::QuickExp2(operand) => self.map(MapOp::Exp2, std::slice::from_ref(operand), DType::F32, thread)?,
+            Expr::Rounded(operands, dtype) => self.map(MapOp::Cast, &operands[lane..=lane], *dtype, thread)?,
             Expr::Pair(operands, dtype) => {
                 let [low, high] = [0, 1].map(|at| self.map(MapOp::Cast, &operands[at..=at], *dtype, thread));
                 let (low, high) = (low?, high?);
                 Value { bits: pack([low.bits, high.bits], *dtype), is_defined: low.is_defined && high.is_defined }
             }
-            Expr::Uniform(operand) => match (self.number(operand, thread)?, self.number(operand, 0)?) {
+            Expr::Uniform(operand) => match (self.number(operand, thread)?, self.number(operand, self.crew.start)?) {
                 (own, first) if own.bits == first.bits => own,
                 _ => return Err("the value is not uniform".to_owned()),
             },

@@ -5,7 +5,7 @@ use crate::{
     backend::{Bindings, Captured, Executable, Post},
     error::Result,
     ir::{
-        loops::Launches,
+        launch::Launches,
         plan::{Allocation, Plan},
     },
     memory::{ALIGNMENT, Address},

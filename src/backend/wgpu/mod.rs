@@ -25,7 +25,7 @@ use super::{Backend, Fault, Readied};
 use crate::{
     device::Device,
     error::{Error, Result},
-    ir::{loops::Launches, plan::Plan},
+    ir::{launch::Launches, plan::Plan},
     memory::{Address, Allocator},
     target::Target,
 };

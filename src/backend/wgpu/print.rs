@@ -10,9 +10,8 @@ use super::{
 use crate::{
     dtype::DType,
     ir::{
-        loops::{
-            Expr, IndexOp, Launch, Loops, MatrixOp, Memory, Parameter, Space, Statement, Variable, Write, register,
-        },
+        launch::{Launch, Parameter},
+        loops::{Expr, IndexOp, Loops, MatrixOp, Memory, Space, Statement, Variable, Write, register},
         plan::Allocation,
     },
 };
@@ -169,6 +168,9 @@ impl Printer<'_> {
             Statement::Barrier(Space::Global) => "storageBarrier();".to_owned(),
             Statement::Copy { .. }
             | Statement::WaitForCopies { .. }
+            | Statement::CopyPanel { .. }
+            | Statement::Crews(_)
+            | Statement::Handover(..)
             | Statement::Multiply(..)
             | Statement::WaitForProducts { .. } => unreachable!("the target has no tensor cores of a known layout"),
             // One dispatch ends before the next starts, and there is no way to ask for memory early.
@@ -304,7 +306,7 @@ impl Printer<'_> {
             Expr::Fma(operands) => format!("fma({})", self.each(&**operands).join(", ")),
             Expr::FromBits(operand) => format!("bitcast<f32>({})", self.expr(operand)),
             Expr::QuickExp2(operand) => format!("exp2({})", self.expr(operand)),
-            Expr::Pair(..) => unreachable!("the target has no tensor cores of a known layout"),
+            Expr::Pair(..) | Expr::Rounded(..) => unreachable!("the target has no tensor cores of a known layout"),
             Expr::Uniform(operand) => self.expr(operand),
             Expr::Load { memory, address, lanes, .. } => self.load(*memory, address, *lanes),
             Expr::Lane(vector, lane) => {

@@ -24,6 +24,7 @@ pub(crate) fn target(hardware: Hardware) -> Target {
         tensor_cores: None,
         matrices: hardware.matrices,
         adds_vectors: false,
+        has_crews: false,
     };
     Target {
         kernel_tensors: hardware.storage_bindings - OWN_BINDINGS,

@@ -11,7 +11,7 @@ use crate::{
     dtype::DType,
     ir::{
         kernel::Kernel,
-        loops::{Launch, Launches},
+        launch::{Launch, Launches},
         op::Routine,
         plan::{Plan, Step, Work},
     },

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `interleave` | Whether long independent chains of steps advance together |
 //! | `in_place` | Which buffers are written over an input or a temporary that dies in the same kernel |
+//! | `joins` | Which matmuls keep their operands for a step longer, so that the next could be their epilogue |
 //! | `borrow` | Which temporaries lie in an output that is yet to be written |
 //! | `arena` | Where the other temporaries lie |
 //! | `dependencies` | What each step waits for |
@@ -14,6 +15,7 @@ mod borrow;
 mod dependencies;
 mod in_place;
 mod interleave;
+mod joins;
 mod signal;
 
 pub(super) use signal::find_signal;
@@ -39,7 +41,8 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
 
     let accesses =
         |step: &Step| step.work.accesses().iter().map(|(slice, write)| (owners[slice.buffer], *write)).collect();
-    let accesses: Vec<Vec<(usize, bool)>> = steps.iter().map(accesses).collect();
+    let mut accesses: Vec<Vec<(usize, bool)>> = steps.iter().map(accesses).collect();
+    let joined = joins::hold_operands(&steps, &mut accesses, &allocations, target);
     // By buffer that owns memory: its first and last step.
     let mut lives: Vec<Option<[usize; 2]>> = vec![None; buffers.len()];
     let mut temporaries = Vec::new();
@@ -49,6 +52,7 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
             lives[id].get_or_insert([step; 2])[1] = step;
         }
     }
+    let joins = joins::finish(&joined, &accesses, &lives, &allocations);
     let bytes = temporaries.iter().map(|&id| buffers[id].bytes).fold(0, usize::saturating_add);
     let shares = !target.overlaps_steps || bytes > UNSHARED_BYTES;
 
@@ -86,6 +90,7 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
         is_dynamic: false,
         unrolled: Default::default(),
         refusals: Vec::new(),
+        joins,
     }
 }
 

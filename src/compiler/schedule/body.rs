@@ -163,6 +163,17 @@ impl<'a> Body<'a> {
         }
     }
 
+    /// For spans of so many lanes in all.
+    pub fn start_totals(&mut self, lanes: usize) {
+        for (argument, combiner, dtype) in self.kernel.split_reductions() {
+            let totals = self.declare(dtype, Some(lanes));
+            self.unrolled(lanes, |body, at| {
+                body.set(&Expr::Read(totals, Some(Box::new(at))), identity(combiner, dtype))
+            });
+            self.totals.insert(argument, totals);
+        }
+    }
+
     pub fn accumulate(&mut self, total: &Expr, combiner: Combiner, next: Expr) {
         let dtype = self.code.loops.type_of(total).dtype;
         self.set(total, Expr::Map(combiner.map_op(), vec![total.clone(), next], dtype));

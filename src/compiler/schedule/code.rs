@@ -35,8 +35,9 @@ pub(super) struct Scheduled {
 
 impl Code {
     pub fn new(threads: usize, index: DType, arguments: Vec<Argument>) -> Code {
-        let (shared, variables, body) = Default::default();
-        let loops = Loops { threads, resident_threads: None, index, parameters: 0, arguments, shared, variables, body };
+        let (resident_threads, shared, sources, variables, body) = Default::default();
+        let loops =
+            Loops { threads, resident_threads, index, parameters: 0, arguments, shared, sources, variables, body };
         Code { loops, words: vec![Word::Faults] }
     }
 

@@ -22,10 +22,11 @@ mod unroll;
 #[cfg(all(test, feature = "cuda"))]
 pub(crate) use locality::localities;
 
+use super::rivals::rival;
 use crate::ir::{
     gpu::Gpu,
     kernel::{Domain, Kernel},
-    loops::{Launch, Launches, Parameter},
+    launch::{Launch, Launches, Parameter, Rival},
     op::Routine,
     plan::{Item, Plan, Work},
 };
@@ -41,18 +42,18 @@ pub(crate) fn schedule(plan: &Plan, gpu: &Gpu) -> Launches {
     let mut launches = Launches::default();
     // Layers and time steps repeat, so most tasks and calls are known.
     let (mut tasks, mut calls) = (FxHashMap::default(), FxHashMap::default());
-    for (step, locality) in plan.steps.iter().zip(locality::localities(plan, gpu)) {
-        let mut keep = |all: Vec<Scheduled>| -> Known {
-            let keep = |Scheduled { loops, workgroups, words }| {
-                let loops = if gpu.unrolls { loops } else { unroll::unroll(loops) };
-                if cfg!(debug_assertions) {
-                    loops.verify(gpu).unwrap_or_else(|reason| panic!("{reason}\n{loops}"));
-                }
-                launches.kernels.push(loops);
-                (launches.kernels.len() - 1, workgroups, words)
-            };
-            all.into_iter().map(keep).collect()
+    let mut keep = |all: Vec<Scheduled>| -> Known {
+        let keep = |Scheduled { loops, workgroups, words }| {
+            let loops = if gpu.unrolls { loops } else { unroll::unroll(loops) };
+            if cfg!(debug_assertions) {
+                loops.verify(gpu).unwrap_or_else(|reason| panic!("{reason}\n{loops}"));
+            }
+            launches.kernels.push(loops);
+            (launches.kernels.len() - 1, workgroups, words)
         };
+        all.into_iter().map(keep).collect()
+    };
+    for (step, locality) in plan.steps.iter().zip(locality::localities(plan, gpu)) {
         let mut own = Vec::new();
         match &step.work {
             Work::Kernel(kernel, items) => {
@@ -67,6 +68,15 @@ pub(crate) fn schedule(plan: &Plan, gpu: &Gpu) -> Launches {
             }
         }
         launches.steps.push(own);
+    }
+    // Only a capture times a rival, and a plan for sizes that vary seldom has one.
+    let joins = plan.joins.iter().filter(|_| !plan.is_dynamic && plan.is_chain());
+    let rivals: Vec<_> = joins.filter_map(|&join| Some((join.step, rival(plan, join, gpu)?))).collect();
+    let mut known = FxHashMap::default();
+    for (step, call) in &rivals {
+        let (task, item) = CallTask::new(call, plan);
+        let known = known.entry(task).or_insert_with_key(|task| keep(Vec::from_iter(contraction::rival(task, gpu))));
+        launches.rivals.extend(bind(known, &[item]).map(|launch| Rival { steps: *step..step + 2, launch }));
     }
     launches
 }

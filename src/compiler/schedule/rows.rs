@@ -5,22 +5,18 @@
 
 use super::{
     arithmetic::{TRUE, and, apply, equal, less, select},
-    body::{At, Body, Kept, Span, identity},
+    body::{At, Body, Kept, Span},
     code::{Scheduled, Writer},
     lanes::Lanes,
     launch::{Entry, Task},
     reduce::Threads,
     tile::Tile,
 };
-use crate::{
-    dtype::DType,
-    ir::{
-        gpu::{Gpu, Vectors},
-        index::Var,
-        kernel::{Effect, Instr, Kernel, Phase},
-        loops::{Expr, IndexOp, Memory, Space, Statement, Unroll},
-        op::Combiner,
-    },
+use crate::ir::{
+    gpu::{Gpu, Vectors},
+    index::Var,
+    kernel::{Effect, Instr, Kernel, Phase},
+    loops::{Expr, IndexOp, Memory, Space, Statement, Unroll},
 };
 
 /// A workgroup that walks down rows asks for them this many rounds early, as it has only one round of loads in flight.
@@ -96,14 +92,6 @@ pub(super) fn schedule(task: &Task<'_>, columns: usize, chunks: Option<usize>, g
     body.finish(workgroups)
 }
 
-/// Each split reduction's argument, combiner and dtype.
-fn split_reductions(kernel: &Kernel) -> impl Iterator<Item = (usize, Combiner, DType)> {
-    kernel.stores.iter().filter_map(|store| match store.effect {
-        Effect::SplitReduce(combiner) => Some((store.argument, combiner, kernel.values[store.value].dtype)),
-        _ => None,
-    })
-}
-
 /// Chooses the loads to keep in shared memory. The rows of all the running workgroups would overflow the last cache.
 fn keep_rows(body: &mut Body<'_>, lanes: &Lanes, length: usize) {
     let (kernel, mut room) = (body.kernel, body.gpu.scratchpad_bytes / 2);
@@ -124,7 +112,7 @@ fn keep_rows(body: &mut Body<'_>, lanes: &Lanes, length: usize) {
 
 /// How many rows a thread loads at once as it walks down a tile. No load can pass a store, which may overwrite it.
 fn rows_in_flight(kernel: &Kernel, tile: Tile, gpu: &Gpu) -> usize {
-    if !gpu.unrolls || kernel.reduces_rows() || split_reductions(kernel).count() < kernel.stores.len() {
+    if !gpu.unrolls || kernel.reduces_rows() || kernel.split_reductions().count() < kernel.stores.len() {
         return 1;
     }
     let loads = kernel.values.iter().filter_map(|value| match &value.instr {
@@ -155,13 +143,7 @@ impl Rows {
     /// The workgroups take turns at the rows, and so go through memory together.
     fn walk_down(&mut self, body: &mut Body<'_>, chunk: &Expr, chunks: Expr) {
         let (kernel, tile, is_reversed) = (body.kernel, self.threads.tile, body.task.locality.reversed);
-        for (argument, combiner, dtype) in split_reductions(kernel) {
-            let totals = body.declare(dtype, Some(tile.unroll * tile.lanes));
-            body.unrolled(tile.unroll * tile.lanes, |body, at| {
-                body.set(&Expr::Read(totals, Some(Box::new(at))), identity(combiner, dtype));
-            });
-            body.totals.insert(argument, totals);
-        }
+        body.start_totals(tile.unroll * tile.lanes);
         let [start, round] = [chunk, &chunks].map(|count| body.name(count * &self.threads.height));
         let (extent, y, ahead) = (self.extent.clone(), self.threads.y.clone(), &round * PREFETCHED_ROUNDS);
         if kernel.reduces_rows() {
@@ -249,7 +231,7 @@ impl Rows {
 
     fn store_totals(&mut self, body: &mut Body<'_>, chunk: &Expr) {
         let Tile { lanes, unroll, .. } = self.threads.tile;
-        for (argument, combiner, dtype) in split_reductions(body.kernel) {
+        for (argument, combiner, dtype) in body.kernel.split_reductions() {
             let totals = body.totals[&argument];
             body.unrolled(unroll, |body, turn| {
                 let start = body.name((&self.first - &self.threads.x + &turn * &self.threads.width) * lanes);

@@ -2,7 +2,8 @@
 
 use super::{constant, list, snake_case};
 use crate::ir::loops::{
-    Caching, Expr, IndexOp, Left, Loops, MatrixOp, Memory, Product, SharedTile, Square, Statement, Type, Unroll, Write,
+    Caching, Crew, Expr, IndexOp, Left, Loops, MatrixOp, Memory, Product, SharedTile, Square, Statement, Type, Unroll,
+    Write,
 };
 use std::fmt::{self, Display, Formatter};
 
@@ -28,6 +29,12 @@ impl Loops {
                     if !otherwise.is_empty() {
                         writeln!(f, "{indent}else:")?;
                         self.write_block(f, otherwise, depth + 1)?;
+                    }
+                }
+                Statement::Crews(crews) => {
+                    for Crew { threads, registers, body, .. } in crews {
+                        writeln!(f, "{indent}  threads {threads:?}, with {registers} registers:")?;
+                        self.write_block(f, body, depth + 2)?;
                     }
                 }
                 Statement::Multiply(_, products) => {
@@ -67,6 +74,12 @@ impl Loops {
                 format!("copy {to}[{at}], a{argument}[{address}] if {is_there}")
             }
             Statement::WaitForCopies { pending } => format!("wait_for_copies but {pending}"),
+            Statement::CopyPanel { queue, turn, at, source, corner } => {
+                let argument = self.sources[*source].argument;
+                format!("copy_panel s{}[{at}], a{argument}[{}] in turn {turn}", queue.array, list(&**corner))
+            }
+            Statement::Crews(_) => "crews:".to_owned(),
+            Statement::Handover(step, queue, turn) => format!("{} s{} in turn {turn}", snake_case(step), queue.array),
             Statement::Multiply(team, _) => format!("multiply by {}:", snake_case(team)),
             Statement::WaitForProducts { pending, .. } => format!("wait_for_products but {pending}"),
             Statement::Matrix(MatrixOp::Zero(fragment)) => format!("{fragment} = zero_fragment"),
@@ -168,6 +181,7 @@ impl Display for Expr {
             Expr::FromBits(operand) => write!(f, "from_bits({operand})"),
             Expr::QuickExp2(operand) => write!(f, "quick_exp2({operand})"),
             Expr::Pair(operands, dtype) => call(f, &format!("pair.{dtype}"), &**operands),
+            Expr::Rounded(operands, dtype) => call(f, &format!("rounded.{dtype}"), &**operands),
             Expr::Uniform(operand) => write!(f, "uniform({operand})"),
             Expr::Load { memory, address, lanes, caching } => {
                 let lanes = if *lanes > 1 { format!(".x{lanes}") } else { String::new() };

@@ -18,6 +18,7 @@ impl Display for Plan {
         if let Some(signal) = self.signal {
             writeln!(f, "  signal {} after step {}", signal.slice, signal.step)?;
         }
+        self.joins.iter().try_for_each(|join| writeln!(f, "  step {} may be an epilogue", join.step + 1))?;
         self.steps.iter().enumerate().try_for_each(|(id, Step { work, after, .. })| match after.is_empty() {
             true => write!(f, "step {id}: {work}"),
             false => write!(f, "step {id} after {}: {work}", list(after)),

@@ -5,7 +5,7 @@ use crate::{
     ir::{
         gpu::{Gpu, Team, Vectors},
         loops::{
-            Expr, IndexOp, Left, Loops, MatrixOp, Memory, Product, Role, SharedTile, Statement, Type, Unroll,
+            Crew, Expr, IndexOp, Left, Loops, MatrixOp, Memory, Product, Role, SharedTile, Statement, Type, Unroll,
             VariableId, Write, register,
         },
         op::MapOp,
@@ -17,7 +17,7 @@ use crate::{
 enum Known {
     /// Once loops are unrolled.
     Constant,
-    /// It is the same throughout a workgroup.
+    /// It is the same throughout a workgroup, or within a crew.
     Uniform,
     ByThread,
 }
@@ -37,6 +37,7 @@ struct Verifier<'a> {
     /// By argument: the lanes of its stores.
     stored_lanes: Vec<Option<usize>>,
     has_waited: bool,
+    is_in_a_crew: bool,
 }
 
 fn require(holds: bool, reason: &str) -> Result<(), String> {
@@ -54,6 +55,7 @@ impl Loops {
             is_bound: vec![false; self.arguments.len()],
             stored_lanes: vec![None; self.arguments.len()],
             has_waited: false,
+            is_in_a_crew: false,
         };
         verifier.block(&self.body, Known::Uniform)
     }
@@ -133,6 +135,21 @@ impl Verifier<'_> {
                 self.access(*to, at, 1).and(self.access(Memory::Argument(*argument), address, 1))?;
                 self.typed(is_there, DType::Bool).map(drop)
             }
+            Statement::CopyPanel { queue, turn, at, source, corner } => {
+                let argument = loops.sources[*source].argument;
+                require(self.is_in_a_crew && loops.arguments[argument].dtype.is_half(), "only a crew copies halves")?;
+                require(loops.shared_offset(queue.array).is_multiple_of(1024), "the panel is not aligned")?;
+                self.access(Memory::Argument(argument), turn, 1)?;
+                self.all(&[at, &corner[0], &corner[1], &corner[2]], index).map(drop)
+            }
+            Statement::Crews(crews) => {
+                require(reached < Known::ByThread && !self.is_in_a_crew, "some threads are in no crew")?;
+                self.crews(crews)
+            }
+            Statement::Handover(_, _, turn) => {
+                let is_together = reached.max(self.typed(turn, index)?) < Known::ByThread;
+                require(self.is_in_a_crew && is_together, "only a whole crew takes a turn")
+            }
             Statement::Multiply(team, products) => {
                 let has_team = self.gpu.tensor_cores.is_some_and(|widest| team.threads() <= widest.threads());
                 require(has_team && loops.threads.is_multiple_of(team.threads()), "there is no such team")?;
@@ -171,13 +188,31 @@ impl Verifier<'_> {
                 Ok(())
             }
             Statement::While { condition, body } => self.block(body, reached.max(self.typed(condition, DType::Bool)?)),
-            Statement::Barrier(_) => require(reached < Known::ByThread, "some threads skip a barrier"),
+            Statement::Barrier(_) => {
+                require(reached < Known::ByThread && !self.is_in_a_crew, "some threads skip a barrier")
+            }
             Statement::LetNextKernelLaunch => Ok(()),
             Statement::WaitForEarlierKernels => {
                 self.has_waited = true;
                 require(reached < Known::ByThread, "some threads do not wait")
             }
         }
+    }
+
+    fn crews(&mut self, crews: &[Crew]) -> Result<(), String> {
+        let (loops, warpgroup) = (self.loops, Team::Warpgroup.threads());
+        require(self.gpu.has_crews && loops.resident_threads == Some(loops.threads), "there can be no crews")?;
+        let crews_of = |thread: usize| crews.iter().filter(|crew| crew.threads.contains(&thread)).count();
+        let is_whole = |crew: &Crew| crew.threads.start % warpgroup + crew.threads.end % warpgroup == 0;
+        let are_dealt = (0..loops.threads).all(|thread| crews_of(thread) == 1) && crews.iter().all(is_whole);
+        require(are_dealt, "each warpgroup must be in one crew")?;
+        // A crew that asked for more would wait for ever.
+        let registers: usize = crews.iter().map(|crew| crew.threads.len() * crew.registers).sum();
+        require(registers <= loops.threads * loops.first_registers(), "the crews take too many registers")?;
+        self.is_in_a_crew = true;
+        crews.iter().try_for_each(|crew| self.block(&crew.body, Known::Uniform))?;
+        self.is_in_a_crew = false;
+        Ok(())
     }
 
     fn product(&self, product: &Product) -> Result<(), String> {
@@ -320,7 +355,7 @@ impl Verifier<'_> {
             }
             Expr::FromBits(operand) => self.typed(operand, DType::U32)?,
             Expr::QuickExp2(operand) => self.typed(operand, DType::F32)?,
-            Expr::Pair(operands, dtype) => {
+            Expr::Pair(operands, dtype) | Expr::Rounded(operands, dtype) => {
                 require(self.gpu.tensor_cores.is_some() && dtype.is_half(), "this GPU has no such pair")?;
                 self.all(&operands.each_ref(), DType::F32)?
             }

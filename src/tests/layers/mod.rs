@@ -38,7 +38,7 @@ const LAYERS: &[&[&str]] = &[
 
 /// Likewise.
 const COMPILER_PARTS: &[&[&str]] = &[
-    &["choices", "tiling"],
+    &["choices", "rivals", "tiling"],
     &["outputs"],
     &["chunks"],
     &["legalize"],

@@ -3,6 +3,7 @@
 
 use super::product::Product;
 use crate::{
+    compiler::rivals,
     compiler::schedule::{
         arithmetic::{TRUE, and, cast, less, min, select},
         body::{Body, Span},
@@ -14,28 +15,27 @@ use crate::{
     dtype::DType,
     ir::{
         gpu::Gpu,
-        index::{Index, Reg, Var},
+        index::{Index, Var},
         kernel::{Definition, Domain, Effect, Instr, Kernel, Store, Uniformity},
         loops::{Caching, Expr, Memory, Statement, Type},
         op::MapOp,
     },
 };
 
-/// A region's first value is the result's element, which it loads from its first argument.
-const GIVEN: Reg = 0;
-
 pub(super) struct Ending {
     kernel: Kernel,
     /// The kernel's arguments after the first.
     captures: Vec<Pointer>,
     bias: Option<Pointer>,
+    /// Those of its sums down the columns. Only a rival has any.
+    pub chunks: Option<usize>,
     /// Of the sums, and of the larger operand.
     elements: usize,
 }
 
 /// An ending within one kernel.
 pub(super) struct Epilogue {
-    lanes: Lanes,
+    pub lanes: Lanes,
     pub bias: Option<Memory>,
     pub ends: Option<Memory>,
     /// The result's strides by part, by batch and by row.
@@ -60,7 +60,7 @@ fn store_only(dtype: DType) -> Kernel {
     Kernel {
         domain: Domain::Flat,
         values: vec![Definition { instr, dtype, uniformity: Uniformity::Element, phase: 0 }],
-        stores: vec![Store { argument: 1, address, value: GIVEN, effect: Effect::Element }],
+        stores: vec![Store { argument: 1, address, value: 0, effect: Effect::Element }],
         arguments: vec![dtype; 2],
         dynamic: None,
     }
@@ -69,29 +69,35 @@ fn store_only(dtype: DType) -> Kernel {
 impl Ending {
     pub fn of(task: &CallTask<'_>, product: &Product) -> Ending {
         let (kernel, captures) = match task.region {
-            Some(kernel) => (kernel.clone(), task.captures.iter().flatten().copied().collect()),
+            Some(kernel) => (kernel.flattened(product.sizes.m), task.captures.iter().flatten().copied().collect()),
             None => (store_only(task.outputs[0].dtype()), vec![task.outputs[0].pointer]),
         };
         let elements = task.inputs.iter().map(|input| input.reach() as usize).fold(product.sizes.outputs(), usize::max);
         let bias = task.inputs.get(2).filter(|_| product.groups.is_none()).map(|bias| bias.pointer);
-        Ending { kernel, captures, bias, elements }
+        Ending { kernel, captures, bias, chunks: task.region.and_then(|kernel| kernel.domain.chunks()), elements }
     }
 
     /// That of what the kernel is given.
     pub fn dtype(&self) -> DType {
-        self.kernel.values[GIVEN].dtype
+        self.kernel.arguments[0]
+    }
+
+    /// How many neighbouring sums one element may depend on.
+    pub fn reach(&self) -> usize {
+        rivals::reach(&self.kernel, 0).expect("an epilogue reads only its tile")
     }
 
     /// The bytes of the widest element that it stores.
     pub fn widest_store(&self) -> usize {
-        self.kernel.stores.iter().map(|store| self.kernel.arguments[store.argument].size()).max().unwrap_or(1)
+        let stores = self.kernel.stores.iter().filter(|store| store.effect == Effect::Element);
+        stores.map(|store| self.kernel.arguments[store.argument].size()).max().unwrap_or(1)
     }
 
     /// One that leaves the parts of the sums one after another in scratch memory, and that memory.
     pub fn in_parts(&self, product: &Product, parts: usize) -> (Ending, Pointer) {
         let (dtype, elements) = (product.wide(), parts * product.sizes.outputs());
         let (scratch, elements) = (Pointer::scratch(dtype, elements), elements.max(self.elements));
-        (Ending { kernel: store_only(dtype), captures: vec![scratch], bias: None, elements }, scratch)
+        (Ending { kernel: store_only(dtype), captures: vec![scratch], bias: None, chunks: None, elements }, scratch)
     }
 
     pub fn task(&self) -> Task<'_> {
@@ -185,7 +191,7 @@ impl Epilogue {
 
     /// All the runs' loads are in flight together.
     pub fn finish(&self, body: &mut Body<'_>, runs: &[Run]) {
-        let (lanes, index, dtype) = (self.lanes.count, body.index_type(), body.kernel.values[GIVEN].dtype);
+        let (lanes, index, dtype) = (self.lanes.count, body.index_type(), body.kernel.arguments[0]);
         let (vectors, given) = (body.declare(index, Some(runs.len())), body.declare(dtype, Some(runs.len() * lanes)));
         let element = |array, at: Expr| Expr::Read(array, Some(Box::new(at)));
         let nowhere = Expr::Int(if index == DType::I32 { i32::MAX.into() } else { i64::MAX });
@@ -202,15 +208,17 @@ impl Epilogue {
             for (lane, sum) in sums.iter().enumerate() {
                 let value = match &biases {
                     Some(biases) => Expr::Map(MapOp::Add, vec![sum.clone(), biases[lane].clone()], dtype),
-                    None if dtype.is_half() => cast(sum.clone(), dtype),
+                    None if body.code().loops.type_of(sum).dtype != dtype && dtype.is_half() => {
+                        cast(sum.clone(), dtype)
+                    }
                     None => sum.clone(),
                 };
                 body.set(&element(given, (turn * lanes + lane).into()), value);
             }
         }
-        body.give(GIVEN, given);
+        body.give(body.kernel.given(), given);
         let mut phase = body.kernel.phases(true).swap_remove(0);
-        phase.elements.retain(|&reg| reg != GIVEN);
+        phase.elements.retain(|&reg| !matches!(body.kernel.values[reg].instr, Instr::Load { argument: 0, .. }));
         let span =
             Span { lanes: &self.lanes, count: runs.len(), vector: &|turn| element(vectors, turn.clone()), limit };
         body.sweep(&phase, &span, Body::store_elements);

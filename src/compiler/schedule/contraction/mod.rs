@@ -7,6 +7,7 @@
 //! | `place` | Which tile a workgroup has, and which group that is in |
 //! | `tiles` | How tiles of the operands reach shared memory by way of registers, a turn ahead of their use |
 //! | `fma`, `matrices`, `tensor_cores`, `split`, `unpacked` | A main loop for each family of instructions |
+//! | `crews`, `finishers` | Large products of halves, where some threads copy, some multiply and some finish |
 //! | `direct` | A thread for each sum, where a tile would be nearly empty |
 //! | `dots` | A subgroup for a few long sums, where tiles would be too few |
 //! | `strips` | A workgroup for each strip of a quantised matrix, where there are few rows |
@@ -15,10 +16,12 @@
 //! | `parts` | How the parts of a sum are added |
 //! | `epilogue` | What becomes of a finished sum |
 
+mod crews;
 mod depthwise;
 mod direct;
 mod dots;
 mod epilogue;
+mod finishers;
 mod fma;
 mod matrices;
 mod parts;
@@ -58,6 +61,9 @@ pub(super) fn schedule(task: &CallTask<'_>, contraction: Contraction, gpu: &Gpu)
     if dots::is_best(product, gpu) {
         return vec![dots::schedule(product, &whole, gpu)];
     }
+    if crews::is_best(product, &whole, gpu) {
+        return vec![crews::schedule(product, &whole, gpu)];
+    }
     let tiling = Tiling::new(product, gpu);
     in_parts(tiling.parts, &|ending| match (tiling.tile, product.cores) {
         (None, _) => direct::schedule(product, tiling, ending, gpu),
@@ -72,4 +78,11 @@ pub(super) fn schedule(task: &CallTask<'_>, contraction: Contraction, gpu: &Gpu)
             tensor_cores::schedule(product, (tiling, tile), (team, pipeline), ending, gpu)
         }
     })
+}
+
+/// A matmul by the only template that can beat a library, if that takes it.
+pub(super) fn rival(task: &CallTask<'_>, gpu: &Gpu) -> Option<Scheduled> {
+    let product = &Product::of(task, Contraction::Matmul, gpu);
+    let ending = &Ending::of(task, product);
+    crews::is_best(product, ending, gpu).then(|| crews::schedule(product, ending, gpu))
 }

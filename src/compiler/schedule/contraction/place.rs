@@ -20,10 +20,10 @@ use crate::{
 pub(super) struct Place<'a> {
     pub product: &'a Product,
     pub tile: Tile,
-    epilogue: &'a Epilogue,
+    pub epilogue: &'a Epilogue,
     addresses: Addresses<Expr>,
     part: Expr,
-    batch: Expr,
+    pub batch: Expr,
     /// The tile's first row and column.
     pub corner: [Expr; 2],
     /// Of the result's rows, or of its group's.
@@ -32,7 +32,7 @@ pub(super) struct Place<'a> {
     pub start: Expr,
     pub end: Expr,
     /// No tile passes the edge of the result, and no turn the end of the sum.
-    is_whole: [bool; 2],
+    pub is_whole: [bool; 2],
 }
 
 fn uniform(body: &mut Body<'_>, value: Expr) -> Expr {
@@ -72,20 +72,33 @@ fn among_groups(
 }
 
 impl<'a> Place<'a> {
+    /// That of a workgroup which takes one tile.
     pub fn new(
         body: &mut Body<'_>,
         product: &'a Product,
         (tiling, tile): (Tiling, Tile),
         epilogue: &'a Epilogue,
     ) -> Place<'a> {
-        let Sizes { batches, m, n, k } = product.sizes;
+        let Sizes { batches, n, .. } = product.sizes;
         let mut part = Expr::Workgroup;
-        let [column, row, mut batch] = [n.div_ceil(tile.n), product.row_tiles(tile.m), batches].map(|count| {
+        let [column, row, batch] = [n.div_ceil(tile.n), product.row_tiles(tile.m), batches].map(|count| {
             let count = body.size_parameter(count);
             let digit = body.name(&part % &count);
             part = body.name(&part / count);
             digit
         });
+        Place::at(body, product, (tiling, tile), epilogue, [part, batch, row, column])
+    }
+
+    /// The row and the column are counted in tiles.
+    pub fn at(
+        body: &mut Body<'_>,
+        product: &'a Product,
+        (tiling, tile): (Tiling, Tile),
+        epilogue: &'a Epilogue,
+        [part, mut batch, row, column]: [Expr; 4],
+    ) -> Place<'a> {
+        let Sizes { m, n, k, .. } = product.sizes;
         let [mut length, mut last] = [tiling.part_length, k].map(|size| body.size_parameter(size));
         let (mut first, mut top, mut row_end) = (Expr::Int(0), &row * tile.m, epilogue.m.clone());
         let mut is_whole = [m % tile.m + n % tile.n, k % tile.k].map(|rest| rest == 0 && !product.is_dynamic);

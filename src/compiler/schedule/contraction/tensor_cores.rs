@@ -12,7 +12,7 @@ use super::{
 use crate::{
     compiler::{
         schedule::{
-            arithmetic::{cast, less, min},
+            arithmetic::{less, min},
             body::Body,
             code::{Scheduled, Writer},
         },
@@ -33,6 +33,8 @@ const PIECE: usize = 8;
 /// The runs that a thread finishes at once. The epilogue has a copy of its code for each.
 const FINISHED_RUNS: usize = 2;
 const FINISHED_PAIRS: usize = 16;
+/// NVIDIA's compiler takes a product only if its sums and so many more fit the registers that a thread starts with.
+const SPARE_REGISTERS: usize = 26;
 
 /// A way to take the turns of the main loop.
 pub(super) struct Pipeline {
@@ -65,21 +67,59 @@ pub(super) fn schedule(
         (ending.task(), product.factors.map(|factor| factor.pointer), tile.threads(product.cores));
     // A thread's pair of halves is only four bytes wide, so those are gathered into whole lines first.
     let gathers = ending.dtype().is_half();
-    let lanes = if gathers { (16 / ending.widest_store()).min(PIECE) } else { 2 - product.sizes.n % 2 };
+    let lanes = if gathers { gathered_lanes(ending) } else { 2 - product.sizes.n % 2 };
     let (mut body, mut epilogue, memories) = ending.start((&task, gpu), product, [threads, lanes], sources);
     body.code().loops.resident_threads = Some(pipeline.residents * threads);
     let bias = epilogue.bias.take_if(|_| gathers);
     let place = &Place::new(&mut body, product, (tiling, tile), &epilogue);
 
     let array = body.shared_array(2, pipeline.tiles * (tile.m + tile.n) * tile.k);
-    let main = MainLoop { place, team, memories, array, sums: body.declare(DType::F32, Some(tile.n / 2)) };
-    body.unrolled(tile.n / 2, |body, at| body.set(&main.sum(at), Expr::Constant(0, DType::F32)));
+    let main = MainLoop::start(&mut body, place, team, (memories, array), bias);
     (pipeline.run)(&main, &mut body);
     match gathers {
-        true => main.finish_by_lines(&mut body, &epilogue, (ending.dtype(), lanes), bias),
+        true => main.finish_by_lines(&mut body, &epilogue, (ending.dtype(), lanes)),
         false => main.finish_by_pairs(&mut body, &epilogue),
     }
     body.finish(tiling.workgroups)
+}
+
+/// The neighbouring sums that a thread finishes at once, after they are gathered.
+pub(super) fn gathered_lanes(ending: &Ending) -> usize {
+    (16 / ending.widest_store()).min(PIECE)
+}
+
+/// Neighbours in a tile that was [gathered](MainLoop::gather).
+pub(super) fn load_gathered(
+    body: &mut Body<'_>,
+    (memory, tile): (Memory, Tile),
+    [row, column]: [&Expr; 2],
+    lanes: usize,
+) -> Vec<Expr> {
+    load_run(body, memory, row * tile.n + swizzled(body, column.clone(), row % 8), lanes)
+}
+
+/// Starts to copy the tiles at this `k` to the stage that starts at this element. The thread is one of so many that do.
+pub(super) fn copy_tiles(
+    body: &mut Body<'_>,
+    place: &Place<'_>,
+    (memories, array): ([Memory; 2], usize),
+    [k, stage]: [&Expr; 2],
+    (thread, threads): (Expr, usize),
+) {
+    let (tile, to) = (place.tile, Memory::Shared(array, place.product.dtype()));
+    let (row, column) = (&thread / PIECE, thread % PIECE * PIECE);
+    let own = body.name(stage + &row * PANEL + swizzled(body, column.clone(), &row % 8));
+    for (side, (start, lines)) in [(0, tile.m), (tile.m, tile.n)].into_iter().enumerate() {
+        let Memory::Argument(argument) = memories[side] else { unreachable!("an operand is an argument") };
+        for top in (0..lines).step_by(threads / PIECE) {
+            let spot = match place.product.factors[side].along_k {
+                true => [&row + top, column.clone()],
+                false => [&row + top % PANEL, &column + top / PANEL * PANEL],
+            };
+            let (address, is_there) = place.find(body, side, spot, k);
+            body.push(Statement::Copy { to, at: &own + (start + top) * PANEL, argument, address, is_there });
+        }
+    }
 }
 
 /// Where a column lies in a row whose remainder by eight is this.
@@ -87,7 +127,26 @@ fn swizzled(body: &Body<'_>, column: Expr, eighth: Expr) -> Expr {
     Expr::Map(MapOp::Xor, vec![column, eighth * PIECE], body.index_type())
 }
 
-impl MainLoop<'_> {
+impl<'a> MainLoop<'a> {
+    /// The sums start as the bias, whose loads are then all in flight together.
+    pub fn start(
+        body: &mut Body<'_>,
+        place: &'a Place<'a>,
+        team: Team,
+        (memories, array): ([Memory; 2], usize),
+        bias: Option<Memory>,
+    ) -> MainLoop<'a> {
+        let main = MainLoop { place, team, memories, array, sums: body.declare(DType::F32, Some(place.tile.n / 2)) };
+        body.unrolled(place.tile.n / 8, |body, eight| {
+            let ([_, column], zeros) = (Self::spot(&(&eight * 4)), vec![Expr::Constant(0, DType::F32); 2]);
+            let column = &place.corner[1] + column;
+            let column = if place.is_whole[0] { column } else { min(column, &place.epilogue.n - 2) };
+            let firsts = bias.map_or(zeros, |bias| load_run(body, bias, column, 2));
+            (0..4).for_each(|at| body.set(&main.sum(&eight * 4 + at), firsts[at % 2].clone()));
+        });
+        main
+    }
+
     /// Of A and B together.
     pub fn tiles_size(&self) -> usize {
         (self.place.tile.m + self.place.tile.n) * self.place.tile.k
@@ -137,25 +196,9 @@ impl MainLoop<'_> {
 
     /// Starts to copy the tiles at this `k`, if there are any, to the stage that starts at this element.
     fn copy(&self, body: &mut Body<'_>, k: Expr, stage: &Expr) {
-        let (tile, k, at_once) = (self.place.tile, body.name(k), body.code().loops.threads / PIECE);
-        let (to, row, column) = (
-            Memory::Shared(self.array, self.place.product.dtype()),
-            Expr::Thread / PIECE,
-            Expr::Thread % PIECE * PIECE,
-        );
+        let (k, everyone) = (body.name(k), (Expr::Thread, body.code().loops.threads));
         body.when(less(&k, &self.place.end), |body| {
-            let own = body.name(stage + &row * PANEL + swizzled(body, column.clone(), &row % 8));
-            for (side, (start, lines)) in [(0, tile.m), (tile.m, tile.n)].into_iter().enumerate() {
-                let Memory::Argument(argument) = self.memories[side] else { unreachable!("an operand is an argument") };
-                for top in (0..lines).step_by(at_once) {
-                    let spot = match self.place.product.factors[side].along_k {
-                        true => [&row + top, column.clone()],
-                        false => [&row + top % PANEL, &column + top / PANEL * PANEL],
-                    };
-                    let (address, is_there) = self.place.find(body, side, spot, &k);
-                    body.push(Statement::Copy { to, at: &own + (start + top) * PANEL, argument, address, is_there });
-                }
-            }
+            copy_tiles(body, self.place, (self.memories, self.array), [&k, stage], everyone)
         });
     }
 
@@ -166,17 +209,19 @@ impl MainLoop<'_> {
         let row = Expr::Thread / team * (team / 2);
         let own = if product.factors[0].along_k { row * PANEL } else { &row / PANEL * (PANEL * PANEL) + row % PANEL };
         let firsts = [body.name(stage + own), stage.clone()];
-        let step = |k: usize| {
+        let columns = if tile.n / 2 + SPARE_REGISTERS > body.code().loops.first_registers() { 128 } else { tile.n };
+        let step = |(k, first): (usize, usize)| {
             let [left, right] = [0, 1].map(|side| {
                 let along_rows = product.factors[side].along_k;
-                let offset =
-                    terms[side] * self.tiles_size() + side * tile.m * PANEL + if along_rows { k } else { k * PANEL };
+                let start = terms[side] * self.tiles_size() + side * (tile.m + first) * PANEL;
+                let offset = start + if along_rows { k } else { k * PANEL };
                 SharedTile { array: self.array, dtype, first: firsts[side].clone(), offset, along_rows }
             });
-            loops::Product { sum, first: 0, columns: tile.n, adds: adds || k > 0, left: Left::Shared(left), right }
+            let (columns, adds) = (columns.min(tile.n - first), adds || k > 0);
+            loops::Product { sum, first: first / 2, columns, adds, left: Left::Shared(left), right }
         };
-
-        body.push(Statement::Multiply(self.team, (0..tile.k).step_by(DEPTH).map(step).collect()));
+        let pieces = (0..tile.k).step_by(DEPTH).flat_map(|k| (0..tile.n).step_by(columns).map(move |first| (k, first)));
+        body.push(Statement::Multiply(self.team, pieces.map(step).collect()));
     }
 
     /// The row and the first column of the pair of sums that starts at this register.
@@ -196,32 +241,27 @@ impl MainLoop<'_> {
         });
     }
 
-    fn finish_by_lines(
-        &self,
-        body: &mut Body<'_>,
-        epilogue: &Epilogue,
-        (dtype, lanes): (DType, usize),
-        bias: Option<Memory>,
-    ) {
+    /// Rounds the sums, and stores them in shared memory as a tile.
+    pub fn gather(&self, body: &mut Body<'_>, memory: Memory) {
+        let (tile, dtype) = (self.place.tile, body.code().loops.dtype_in(memory));
+        body.unrolled(tile.n / 4, |body, pair| {
+            let ([row, column], sums) = (Self::spot(&(&pair * 2)), [0, 1].map(|lane| self.sum(&pair * 2 + lane)));
+            let address = row * tile.n + swizzled(body, column, Expr::Thread % 32 / 4);
+            body.store(memory, address, Expr::Rounded(Box::new(sums), dtype));
+        });
+    }
+
+    fn finish_by_lines(&self, body: &mut Body<'_>, epilogue: &Epilogue, (dtype, lanes): (DType, usize)) {
         let (tile, memory, threads) = (self.place.tile, Memory::Shared(self.array, dtype), body.code().loops.threads);
         body.push(Statement::Barrier(Space::Shared));
-        body.unrolled(tile.n / 4, |body, pair| {
-            let ([row, column], mut sums) = (Self::spot(&(&pair * 2)), [0, 1].map(|lane| self.sum(&pair * 2 + lane)));
-            if let Some(bias) = bias {
-                let biases = load_run(body, bias, min(&self.place.corner[1] + &column, &epilogue.n - 2), 2);
-                sums = [0, 1]
-                    .map(|lane| Expr::Map(MapOp::Add, vec![sums[lane].clone(), biases[lane].clone()], DType::F32));
-            }
-            let address = row * tile.n + swizzled(body, column, Expr::Thread % 32 / 4);
-            body.store(memory, address, Expr::Vector(sums.map(|sum| cast(sum, dtype)).into(), dtype));
-        });
+        self.gather(body, memory);
         body.push(Statement::Barrier(Space::Shared));
         let (across, column) = (tile.n / lanes, Expr::Thread % (tile.n / lanes) * lanes);
         let rows = [Expr::Thread / across, tile.m.into(), (FINISHED_RUNS * threads / across).into()];
         body.repeat(rows, Unroll::By(1), |body, first| {
             let runs = (0..FINISHED_RUNS).flat_map(|turn| {
                 let row = body.name(&first + turn * threads / across);
-                let sums = load_run(body, memory, &row * tile.n + swizzled(body, column.clone(), &row % 8), lanes);
+                let sums = load_gathered(body, (memory, tile), [&row, &column], lanes);
                 self.place.runs(body, [row, column.clone()], &sums)
             });
             let runs: Vec<_> = runs.collect();
