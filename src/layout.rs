@@ -10,10 +10,12 @@ pub(crate) type Strides = SmallVec<[i64; 4]>;
 
 /// Few enough are copied one by one, which is quicker than a call of `memcpy`.
 #[inline]
-pub(crate) fn copied(sizes: &[usize]) -> Sizes {
-    match sizes.len() {
-        length @ ..=4 => Sizes::from_buf_and_len(std::array::from_fn(|at| sizes.get(at).copied().unwrap_or(0)), length),
-        _ => Sizes::from_slice(sizes),
+pub(crate) fn copied<T: Copy + Default>(numbers: &[T]) -> SmallVec<[T; 4]> {
+    match numbers.len() {
+        length @ ..=4 => {
+            SmallVec::from_buf_and_len(std::array::from_fn(|at| numbers.get(at).copied().unwrap_or_default()), length)
+        }
+        _ => SmallVec::from_slice(numbers),
     }
 }
 

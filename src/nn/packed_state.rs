@@ -33,7 +33,7 @@ pub(crate) fn spread(state: StateDict) -> StateDict {
 
 /// As the crate sees it.
 pub(crate) fn fold(state: &StateDict) -> Result<StateDict> {
-    let mut folded: StateDict = state.iter().map(|(name, x)| (name.clone(), x.as_floats())).collect();
+    let mut folded: StateDict = state.iter().map(|(name, x)| (name.clone(), x.clone().into_floats())).collect();
     for (name, words) in state.iter().filter(|(_, x)| x.dtype() == DType::U32) {
         let Some(format) = folded.remove(&format!("{name}{FORMAT}")) else { continue };
         let order = folded.remove(&format!("{name}{ORDER}"));

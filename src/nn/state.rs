@@ -90,14 +90,16 @@ fn is_computed(value: &Value) -> bool {
 }
 
 impl Current {
-    fn hold(&mut self, value: &Tensor) {
-        let value = &if self.placement.lacks_weights() { Tensor::zeros_like(value) } else { value.as_floats() };
+    /// Takes one with no history, and gives the one before.
+    fn hold(&mut self, value: Tensor) -> Tensor {
+        let value = if self.placement.lacks_weights() { Tensor::zeros_like(&value) } else { value.into_floats() };
         self.placement.weights.iter_mut().for_each(Weights::change);
         self.packed = None;
-        self.tensor = match &self.sink {
+        let value = match &self.sink {
             Some(sink) if value.dtype().is_float() => value.leaf(sink.clone()),
-            _ => value.detach(),
+            _ => value,
         };
+        std::mem::replace(&mut self.tensor, value)
     }
 }
 
@@ -105,7 +107,7 @@ impl Variable {
     fn new(value: &Tensor, sink: Option<Arc<GradCell>>) -> Arc<Variable> {
         let (value, (fallback, placement)) = (&Tensor::untracked(value.value.present_for_good()), Default::default());
         let mut current = Current { tensor: value.clone(), packed: None, sink, fallback, journal: None, placement };
-        current.hold(value);
+        _ = current.hold(value.clone());
         Arc::new(Variable(Mutex::new(current)))
     }
 
@@ -133,16 +135,15 @@ impl Variable {
     fn set(self: &Arc<Self>, value: &Tensor, can_be_undone: bool) {
         let _op = enter("set");
         // Not under the lock, as recording may start work, which may look at the journal.
-        let value = &Tensor::untracked(value.value.present_for_good());
+        let value = Tensor::untracked(value.value.present_for_good());
         let chosen = condition().map(|holds| {
             let old = self.tensor();
-            require_same_type(value, &old);
-            holds.to(value.device()).if_else(value, &old)
+            require_same_type(&value, &old);
+            holds.to(value.device()).if_else(&value, &old).detach()
         });
         let mut current = self.0.lock();
-        require_same_type(value, &current.tensor);
-        let old = current.tensor.value.clone();
-        current.hold(chosen.as_ref().unwrap_or(value));
+        require_same_type(&value, &current.tensor);
+        let old = current.hold(chosen.unwrap_or(value)).value;
         let Current { tensor, fallback, .. } = &mut *current;
         if can_be_undone && !is_computed(&tensor.value) {
             fallback.note(&old, &tensor.value);
@@ -158,7 +159,7 @@ impl Variable {
         let mut current = self.0.lock();
         match Packed::behind(value) {
             Some(packed) => (current.tensor, current.packed, current.sink) = (packed.tensor(), Some(packed), None),
-            None => current.hold(value),
+            None => _ = current.hold(value.clone()),
         }
         current.fallback = Fallback::default();
     }
@@ -195,7 +196,7 @@ impl Journaled for Variable {
             && !is_computed(&current.tensor.value)
             && let Some(earlier) = fallback.oldest()
         {
-            current.hold(&Tensor::untracked(earlier));
+            _ = current.hold(Tensor::untracked(earlier));
         }
     }
 }
@@ -271,7 +272,7 @@ impl Param {
         if current.sink.is_some() != on {
             current.sink = on.then(|| self.grad.clone());
             let value = current.tensor.clone();
-            current.hold(&value);
+            _ = current.hold(value.detach());
         }
     }
 

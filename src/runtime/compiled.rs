@@ -8,6 +8,7 @@ use crate::{
     error::Result,
     graph::{Computed, Program, Source, Value, Verdict},
     ir::plan::{Allocation, Output, Plan, Work},
+    layout,
     memory::{ALIGNMENT, Address, Block, Storage, start_in_one_buffer},
 };
 use std::{
@@ -237,7 +238,7 @@ impl Compiled {
     pub fn publish(&self, trace: &Trace, storages: Vec<Arc<Storage>>, verdict: Option<&Arc<Verdict>>) {
         for ((output, storage), number) in self.plan.outputs.iter().zip(storages).zip(0..) {
             let check = verdict.map(|verdict| (verdict.clone(), number));
-            let computed = Computed { storage, strides: output.strides.clone(), range: None, check };
+            let computed = Computed { storage, strides: layout::copied(&output.strides), range: None, check };
             self.value(trace, output.node).settle(Ok(computed));
         }
         trace.note_passed_over();

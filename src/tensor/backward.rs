@@ -178,7 +178,8 @@ fn propagate(
     let records_grad = !frees && Modes::current().records_grad;
     let mut waiting = Waiting { reach, sums: BTreeMap::new(), leaving: Terms::new() };
     roots.into_iter().for_each(|(root, gradient)| waiting.add(&root, Term::Whole(gradient)));
-    while let Some((_, (node, sum))) = waiting.sums.pop_last() {
+    while let Some((_, newest)) = waiting.sums.pop_last() {
+        let (node, sum) = *newest;
         let mut edges = node.edges.lock().clone();
         // A node that `grad` was asked for may be the end of the way.
         let is_end = match reach {
@@ -217,11 +218,14 @@ fn propagate(
                 Rule::Part { dim, start } => Term::Part(*dim, *start, gradient.clone()),
                 Rule::Identity => Term::Whole(gradient.clone()),
                 Rule::Stateless(rule) => Term::Whole(rule(&gradient)),
+                Rule::Saved { saved: Saved::Held(saved), with_result: false, rule } => {
+                    Term::Whole(rule(&gradient, saved))
+                }
                 Rule::Saved { saved, with_result, rule } => {
                     Term::Whole(rule(&gradient, &redone.restore(saved, with_result.then_some(&node), &gradient)))
                 }
                 &Rule::Product { ref saved, dtype, layout } => {
-                    let left = redone.restore(saved, None, &gradient).remove(0);
+                    let left = redone.restore(saved, None, &gradient).pop().expect("the left side is saved");
                     let gradient = gradient.to_dtype(left.dtype());
                     let sides = if layout == ProductLayout::Transposed { [gradient, left] } else { [left, gradient] };
                     let is_transposed = layout == ProductLayout::Viewed;
@@ -254,13 +258,13 @@ impl Reach<'_> {
 struct Waiting<'a> {
     reach: Reach<'a>,
     /// By sequence.
-    sums: BTreeMap<u64, (Arc<TapeNode>, Sum)>,
+    sums: BTreeMap<u64, Box<(Arc<TapeNode>, Sum)>>,
     leaving: Terms,
 }
 
 impl Waiting<'_> {
     fn sum_for(&mut self, node: &Arc<TapeNode>) -> &mut Sum {
-        &mut self.sums.entry(node.sequence).or_insert_with(|| (node.clone(), Sum::default())).1
+        &mut self.sums.entry(node.sequence).or_insert_with(|| Box::new((node.clone(), Sum::default()))).1
     }
 
     #[track_caller]

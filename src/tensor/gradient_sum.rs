@@ -55,12 +55,15 @@ impl Sum {
     /// Factors wait until they are as large as their product, so memory grows by no more than one term.
     #[track_caller]
     fn add_product(&mut self, factors: Factors, node: &TapeNode) {
+        if self.whole.is_none() {
+            return self.add_products(&[factors], node);
+        }
         let room = crate::layout::numel(&node.shape).max(WAITING_ELEMENTS) / factors.elements().max(1);
         if self.factors.first().is_some_and(|first| !first.is_like(&factors)) {
             self.multiply(node);
         }
         self.factors.push(factors);
-        if self.whole.is_none() || self.factors.len() >= room {
+        if self.factors.len() >= room {
             self.multiply(node);
         }
     }
@@ -84,15 +87,27 @@ impl Sum {
 
     #[track_caller]
     fn multiply(&mut self, node: &TapeNode) {
-        let all = std::mem::take(&mut self.factors);
-        let Some(&Factors { dtype, is_transposed, tf32, origin, .. }) = all.first() else { return };
+        if !self.factors.is_empty() {
+            let all = std::mem::take(&mut self.factors);
+            self.add_products(&all, node);
+        }
+    }
+
+    #[track_caller]
+    fn add_products(&mut self, all: &[Factors], node: &TapeNode) {
+        let Factors { dtype, is_transposed, tf32, origin, .. } = all[0];
         let _origin = origin.resume();
-        let [left, right] = [0, 1].map(|side| match &all[..] {
-            [only] => only.sides[side].clone(),
-            _ => Tensor::cat(&all.iter().map(|factors| &factors.sides[side]).collect::<Vec<_>>(), -2),
-        });
+        let joined: [Tensor; 2];
+        let [left, right] = match all {
+            [only] => &only.sides,
+            _ => {
+                joined =
+                    [0, 1].map(|side| Tensor::cat(&Vec::from_iter(all.iter().map(|factors| &factors.sides[side])), -2));
+                &joined
+            }
+        };
         let _modes = Modes { tf32, ..Modes::current() }.apply();
-        let product = if is_transposed { right.t().times(&left, dtype).t() } else { left.t().times(&right, dtype) };
+        let product = if is_transposed { right.t().times(left, dtype).t() } else { left.t().times(right, dtype) };
         self.add_now(product, node);
     }
 

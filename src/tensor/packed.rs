@@ -76,8 +76,8 @@ impl Packed {
 
 impl Tensor {
     /// A user's tensor is its values, whether or not they have been unpacked yet.
-    pub(crate) fn as_floats(&self) -> Tensor {
-        if Packed::behind(self).is_some() { Tensor::untracked(self.value.contiguous()) } else { self.clone() }
+    pub(crate) fn into_floats(self) -> Tensor {
+        if Packed::behind(&self).is_some() { Tensor::untracked(self.value.contiguous()) } else { self }
     }
 }
 

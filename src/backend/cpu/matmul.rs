@@ -33,7 +33,7 @@ pub(super) fn run(call: &Call, bindings: &Bindings) {
         Product { a, b, bias, c }
     };
     let each = layout::numel(&shape[shape.len() - 2..]) * call.inputs[0].shape[shape.len() - 1].max(1);
-    if batches < 2 || each > SMALL_PRODUCT {
+    if each > SMALL_PRODUCT {
         return multiply((0..batches).map(product).collect());
     }
     // Listing so many would take one thread as long as computing them.

@@ -44,8 +44,8 @@ pub(super) fn run(program: &Program, items: &[Item], bindings: &Bindings, faults
     let threads = parallel::threads(elements.saturating_mul(program.instructions.len()) >= PARALLEL_WORK);
     let least = LEAST_TASK.min(PARALLEL_WORK / 2 / program.instructions.len().max(1)).max(1);
     let size = if threads == 1 { elements } else { (elements / (threads * TASKS_PER_THREAD)).max(least) };
-    let tasks: SmallVec<[(&Item, Tile); 4]> =
-        items.iter().flat_map(|item| regions(program, item, size).map(move |region| (item, region))).collect();
+    let mut tasks: SmallVec<[(&Item, Tile); 4]> = SmallVec::new();
+    items.iter().for_each(|item| regions(program, item, size).for_each(|region| tasks.push((item, region))));
     let owners = program.geometry.owners;
     parallel::for_each(tasks.len() * owners, threads, &|task| {
         let (item, region) = &tasks[task / owners];
