@@ -1,14 +1,26 @@
 //! What a plan is cached under.
 
+use super::reused::{Reused, Spare};
 use rustc_hash::FxBuildHasher;
 use std::hash::{BuildHasher, Hash, Hasher};
 
 /// It is long, so it is hashed once.
-#[derive(PartialEq, Eq)]
 pub(super) struct Key {
     hash: u64,
-    words: Vec<u64>,
+    words: Reused<u64>,
 }
+
+thread_local! {
+    static WORDS: Spare<u64> = const { Spare::new(Vec::new()) };
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Key) -> bool {
+        self.hash == other.hash && *self.words == *other.words
+    }
+}
+
+impl Eq for Key {}
 
 impl Key {
     pub fn new(Words(words): Words) -> Key {
@@ -22,7 +34,7 @@ impl Key {
     /// Gives back its spare room, and says how many bytes it still holds.
     pub fn shrink(&mut self) -> usize {
         self.words.shrink_to_fit();
-        size_of_val(&*self.words)
+        size_of_val(&self.words[..])
     }
 }
 
@@ -33,7 +45,13 @@ impl Hash for Key {
 }
 
 /// Keeps all that is hashed, so that equal keys mean equal graphs.
-pub(super) struct Words(pub Vec<u64>);
+pub(super) struct Words(pub Reused<u64>);
+
+impl Words {
+    pub fn with_room(room: usize) -> Words {
+        Words(Reused::new(&WORDS, room))
+    }
+}
 
 impl Hasher for Words {
     #[inline]

@@ -19,6 +19,7 @@ mod pending;
 mod pieces;
 mod profile;
 mod replay;
+mod reused;
 mod savepoint;
 mod specialize;
 mod start;

@@ -101,7 +101,7 @@ pub(super) fn small_values(device: Device, before: u64) -> Vec<Weak<Node>> {
     RECORDING.with_borrow(|recording| {
         let chosen =
             recording.values.iter().filter(|value| value.device == device && value.small && value.sequence < before);
-        chosen.map(|value| value.node.clone()).collect()
+        chosen.filter(|value| value.node.strong_count() > 0).map(|value| value.node.clone()).collect()
     })
 }
 

@@ -7,6 +7,7 @@
 use super::{
     key::{Key, Words},
     lineage::Lineage,
+    reused::{Reused, Spare},
 };
 use crate::{
     error::{Error, Result},
@@ -33,12 +34,13 @@ const PLACE_BITS: u32 = 28;
 thread_local! {
     /// The next trace is likely as long.
     static LAST_LENGTH: Cell<usize> = const { Cell::new(0) };
+    static NODES: Spare<Traced> = const { Cell::new(Vec::new()) };
 }
 
 pub(super) struct Trace {
     epoch: u64,
     /// In the order that they were found, which depends on structure alone.
-    nodes: Vec<Traced>,
+    nodes: Reused<Traced>,
     /// Found, and next in that order, but not yet looked into.
     queue: VecDeque<Value>,
     /// By place: the handles on it that the trace's own nodes have.
@@ -123,7 +125,7 @@ impl Trace {
         let room = LAST_LENGTH.get();
         let mut trace = Trace {
             epoch,
-            nodes: Vec::with_capacity(room),
+            nodes: Reused::new(&NODES, room),
             queue: VecDeque::with_capacity(room / 4),
             uses: Vec::with_capacity(room),
             edges: Vec::with_capacity(2 * room),
@@ -294,10 +296,10 @@ impl Trace {
 
     /// All that a plan depends on, word for word, apart from the starts of slices.
     pub fn key(&self, tag: u64) -> Key {
-        let mut key = Words(Vec::with_capacity(8 * self.nodes.len()));
+        let mut key = Words::with_room(8 * self.nodes.len());
         key.0.extend([tag, self.edges.len() as u64]);
         key.0.extend(self.edges.chunks(2).map(|pair| u64::from(pair[0]) << 32 | u64::from(pair[pair.len() - 1])));
-        for node @ Traced { value, found, edges, held, root } in &self.nodes {
+        for node @ Traced { value, found, edges, held, root } in self.nodes.iter() {
             let is_input = matches!(found, Found::Input(_));
             let flags = [*held, *root, is_input, node.was_passed_over()]
                 .into_iter()

@@ -180,7 +180,10 @@ fn propagate(
     roots.into_iter().for_each(|(root, gradient)| waiting.add(&root, Term::Whole(gradient)));
     while let Some((_, newest)) = waiting.sums.pop_last() {
         let (node, sum) = *newest;
-        let mut edges = node.edges.lock().clone();
+        let mut edges = {
+            let mut own = node.edges.lock();
+            own.take_if(|edges| frees && edges.iter().any(|edge| edge.rule.saves())).or_else(|| own.clone())
+        };
         // A node that `grad` was asked for may be the end of the way.
         let is_end = match reach {
             Reach::All => false,
@@ -192,9 +195,6 @@ fn propagate(
             "an earlier `backward` has freed what {} saved. Sum the losses and call it once, or `detach` what is reused",
             node.origin
         );
-        if frees && edges.as_ref().is_some_and(|edges| edges.iter().any(|edge| edge.rule.saves())) {
-            node.edges.lock().take();
-        }
         edges.take_if(|_| is_end);
         let edges = edges.as_ref().map_or(&[][..], |edges| edges);
 
