@@ -42,6 +42,18 @@ fn a_head_keeps_one_chunk_of_logits_and_redoes_no_product() {
 }
 
 #[test]
+fn a_head_stays_whole_if_summing_its_gradient_in_f32_would_take_more_than_chunks_save() {
+    for (dtype, chunks) in [(DType::F32, 2), (DType::BF16, 1)] {
+        let [x, weight] = [[1024, 512], [2048, 512]].map(|shape| input(&shape).to_dtype(dtype));
+        realize(&[&x, &weight]);
+        let (x, weight) = (x.with_grad(), weight.with_grad());
+        cross_entropy(&autocast(DType::BF16, || linear(&x, &weight, None)), &labels(&[1024])).backward();
+        let program = program_of(&[&x.grad().unwrap(), &weight.grad().unwrap()]);
+        assert_eq!(products(&plan_for(&program, &Target { chunk_bytes: 2 << 20, ..H200 })), 3 * chunks);
+    }
+}
+
+#[test]
 fn chunks_give_the_results_of_the_whole() {
     type Loss = fn(Tensor, &Tensor) -> Tensor;
     let cases: [(&str, bool, Loss); 11] = [

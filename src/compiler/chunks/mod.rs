@@ -33,12 +33,20 @@ pub(super) fn in_chunks(program: &Program, stored: &[bool], target: &Target) -> 
     let (mut draft, mut is_changed, mut next) = (Draft::expanded(program, stored, is_huge), false, 0);
     while let Some(node) = draft.program.nodes.get(next) {
         let grid = is_huge(node).then(|| grid_of(&draft.program, node, target)).flatten();
-        if let Some((grid, forms)) = grid.and_then(|grid| Some((grid, grid.forms(&draft, next)?))) {
+        if let Some((grid, forms)) = grid.and_then(|grid| Some((grid, grid.forms(&draft, next)?)))
+            && widened_sums(&draft.program, &forms) < node.bytes() / grid.rows * (grid.rows - grid.chunk)
+        {
             (draft, is_changed) = (rewrite(&draft, grid, &forms), true);
         }
         next += 1;
     }
     is_changed.then_some(draft)
+}
+
+/// The bytes in which the chunks would add up results that are halves, such as the gradient of a weight in `bf16`.
+fn widened_sums(program: &Program, forms: &[Form]) -> usize {
+    let sums = program.nodes.iter().zip(forms).filter(|(node, form)| **form == Form::Sum && node.dtype.is_half());
+    sums.map(|(node, _)| node.numel() * node.dtype.computed_in().size()).sum()
 }
 
 fn is_nearly_twice(whole: usize, chunk: usize) -> bool {
