@@ -59,7 +59,7 @@ impl<O: Optimizer> DataParallel<O> {
         let is_on_cpu = model.parameters().iter().all(|parameter| parameter.tensor().device() == Device::Cpu);
         match sharding {
             Sharding::All if group.world_size() > 1 => {
-                let _ = (buffers(model), model.parameters().into_iter().filter(is_quantised).collect::<Vec<_>>())
+                let _ = (buffers(&model), model.parameters().into_iter().filter(is_quantised).collect::<Vec<_>>())
                     .to(group.device());
             }
             _ if is_on_cpu => _ = Module::to(model, group.device()),
@@ -85,7 +85,7 @@ impl<O: Optimizer> DataParallel<O> {
         let parameters: Vec<Param> =
             all.iter().rev().filter(|own| trained.contains(&own.identity())).cloned().collect();
         let mut seen = FxHashSet::default();
-        let state = variables(model).into_iter().map(|(_, variable)| variable);
+        let state = variables(&model).into_iter().map(|(_, variable)| variable);
         let state = state.chain(all.iter().map(|parameter| parameter.variable.clone()));
         let mut state: Vec<_> = state.filter(|variable| seen.insert(Arc::as_ptr(variable))).collect();
 

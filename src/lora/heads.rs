@@ -43,8 +43,8 @@ pub(super) fn holders(name: &str) -> impl Iterator<Item = &str> {
 
 /// The saved tensors for which `module` gives a module's path. Training a tied one would change what it is tied to too.
 fn chosen(model: &(impl Module + ?Sized), module: impl Fn(&str) -> Option<&str>) -> Result<Vec<Trained>, String> {
-    let (saved, mut heads, mut others) = (folded_state(model), Vec::new(), Vec::new());
-    walk(model, |name, leaf| {
+    let (saved, mut heads, mut others) = (folded_state(&model), Vec::new(), Vec::new());
+    walk(&model, |name, leaf| {
         let state = match leaf {
             Leaf::Param(parameter) => State::Param(parameter.clone()),
             Leaf::Buffer(buffer) => State::Buffer(buffer.clone()),

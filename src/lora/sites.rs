@@ -18,7 +18,7 @@ pub(super) struct Site {
 /// Each layer once, under its first path.
 pub(super) fn sites_of(model: &(impl Module + ?Sized)) -> Vec<Site> {
     let (mut sites, mut uses) = (Vec::<Site>::new(), Vec::new());
-    walk(model, |path, leaf| match leaf {
+    walk(&model, |path, leaf| match leaf {
         Leaf::Linear { weight, slot } => {
             sites.push(Site { path: path.to_owned(), weight: weight.clone(), slot: slot.clone(), is_tied: false });
         }

@@ -38,7 +38,7 @@ impl Quantization {
     /// The weights that it applies to, by name, each with its own.
     pub(crate) fn of_weights(self, model: &(impl Module + ?Sized)) -> Vec<(String, super::Param, Quantization)> {
         let mut is_whole = FxHashMap::default();
-        walk(model, |_, leaf| {
+        walk(&model, |_, leaf| {
             if let Leaf::Linear { weight, slot } = leaf {
                 *is_whole.entry(weight.identity()).or_insert(true) &= slot.rows.is_none();
             }

@@ -8,6 +8,12 @@ use super::{
 /// Gives `new` the mode, dtype and device of `old`, and the values of the parameters whose name and shape stay.
 #[track_caller]
 pub(super) fn succeeding<M: Module>(new: M, old: &M) -> M {
+    inherit(&new, old);
+    new
+}
+
+#[track_caller]
+fn inherit(new: &dyn Module, old: &dyn Module) {
     let (earlier, later) = (old.named_parameters(), new.named_parameters());
     let same = |name: &str| {
         let [old, new] = [&earlier, &later].map(|all| all.iter().find(|(own, _)| own == name).map(|(_, own)| own));
@@ -32,13 +38,12 @@ pub(super) fn succeeding<M: Module>(new: M, old: &M) -> M {
     if !is_training(old) {
         new.eval();
     }
-    new
 }
 
 /// Whether no part of the module is in eval mode.
-fn is_training(module: &(impl Module + ?Sized)) -> bool {
+fn is_training(module: &dyn Module) -> bool {
     let mut training = true;
-    walk(module, |_, leaf| training &= !matches!(leaf, Leaf::Mode(mode) if !mode.is_training()));
+    walk(&module, |_, leaf| training &= !matches!(leaf, Leaf::Mode(mode) if !mode.is_training()));
     training
 }
 

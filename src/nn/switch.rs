@@ -12,12 +12,12 @@ const ANY_MODEL: usize = usize::MAX;
 
 /// Eval mode, which [`train_unless_held`] ends even if the module becomes part of another.
 pub(crate) fn eval_until_trained(module: &(impl Module + ?Sized)) {
-    modes(module).0.iter().for_each(|mode| mode.eval(ANY_MODEL));
+    modes(&module).0.iter().for_each(|mode| mode.eval(ANY_MODEL));
 }
 
 /// Runs `body` in eval mode, and then gives each part the mode that it had.
 pub(crate) fn in_eval<R>(module: &(impl Module + ?Sized), body: impl FnOnce() -> R) -> R {
-    let earlier = Vec::from_iter(modes(module).0.into_iter().map(|mode| (mode.get(), mode)));
+    let earlier = Vec::from_iter(modes(&module).0.into_iter().map(|mode| (mode.get(), mode)));
     let _earlier = guard(earlier, |earlier| earlier.iter().for_each(|(extent, mode)| mode.set(*extent)));
     eval_until_trained(module);
     body()
@@ -26,8 +26,8 @@ pub(crate) fn in_eval<R>(module: &(impl Module + ?Sized), body: impl FnOnce() ->
 /// Training mode, but for the parts that were put in eval mode on their own, and for frozen layers that keep statistics.
 pub(crate) fn train_unless_held(model: &(impl Module + ?Sized)) {
     let [mut frozen, mut trained, mut buffered] = [(); 3].map(|()| FxHashSet::default());
-    let (mut found, leaves) = (Vec::new(), modes(model).1);
-    walk(model, |path, leaf| {
+    let (mut found, leaves) = (Vec::new(), modes(&model).1);
+    walk(&model, |path, leaf| {
         let layer = path.rsplit_once('.').map_or("", |(layer, _)| layer).to_owned();
         match leaf {
             Leaf::Param(parameter) if parameter.tensor().requires_grad() => _ = trained.insert(layer),

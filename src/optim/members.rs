@@ -14,7 +14,12 @@ use crate::{
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 use std::sync::Arc;
+
+type Numbers<T> = SmallVec<[T; 8]>;
+/// From a value, its gradient, its state and the numbers to the next value.
+type Rule<'a> = dyn Fn(&Tensor, &Tensor, &[Buffer], &[Tensor]) -> Tensor + 'a;
 
 /// Parameters with settings of their own, for an optimizer's `group`.
 #[derive(Debug)]
@@ -158,6 +163,12 @@ impl Members {
         numbers: impl Fn(Rates) -> [Amount; N],
         rule: impl Fn(&Tensor, &Tensor, &[Buffer], &[Tensor; N]) -> Tensor,
     ) {
+        self.update_by(&|rates| numbers(rates).into_iter().collect(), &|value, gradient, state, numbers| {
+            rule(value, gradient, state, numbers.first_chunk().expect("each amount is a tensor"))
+        });
+    }
+
+    fn update_by(&mut self, numbers: &dyn Fn(Rates) -> Numbers<Amount>, rule: &Rule<'_>) {
         runtime::begin_step();
         let mut counts = self.steps.0.lock();
         // In a loop that updates and never steps, it is reads that compute each update, and then it cannot be undone.
@@ -183,7 +194,10 @@ impl Members {
                     (None, None) => Amount::Known(*step as f64),
                 };
                 let numbers = numbers(Rates { lr, weight_decay, step: taken });
-                shared.push((key, numbers.map(|number| number.into_tensor(dtype, device))));
+                shared.push((
+                    key,
+                    Numbers::from_iter(numbers.into_iter().map(|number| number.into_tensor(dtype, device))),
+                ));
                 shared.len() - 1
             });
             member.prepare_state(&value, self.state_names.len());

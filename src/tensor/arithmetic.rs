@@ -18,7 +18,7 @@ macro_rules! named_operators {
         $(#[$doc])*
         #[track_caller]
         pub fn $name(&self, other: impl Operand) -> Tensor {
-            self.$op(self, other)
+            self.$op([self.argument(), other.argument()])
         }
     )+};
 }

@@ -40,31 +40,31 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(super) fn total(&self, a: impl Operand, b: impl Operand) -> Tensor {
+    pub(super) fn total(&self, operands: [Argument; 2]) -> Tensor {
         let _op = enter("add");
-        let (sum, a, b) = self.arithmetic(MapOp::Add, [a.argument(), b.argument()], |dtype| dtype);
+        let (sum, a, b) = self.arithmetic(MapOp::Add, operands, |dtype| dtype);
         Tensor::record(sum).through(&a).through(&b).done()
     }
 
     #[track_caller]
-    pub(super) fn difference(&self, a: impl Operand, b: impl Operand) -> Tensor {
+    pub(super) fn difference(&self, operands: [Argument; 2]) -> Tensor {
         let _op = enter("sub");
-        let (difference, a, b) = self.arithmetic(MapOp::Sub, [a.argument(), b.argument()], |dtype| dtype);
+        let (difference, a, b) = self.arithmetic(MapOp::Sub, operands, |dtype| dtype);
         require!(difference.dtype != DType::Bool, "bool tensors cannot be subtracted. Cast them first");
         Tensor::record(difference).through(&a).linear(&b, |g| -g).done()
     }
 
     #[track_caller]
-    pub(super) fn product(&self, a: impl Operand, b: impl Operand) -> Tensor {
+    pub(super) fn product(&self, operands: [Argument; 2]) -> Tensor {
         let _op = enter("mul");
-        let (product, a, b) = self.arithmetic(MapOp::Mul, [a.argument(), b.argument()], |dtype| dtype);
+        let (product, a, b) = self.arithmetic(MapOp::Mul, operands, |dtype| dtype);
         Tensor::record(product).wrt(&a, [&b], |g, [b]| g * b).wrt(&b, [&a], |g, [a]| g * a).done()
     }
 
     #[track_caller]
-    pub(super) fn quotient(&self, a: impl Operand, b: impl Operand) -> Tensor {
+    pub(super) fn quotient(&self, operands: [Argument; 2]) -> Tensor {
         let _op = enter("div");
-        let (quotient, a, b) = self.arithmetic(MapOp::Div, [a.argument(), b.argument()], floating);
+        let (quotient, a, b) = self.arithmetic(MapOp::Div, operands, floating);
         let recorder = Tensor::record(quotient).wrt(&a, [&b], |g, [b]| g / b);
         recorder.wrt(&b, [&a, &b], |g, [a, b]| -(g.widened() * (a.widened() / b / b))).done()
     }
@@ -199,13 +199,18 @@ impl Tensor {
     /// `torch.where`, with this Bool tensor as the condition.
     #[track_caller]
     pub fn if_else(&self, yes: impl Operand, no: impl Operand) -> Tensor {
+        self.choice([yes.argument(), no.argument()])
+    }
+
+    #[track_caller]
+    fn choice(&self, operands: [Argument; 2]) -> Tensor {
         let _op = enter("if_else");
         require!(
             self.dtype() == DType::Bool,
             "the condition is {}, not bool. Compare it first, as in `.ne(0)`",
             self.dtype()
         );
-        let [yes, no] = self.promoted([yes.argument(), no.argument()]);
+        let [yes, no] = self.promoted(operands);
         Tensor::record(self.value.select(&yes.value, &no.value))
             .wrt(&yes, [self], |g, [mask]| g.only_where(mask))
             .wrt(&no, [self], |g, [mask]| g.zero_where(mask))

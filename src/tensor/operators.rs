@@ -1,6 +1,6 @@
 //! Rust's operators on tensors.
 
-use super::{Operand, Tensor};
+use super::{Operand, Tensor, arguments::sealed::Operand as _};
 use std::ops;
 
 macro_rules! operators {
@@ -10,7 +10,7 @@ macro_rules! operators {
         impl<T: Operand> ops::$assign_trait<T> for Tensor {
             #[track_caller]
             fn $assign(&mut self, other: T) {
-                *self = self.$op(&*self, other);
+                *self = self.$op([(&*self).argument(), other.argument()]);
             }
         }
     )+};
@@ -21,7 +21,7 @@ macro_rules! operators {
             #[track_caller]
             fn $method(self, other: T) -> Tensor {
                 let tensor: &Tensor = std::borrow::Borrow::borrow(&self);
-                tensor.$op(tensor, other)
+                tensor.$op([tensor.argument(), other.argument()])
             }
         }
 
@@ -32,7 +32,7 @@ macro_rules! operators {
             #[track_caller]
             fn $method(self, other: $tensor) -> Tensor {
                 let tensor: &Tensor = std::borrow::Borrow::borrow(&other);
-                tensor.$op(self, tensor)
+                tensor.$op([self.argument(), tensor.argument()])
             }
         }
     )+};

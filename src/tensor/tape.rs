@@ -246,11 +246,16 @@ impl Tensor {
 impl Recorder {
     fn edge(mut self, operand: &Tensor, rule: impl FnOnce(&Value) -> Rule) -> Recorder {
         if let Some(parent) = operand.tape.as_ref().filter(|_| self.is_on) {
-            parent.free_if_spent(6);
-            self.edges.reserve_exact(2usize.saturating_sub(self.edges.len()));
-            self.edges.push(Edge { parent: parent.clone(), rule: rule(&self.result.value) });
+            self.push(parent, rule(&self.result.value));
         }
         self
+    }
+
+    #[inline(never)]
+    fn push(&mut self, parent: &Arc<TapeNode>, rule: Rule) {
+        parent.free_if_spent(6);
+        self.edges.reserve_exact(2usize.saturating_sub(self.edges.len()));
+        self.edges.push(Edge { parent: parent.clone(), rule });
     }
 
     /// The operand's gradient is the result's.

@@ -1,6 +1,10 @@
 //! Functions of one element.
 
-use super::{Tensor, arguments::lit, promote::floating};
+use super::{
+    Tensor,
+    arguments::{Argument, lit},
+    promote::floating,
+};
 use crate::{
     dtype::DType,
     ir::op::MapOp,
@@ -106,7 +110,7 @@ impl Tensor {
     /// `1 - x`
     #[track_caller]
     pub(super) fn complement(&self) -> Tensor {
-        self.difference(lit(1.0), self)
+        self.difference([lit(1.0), Argument::Tensor(self.clone())])
     }
 
     /// `-x`

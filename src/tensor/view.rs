@@ -22,7 +22,12 @@ impl Tensor {
     /// The elements in row-major order, in another shape. One size may be -1, and is then inferred.
     #[track_caller]
     pub fn reshape(&self, shape: impl Dims) -> Tensor {
-        let (_op, asked) = (enter("reshape"), shape.integers());
+        self.reshaped(&shape.integers())
+    }
+
+    #[track_caller]
+    fn reshaped(&self, asked: &[i64]) -> Tensor {
+        let _op = enter("reshape");
         let inferred = asked.iter().filter(|&&size| size < 0).count();
         require!(
             inferred <= 1 && asked.iter().all(|&size| size >= -1),

@@ -166,7 +166,7 @@ impl<T: Tensors> Run<'_, '_, T> {
     fn train_epoch(&mut self) -> Result<bool> {
         train_unless_held(self.trainer.model);
         // Ranks must all take the same steps.
-        let (buffers, may_skip) = (buffers(self.trainer.model), self.group.world_size() == 1);
+        let (buffers, may_skip) = (buffers(&self.trainer.model), self.group.world_size() == 1);
         let (mut start, mut batches) = (Instant::now(), self.training.start());
         let title = format!("epoch {}/{}", self.history.epochs.len() + 1, self.trainer.epochs);
         let (all, mut costs) = (self.training.len(), self.costs());

@@ -20,12 +20,20 @@ macro_rules! functions {
             /// `None` if the library lacks one of them. Otherwise it stays open for good.
             pub fn bind(library: Library) -> Option<$name> {
                 // SAFETY: these are the signatures in NVIDIA's headers.
-                let functions = unsafe { $name { $($($function: *library.get(stringify!($function)).ok()?,)+)+ } };
+                let functions = unsafe { $name { $($($function: std::mem::transmute::<Function, $signature>(find(&library, stringify!($function))?),)+)+ } };
                 std::mem::forget(library);
                 Some(functions)
             }
         }
     };
+}
+
+type Function = unsafe extern "C" fn();
+
+#[inline(never)]
+fn find(library: &Library, name: &str) -> Option<Function> {
+    // SAFETY: the function is given its real type before it is called.
+    unsafe { library.get(name) }.ok().map(|function| *function)
 }
 
 functions! {

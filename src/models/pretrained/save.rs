@@ -41,7 +41,7 @@ pub(in crate::models) fn save(
     folder: &Path,
     shard_bytes: usize,
 ) -> Result<()> {
-    let (lora, mut state) = (Lora::on(model), folded_state(model));
+    let (lora, mut state) = (Lora::on(model), folded_state(&model));
     let is_packed = |x: &Tensor| Packed::behind(x).is_some();
     if lora.is_none() && folder.join(ADAPTER_CONFIG_FILE).exists() {
         return Err(Error::file(

@@ -110,11 +110,15 @@ impl Weights {
     }
 
     /// Gives the model in eval mode. Every name and shape is checked before the first tensor is placed.
-    pub fn load<M: Module>(mut self, model: M, options: PretrainedOptions) -> Result<M> {
+    pub fn load<M: Module>(self, model: M, options: PretrainedOptions) -> Result<M> {
+        self.load_into(&model, options).map(|()| model)
+    }
+
+    fn load_into(mut self, model: &dyn Module, options: PretrainedOptions) -> Result<()> {
         options.device.check()?;
         let mut state = model.state_dict();
         self.check(&state)?;
-        let rounded = options.quantization.into_iter().flat_map(|all| all.of_weights(&model));
+        let rounded = options.quantization.into_iter().flat_map(|all| all.of_weights(model));
         let rounded: BTreeMap<String, Quantization> = rounded.map(|(name, _, own)| (name, own)).collect();
         let mut names: Vec<String> = state.keys().cloned().collect();
         // A tensor is in memory twice while it is copied, which matters least while the others are still on disk.
@@ -131,8 +135,8 @@ impl Weights {
             state.insert(name, value);
         }
         replace_state(&model, &state);
-        eval_until_trained(&model);
-        Ok(model)
+        eval_until_trained(model);
+        Ok(())
     }
 
     fn check(&self, blank: &StateDict) -> Result<()> {

@@ -1,26 +1,19 @@
 //! The trait that finds a model's state, and all that follows from that.
 
 mod parts;
+mod state;
 
 pub use parts::Submodule;
+pub(super) use state::modes;
+pub(crate) use state::{buffers, folded_state, replace_state, variables};
 
 use super::{
     Buffer, LoadOptions, LoadReport, Mode, Param, StateDict, Summary,
     adapter::{Adapter, AdapterSlot},
     hooks::{HookKey, Hooks},
-    mode::TRAINING,
-    packed_state::{fold, spread},
-    state::Variable,
-    state_dict::{self, Variables},
+    packed_state::spread,
 };
-use crate::{
-    DType, Device, Result, Tensor,
-    error::OrPanic,
-    graph::Value,
-    origin::{enter, require},
-    tensor::Packed,
-};
-use rustc_hash::FxHashSet;
+use crate::{DType, Device, Result, Tensor};
 use std::{
     collections::{BTreeMap, HashMap},
     fmt::Display,
@@ -46,24 +39,17 @@ pub trait Module: Send + Sync {
 
     /// Every parameter, frozen ones too, each once however often it is shared.
     fn parameters(&self) -> Vec<Param> {
-        self.named_parameters().into_iter().map(|(_, parameter)| parameter).collect()
+        state::without_names(self.named_parameters())
     }
 
     /// The [`parameters`](Module::parameters), each under its first dotted path.
     fn named_parameters(&self) -> Vec<(String, Param)> {
-        let (mut named, mut seen) = (Vec::new(), FxHashSet::default());
-        walk(self, |path, leaf| match leaf {
-            Leaf::Param(parameter) if seen.insert(parameter.identity()) => {
-                named.push((path.to_owned(), parameter.clone()))
-            }
-            _ => {}
-        });
-        named
+        state::named_parameters(&self)
     }
 
     /// This module under an empty path, and then each module in it, a parent before its children.
     fn named_modules(&self) -> Vec<(String, Submodule)> {
-        parts::named_modules(self)
+        parts::named_modules(&self)
     }
 
     /// The module at a dotted path, such as `layer4.1.conv2`.
@@ -72,7 +58,7 @@ pub trait Module: Send + Sync {
     /// If there is none. The message lists those beside it.
     #[track_caller]
     fn submodule(&self, path: &str) -> Submodule {
-        parts::submodule(self, path)
+        parts::submodule(&self, path)
     }
 
     /// Runs `body`, and also gives the last output of the module at each path. Those are tracked, so [`grad`](crate::grad) can
@@ -130,7 +116,7 @@ pub trait Module: Send + Sync {
     ///
     /// A [quantised](crate::quantize) one is its packed words, with `NAME_format` and perhaps `NAME_order` beside it.
     fn state_dict(&self) -> StateDict {
-        spread(folded_state(self))
+        spread(folded_state(&self))
     }
 
     /// Loads all or nothing: the error lists the missing, extra and misshapen keys.
@@ -138,14 +124,13 @@ pub trait Module: Send + Sync {
     /// Values take the destination's dtype and device. A tied parameter loads from any of its names. A weight is
     /// quantised afterwards if it is so in `state`.
     fn load_state_dict(&self, state: &StateDict) -> Result<()> {
-        state_dict::load(expected(self, state), &fold(state)?)
+        state::load(&self, state)
     }
 
     /// Loads under other names or in part, and reports what became of each key. On an error nothing is loaded.
     fn load_state_dict_with(&self, state: &StateDict, options: LoadOptions) -> Result<LoadReport> {
-        let mut state = options.renamed(&fold(state)?)?;
-        let report = options.fit(&expected(self, &state), || folded_state(self), &mut state);
-        self.load_state_dict(&spread(state)).map(|()| report)
+        let (state, report) = state::fitted(&self, state, options)?;
+        self.load_state_dict(&state).map(|()| report)
     }
 
     /// The parameters' names, shapes and counts, to print.
@@ -155,7 +140,7 @@ pub trait Module: Send + Sync {
 
     /// Freezes or thaws every parameter: see [`Param::set_requires_grad`].
     fn set_requires_grad(&self, on: bool) {
-        self.parameters().iter().for_each(|parameter| Param::set_requires_grad(parameter, on));
+        state::set_requires_grad(self.parameters(), on);
     }
 
     /// Moves the shared values and their gradients, so an optimizer that was made earlier follows.
@@ -164,18 +149,7 @@ pub trait Module: Send + Sync {
     where
         Self: Sized,
     {
-        let _op = enter("to");
-        device.check().or_panic();
-        convert(&self, |tensor| {
-            if let Some(packed) = Packed::behind(&tensor) {
-                return packed.to(device).or_panic().tensor();
-            }
-            // Left a fill, a vector of ones or zeros would give the first step kernels that no later one can use.
-            if tensor.ndim() <= 1 && tensor.value.pending_op().is_some_and(|op| op.is_fill()) {
-                crate::realize(&[&tensor]);
-            }
-            tensor.to(device)
-        });
+        state::move_to(&self, device);
         self
     }
 
@@ -185,28 +159,18 @@ pub trait Module: Send + Sync {
     where
         Self: Sized,
     {
-        let _op = enter("to_dtype");
-        require!(dtype.is_float(), "a module's dtype must be a float, not {dtype}");
-        convert(&self, |tensor| {
-            if let Some(packed) = Packed::behind(&tensor) {
-                return Packed { dtype, ..packed }.tensor();
-            }
-            let cast = if tensor.dtype().is_float() { tensor.to_dtype(dtype) } else { tensor };
-            crate::realize(&[&cast]);
-            cast
-        });
+        state::cast(&self, dtype);
         self
     }
 
     /// Turns on what only training does, such as dropout.
     fn train(&self) {
-        modes(self).0.iter().for_each(|mode| mode.set(TRAINING));
+        state::train(&self);
     }
 
     /// Turns off what only training does.
     fn eval(&self) {
-        let (modes, leaves) = modes(self);
-        modes.iter().for_each(|mode| mode.eval(leaves));
+        state::eval(&self);
     }
 }
 
@@ -261,76 +225,24 @@ impl Visitor<'_> {
     }
 }
 
-pub(crate) fn walk(module: &(impl Module + ?Sized), mut found: impl FnMut(&str, Leaf<'_>)) {
-    module.visit(&mut Visitor { path: String::new(), found: &mut found });
+/// A module without its type. The trait's methods are compiled anew for each module, so they leave their work to functions of this.
+pub(crate) trait Tree {
+    fn show_to(&self, visitor: &mut Visitor<'_>);
+    fn key(&self) -> Option<HookKey>;
 }
 
-fn convert(module: &impl Module, change: impl Fn(Tensor) -> Tensor) {
-    walk(module, |_, leaf| match leaf {
-        Leaf::Param(parameter) => {
-            parameter.variable.replace(&change(parameter.tensor().detach()));
-            parameter.set_grad(parameter.grad().map(&change));
-        }
-        Leaf::Buffer(buffer) => buffer.variable.replace(&change(buffer.tensor())),
-        Leaf::Mode(_) | Leaf::Linear { .. } | Leaf::Part(_) => {}
-    });
+impl<M: Module + ?Sized> Tree for M {
+    fn show_to(&self, visitor: &mut Visitor<'_>) {
+        self.visit(visitor);
+    }
+
+    fn key(&self) -> Option<HookKey> {
+        self.hook_key()
+    }
 }
 
-/// A module's modes, and how many leaves it has.
-pub(super) fn modes(module: &(impl Module + ?Sized)) -> (Vec<Mode>, usize) {
-    let (mut modes, mut leaves) = (Vec::new(), 0);
-    walk(module, |_, leaf| {
-        leaves += usize::from(!matches!(leaf, Leaf::Part(_)));
-        if let Leaf::Mode(mode) = leaf {
-            modes.push(mode.clone());
-        }
-    });
-    (modes, leaves)
-}
-
-/// All that is saved, under every name that it has.
-pub(crate) fn variables(module: &(impl Module + ?Sized)) -> Variables {
-    variables_with(module, |_| true)
-}
-
-/// Its state dict, with each quantised weight as a pending unpacking.
-pub(crate) fn folded_state(module: &(impl Module + ?Sized)) -> StateDict {
-    let elsewhere = |like: Tensor| Tensor::untracked(Value::elsewhere(like.shape(), like.dtype(), like.device()));
-    let stored = |variable: &Variable| variable.stored().unwrap_or_else(|| elsewhere(variable.tensor()));
-    variables(module).into_iter().map(|(name, variable)| (name, stored(&variable))).collect()
-}
-
-/// All that `state` should give: an optional buffer only if it is there.
-fn expected(module: &(impl Module + ?Sized), state: &StateDict) -> Variables {
-    variables_with(module, |name| state.contains_key(name))
-}
-
-fn variables_with(module: &(impl Module + ?Sized), optional: impl Fn(&str) -> bool) -> Variables {
-    let mut variables = Vec::new();
-    walk(module, |path, leaf| match leaf {
-        Leaf::Param(parameter) => variables.push((path.to_owned(), parameter.variable.clone())),
-        Leaf::Buffer(buffer) if buffer.saved && (!buffer.optional || optional(path)) => {
-            variables.push((path.to_owned(), buffer.variable.clone()))
-        }
-        _ => {}
-    });
-    variables
-}
-
-/// Takes values as they are, in any dtype and on any device. There must be one for each name.
-pub(crate) fn replace_state(module: &impl Module, state: &StateDict) {
-    variables(module).iter().for_each(|(name, variable)| variable.replace(&state[name]));
-}
-
-/// Every buffer, saved or not.
-pub(crate) fn buffers(module: &(impl Module + ?Sized)) -> Vec<Buffer> {
-    let mut buffers = Vec::new();
-    walk(module, |_, leaf| {
-        if let Leaf::Buffer(buffer) = leaf {
-            buffers.push(buffer.clone());
-        }
-    });
-    buffers
+pub(crate) fn walk(module: &dyn Tree, mut found: impl FnMut(&str, Leaf<'_>)) {
+    module.show_to(&mut Visitor { path: String::new(), found: &mut found });
 }
 
 macro_rules! leaves {

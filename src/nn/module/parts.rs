@@ -1,6 +1,6 @@
 //! The parts of a model by their paths: their state, and their outputs.
 
-use super::{Leaf, Module, Visitor, folded_state, walk};
+use super::{Leaf, Module, Tree, Visitor, folded_state, walk};
 use crate::{
     Result, Tensor,
     nn::{
@@ -67,7 +67,7 @@ impl fmt::Debug for Submodule {
     }
 }
 
-fn leaves(model: &(impl Module + ?Sized)) -> Vec<(String, Owned)> {
+fn leaves(model: &dyn Tree) -> Vec<(String, Owned)> {
     let mut leaves = Vec::new();
     walk(model, |path, leaf| {
         leaves.push((
@@ -85,9 +85,9 @@ fn leaves(model: &(impl Module + ?Sized)) -> Vec<(String, Owned)> {
 }
 
 /// The model and each module in it. Of several under one path, the outermost counts.
-fn parts(model: &(impl Module + ?Sized)) -> Vec<(String, HookKey)> {
+fn parts(model: &dyn Tree) -> Vec<(String, HookKey)> {
     let state = [type_name::<Param>(), type_name::<Buffer>(), type_name::<Mode>()];
-    let mut parts = Vec::from_iter(model.hook_key().map(|own| (String::new(), own)));
+    let mut parts = Vec::from_iter(model.key().map(|own| (String::new(), own)));
     walk(model, |path, leaf| {
         if let Leaf::Part(part) = leaf
             && parts.last().is_none_or(|(last, _)| last != path)
@@ -109,7 +109,7 @@ fn under(path: &str, part: HookKey, leaves: &[(String, Owned)]) -> Submodule {
     Submodule { type_name: part.type_name, leaves: leaves.collect() }
 }
 
-pub(super) fn named_modules(model: &(impl Module + ?Sized)) -> Vec<(String, Submodule)> {
+pub(super) fn named_modules(model: &dyn Tree) -> Vec<(String, Submodule)> {
     let leaves = leaves(model);
     parts(model).into_iter().map(|(path, part)| (path.clone(), under(&path, part, &leaves))).collect()
 }
@@ -126,7 +126,7 @@ fn find(parts: &[(String, HookKey)], path: &str) -> HookKey {
 }
 
 #[track_caller]
-pub(super) fn submodule(model: &(impl Module + ?Sized), path: &str) -> Submodule {
+pub(super) fn submodule(model: &dyn Tree, path: &str) -> Submodule {
     let _op = enter("submodule");
     under(path, find(&parts(model), path), &leaves(model))
 }
@@ -136,7 +136,7 @@ type Change = Box<dyn Fn(&Tensor) -> Tensor>;
 #[track_caller]
 pub(super) fn hooked<R>(
     op: &'static str,
-    model: &(impl Module + ?Sized),
+    model: &dyn Tree,
     changes: Vec<(&str, Change)>,
     body: impl FnOnce() -> R,
 ) -> R {
@@ -161,7 +161,7 @@ pub(super) fn hooked<R>(
 }
 
 #[track_caller]
-pub(super) fn capture<R>(model: &(impl Module + ?Sized), paths: &[&str], body: impl FnOnce() -> R) -> (R, Vec<Tensor>) {
+pub(super) fn capture<R>(model: &dyn Tree, paths: &[&str], body: impl FnOnce() -> R) -> (R, Vec<Tensor>) {
     let outputs = Rc::new(RefCell::new(vec![None; paths.len()]));
     let keep = |at: usize| -> Change {
         let outputs = outputs.clone();
@@ -174,7 +174,7 @@ pub(super) fn capture<R>(model: &(impl Module + ?Sized), paths: &[&str], body: i
     (result, outputs.take().into_iter().flatten().collect())
 }
 
-pub(super) fn copy(from: &(impl Module + ?Sized), to: &impl Module) -> Result<()> {
+pub(super) fn copy(from: &dyn Tree, to: &dyn Tree) -> Result<()> {
     let own: FxHashMap<(String, bool), Owned> =
         leaves(from).into_iter().map(|(path, leaf)| ((path, matches!(leaf, Owned::Linear(..))), leaf)).collect();
     for (path, leaf) in leaves(to) {
