@@ -297,3 +297,61 @@ fn a_rank_that_dies_or_stalls_is_an_error_within_the_limit() {
     let folder = tempfile::tempdir().unwrap();
     assert!(save(&model, folder.path().join("half-averaged")).is_err());
 }
+
+#[test]
+#[ignore = "needs NCCL"]
+fn a_killed_rank_loses_no_checkpoint() -> Result<()> {
+    const SAVED_STEPS: u64 = 3;
+    let Ok(fate) = std::env::var("SUITE_FATE") else {
+        let run = |fate: &str| -> Result<()> {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("run.safetensors");
+            let outputs = launch("a_killed_rank_loses_no_checkpoint", &[0, 1], &format!("{fate} {}", path.display()));
+            match fate.starts_with('0') {
+                true => assert_eq!(outputs[0].status.code(), None),
+                false => assert_passed(&outputs[0]),
+            }
+            let checkpoint = Checkpoint::load(&path)?;
+            let [resumed, unbroken] = [1, 0].map(|seed| gpt(seed, Device::Cpu));
+            let (mut restored, mut plain, saved) = (sgd(&resumed), sgd(&unbroken), checkpoint.step() as u64);
+            assert!(saved >= SAVED_STEPS && (saved == SAVED_STEPS || fate.starts_with('0')));
+            checkpoint.restore(&resumed, &mut restored)?;
+            (saved..saved + 3).try_for_each(|number| step(&resumed, &mut restored, number, [0, 1]).map(drop))?;
+            (0..saved + 3).try_for_each(|number| step(&unbroken, &mut plain, number, [0, 1]).map(drop))?;
+            assert_same(&weights(&resumed), &weights(&unbroken), 1e-4);
+            Ok(())
+        };
+        return thread::scope(|scope| {
+            let runs = ["1 whole", "1 sharded", "0 sharded"].map(|fate| scope.spawn(move || run(fate)));
+            runs.into_iter().try_for_each(|run| run.join().unwrap())
+        });
+    };
+    let [victim, layout, path] = fate.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{fate}") };
+    let group = ProcessGroup::join()?;
+    let model = gpt(0, group.device());
+    let mut optimizer = match layout {
+        "sharded" => DataParallel::sharded(sgd(&model), &model, &group, Sharding::All)?,
+        _ => DataParallel::new(sgd(&model), &model, &group)?,
+    };
+    let step_and_save = |number: u64| {
+        step(&model, &mut optimizer, number, [group.rank(), 2]).map(drop)?;
+        let own = Checkpoint::new(&model, &optimizer, number as usize + 1);
+        let is_doomed = number == SAVED_STEPS && victim == group.rank().to_string();
+        if is_doomed && group.rank() == 1 {
+            std::process::abort();
+        }
+        let Some(whole) = own.gather(&group)? else { return group.barrier() };
+        if is_doomed {
+            // As soon as the new file appears beside the old one.
+            let folder = std::path::Path::new(path).parent().unwrap().to_owned();
+            thread::spawn(move || {
+                while fs::read_dir(&folder).unwrap().count() < 2 {}
+                std::process::abort()
+            });
+            (0..1000).try_for_each(|_| whole.save(path))?;
+        }
+        whole.save(path).and_then(|()| group.barrier())
+    };
+    assert!(matches!((0..=SAVED_STEPS).try_for_each(step_and_save), Err(Error::Distributed { .. })));
+    Ok(())
+}
