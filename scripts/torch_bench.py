@@ -234,6 +234,21 @@ def pretrain_fp8(setup: Setup) -> Step:
     return pretrain(setup, convert_to_float8_training)
 
 
+def head(setup: Setup) -> Step:
+    tokens, width = (32768, 2048) if setup.gpu else (2048, 64)
+    layer, y = nn.Linear(width, 128256, bias=False), torch.randint(128256, (tokens,))
+    x = nn.Parameter(torch.randn(tokens, width, dtype=torch.bfloat16 if setup.gpu else torch.float32))
+    loss_of = setup.compiled(lambda: F.cross_entropy(layer(x), y))
+
+    def step() -> None:
+        layer.weight.grad = x.grad = None
+        with torch.autocast(setup.device, torch.bfloat16, enabled=setup.gpu):
+            loss = loss_of()
+        loss.backward()
+
+    return step
+
+
 def resnet50(setup: Setup) -> Step:
     import torchvision
 
@@ -370,7 +385,5 @@ def main(builders: Sequence[Callable[[Setup], Step]], description: str | None) -
 
 
 if __name__ == "__main__":
-    main(
-        [mlp, cnn, gpt_mini, gpt2, gpt2_spelled, llama, pretrain, pretrain_fp8, resnet50, nnue, decode, chain, matmul],
-        __doc__,
-    )
+    language = [gpt_mini, gpt2, gpt2_spelled, llama, pretrain, pretrain_fp8, head, decode]
+    main([mlp, cnn, resnet50, nnue, chain, matmul, *language], __doc__)
