@@ -5,8 +5,7 @@
 use crate::{
     ir::{
         gpu::Gpu,
-        index::{Index, Var},
-        kernel::{Definition, Effect, Instr, Kernel, Store},
+        kernel::{Definition, EPILOGUE_VALUES, Effect, Instr, Kernel, Store},
         op::{Contraction, Routine},
         plan::{Call, Item, Join, Plan, Region, Work},
     },
@@ -14,8 +13,6 @@ use crate::{
 };
 
 pub(super) const TILE_ROWS: usize = 128;
-/// A longer epilogue would spill its registers.
-const EPILOGUE_VALUES: usize = 96;
 
 /// Whether a batch of products has a fair tile for each multiprocessor.
 pub(super) fn fills(batches: usize, [m, k, n]: [usize; 3], gpu: &Gpu) -> bool {
@@ -68,16 +65,16 @@ pub(super) fn reach(kernel: &Kernel, argument: usize) -> Option<usize> {
             .filter(|value| matches!(value.instr, Instr::Load { argument: own, .. } if own == argument));
         loads.filter_map(|value| value.instr.index())
     };
-    let own = addresses().find(|&address| *address == Index::var(Var::Column, 1 << 30))?;
+    let own = addresses().find(|&address| *address == Kernel::own_address())?;
     let holds_all = |&length: &usize| addresses().all(|address| address.div(length as i64) == own.div(length as i64));
     (0..=TILE_ROWS.ilog2()).map(|power| 1 << power).find(holds_all)
 }
 
 /// The generated call that could stand for both steps.
-pub(super) fn rival(plan: &Plan, Join { step, keeps_result }: Join, gpu: &Gpu) -> Option<Call> {
+pub(super) fn rival(plan: &Plan, Join { step, argument: own, keeps_result }: Join) -> Call {
     let pair = [&plan.steps[step].work, &plan.steps[step + 1].work];
-    let [Work::Call(call), Work::Kernel(kernel, items)] = pair else { return None };
-    let (own, result) = (joined_argument(pair, gpu)?, &call.outputs[0]);
+    let [Work::Call(call), Work::Kernel(kernel, items)] = pair else { unreachable!("a join is a call and a kernel") };
+    let result = &call.outputs[0];
     let (mut kernel, mut arguments) =
         (Kernel::clone(kernel), Vec::from_iter(items[0].arguments.iter().copied().map(Some)));
     put_first(&mut kernel, own);
@@ -92,7 +89,7 @@ pub(super) fn rival(plan: &Plan, Join { step, keeps_result }: Join, gpu: &Gpu) -
     }
     let region = Region { kernel, rows: items[0].extent, shape: result.shape.clone(), arguments };
     let routine = Routine::Generated(Contraction::Matmul);
-    Some(Call { routine, inputs: call.inputs.clone(), outputs: Vec::new(), region: Some(region) })
+    Call { routine, inputs: call.inputs.clone(), outputs: Vec::new(), region: Some(region) }
 }
 
 /// Swaps an argument with the first.

@@ -7,6 +7,9 @@ use super::{
 use crate::dtype::DType;
 use smallvec::SmallVec;
 
+/// An epilogue runs while its product's sums fill the registers, and is compiled in several copies.
+pub(crate) const EPILOGUE_VALUES: usize = 96;
+
 /// Equal kernels do the same on any extent, so they can share a launch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
@@ -212,9 +215,14 @@ impl Kernel {
         self.values.iter().any(|value| matches!(value.instr, Instr::Reduce(..)))
     }
 
+    /// A flat kernel's own position. No small extent may simplify it, as one epilogue is to serve all sizes.
+    pub fn own_address() -> Index {
+        Index::var(Var::Column, 1 << 30)
+    }
+
     /// Of a flat epilogue: the product's own element, which it loads from its first argument.
     pub fn given(&self) -> Reg {
-        let own = Instr::Load { argument: 0, address: Index::var(Var::Column, 1 << 30) };
+        let own = Instr::Load { argument: 0, address: Kernel::own_address() };
         self.values.iter().position(|value| value.instr == own).expect("an epilogue reads its product")
     }
 

@@ -31,6 +31,8 @@ pub(crate) struct Plan {
 #[derive(Clone, Copy)]
 pub(crate) struct Join {
     pub step: usize,
+    /// The one by which the next step reads the product.
+    pub argument: usize,
     /// Something after those two needs the product.
     pub keeps_result: bool,
 }

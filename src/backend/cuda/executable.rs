@@ -36,8 +36,8 @@ struct Kernel {
 struct Rival {
     steps: Range<usize>,
     kernel: Kernel,
-    /// Of all that its time depends on.
-    key: u128,
+    /// The key of its loop IR.
+    loops: u128,
     /// Settled when the plan is captured.
     wins: AtomicBool,
 }
@@ -116,12 +116,14 @@ pub(super) fn ready(cuda: &'static Cuda, plan: &Arc<Plan>, launches: Launches) -
         let loops = &launches.kernels[launch.kernel];
         let (threads, shared_bytes) = (loops.threads as u32, loops.shared_bytes() as u32);
         let grid = Launch { blocks: [launch.workgroups as u32, 1], threads, shared_bytes, early: false };
-        let (function, sources) = (functions[launch.kernel].clone(), loops.sources.clone());
+        let (function, sources) = (functions[launch.kernel].1.clone(), loops.sources.clone());
         Kernel { function, launch: grid, parameters: launch.parameters, sources }
     };
-    let rival = |launch::Rival { steps, launch }| {
-        let key = cuda.winners.key(&launches.kernels[launch.kernel], &launch);
-        Rival { steps, kernel: kernel(launch), key, wins: false.into() }
+    let rival = |launch::Rival { steps, launch }| Rival {
+        steps,
+        loops: functions[launch.kernel].0,
+        kernel: kernel(launch),
+        wins: false.into(),
     };
     let rivals = launches.rivals.into_iter().map(rival).collect();
     let mut calls = calls.into_iter().map(Launcher::Call);
@@ -202,12 +204,13 @@ impl Compiled {
     }
 
     /// It may overwrite what the steps write.
-    fn hold_contest(&self, Rival { steps, kernel, key, wins }: &Rival, bindings: &Bindings) -> Outcome {
+    fn hold_contest(&self, Rival { steps, kernel, loops, wins }: &Rival, bindings: &Bindings) -> Outcome {
         let planned = |stream: Stream| {
             steps.clone().try_for_each(|step| self.launch_as_planned(stream, step, bindings, stream.follows_kernels()?))
         };
         let generated = |stream: Stream| self.launch_kernel(kernel, stream, (steps.start, bindings), false);
-        let is_faster = self.cuda.winners.is_faster(*key, self.cuda.context, [&generated, &planned])?;
+        let key = self.cuda.winners.key(*loops, &kernel.parameters);
+        let is_faster = self.cuda.winners.is_faster(key, self.cuda.context, [&generated, &planned])?;
         wins.store(is_faster, Ordering::Relaxed);
         Ok(())
     }

@@ -12,6 +12,8 @@ use rustc_hash::FxHashMap;
 use std::{hash::Hash, sync::Arc};
 use xxhash_rust::xxh3::Xxh3Default;
 
+type Loaded = (u128, Arc<Function>);
+
 pub(super) struct Generated(Mutex<LruCache<u128, Arc<Function>>>);
 
 impl Generated {
@@ -19,13 +21,13 @@ impl Generated {
         Generated(Mutex::new(LruCache::new(LOADED_KERNELS)))
     }
 
-    /// A function for each. `meanwhile` runs while any are compiled.
+    /// The key of each, and its function. `meanwhile` runs while any are compiled.
     pub fn load<R>(
         &self,
         kernels: &Kernels,
         all: &[Loops],
         meanwhile: impl FnOnce() -> R,
-    ) -> Outcome<(Vec<Arc<Function>>, R)> {
+    ) -> Outcome<(Vec<Loaded>, R)> {
         let keys: Vec<u128> = all.iter().map(key_of).collect();
         let known = |key: &u128| Some((*key, self.0.lock().get(key)?.clone()));
         let mut found: FxHashMap<u128, Arc<Function>> = keys.iter().filter_map(known).collect();
@@ -38,7 +40,7 @@ impl Generated {
             self.0.lock().put(key, function.clone());
             found.insert(key, function);
         }
-        Ok((keys.iter().map(|key| found[key].clone()).collect(), result))
+        Ok((keys.iter().map(|key| (*key, found[key].clone())).collect(), result))
     }
 }
 

@@ -7,6 +7,7 @@ mod call;
 mod convolution;
 mod cudnn;
 mod custom;
+mod disk;
 mod driver;
 mod executable;
 mod expression;
@@ -47,6 +48,7 @@ use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
     sync::{Arc, OnceLock},
+    thread,
     time::Duration,
 };
 
@@ -95,7 +97,13 @@ impl Cuda {
         let device = Device::Cuda(ordinal);
         let open = || -> Result<Cuda, Failure> {
             libraries::require_driver()?;
-            let context: &'static Context = Box::leak(Box::new(Context::new(ordinal)?));
+            // The driver takes longer to make a context than the libraries take to load.
+            let context = thread::scope(|scope| {
+                let _ = thread::Builder::new().stack_size(nvrtc::STACK_BYTES).spawn_scoped(scope, nvrtc::warm_up);
+                let _ = thread::Builder::new().spawn_scoped(scope, libraries::require_toolkit);
+                Context::new(ordinal)
+            });
+            let context: &'static Context = Box::leak(Box::new(context?));
             libraries::require_toolkit()?;
             let table = context.pinned(FAULT_ENTRIES * size_of::<Fault>())?;
             let cudnn = cudnn::Cudnn::find();

@@ -2,6 +2,7 @@
 
 use super::{
     api::Nvrtc,
+    disk::DiskCache,
     driver::{Context, Failure, Function, Module, Outcome, older_card},
     libraries::{self, NVRTC},
 };
@@ -11,20 +12,16 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::{
     cmp::Reverse,
-    env,
     ffi::{CStr, CString, c_char},
-    fs,
-    io::Write,
     num::NonZero,
-    path::{Path, PathBuf},
     ptr::{null, null_mut},
     sync::{
-        Arc, Once,
+        Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     thread,
 };
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+use xxhash_rust::xxh3::xxh3_128;
 
 /// A file of `kernels-cuda`.
 pub(super) struct Embedded {
@@ -36,8 +33,10 @@ include!(concat!(env!("OUT_DIR"), "/kernels_cuda.rs"));
 
 /// Without contraction, a value has the same bits in every kernel that redoes it, so it equals its own maximum.
 const OPTIONS: [&CStr; 2] = [c"--fmad=false", c"--std=c++17"];
+const OLDEST_ARCHITECTURE: u32 = 75;
+/// The compiler recurses deeply.
+pub(super) const STACK_BYTES: usize = 16 << 20;
 pub(super) const LOADED_KERNELS: NonZero<usize> = NonZero::new(4096).unwrap();
-const CACHED_FILES: usize = 16384;
 /// The most kernels that share a program, and the longest source that does.
 const BUNDLED_KERNELS: usize = 8;
 const BUNDLED_BYTES: usize = 16 << 10;
@@ -50,7 +49,7 @@ pub(super) struct Kernels {
     context: &'static Context,
     /// All but the source that a cubin depends on.
     pub recipe: String,
-    pub folder: Option<PathBuf>,
+    disk: DiskCache,
     loaded: Mutex<LruCache<u128, Arc<Function>>>,
     compiled: AtomicU64,
 }
@@ -65,7 +64,9 @@ pub(crate) fn compile(source: &str, architecture: u32) -> Outcome<Vec<u8>> {
     let (api, text) = (api()?, c_string(format!("{}\n#line 1\n{source}", PRELUDE.text))?);
     // Only the variant that no later GPU runs has `wgmma`.
     let target = c_string(format!("-arch=sm_{architecture}{}", if architecture == 90 { "a" } else { "" }))?;
-    let options: Vec<_> = OPTIONS.into_iter().chain([&*target]).map(CStr::as_ptr).collect();
+    // It then reads no declarations of textures or of the runtime, which takes a tenth of a short kernel's time.
+    let minimal = (libraries::nvrtc_version() >= Some((12, 4))).then_some(c"--minimal");
+    let options: Vec<_> = OPTIONS.into_iter().chain(minimal).chain([&*target]).map(CStr::as_ptr).collect();
     let (failed, mut program) = (|error: NvrtcError| Failure(format!("NVRTC gave {:?}", error.0)), null_mut());
     // SAFETY: the program and the strings live until the last line, and each buffer has the size that NVRTC asks for.
     unsafe {
@@ -93,6 +94,11 @@ pub(crate) fn compile(source: &str, architecture: u32) -> Outcome<Vec<u8>> {
     }
 }
 
+/// NVRTC is slow to read itself in, which its first compile would wait for. This needs no device.
+pub(super) fn warm_up() {
+    let _ = compile(POST.text, OLDEST_ARCHITECTURE);
+}
+
 impl Kernels {
     pub fn new(context: &'static Context) -> Outcome<Kernels> {
         let (architecture, version) = (context.architecture, libraries::nvrtc_version().unwrap_or_default());
@@ -104,9 +110,9 @@ impl Kernels {
                 (api.nvrtcGetSupportedArchs)(targets.as_mut_ptr());
             }
         }
-        if architecture < 75 {
+        if architecture < OLDEST_ARCHITECTURE {
             return Err(Failure(format!(
-                "the {} is sm_{architecture}, and oxyfuse needs sm_75 or later",
+                "the {} is sm_{architecture}, and oxyfuse needs sm_{OLDEST_ARCHITECTURE} or later",
                 context.name
             )));
         }
@@ -116,14 +122,12 @@ impl Kernels {
                 version.0, version.1
             )));
         }
-        let chosen = env::var_os("OXYFUSE_CACHE").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("oxyfuse"))).map(|folder| folder.join("cubins"));
         let form = if older_card().is_some() { "ptx" } else { "named" };
         let recipe = format!("{form} {version:?} {architecture} {OPTIONS:?} {}\n", PRELUDE.hash);
         Ok(Kernels {
             context,
             recipe,
-            folder,
+            disk: DiskCache::of_cubins(),
             loaded: Mutex::new(LruCache::new(LOADED_KERNELS)),
             compiled: AtomicU64::new(0),
         })
@@ -161,7 +165,7 @@ impl Kernels {
         // Threads of its own: rayon's may all be waiting for this device.
         let result = thread::scope(|scope| {
             for _ in 0..bundles.len().min(threads) {
-                let _ = thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work);
+                let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
             }
             meanwhile()
         });
@@ -177,24 +181,18 @@ impl Kernels {
         Ok((keys.iter().map(|key| found[key].clone()).collect(), result))
     }
 
-    /// A file is the cubin and its checksum. One that is damaged, or cannot be written, only costs a compile.
     fn cubins(&self, bundle: &[Keyed<'_>]) -> Outcome<Vec<(u128, Cubin)>> {
-        let path = |key: u128| self.folder.as_ref().map(|folder| folder.join(format!("{key:032x}.cubin")));
         let (mut cubins, mut missing) = (Vec::new(), Vec::new());
         for &(key, source) in bundle {
-            let file = path(key).and_then(|path| fs::read(path).ok()).unwrap_or_default();
-            match file.split_last_chunk().filter(|(cubin, checksum)| xxh3_64(cubin) == u64::from_le_bytes(**checksum)) {
-                Some((cubin, _)) => cubins.push((key, cubin.into())),
+            match self.disk.read(key) {
+                Some(cubin) => cubins.push((key, cubin.into())),
                 None => missing.push((key, source)),
             }
         }
         if !missing.is_empty() {
             let cubin: Cubin = compile(&joined(&missing), self.context.architecture)?.into();
             self.compiled.fetch_add(missing.len() as u64, Ordering::Relaxed);
-            if let Some(folder) = &self.folder {
-                let paths: Vec<PathBuf> = missing.iter().filter_map(|&(key, _)| path(key)).collect();
-                let _ = write(folder, &paths, &[&cubin[..], &xxh3_64(&cubin).to_le_bytes()].concat());
-            }
+            self.disk.write(&Vec::from_iter(missing.iter().map(|&(key, _)| key)), &cubin);
             cubins.extend(missing.iter().map(|&(key, _)| (key, cubin.clone())));
         }
         Ok(cubins)
@@ -221,30 +219,4 @@ pub(crate) fn joined(kernels: &[Keyed<'_>]) -> String {
         if kernels.len() == 1 { source } else { format!("namespace of_{key:x} {{\n{source}}}\n") }
     };
     kernels.iter().map(named).collect()
-}
-
-/// The paths are links to one file.
-pub(super) fn write(folder: &Path, paths: &[PathBuf], bytes: &[u8]) -> std::io::Result<()> {
-    static PRUNED: Once = Once::new();
-    fs::create_dir_all(folder)?;
-    PRUNED.call_once(|| prune(folder));
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(bytes)?;
-    file.persist(&paths[0])?;
-    paths[1..].iter().try_for_each(|path| {
-        let _ = fs::remove_file(path);
-        fs::hard_link(&paths[0], path).or_else(|_| fs::copy(&paths[0], path).map(drop))
-    })
-}
-
-/// Removes the older half of a cache that is past its limit.
-fn prune(folder: &Path) {
-    let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut files: Vec<PathBuf> = files
-        .filter(|path| path.extension().is_some_and(|extension| extension == "cubin" || extension == "winner"))
-        .collect();
-    if files.len() > CACHED_FILES {
-        files.sort_by_cached_key(|path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok());
-        files[..files.len() - CACHED_FILES / 2].iter().for_each(|path| drop(fs::remove_file(path)));
-    }
 }

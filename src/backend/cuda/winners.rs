@@ -1,17 +1,15 @@
 //! Which generated matmuls have beaten the library. Each contest is held once, and its result is kept on disk.
 
 use super::{
+    disk::DiskCache,
     driver::{Context, Outcome, Stream},
     libraries::CUBLAS_LT,
-    nvrtc::{self, Kernels},
+    nvrtc::Kernels,
 };
-use crate::ir::{
-    launch::{Launch, Parameter},
-    loops::Loops,
-};
+use crate::ir::launch::Parameter;
 use lru::LruCache;
 use parking_lot::Mutex;
-use std::{fs, hash::Hash, num::NonZero, path::PathBuf, time::Duration};
+use std::{hash::Hash, num::NonZero, time::Duration};
 use xxhash_rust::xxh3::Xxh3Default;
 
 const REMEMBERED: NonZero<usize> = NonZero::new(4096).unwrap();
@@ -24,7 +22,7 @@ const WINNING_SHARE: f64 = 0.95;
 pub(super) struct Winners {
     /// All but the launch that a result depends on.
     setting: String,
-    folder: Option<PathBuf>,
+    disk: DiskCache,
     known: Mutex<LruCache<u128, bool>>,
 }
 
@@ -34,15 +32,16 @@ impl Winners {
         let library = CUBLAS_LT.as_ref().map(|api| unsafe { (api.cublasLtGetVersion)() });
         Winners {
             setting: format!("{} {} {library:?} {}", context.name, context.multiprocessors, kernels.recipe),
-            folder: kernels.folder.clone(),
+            disk: DiskCache::of_winners(),
             known: Mutex::new(LruCache::new(REMEMBERED)),
         }
     }
 
-    pub fn key(&self, loops: &Loops, launch: &Launch) -> u128 {
+    /// `loops` is the key of the kernel's loop IR.
+    pub fn key(&self, loops: u128, parameters: &[Parameter]) -> u128 {
         let mut hasher = Xxh3Default::new();
         (&self.setting, loops).hash(&mut hasher);
-        for parameter in &launch.parameters {
+        for parameter in parameters {
             if let Parameter::Number(number) = parameter {
                 number.hash(&mut hasher);
             }
@@ -50,7 +49,7 @@ impl Winners {
         hasher.digest128()
     }
 
-    /// Whether the first beats the second. A file that is damaged, or cannot be written, only costs a contest.
+    /// Whether the first beats the second.
     pub fn is_faster(
         &self,
         key: u128,
@@ -60,19 +59,16 @@ impl Winners {
         if cfg!(feature = "test-switches") && std::env::var_os("SUITE_RIVALS_WIN").is_some() {
             return Ok(true);
         }
-        let path = self.folder.as_ref().map(|folder| folder.join(format!("{key:032x}.winner")));
         let contest = || -> Outcome<bool> {
-            if let Some(wins) = path.as_ref().and_then(|path| fs::read_to_string(path).ok()?.parse().ok()) {
-                return Ok(wins);
+            if let Some(known) = self.disk.read(key) {
+                return Ok(known == [1]);
             }
             let mut times = [Duration::ZERO; 2];
             for at in TURNS {
                 times[at] += context.time(REPEATS, both[at])?;
             }
             let wins = times[0] < times[1].mul_f64(WINNING_SHARE);
-            if let Some((folder, path)) = self.folder.as_ref().zip(path.clone()) {
-                let _ = nvrtc::write(folder, &[path], wins.to_string().as_bytes());
-            }
+            self.disk.write(&[key], &[wins.into()]);
             Ok(wins)
         };
         self.known.lock().try_get_or_insert(key, contest).copied()

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     ir::{
+        kernel::EPILOGUE_VALUES,
         op::MapOp,
         tensor::{Graph, Node, NodeId, NodeIds, Op},
     },
@@ -30,8 +31,6 @@ const LARGE_BYTES: usize = 16 << 20;
 const SUMMED_AT_ONCE: usize = 3;
 const KERNEL_VALUES: usize = 400;
 const KERNEL_ARGUMENTS: usize = 64;
-/// An epilogue runs while its product's sums fill the registers, and is compiled in several copies.
-const EPILOGUE_VALUES: usize = 96;
 
 /// By node so far: what its users get, and whether it is a root.
 type Known<'a> = (&'a [Inlined], &'a [bool]);

@@ -42,7 +42,7 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
     let accesses =
         |step: &Step| step.work.accesses().iter().map(|(slice, write)| (owners[slice.buffer], *write)).collect();
     let mut accesses: Vec<Vec<(usize, bool)>> = steps.iter().map(accesses).collect();
-    let joined = joins::hold_operands(&steps, &mut accesses, &allocations, target);
+    let mut joins = joins::hold_operands(&steps, &mut accesses, &allocations, target);
     // By buffer that owns memory: its first and last step.
     let mut lives: Vec<Option<[usize; 2]>> = vec![None; buffers.len()];
     let mut temporaries = Vec::new();
@@ -52,7 +52,7 @@ pub(super) fn plan(mut steps: Vec<Step>, buffers: &[Buffer], stored: &[Stored], 
             lives[id].get_or_insert([step; 2])[1] = step;
         }
     }
-    let joins = joins::finish(&joined, &accesses, &lives, &allocations);
+    joins::drop_unread_results(&mut joins, &accesses, &lives, &allocations);
     let bytes = temporaries.iter().map(|&id| buffers[id].bytes).fold(0, usize::saturating_add);
     let shares = !target.overlaps_steps || bytes > UNSHARED_BYTES;
 

@@ -71,7 +71,7 @@ pub(crate) fn schedule(plan: &Plan, gpu: &Gpu) -> Launches {
     }
     // Only a capture times a rival, and a plan for sizes that vary seldom has one.
     let joins = plan.joins.iter().filter(|_| !plan.is_dynamic && plan.is_chain());
-    let rivals: Vec<_> = joins.filter_map(|&join| Some((join.step, rival(plan, join, gpu)?))).collect();
+    let rivals: Vec<_> = joins.map(|&join| (join.step, rival(plan, join))).collect();
     let mut known = FxHashMap::default();
     for (step, call) in &rivals {
         let (task, item) = CallTask::new(call, plan);

@@ -15,7 +15,6 @@ use crate::{
     dtype::DType,
     ir::{
         gpu::Gpu,
-        index::{Index, Var},
         kernel::{Definition, Domain, Effect, Instr, Kernel, Store, Uniformity},
         loops::{Caching, Expr, Memory, Statement, Type},
         op::MapOp,
@@ -54,8 +53,7 @@ pub(super) struct Run {
 
 /// A kernel that stores what it is given.
 fn store_only(dtype: DType) -> Kernel {
-    // No small extent may simplify the address, as one kernel is to serve all sizes.
-    let address = Index::var(Var::Column, 1 << 30);
+    let address = Kernel::own_address();
     let instr = Instr::Load { argument: 0, address: address.clone() };
     Kernel {
         domain: Domain::Flat,
