@@ -156,3 +156,16 @@ fn one_dynamic_kernel_serves_rows_of_many_lengths() {
     // One with vectors, and one without.
     assert_eq!([8, 12, 100, 768, 4096, 3, 37, 101, 2050].map(text).into_iter().collect::<BTreeSet<_>>().len(), 2);
 }
+
+#[test]
+fn the_column_sums_of_many_tensors_end_in_small_workgroups() {
+    let mut specializer = Specializer::new();
+    for rows in [12608, 7200] {
+        let all = [(); 12].map(|()| input(&[rows, 768]));
+        let sums = all.each_ref().map(|x| x.sum_dim(0));
+        let plan = specialized(&mut specializer, &program_of(&sums.each_ref()), &H200);
+        let Launches { kernels, steps, .. } = launches(&plan, &H200);
+        let last = &steps[steps.len() - 1][0];
+        assert_eq!((last.workgroups, kernels[last.kernel].threads), (12 * 768 / 32, 256), "{plan}");
+    }
+}

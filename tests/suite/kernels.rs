@@ -53,6 +53,23 @@ fn columns() {
     check(DType::F32, 2e-5, &[&[37, 13, 1021]], |x| x[0].exp().mean_dim((0, 2)) * x[0].min());
 }
 
+/// As the gradients of a model's biases are: at a first size, and then at sizes that vary.
+#[test]
+fn columns_of_many_tensors() {
+    let factors = Tensor::arange(1, 769, 1).to_dtype(DType::F32);
+    for rows in [8420, 3001, 8000] {
+        let ones =
+            |at: usize| Tensor::arange(0, rows, 1).remainder(at + 2).eq(0).to_dtype(DType::F32).to(Device::best());
+        let all = Vec::from_iter((0..12).map(|at| ones(at).unsqueeze(1) * factors.to(Device::best())));
+        realize(&Vec::from_iter(&all));
+        let sums = Vec::from_iter(all.iter().map(|x| x.sum_dim(0)));
+        realize(&Vec::from_iter(&sums));
+        for (at, sum) in sums.iter().enumerate() {
+            assert_same(sum, &(&factors * usize::div_ceil(rows, at + 2)), 0.0);
+        }
+    }
+}
+
 #[test]
 fn rows_with_columns() {
     for [rows, width] in [[4099, 96], [1031, 769], [700, 384], [263, 4096], [67, 9001]] {

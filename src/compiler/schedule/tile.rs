@@ -77,18 +77,17 @@ impl Tile {
             };
         }
         if !splits && reads_across_rows(kernel) {
-            if varies {
-                return Tile {
-                    lanes: 1,
-                    unroll: 4,
-                    width: gpu.workgroup / 8,
-                    height: 8,
-                    loops: true,
-                    across: true,
-                    ..plain
-                };
-            }
             let fits = |height: usize| columns <= HELD * gpu.workgroup / height;
+            let unroll = if kernel.only_reduces_rows() { 1 } else { 4 };
+            let looping = |width, height| Tile { lanes: 1, unroll, width, height, loops: true, across: true, ..plain };
+            // With rows enough to fill the GPU, a wide workgroup for a few of them would spend its time on barriers.
+            let are_many = rows >= 2 * DENSE * gpu.multiprocessors && gpu.unrolls;
+            if are_many && kernel.only_reduces_rows() && (varies || !fits(DENSE)) {
+                return looping(THREADS / DENSE, DENSE);
+            }
+            if varies {
+                return looping(gpu.workgroup / 8, 8);
+            }
             if rows >= 8 && fits(8) {
                 let height = if rows * vectors >= 8 * SPARE_THREADS && fits(DENSE) { DENSE } else { 8 };
                 let wanted = columns.div_ceil(4).min(vectors).next_power_of_two();
