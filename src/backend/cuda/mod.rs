@@ -48,7 +48,6 @@ use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
     sync::{Arc, OnceLock},
-    thread,
     time::Duration,
 };
 
@@ -97,13 +96,7 @@ impl Cuda {
         let device = Device::Cuda(ordinal);
         let open = || -> Result<Cuda, Failure> {
             libraries::require_driver()?;
-            // The driver takes longer to make a context than the libraries take to load.
-            let context = thread::scope(|scope| {
-                let _ = thread::Builder::new().stack_size(nvrtc::STACK_BYTES).spawn_scoped(scope, nvrtc::warm_up);
-                let _ = thread::Builder::new().spawn_scoped(scope, libraries::require_toolkit);
-                Context::new(ordinal)
-            });
-            let context: &'static Context = Box::leak(Box::new(context?));
+            let context: &'static Context = Box::leak(Box::new(Context::new(ordinal)?));
             libraries::require_toolkit()?;
             let table = context.pinned(FAULT_ENTRIES * size_of::<Fault>())?;
             let cudnn = cudnn::Cudnn::find();

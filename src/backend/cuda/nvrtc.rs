@@ -33,9 +33,6 @@ include!(concat!(env!("OUT_DIR"), "/kernels_cuda.rs"));
 
 /// Without contraction, a value has the same bits in every kernel that redoes it, so it equals its own maximum.
 const OPTIONS: [&CStr; 2] = [c"--fmad=false", c"--std=c++17"];
-const OLDEST_ARCHITECTURE: u32 = 75;
-/// The compiler recurses deeply.
-pub(super) const STACK_BYTES: usize = 16 << 20;
 pub(super) const LOADED_KERNELS: NonZero<usize> = NonZero::new(4096).unwrap();
 /// The most kernels that share a program, and the longest source that does.
 const BUNDLED_KERNELS: usize = 8;
@@ -94,11 +91,6 @@ pub(crate) fn compile(source: &str, architecture: u32) -> Outcome<Vec<u8>> {
     }
 }
 
-/// NVRTC is slow to read itself in, which its first compile would wait for. This needs no device.
-pub(super) fn warm_up() {
-    let _ = compile(POST.text, OLDEST_ARCHITECTURE);
-}
-
 impl Kernels {
     pub fn new(context: &'static Context) -> Outcome<Kernels> {
         let (architecture, version) = (context.architecture, libraries::nvrtc_version().unwrap_or_default());
@@ -110,9 +102,9 @@ impl Kernels {
                 (api.nvrtcGetSupportedArchs)(targets.as_mut_ptr());
             }
         }
-        if architecture < OLDEST_ARCHITECTURE {
+        if architecture < 75 {
             return Err(Failure(format!(
-                "the {} is sm_{architecture}, and oxyfuse needs sm_{OLDEST_ARCHITECTURE} or later",
+                "the {} is sm_{architecture}, and oxyfuse needs sm_75 or later",
                 context.name
             )));
         }
@@ -165,7 +157,7 @@ impl Kernels {
         // Threads of its own: rayon's may all be waiting for this device.
         let result = thread::scope(|scope| {
             for _ in 0..bundles.len().min(threads) {
-                let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+                let _ = thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work);
             }
             meanwhile()
         });
@@ -203,12 +195,12 @@ fn name(key: u128) -> String {
     format!("fused_{key:032x}")
 }
 
-/// NVRTC takes about as long to start as to compile a short kernel, and its threads contend while they start. So where there
-/// are many kernels, several share a program. The longest come first, and alone.
+/// NVRTC takes nearly as long to start a program as to compile a short kernel, and it starts one at a time. So several kernels
+/// share a program: with many threads, about the root of their number. The longest come first, and alone.
 fn bundles(mut kernels: Vec<Keyed<'_>>, threads: usize) -> Vec<Vec<Keyed<'_>>> {
     kernels.sort_unstable_by_key(|&(key, source)| (Reverse(source.len()), key));
-    let size = (kernels.len() / (2 * threads.max(2))).clamp(1, BUNDLED_KERNELS);
     let (long, short) = kernels.split_at(kernels.partition_point(|(_, source)| source.len() > BUNDLED_BYTES));
+    let size = (short.len() / (2 * threads.max(2))).max((2 * short.len() / 3).isqrt()).clamp(1, BUNDLED_KERNELS);
     long.chunks(1).chain(short.chunks(size)).map(<[_]>::to_vec).collect()
 }
 
@@ -219,4 +211,12 @@ pub(crate) fn joined(kernels: &[Keyed<'_>]) -> String {
         if kernels.len() == 1 { source } else { format!("namespace of_{key:x} {{\n{source}}}\n") }
     };
     kernels.iter().map(named).collect()
+}
+
+#[test]
+fn short_kernels_share_programs_however_many_threads_there_are() {
+    let long = " ".repeat(BUNDLED_BYTES + 1);
+    let kernels = Vec::from_iter((0..25).map(|key| (key, if key == 7 { &*long } else { "short" })));
+    let sizes = |threads| Vec::from_iter(bundles(kernels.clone(), threads).iter().map(Vec::len));
+    assert_eq!((sizes(2), sizes(64)), (vec![1, 6, 6, 6, 6], vec![1, 4, 4, 4, 4, 4, 4]));
 }
