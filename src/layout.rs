@@ -8,19 +8,31 @@ pub(crate) type Sizes = SmallVec<[usize; 4]>;
 /// In elements.
 pub(crate) type Strides = SmallVec<[i64; 4]>;
 
-/// Few enough are copied one by one, which is quicker than a call of `memcpy`.
+/// A short list is filled in place, which is several times quicker than `collect` or a call of `memcpy`.
+#[inline]
+pub(crate) fn from_fn<T: Copy + Default>(length: usize, mut number: impl FnMut(usize) -> T) -> SmallVec<[T; 4]> {
+    if length > 4 {
+        return SmallVec::from_vec((0..length).map(number).collect());
+    }
+    SmallVec::from_buf_and_len(std::array::from_fn(|at| if at < length { number(at) } else { T::default() }), length)
+}
+
 #[inline]
 pub(crate) fn copied<T: Copy + Default>(numbers: &[T]) -> SmallVec<[T; 4]> {
     match numbers.len() {
-        length @ ..=4 => {
-            SmallVec::from_buf_and_len(std::array::from_fn(|at| numbers.get(at).copied().unwrap_or_default()), length)
-        }
+        length @ ..=4 => from_fn(length, |at| numbers[at]),
         _ => SmallVec::from_slice(numbers),
     }
 }
 
 pub(crate) fn numel(sizes: &[usize]) -> usize {
     sizes.iter().product()
+}
+
+#[inline]
+#[expect(clippy::manual_contains, reason = "`contains` is built for long lists, and each recorded op asks this")]
+pub(crate) fn is_empty(sizes: &[usize]) -> bool {
+    sizes.iter().any(|&size| size == 0)
 }
 
 /// Whether there are at most 2⁴⁸ elements, which keeps all arithmetic on addresses far from overflow.
@@ -53,11 +65,13 @@ pub(crate) fn stretches_to(shape: &[usize], whole: &[usize]) -> bool {
 
 /// These lists one after another.
 pub(crate) fn joined(parts: &[&[usize]]) -> Sizes {
-    parts.iter().flat_map(|part| part.iter().copied()).collect()
+    let mut all = Sizes::new();
+    parts.iter().for_each(|part| part.iter().for_each(|&size| all.push(size)));
+    all
 }
 
 pub(crate) fn row_major(sizes: &[usize]) -> Strides {
-    dense(sizes, &(0..sizes.len()).collect::<Sizes>())
+    dense(sizes, &from_fn(sizes.len(), |dim| dim))
 }
 
 /// Strides without gaps, for dimensions listed from the outermost to the innermost.

@@ -52,8 +52,9 @@ impl Attention {
         let (scale, present) = (if extras.scale.is_some() { 0 } else { scale.to_bits() }, extras.present());
         let Extras { scale: given_scale, cap, past, reach, masks: [first, second], sequences, dropout, change } =
             extras;
-        operands.extend([given_scale, cap, past, reach, first, second].into_iter().flatten());
-        operands.extend(sequences.into_iter().flatten().chain(dropout.into_iter().flatten()));
+        [given_scale, cap, past, reach, first, second].into_iter().flatten().for_each(|x| operands.push(x));
+        sequences.into_iter().for_each(|pair| operands.extend(pair));
+        dropout.into_iter().for_each(|scalars| operands.extend(scalars));
         let change = change.map(|(formula, own)| {
             operands.extend(own);
             Interned(formula)

@@ -29,19 +29,27 @@ impl Value {
         Value::constant(number, &[], self.dtype.computed_in(), self.device)
     }
 
+    /// Quicker than `collect`.
+    #[inline]
+    pub fn inputs(operands: &[&Value]) -> Inputs {
+        let mut inputs = Inputs::with_capacity(operands.len());
+        operands.iter().for_each(|&operand| inputs.push(operand.clone()));
+        inputs
+    }
+
     pub fn record(op: Op, inputs: Inputs, shape: Sizes, dtype: DType) -> Value {
         let device = inputs[0].device;
-        if shape.contains(&0) {
+        if layout::is_empty(&shape) {
             return Value::constant(0, &shape, dtype, device);
         }
         Value::new(op, inputs, shape, dtype, device)
     }
 
     fn derive(&self, op: Op, shape: Sizes) -> Value {
-        if self.shape.contains(&0) {
+        if layout::is_empty(&self.shape) {
             return Value::constant(0, &shape, self.dtype, self.device);
         }
-        Value::record(op, smallvec![self.clone()], shape, self.dtype)
+        Value::record(op, Value::inputs(&[self]), shape, self.dtype)
     }
 
     /// `0..size` along `dim`, in a shape of `rank` dimensions that broadcasts along the others.
@@ -51,10 +59,10 @@ impl Value {
 
     fn elementwise(op: Op, operands: &[&Value], dtype: DType) -> Value {
         let mut shape = layout::copied(&operands[0].shape);
-        for operand in operands[1..].iter().filter(|operand| operand.rank() > 0) {
+        for operand in operands[1..].iter().filter(|operand| operand.rank() > 0 && operand.shape != operands[0].shape) {
             shape = layout::broadcast(&shape, &operand.shape).expect("the tensor layer checks that operands broadcast");
         }
-        Value::record(op, operands.iter().copied().cloned().collect(), shape, dtype)
+        Value::record(op, Value::inputs(operands), shape, dtype)
     }
 
     pub fn map(op: MapOp, operands: &[&Value], dtype: DType) -> Value {
@@ -99,12 +107,12 @@ impl Value {
         if order.is_sorted() {
             return self.clone();
         }
-        self.derive(Op::Permute(Permutation::new(order)), order.iter().map(|&dim| self.shape[dim]).collect())
+        self.derive(Op::Permute(Permutation::new(order)), layout::from_fn(order.len(), |at| self.shape[order[at]]))
     }
 
     /// Swaps the last two dimensions.
     pub fn t(&self) -> Value {
-        let mut order: Sizes = (0..self.rank()).collect();
+        let mut order = layout::from_fn(self.rank(), |dim| dim);
         order.swap(self.rank() - 2, self.rank() - 1);
         self.permute(&order)
     }
@@ -179,7 +187,7 @@ impl Value {
         }
         let mut inputs: Inputs = smallvec![self.clone(), source.clone()];
         let partial = (0..self.rank()).filter(|&dim| source.shape[dim] < self.shape[dim]);
-        inputs.extend(partial.map(|dim| Value::scalar(starts[dim], &[], DType::I64, self.device)));
+        partial.for_each(|dim| inputs.push(Value::scalar(starts[dim], &[], DType::I64, self.device)));
         Value::record(Op::Assign, inputs, self.shape.clone(), self.dtype)
     }
 

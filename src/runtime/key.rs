@@ -51,6 +51,18 @@ impl Words {
     pub fn with_room(room: usize) -> Words {
         Words(Reused::new(&WORDS, room))
     }
+
+    /// Its length must follow from what was written before.
+    #[inline]
+    pub fn write_list<T: Copy>(&mut self, list: &[T], word: impl Fn(T) -> u64) {
+        match *list {
+            [] => {}
+            [a] => self.0.push(word(a)),
+            [a, b] => self.0.extend_from_slice(&[a, b].map(word)),
+            [a, b, c, d] => self.0.extend_from_slice(&[a, b, c, d].map(word)),
+            _ => self.0.extend(list.iter().copied().map(word)),
+        }
+    }
 }
 
 impl Hasher for Words {

@@ -184,8 +184,13 @@ impl Recording {
 
     /// Forgets all but those that are held and still pending, and those too unless it is to `keep` them.
     fn retain(&mut self, keep: bool) {
-        let gone = self.values.extract_if(.., |pending| !keep || pending.op().is_none());
-        self.forgotten.extend(gone.map(|pending| pending.node));
+        self.values.retain_mut(|pending| {
+            let stays = keep && pending.op().is_some();
+            if !stays {
+                self.forgotten.push(std::mem::take(&mut pending.node));
+            }
+            stays
+        });
         self.forgotten.truncate(PENDING_VALUES);
         self.next_review = (2 * self.values.len()).max(FIRST_REVIEW);
     }

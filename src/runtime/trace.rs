@@ -305,11 +305,10 @@ impl Trace {
                 .into_iter()
                 .fold(0, |flags, flag| flags << 1 | u64::from(flag));
             key.0.push(flags | (value.dtype as u64) << 8 | (value.rank() as u64) << 16 | (edges.len() as u64) << 24);
-            value.shape.iter().for_each(|&size| key.write_usize(size));
+            key.write_list(&value.shape, |size| size as u64);
             match found {
                 Found::Input(_) => {
-                    let strides = &value.computed().expect("an input is computed").strides;
-                    strides.iter().for_each(|&stride| key.write_u64(stride as u64))
+                    key.write_list(&value.computed().expect("an input is computed").strides, |stride| stride as u64)
                 }
                 Found::Op(op @ (Op::Scalar(_) | Op::Slice { .. }), _) => without_numbers(*op).hash(&mut key),
                 Found::Op(op, _) => op.hash(&mut key),

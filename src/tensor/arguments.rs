@@ -5,7 +5,7 @@ use crate::{
     dtype::{Number, Scalar},
     ir::op::Axes,
     layout::{self, MAX_RANK, Sizes},
-    origin::require,
+    origin::{fail, require},
 };
 use smallvec::{SmallVec, smallvec};
 use std::ops;
@@ -279,6 +279,13 @@ pub(crate) fn lit(number: f64) -> Argument {
     Argument::Literal(number)
 }
 
+/// A negative one counts from the end.
+#[inline]
+pub(super) fn position_among(dim: impl Dim, count: usize) -> Option<usize> {
+    let dim = dim.signed();
+    usize::try_from(if dim < 0 { dim + count as i64 } else { dim }).ok().filter(|&at| at < count)
+}
+
 /// A shape that a tensor can have.
 #[track_caller]
 pub(crate) fn checked(sizes: &[usize]) -> Sizes {
@@ -296,15 +303,14 @@ impl Tensor {
 
     #[track_caller]
     pub(super) fn axis_among(&self, dim: impl Dim, count: usize) -> usize {
-        let (dim, count) = (dim.signed(), count as i64);
-        require!(
-            (-count..count).contains(&dim),
-            "dimension {dim} is out of range for {:?}: use {}..={}",
-            self.shape(),
-            -count,
-            count - 1
-        );
-        dim.rem_euclid(count) as usize
+        let Some(axis) = position_among(dim, count) else { self.refuse_axis(dim.signed(), count as i64) };
+        axis
+    }
+
+    #[cold]
+    #[track_caller]
+    fn refuse_axis(&self, dim: i64, count: i64) -> ! {
+        fail!("dimension {dim} is out of range for {:?}: use {}..={}", self.shape(), -count, count - 1)
     }
 
     /// The numbers of distinct dimensions, in the order given.

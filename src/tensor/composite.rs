@@ -3,7 +3,7 @@
 use super::{Tensor, modes::Modes};
 use crate::{
     dtype::DType,
-    graph::{Composite, Op, Value},
+    graph::{Composite, Inputs, Op, Value},
     layout,
 };
 
@@ -17,10 +17,11 @@ impl Tensor {
         dtype: DType,
     ) -> Option<Tensor> {
         let is_tracked = Modes::current().records_grad && operands.iter().any(|operand| operand.requires_grad());
-        if is_tracked || operands.iter().any(|operand| operand.numel() == 0) {
+        if is_tracked || operands.iter().any(|operand| layout::is_empty(operand.shape())) {
             return None;
         }
-        let inputs = operands.iter().map(|operand| operand.value.clone()).collect();
+        let mut inputs = Inputs::with_capacity(operands.len());
+        operands.iter().for_each(|operand| inputs.push(operand.value.clone()));
         Some(Tensor::new(Value::record(Op::Composite(composite), inputs, layout::copied(shape), dtype)))
     }
 }

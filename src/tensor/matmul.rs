@@ -178,7 +178,8 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor 
     let product = match tf32 || inputs == 0 {
         true => x.value.matmul(&w.value.t(), bias_value, x.dtype(), tf32),
         false => {
-            let operands = [&x.value, &w.value].into_iter().chain(bias_value).cloned().collect();
+            let mut operands = Value::inputs(&[&x.value, &w.value]);
+            bias_value.inspect(|&bias| operands.push(bias.clone()));
             Value::record(Op::Composite(&LINEAR), operands, layout::copied(&[x.shape()[0], outputs]), x.dtype())
         }
     };

@@ -175,6 +175,9 @@ impl Tensor {
     /// The size of one dimension.
     #[track_caller]
     pub fn size(&self, dim: impl Dim) -> usize {
+        if let Some(at) = arguments::position_among(dim, self.ndim()) {
+            return self.shape()[at];
+        }
         let _op = enter("size");
         require!(self.ndim() > 0, "a 0-d tensor has no dimensions");
         self.shape()[self.axis(dim)]
@@ -200,6 +203,7 @@ impl Tensor {
         self.value.device
     }
 
+    #[inline]
     #[track_caller]
     fn require_same_device(&self, other: &Tensor) {
         let (own, theirs) = (self.device(), other.device());

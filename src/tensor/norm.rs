@@ -13,7 +13,6 @@ use crate::{
     layout,
     origin::{enter, fail, require},
 };
-use smallvec::SmallVec;
 
 /// How a variance is found.
 #[derive(Clone, Copy)]
@@ -271,8 +270,8 @@ fn weighted_axes(operands: &[Tensor]) -> Axes {
 
 #[track_caller]
 fn normalized_whole(composite: &'static Composite, operands: &[&Tensor; 3], bias: Option<&Tensor>) -> Option<Tensor> {
-    let operands: SmallVec<[&Tensor; 4]> = operands.iter().copied().chain(bias).collect();
-    Tensor::composite(composite, &operands, operands[0].shape(), operands[0].autocast_up_dtype())
+    let all = [operands[0], operands[1], operands[2], bias.unwrap_or(operands[0])];
+    Tensor::composite(composite, &all[..3 + usize::from(bias.is_some())], all[0].shape(), all[0].autocast_up_dtype())
 }
 
 /// Standardises each of `groups` runs of channels in each sample of `[batch, channels, ..]`. Then scales each channel by

@@ -54,7 +54,7 @@ impl Tensor {
         self.require_same_device(&value);
         match (self.region(&selections), &selections[..]) {
             (Some((region, shape)), _) => {
-                let sizes: Sizes = region.iter().map(ExactSizeIterator::len).collect();
+                let sizes = layout::from_fn(region.len(), |dim| region[dim].len());
                 self.assigned(region, &value.fitted(&shape).view(&sizes))
             }
             // This need not wait for the mask's count.
@@ -99,7 +99,7 @@ impl Tensor {
                 }
                 _ => (0, Some(size)),
             };
-            shape.extend(len);
+            len.inspect(|&len| shape.push(len));
             region.push(start..start + len.unwrap_or(1));
         }
         Some((region, shape))
@@ -225,6 +225,9 @@ impl Tensor {
     /// Broadcast to a slice's shape. Sizes of one in front of that are dropped.
     #[track_caller]
     fn fitted(&self, shape: &[usize]) -> Tensor {
+        if self.shape() == shape {
+            return self.clone();
+        }
         let spare = self.shape().iter().take(self.ndim().saturating_sub(shape.len())).take_while(|&&size| size == 1);
         let trimmed = self.view(&self.shape()[spare.count()..]);
         if layout::broadcast(shape, trimmed.shape()).is_none_or(|common| *common != *shape) {

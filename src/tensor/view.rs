@@ -33,10 +33,10 @@ impl Tensor {
             inferred <= 1 && asked.iter().all(|&size| size >= -1),
             "{asked:?} may have one -1 and no other negative size"
         );
-        let known = layout::numel(&checked(&asked.iter().map(|size| size.unsigned_abs() as usize).collect::<Sizes>()));
+        let known = layout::numel(&checked(&layout::from_fn(asked.len(), |at| asked[at].unsigned_abs() as usize)));
         require!(inferred == 0 || known > 0, "the -1 of {asked:?} could be any size, as another is zero");
-        let sizes: Sizes =
-            asked.iter().map(|&size| if size < 0 { self.numel() / known } else { size as usize }).collect();
+        let sizes =
+            layout::from_fn(asked.len(), |at| usize::try_from(asked[at]).unwrap_or_else(|_| self.numel() / known));
         require!(
             layout::numel(&sizes) == self.numel(),
             "the {} elements of {:?} do not fill {asked:?}",
@@ -85,26 +85,26 @@ impl Tensor {
     pub fn permute(&self, dims: impl Dims) -> Tensor {
         let (_op, order) = (enter("permute"), self.axis_list(dims));
         require!(order.len() == self.ndim(), "{order:?} does not name each dimension of {:?}", self.shape());
+        self.permuted(order)
+    }
+
+    #[track_caller]
+    fn permuted(&self, order: Sizes) -> Tensor {
         if order.is_sorted() {
             return self.clone();
         }
-        Tensor::record(self.value.permute(&order)).linear(self, move |g| g.permute(&*layout::inverse(&order))).done()
+        Tensor::record(self.value.permute(&order)).linear(self, move |g| g.permuted(layout::inverse(&order))).done()
     }
 
     /// Swaps two dimensions.
     #[track_caller]
     pub fn transpose(&self, a: impl Dim, b: impl Dim) -> Tensor {
         let (_op, a, b) = (enter("transpose"), self.axis(a), self.axis(b));
-        let order = (0..self.ndim()).map(|dim| {
-            if dim == a {
-                b
-            } else if dim == b {
-                a
-            } else {
-                dim
-            }
-        });
-        self.permute(&*order.collect::<Sizes>())
+        let mut order = layout::from_fn(self.ndim(), |dim| dim);
+        if a != b {
+            order.swap(a, b);
+        }
+        self.permuted(order)
     }
 
     /// Swaps the last two dimensions. A tensor with fewer stays as it is.
@@ -177,7 +177,7 @@ impl Tensor {
 
     #[track_caller]
     pub(super) fn assigned(&self, region: Region, source: &Tensor) -> Tensor {
-        let (starts, part) = (region.iter().map(|range| range.start).collect::<Sizes>(), region.clone());
+        let (starts, part) = (layout::from_fn(region.len(), |dim| region[dim].start), region.clone());
         Tensor::record(self.value.assign(&starts, &source.value))
             .linear(source, move |g| g.within(&part))
             .linear(self, move |g| g.assigned(region.clone(), &Tensor::zeros_like(&g.within(&region))))

@@ -90,7 +90,7 @@ impl Attention {
         let [packed] = &self.inputs[..] else {
             return [0, 1, 2].map(|part| self.heads(self.inputs[part].forward(x), part, tokens, rotation));
         };
-        let packed = packed.forward(x).reshape((batch, time, heads + 2 * kv_heads, head_size)).transpose(1, 2);
+        let packed = by_head(&packed.forward(x), [batch, time, heads + 2 * kv_heads, head_size]);
         [(0, 0, heads), (1, heads, kv_heads), (2, heads + kv_heads, kv_heads)].map(|(part, start, count)| {
             let own = packed.narrow(1, start, count);
             if rotation.is_some() { self.heads(own.transpose(1, 2), part, tokens, rotation) } else { own }
@@ -101,11 +101,17 @@ impl Attention {
     fn heads(&self, x: Tensor, part: usize, [batch, time]: [usize; 2], rotation: Option<&Rotation>) -> Tensor {
         let shape = [batch, time, if part == 0 { self.spec.heads } else { self.spec.kv_heads }, self.spec.head_size];
         let x = self.norms.get(part).into_iter().fold(x, |x, norm| norm.forward(&x.reshape(shape)));
-        rotation.filter(|_| part < 2).map_or_else(|| x.reshape(shape), |turn| turn.apply(&x, shape)).transpose(1, 2)
+        by_head(&rotation.filter(|_| part < 2).into_iter().fold(x, |x, turn| turn.apply(&x, shape)), shape)
     }
 
     fn merge(&self, mixed: Tensor) -> Tensor {
         let flat = (mixed.size(0) * mixed.size(2), mixed.size(1) * mixed.size(3));
-        Hooks::of(self.hook_key()).apply(self.output.forward(&mixed.transpose(1, 2).reshape(flat)))
+        let by_token = if mixed.size(2) == 1 { mixed } else { mixed.transpose(1, 2) };
+        Hooks::of(self.hook_key()).apply(self.output.forward(&by_token.reshape(flat)))
     }
+}
+
+/// As `[batch, heads, time, features]`. One token needs no transpose, and decoding waits for the host to record each op.
+fn by_head(x: &Tensor, shape @ [batch, time, heads, features]: [usize; 4]) -> Tensor {
+    if time == 1 { x.reshape([batch, heads, 1, features]) } else { x.reshape(shape).transpose(1, 2) }
 }

@@ -77,7 +77,8 @@ fn attend(
     }
     options.add_scalars(&mut extras, q, [queries, keys]);
     let scale = options.scale.unwrap_or((q.size(3).max(1) as f64).sqrt().recip());
-    let mut inputs: Inputs = [q, k, v].into_iter().map(|x| x.value.clone()).collect();
+    let mut inputs = Inputs::with_capacity(8);
+    [q, k, v].into_iter().for_each(|x| inputs.push(x.value.clone()));
     let attention = Attention::new(scale, options.causal, Modes::current().tf32, extras, &mut inputs);
 
     let trains_scores = masks.into_iter().flatten().any(is_tracked) || probe.iter().any(Probe::is_trained);
@@ -95,6 +96,9 @@ fn attend(
 /// The output's leading sizes, of which the last counts the heads; and how many heads the keys and values have.
 #[track_caller]
 fn leading_sizes([q, k, v]: [&[usize]; 3], grouped: bool, shapes: impl Fn() -> String) -> (Sizes, usize) {
+    if let Some(&heads) = q.last().filter(|_| q == k && k == v) {
+        return (layout::copied(q), heads);
+    }
     let common = |k: &[usize], v: &[usize]| layout::broadcast(&layout::broadcast(q, k)?, v);
     let batch = match (q.last(), k.last()) {
         (Some(heads), Some(shared)) if grouped && heads != shared => {
@@ -112,6 +116,9 @@ fn leading_sizes([q, k, v]: [&[usize]; 3], grouped: bool, shapes: impl Fn() -> S
 /// Stretched to `outer` and then `inner`, with the outer dimensions as one.
 #[track_caller]
 fn in_four_dimensions(x: &Tensor, outer: &[usize], inner: [usize; 3]) -> Tensor {
+    if matches!((x.shape(), outer), ([own, rest @ ..], [batch]) if own == batch && *rest == inner) {
+        return x.clone();
+    }
     let (stretched, shape) = (layout::joined(&[outer, &inner]), layout::joined(&[&[layout::numel(outer)], &inner]));
     if x.numel() == layout::numel(&shape) && x.numel() > 0 {
         x.view(&shape)
