@@ -115,9 +115,11 @@ impl<'a> Frame<'a> {
         let operand = |(array, per_row): (Array, usize)| arrays[array].wrapping_add(self.rows_before * per_row);
         let (a, b, c) = (operand(instruction.reads[0]), operand(instruction.reads[1]), operand(instruction.reads[2]));
         let runs = |walk: &Walk| walk.runs(levels, instruction.level, a);
-        let locate = |memory: &Memory| {
-            let (Place { start, first }, runs) = (self.places[memory.argument], runs(&memory.walk));
-            (start, Runs { first: runs.first - first, ..runs })
+        // The runs are not copied: a wide load of what was just stored in words would stall.
+        let locate = |memory: &Memory, runs: &mut Runs| {
+            let Place { start, first } = self.places[memory.argument];
+            runs.first -= first;
+            start
         };
         // SAFETY: as in `execute`.
         unsafe {
@@ -128,14 +130,16 @@ impl<'a> Frame<'a> {
                 Action::Fill(bits) => spread(target, ptr::from_ref(bits).cast(), size, 1, count),
                 Action::Spread(level) => spread(target, a, size, levels[*level as usize].len(), count),
                 Action::Load { memory, in_place } => {
-                    let (start, runs) = locate(memory);
+                    let mut runs = runs(&memory.walk);
+                    let start = locate(memory, &mut runs);
                     if *in_place && runs.count == 1 && runs.step == 1 {
                         return start.offset(runs.start(0) * size as isize);
                     }
                     (memory.transfer)(target, start, &runs);
                 }
                 Action::LoadByTable(memory, table) => {
-                    let (start, rows) = locate(memory);
+                    let mut rows = runs(&memory.walk);
+                    let start = locate(memory, &mut rows);
                     table.load(memory.transfer, (target, size), start, &rows, &tile.columns);
                 }
                 Action::Position(linear) => {
@@ -174,14 +178,14 @@ impl<'a> Frame<'a> {
                 Action::AccumulateProducts => folds::accumulate_products(c.cast(), [a.cast(), b.cast()], count),
                 Action::Store(memory) => {
                     let lanes = if matches!(memory.walk, Walk::Linear(_)) { a } else { b };
-                    let mask = if instruction.operands.len() == 3 { c } else { ptr::null_mut() };
-                    let (start, runs) = locate(memory);
-                    (memory.transfer)(lanes, start, &Runs { mask, ..runs });
+                    let mut runs = runs(&memory.walk);
+                    runs.mask = if instruction.operands.len() == 3 { c } else { ptr::null_mut() };
+                    (memory.transfer)(lanes, locate(memory, &mut runs), &runs);
                 }
                 Action::StorePartial(folds, memory) => {
                     (folds.columns)(a, a.add(count * size), self.program.geometry.height - 1, count);
-                    let (start, runs) = locate(memory);
-                    (memory.transfer)(a, start, &runs);
+                    let mut runs = runs(&memory.walk);
+                    (memory.transfer)(a, locate(memory, &mut runs), &runs);
                 }
             }
         }
